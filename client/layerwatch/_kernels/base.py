@@ -1,0 +1,81 @@
+"""What every kernel does, and the rows in which it answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layerwatch_proto.parts import COUNTS, MOMENTS, Array
+
+# A row is these fields as float64, which holds counts exactly up to 2^53.
+FIELDS = (*COUNTS, *MOMENTS)
+SAMPLE_SIZE = 2048
+
+
+class KernelError(Exception):
+    """The kernel does not work here, so another must take over."""
+
+
+class Collected(NamedTuple):
+    """Results that may still be on a device, and how their host copies become rows."""
+
+    tensors: Sequence[Tensor]
+    to_rows: Callable[..., Array]
+
+
+class Kernel(ABC):
+    """Reduces tensors of one device, on one stream, without waiting for the results.
+
+    Callers pass tensors that are dense in memory, in any order of dimensions, not empty, of one
+    of `dtypes`, and of at most `largest` elements. `pieces.measurable` cuts others to fit.
+    """
+
+    name: ClassVar[str]
+    dtypes: frozenset[torch.dtype]
+    largest: ClassVar[int] = 1 << 62
+
+    @abstractmethod
+    def scan(self, tensor: Tensor) -> int:
+        """Reduce a tensor, and return the number of its row among those next collected."""
+
+    def scan_many(self, tensors: Sequence[Tensor]) -> list[int]:
+        return [self.scan(tensor) for tensor in tensors]
+
+    @abstractmethod
+    def gather(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Each tensor's values at its `sample_positions`, end to end, as `sample_dtype`."""
+
+    @abstractmethod
+    def collect(self) -> Collected:
+        """Hand over the rows so far. Numbering starts again."""
+
+    def is_known_nonfinite(self, row: int) -> bool:
+        """Whether a row counts a NaN or an infinity. False where finding out would mean waiting."""
+        return False
+
+
+def sample_size(tensor: Tensor) -> int:
+    return min(tensor.numel(), SAMPLE_SIZE)
+
+
+def sample_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
+    wide = any(tensor.dtype is torch.float64 for tensor in tensors)
+    return torch.float64 if wide else torch.float32
+
+
+# A sample takes one element from each of SAMPLE_SIZE equal stretches of memory, at an offset
+# that is fixed but patternless, so that it cannot line up with a channel.
+JITTER = np.random.RandomState(0).randint(0, 1 << 31, SAMPLE_SIZE, dtype=np.int64)
+
+
+@lru_cache(maxsize=256)
+def sample_positions(numel: int) -> Array:
+    if numel <= SAMPLE_SIZE:
+        return np.arange(numel)
+    edges = np.arange(SAMPLE_SIZE + 1) * numel // SAMPLE_SIZE
+    positions: Array = edges[:-1] + (JITTER * np.diff(edges) >> 31)
+    return positions

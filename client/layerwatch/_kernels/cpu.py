@@ -1,0 +1,69 @@
+"""The fused CPU kernel."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layerwatch._kernels import cpu_loops
+from layerwatch._kernels.base import (
+    FIELDS,
+    Collected,
+    Kernel,
+    sample_dtype,
+    sample_positions,
+)
+
+_CODES = {
+    torch.float32: cpu_loops.FLOAT32,
+    torch.bfloat16: cpu_loops.BFLOAT16,
+    torch.float16: cpu_loops.FLOAT16,
+    torch.float64: cpu_loops.FLOAT64,
+    torch.int64: cpu_loops.INT64,
+    torch.int32: cpu_loops.INT32,
+    torch.int16: cpu_loops.INT16,
+    torch.int8: cpu_loops.INT8,
+    torch.uint8: cpu_loops.UINT8,
+    torch.bool: cpu_loops.BOOL,
+}
+_ROW_BYTES = 8 * len(FIELDS)
+_NANS, _INFS = FIELDS.index("nans"), FIELDS.index("infs")
+
+
+class NumbaKernel(Kernel):
+    name = "numba"
+    dtypes = frozenset(_CODES)
+
+    def __init__(self) -> None:
+        self._rows = np.empty((1024, len(FIELDS)))
+        self._address = self._rows.ctypes.data
+        self._used = 0
+
+    def scan(self, tensor: Tensor) -> int:
+        row = self._used
+        if row == len(self._rows):
+            grown = np.concatenate([self._rows, np.empty_like(self._rows)])
+            self._rows, self._address = grown, grown.ctypes.data
+        target = self._address + row * _ROW_BYTES
+        cpu_loops.scan(tensor.data_ptr(), tensor.numel(), _CODES[tensor.dtype], target)
+        self._used = row + 1
+        return row
+
+    def gather(self, tensors: Sequence[Tensor]) -> Tensor:
+        positions = [sample_positions(tensor.numel()) for tensor in tensors]
+        dtype = sample_dtype(tensors)
+        values = torch.empty(sum(map(len, positions)), dtype=dtype, device="cpu")
+        target, wide = values.data_ptr(), dtype is torch.float64
+        for tensor, chosen in zip(tensors, positions, strict=True):
+            cpu_loops.gather(tensor.data_ptr(), _CODES[tensor.dtype], chosen, target, wide)
+            target += len(chosen) * dtype.itemsize
+        return values
+
+    def collect(self) -> Collected:
+        rows = self._rows[: self._used].copy()
+        self._used = 0
+        return Collected((), lambda: rows)
+
+    def is_known_nonfinite(self, row: int) -> bool:
+        return bool(self._rows.item(row, _NANS) or self._rows.item(row, _INFS))

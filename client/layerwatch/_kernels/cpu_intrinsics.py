@@ -1,0 +1,64 @@
+"""The few machine operations that the CPU loops need and numba does not expose.
+
+numba's cache does not notice changes here: touch cpu_loops.py after making one.
+"""
+
+from typing import Any
+
+from numba import types
+from numba.extending import intrinsic
+
+
+@intrinsic
+def load(typing_context: Any, address: Any, index: Any, scalar_class: Any) -> Any:
+    """Element `index` of the array of `scalar_class` at `address`."""
+    scalar = scalar_class.instance_type
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = builder.inttoptr(arguments[0], context.get_data_type(scalar).as_pointer())
+        return builder.load(builder.gep(pointer, [arguments[1]], inbounds=True), align=1)
+
+    return scalar(types.int64, types.int64, scalar_class), generate
+
+
+@intrinsic
+def store(typing_context: Any, address: Any, index: Any, value: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = builder.inttoptr(arguments[0], context.get_data_type(value).as_pointer())
+        builder.store(arguments[2], builder.gep(pointer, [arguments[1]], inbounds=True))
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64, value), generate
+
+
+@intrinsic
+def reinterpret(typing_context: Any, value: Any, scalar_class: Any) -> Any:
+    scalar = scalar_class.instance_type
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(scalar))
+
+    return scalar(value, scalar_class), generate
+
+
+@intrinsic
+def accumulate(typing_context: Any, total: Any, term: Any) -> Any:
+    """A float addition that may be reordered, which lets a sum use vector lanes.
+
+    `fastmath` would also reorder the subtraction that guards against cancellation.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.fadd(*arguments, flags=("reassoc", "nsz"))
+
+    return total(total, total), generate
+
+
+@intrinsic
+def increment(typing_context: Any, count: Any, condition: Any) -> Any:
+    """`count + condition` at the width of `count`. numba's own sum would widen it to 64 bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.add(arguments[0], builder.zext(arguments[1], arguments[0].type))
+
+    return count(count, types.boolean), generate

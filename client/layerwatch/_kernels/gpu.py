@@ -1,0 +1,172 @@
+"""The fused GPU kernel: what to launch, and where the results collect."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from layerwatch._kernels import gpu_programs
+from layerwatch._kernels.base import (
+    FIELDS,
+    JITTER,
+    SAMPLE_SIZE,
+    Collected,
+    Kernel,
+    KernelError,
+    sample_dtype,
+)
+from layerwatch._kernels.isolation import isolated
+from layerwatch._kernels.transfer import to_device
+from layerwatch_proto.parts import Array
+
+TRITON_DTYPES = {
+    torch.float32: tl.float32,
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+    torch.float8_e4m3fn: tl.float8e4nv,
+    torch.float8_e5m2: tl.float8e5,
+    torch.float64: tl.float64,
+    torch.int64: tl.int64,
+    torch.int32: tl.int32,
+    torch.int16: tl.int16,
+    torch.int8: tl.int8,
+    torch.uint8: tl.uint8,
+    torch.bool: tl.uint8,
+}
+_FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
+_FIRST_CAPABILITY_WITH_FLOAT8 = (8, 9)
+
+_ROW_BYTES = 8 * len(FIELDS)
+_PARTIAL_ROWS = 1 << 17
+_TILE_BYTES = 16 * gpu_programs.TILE_VECTORS.value
+# Enough programs to fill a large GPU, each long enough to repay its final reduction, and short
+# enough that its float32 sums stay accurate.
+_PROGRAMS = 1024
+_FEWEST_TILES, _MOST_TILES = 4, 256
+_TILES_AMONG_MANY = 32
+
+
+class TritonKernel(Kernel):
+    name = "triton"
+    dtypes = frozenset(TRITON_DTYPES)
+    largest = 1 << 33
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        if (
+            device.type == "cuda"
+            and torch.cuda.get_device_capability(device) < _FIRST_CAPABILITY_WITH_FLOAT8
+        ):
+            self.dtypes = self.dtypes - _FLOAT8
+        self._partials = self._empty((_PARTIAL_ROWS, len(FIELDS)), torch.float64)
+        self._jitter = to_device(JITTER, device)
+        self._starts = [0]
+        self._merged: list[Tensor] = []
+        self._rows = 0
+
+    def scan(self, tensor: Tensor) -> int:
+        numel, tile = tensor.numel(), _TILE_BYTES // tensor.itemsize
+        chunk = tile * min(max(-(-numel // (tile * _PROGRAMS)), _FEWEST_TILES), _MOST_TILES)
+        programs = -(-numel // chunk)
+        arguments = (tensor.data_ptr(), numel, chunk, self._room_for(programs))
+        self._launch(gpu_programs.scan_tensor, programs, *arguments, TRITON_DTYPES[tensor.dtype])
+        self._starts.append(self._starts[-1] + programs)
+        self._rows += 1
+        return self._rows - 1
+
+    def scan_many(self, tensors: Sequence[Tensor]) -> list[int]:
+        rows = np.empty(len(tensors), np.int64)
+        for dtype, members in _by_dtype(tensors).items():
+            addresses, numels = np.array(
+                [(tensors[i].data_ptr(), tensors[i].numel()) for i in members], np.int64
+            ).T
+            rows[members] = self._scan_spans(addresses, numels, dtype)
+        numbers: list[int] = rows.tolist()
+        return numbers
+
+    def gather(self, tensors: Sequence[Tensor]) -> Tensor:
+        table = np.array([(tensor.data_ptr(), tensor.numel(), 0) for tensor in tensors], np.int64)
+        sizes = np.minimum(table[:, 1], SAMPLE_SIZE)
+        table[:, 2] = np.cumsum(sizes) - sizes
+        values = self._empty((int(sizes.sum()),), sample_dtype(tensors))
+        for dtype, members in _by_dtype(tensors).items():
+            entries = to_device(table[members], self._device)
+            addresses = (entries.data_ptr(), self._jitter.data_ptr(), values.data_ptr())
+            constants = (TRITON_DTYPES[dtype], TRITON_DTYPES[values.dtype], SAMPLE_SIZE)
+            self._launch(gpu_programs.gather_samples, len(members), *addresses, *constants)
+        return values
+
+    def collect(self) -> Collected:
+        try:
+            self._merge()
+            return Collected(self._merged, _concatenated)
+        finally:
+            self._starts, self._merged, self._rows = [0], [], 0
+
+    def _scan_spans(self, addresses: Array, numels: Array, dtype: torch.dtype) -> Array:
+        """Scan the spans in one launch, or in halves if their partial rows would not fit."""
+        chunk = _TILES_AMONG_MANY * _TILE_BYTES // dtype.itemsize
+        if numels.sum() > chunk * _PARTIAL_ROWS // 2:
+            chunk = _MOST_TILES * _TILE_BYTES // dtype.itemsize
+        chunks = -(-numels // chunk)
+        ends = np.cumsum(chunks)
+        programs = int(ends[-1])
+        if programs > _PARTIAL_ROWS:
+            halves = zip(np.array_split(addresses, 2), np.array_split(numels, 2), strict=True)
+            return np.concatenate([self._scan_spans(*half, dtype) for half in halves])
+        starts = (np.arange(programs) - np.repeat(ends - chunks, chunks)) * chunk
+        table = np.column_stack(
+            [
+                np.repeat(addresses, chunks) + starts * dtype.itemsize,
+                np.minimum(np.repeat(numels, chunks) - starts, chunk),
+            ]
+        )
+        entries = to_device(table, self._device)
+        arguments = (entries.data_ptr(), self._room_for(programs), TRITON_DTYPES[dtype])
+        self._launch(gpu_programs.scan_chunks, programs, *arguments)
+        self._starts += (self._starts[-1] + ends).tolist()
+        self._rows += len(numels)
+        return np.arange(self._rows - len(numels), self._rows)
+
+    def _room_for(self, programs: int) -> int:
+        """The address of that many free partial rows."""
+        if self._starts[-1] + programs > _PARTIAL_ROWS:
+            self._merge()
+        return self._partials.data_ptr() + self._starts[-1] * _ROW_BYTES
+
+    def _merge(self) -> None:
+        count = len(self._starts) - 1
+        if not count:
+            return
+        rows = self._empty((count, len(FIELDS)), torch.float64)
+        starts = to_device(np.array(self._starts, np.int64), self._device)
+        addresses = (self._partials.data_ptr(), starts.data_ptr(), rows.data_ptr())
+        self._launch(gpu_programs.merge_partials, count, *addresses)
+        self._merged.append(rows)
+        self._starts = [0]
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        with isolated():
+            return torch.empty(shape, dtype=dtype, device=self._device)
+
+    def _launch(self, program: Any, count: int, *arguments: object) -> None:
+        try:
+            # Triton launches on the current device. A negative index leaves that as it is.
+            with torch.cuda.device(self._device.index if self._device.type == "cuda" else -1):
+                program[(count,)](*arguments, enable_fp_fusion=True)
+        except Exception as error:
+            raise KernelError(f"{type(error).__name__}: {error}") from error
+
+
+def _by_dtype(tensors: Sequence[Tensor]) -> dict[torch.dtype, list[int]]:
+    members: dict[torch.dtype, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        members.setdefault(tensor.dtype, []).append(index)
+    return members
+
+
+def _concatenated(*merged: Array) -> Array:
+    return np.concatenate([np.empty((0, len(FIELDS))), *merged])

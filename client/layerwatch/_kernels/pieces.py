@@ -1,0 +1,75 @@
+"""Cuts a tensor of any layout into pieces that a kernel can read."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from layerwatch._kernels.base import Kernel
+from layerwatch._kernels.isolation import isolated
+
+# A piece that must be copied has at most this many elements, which bounds scratch memory.
+_COPY_ELEMENTS = 1 << 22
+
+_WIDENED = {
+    torch.float8_e4m3fn: torch.float32,
+    torch.float8_e4m3fnuz: torch.float32,
+    torch.float8_e5m2: torch.float32,
+    torch.float8_e5m2fnuz: torch.float32,
+    torch.float8_e8m0fnu: torch.float32,
+    torch.uint16: torch.int32,
+    torch.uint32: torch.int64,
+    torch.uint64: torch.float64,
+}
+
+
+class UnmeasurableError(Exception):
+    """Its text is the reason that the run shows."""
+
+
+def fits(tensor: Tensor, kernel: Kernel) -> bool:
+    """Whether the kernel can read this plain, strided tensor as it is."""
+    return (
+        tensor.dtype in kernel.dtypes
+        and 0 < tensor.numel() <= kernel.largest
+        and (tensor.is_contiguous() or _is_dense(tensor))
+        and not tensor.is_neg()
+        # FSDP frees the storage of parameters that keep their shape.
+        and tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
+    )
+
+
+def measurable(tensor: Tensor, kernel: Kernel) -> Iterator[Tensor]:
+    """Pieces that fit the kernel, and together hold each element of a strided tensor once."""
+    if fits(tensor, kernel):
+        yield tensor
+        return
+    dtype = tensor.dtype if tensor.dtype in kernel.dtypes else _WIDENED.get(tensor.dtype)
+    if dtype is None:
+        raise UnmeasurableError(f"unsupported dtype {tensor.dtype}")
+    if not tensor.numel():
+        return
+    if not tensor.untyped_storage().data_ptr():
+        raise UnmeasurableError("tensor without storage")
+    with isolated():
+        remaining = [tensor.detach()]
+    while remaining:
+        piece = remaining.pop()
+        with isolated():
+            if piece.numel() > min(_COPY_ELEMENTS, kernel.largest):
+                outermost = max(range(piece.ndim), key=lambda d: (piece.size(d) > 1, piece.stride(d)))
+                remaining += reversed(piece.chunk(2, outermost))
+                continue
+            if not fits(piece, kernel):
+                piece = piece.to(dtype, copy=True)
+        yield piece
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1:
+            if stride != expected:
+                return False
+            expected *= size
+    return True

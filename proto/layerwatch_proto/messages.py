@@ -1,0 +1,164 @@
+"""The messages of the wire protocol, with the constraints that decoding enforces."""
+
+from typing import Annotated, Literal, get_args
+
+from msgspec import Meta, Struct
+
+from layerwatch_proto import limits
+
+Phase = Literal["train", "eval"]
+RecordKind = Literal[
+    "input", "output", "grad_input", "grad_output", "param", "param_grad", "update", "metric"
+]
+# A `state` series is a fact about a step. It travels and is stored like a record.
+Kind = Literal[RecordKind, "state"]
+RECORD_KINDS: tuple[RecordKind, ...] = get_args(RecordKind)
+Outcome = Literal["finished", "failed", "preempted"]
+RefusalCode = Literal[
+    "malformed",
+    "too_large",
+    "unknown_version",
+    "over_limit",
+    "run_conflict",
+    "unknown_stream",
+    "out_of_order",
+]
+
+# The `tensor` names of `state` series.
+LEARNING_RATE_PREFIX = "lr."
+LOSS_SCALE = "loss_scale"
+SKIPPED = "skipped"
+FINITE_INPUTS = "finite_inputs"
+
+# An id is one segment of a URL: no slash, no control character, and not dots alone.
+RUN_ID_PATTERN = r"\A(?!\.+\Z)[^/\x00-\x1f\x7f]+\Z"
+
+Name = Annotated[str, Meta(max_length=limits.NAME_CHARS)]
+Text = Annotated[str, Meta(max_length=limits.TEXT_CHARS)]
+Key = Annotated[str, Meta(pattern=r"\A[0-9A-Za-z_-]{8,64}\Z")]
+RunId = Annotated[str, Meta(pattern=RUN_ID_PATTERN, max_length=limits.RUN_ID_CHARS)]
+Count = Annotated[int, Meta(ge=0, le=limits.LARGEST_COUNT)]
+Rank = Annotated[int, Meta(ge=0, le=limits.RANKS)]
+
+
+class Series(Struct, frozen=True, array_like=True):
+    """Ranks that give the same `shard` hold replicas. A whole record has `shards` of them."""
+
+    phase: Phase
+    layer: Name
+    kind: Kind
+    tensor: Name
+    shard: Rank = 0
+    shards: Rank = 1
+
+
+class TensorInfo(Struct, frozen=True):
+    name: Name
+    dtype: Name
+    shape: list[Count] | None
+
+
+class ParameterInfo(TensorInfo, frozen=True):
+    trainable: bool
+    in_optimizer: bool
+    tied_to: Text | None = None
+
+
+class LayerInfo(Struct, frozen=True):
+    name: Name
+    type: Name
+    index: Count
+    root: bool = False
+    kinds: list[RecordKind] = []
+    order: Count | None = None
+    sources: list[Name] | None = None
+    inputs: list[TensorInfo] = []
+    outputs: list[TensorInfo] = []
+    parameters: list[ParameterInfo] = []
+
+
+class Gap(Struct, frozen=True):
+    """Records that were measured and will never arrive."""
+
+    reason: Name
+    first_step: Count
+    last_step: Count
+    records: Count
+
+
+class Skip(Struct, frozen=True):
+    """Tensors that could not be measured."""
+
+    reason: Name
+    layer: Name
+    kind: RecordKind
+    tensor: Name
+    count: Count
+
+
+class End(Struct, frozen=True):
+    outcome: Outcome
+    detail: Text = ""
+
+
+class _Message(Struct, frozen=True, omit_defaults=True, tag=str.lower):
+    pass
+
+
+class Hello(_Message, frozen=True):
+    stream: Key
+    run: RunId
+    name: Name
+    project: Name = "default"
+    config: str = "{}"
+    tags: Annotated[list[Name], Meta(max_length=limits.TAGS)] = []
+    start_step: Count = 0
+    launch: Key | None = None
+    rank: Rank = 0
+    world_size: Rank = 1
+    environment: dict[Name, Text] = {}
+
+
+class Declare(_Message, frozen=True):
+    stream: Key
+    first: Count
+    series: list[Series]
+
+
+class Batch(_Message, frozen=True):
+    stream: Key
+    seq: Annotated[int, Meta(ge=1, le=limits.LARGEST_COUNT)]
+    parts: dict[str, bytes] = {}
+    layers: list[LayerInfo] = []
+    gaps: list[Gap] = []
+    skips: list[Skip] = []
+    step: Count | None = None
+    end: End | None = None
+
+
+class Heartbeat(_Message, frozen=True):
+    stream: Key
+
+
+class Welcome(_Message, frozen=True):
+    stream: Key
+    attempt: Count
+    seq: Count
+    series: Count
+
+
+class Ack(_Message, frozen=True):
+    stream: Key
+    seq: Count
+
+
+class Refusal(_Message, frozen=True):
+    # Any text, so that a later server may add codes.
+    code: str
+    detail: str
+    stream: str | None = None
+    seq: int | None = None
+
+
+ClientMessage = Hello | Declare | Batch | Heartbeat
+ServerMessage = Welcome | Ack | Refusal

@@ -1,0 +1,81 @@
+"""Parts: the mergeable pieces of records, held as arrays."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+COUNTS = ("numel", "zeros", "nans", "infs")
+# Over the finite elements, and 0 when there are none. `spread` is the population standard
+# deviation: a sum of squares would overflow for large float64 values.
+MOMENTS = ("mean", "spread", "min", "max", "abs_mean")
+
+PART = np.dtype(
+    [
+        ("series", "<u4"),
+        ("step", "<i8"),
+        ("time", "<f8"),
+        *((name, "<i8") for name in COUNTS),
+        *((name, "<f8") for name in MOMENTS),
+        ("weight_l2", "<f8"),
+        ("buckets", "<u2"),
+    ],
+    align=True,
+)
+BUCKET = np.dtype([("key", "<i2"), ("weight", "<u2")])
+
+
+@dataclass(frozen=True)
+class Parts:
+    """`rows` of PART, and their histograms end to end: row i owns `rows["buckets"][i]` buckets."""
+
+    rows: Array = field(default_factory=lambda: np.zeros(0, PART))
+    buckets: Array = field(default_factory=lambda: np.zeros(0, BUCKET))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def bucket_offsets(self) -> Array:
+        return np.concatenate([[0], np.cumsum(self.rows["buckets"], dtype=np.int64)])
+
+    def take(self, index: Array) -> "Parts":
+        """The parts at these positions, in this order."""
+        rows = self.rows.take(index)
+        if not len(self.buckets):
+            return Parts(rows)
+        sizes = rows["buckets"].astype(np.int64)
+        shift = self.bucket_offsets()[index] - (np.cumsum(sizes) - sizes)
+        return Parts(rows, self.buckets.take(np.repeat(shift, sizes) + np.arange(sizes.sum())))
+
+    @staticmethod
+    def concatenate(pieces: Sequence["Parts"]) -> "Parts":
+        if len(pieces) <= 1:
+            return pieces[0] if pieces else Parts()
+        return Parts(
+            np.concatenate([piece.rows for piece in pieces], dtype=PART),
+            np.concatenate([piece.buckets for piece in pieces], dtype=BUCKET),
+        )
+
+
+def finite_count(rows: Array) -> Array:
+    count: Array = rows["numel"] - rows["nans"] - rows["infs"]
+    return count
+
+
+def l2(rows: Array) -> Array:
+    """Infinite where the norm is past the range of float64."""
+    with np.errstate(over="ignore"):
+        norm: Array = np.hypot(rows["mean"], rows["spread"]) * np.sqrt(finite_count(rows))
+    return norm
+
+
+def sample_std(rows: Array) -> Array:
+    """As `torch.std`: NaN with fewer than two finite elements."""
+    count = finite_count(rows)
+    with np.errstate(over="ignore"):
+        std = rows["spread"] * np.sqrt(count / np.maximum(count - 1, 1))
+    return np.where(count > 1, std, np.nan)
