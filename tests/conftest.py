@@ -1,8 +1,12 @@
 import logging
+import os
 
 import pytest
 import torch
 from hypothesis import settings
+
+import layerwatch
+from tests.support.servers import Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -11,3 +15,80 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch, tmp_path):
+    for variable in [name for name in os.environ if name.startswith("LAYERWATCH_")]:
+        monkeypatch.delenv(variable)
+    monkeypatch.setenv("LAYERWATCH_DIR", str(tmp_path / "layerwatch"))
+    torch.manual_seed(0)
+
+
+class _Notices(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.warnings, self.errors = [], []
+
+    def emit(self, record):
+        (self.errors if record.levelno >= logging.ERROR else self.warnings).append(
+            self.format(record)
+        )
+
+
+@pytest.fixture(autouse=True)
+def notices():
+    """What layerwatch told the user. An internal error fails the test unless it is taken out."""
+    handler = _Notices()
+    logging.getLogger("layerwatch").addHandler(handler)
+    yield handler
+    logging.getLogger("layerwatch").removeHandler(handler)
+    assert not handler.errors, handler.errors[0]
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    shared = Server(tmp_path_factory.mktemp("shared") / "data").start()
+    yield shared
+    health = shared.client.health()
+    assert shared.stop() == 0
+    assert (health["store_error"], health["rule_errors"]) == (None, {})
+    assert "Traceback" not in shared.log.read_text()
+
+
+@pytest.fixture
+def own_server(tmp_path):
+    """Not yet started, for a test that stops or restarts it."""
+    own = Server(tmp_path / "data")
+    yield own
+    own.stop()
+
+
+@pytest.fixture
+def client(server):
+    return server.client
+
+
+@pytest.fixture
+def watch(server, notices):
+    """`layerwatch.watch` on the shared server, closed after the test."""
+    runs = []
+
+    def start(*args, **options):
+        runs.append(layerwatch.watch(*args, **{"server": server.address} | options))
+        return runs[-1]
+
+    yield start
+    for run in runs:
+        run.close(timeout=2)
+
+
+@pytest.fixture
+def read(client):
+    """The records of a run so far."""
+
+    def records(run, **filters):
+        assert run.flush(30)
+        return client.records(run.id, **filters)
+
+    return records

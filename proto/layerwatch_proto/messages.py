@@ -13,6 +13,7 @@ RecordKind = Literal[
 # A `state` series is a fact about a step. It travels and is stored like a record.
 Kind = Literal[RecordKind, "state"]
 RECORD_KINDS: tuple[RecordKind, ...] = get_args(RecordKind)
+Mode = Literal["train", "serve"]
 Outcome = Literal["finished", "failed", "preempted"]
 RefusalCode = Literal[
     "malformed",
@@ -42,7 +43,10 @@ Rank = Annotated[int, Meta(ge=0, le=limits.RANKS)]
 
 
 class Series(Struct, frozen=True, array_like=True):
-    """Ranks that give the same `shard` hold replicas. A whole record has `shards` of them."""
+    """A whole record has `shards` different shards, and ranks with the same `shard` are replicas.
+
+    With `may_be_split`, they are replicas only where their statistics are equal.
+    """
 
     phase: Phase
     layer: Name
@@ -50,6 +54,7 @@ class Series(Struct, frozen=True, array_like=True):
     tensor: Name
     shard: Rank = 0
     shards: Rank = 1
+    may_be_split: bool = False
 
 
 class TensorInfo(Struct, frozen=True):
@@ -96,6 +101,16 @@ class Skip(Struct, frozen=True):
     count: Count
 
 
+class OddCall(Struct, frozen=True):
+    """A call of a served model that is kept whole, besides being merged into its window."""
+
+    number: Count
+    label: Name | None
+    reason: Name
+    score: Annotated[float, Meta(ge=0, le=1e300)]
+    parts: dict[str, bytes]
+
+
 class End(Struct, frozen=True):
     outcome: Outcome
     detail: Text = ""
@@ -110,6 +125,7 @@ class Hello(_Message, frozen=True):
     run: RunId
     name: Name
     project: Name = "default"
+    mode: Mode = "train"
     config: str = "{}"
     tags: Annotated[list[Name], Meta(max_length=limits.TAGS)] = []
     start_step: Count = 0
@@ -132,6 +148,7 @@ class Batch(_Message, frozen=True):
     layers: list[LayerInfo] = []
     gaps: list[Gap] = []
     skips: list[Skip] = []
+    calls: list[OddCall] = []
     step: Count | None = None
     end: End | None = None
 

@@ -1,0 +1,1 @@
+"""The layerwatch server. Its public surface is its command line, its routes and the wire."""

@@ -19,7 +19,9 @@ _KERNELS = {"numba": lambda device: NumbaKernel(), "torch": TorchKernel, "triton
 if os.environ.get("TRITON_INTERPRET") == "1":
     _CASES = ["triton-cpu"]
 else:
-    _ON_GPU = [pytest.param(f"{name}-cuda:0", marks=pytest.mark.gpu) for name in ("triton", "torch")]
+    _ON_GPU = [
+        pytest.param(f"{name}-cuda:0", marks=pytest.mark.gpu) for name in ("triton", "torch")
+    ]
     _CASES = ["numba-cpu", "torch-cpu", *_ON_GPU]
 
 

@@ -166,7 +166,12 @@ def test_a_strided_tensor_is_copied_in_bounded_pieces(kernel, device, monkeypatc
 
 
 def test_many_tensors_at_once(kernel, device):
-    shapes = [(3, torch.float32), (70_001, torch.float32), (500, torch.bfloat16), (9, torch.float64)]
+    shapes = [
+        (3, torch.float32),
+        (70_001, torch.float32),
+        (500, torch.bfloat16),
+        (9, torch.float64),
+    ]
     tensors = [noise(size, seed=size).to(device, dtype) for size, dtype in shapes * 2]
     numbers = [kernel.scan(tensors[0]), *kernel.scan_many(tensors[1:])]
     rows = collected(kernel)

@@ -34,9 +34,15 @@ def fits(tensor: Tensor, kernel: Kernel) -> bool:
         and 0 < tensor.numel() <= kernel.largest
         and (tensor.is_contiguous() or _is_dense(tensor))
         and not tensor.is_neg()
-        # FSDP frees the storage of parameters that keep their shape.
-        and tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
+        and _has_data(tensor)
     )
+
+
+def check(tensor: Tensor, kernel: Kernel) -> None:
+    if tensor.dtype not in kernel.dtypes and tensor.dtype not in _WIDENED:
+        raise UnmeasurableError(f"unsupported dtype {tensor.dtype}")
+    if tensor.numel() and not _has_data(tensor):
+        raise UnmeasurableError("tensor without storage")
 
 
 def measurable(tensor: Tensor, kernel: Kernel) -> Iterator[Tensor]:
@@ -44,25 +50,32 @@ def measurable(tensor: Tensor, kernel: Kernel) -> Iterator[Tensor]:
     if fits(tensor, kernel):
         yield tensor
         return
-    dtype = tensor.dtype if tensor.dtype in kernel.dtypes else _WIDENED.get(tensor.dtype)
-    if dtype is None:
-        raise UnmeasurableError(f"unsupported dtype {tensor.dtype}")
+    check(tensor, kernel)
     if not tensor.numel():
         return
-    if not tensor.untyped_storage().data_ptr():
-        raise UnmeasurableError("tensor without storage")
+    dtype = tensor.dtype if tensor.dtype in kernel.dtypes else _WIDENED[tensor.dtype]
     with isolated():
         remaining = [tensor.detach()]
     while remaining:
         piece = remaining.pop()
         with isolated():
             if piece.numel() > min(_COPY_ELEMENTS, kernel.largest):
-                outermost = max(range(piece.ndim), key=lambda d: (piece.size(d) > 1, piece.stride(d)))
+                outermost = max(
+                    range(piece.ndim), key=lambda d: (piece.size(d) > 1, piece.stride(d))
+                )
                 remaining += reversed(piece.chunk(2, outermost))
                 continue
             if not fits(piece, kernel):
                 piece = piece.to(dtype, copy=True)
         yield piece
+
+
+def _has_data(tensor: Tensor) -> bool:
+    """FSDP frees the storage of tensors that keep their shape, and `vmap` wraps tensors in none."""
+    try:
+        return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
+    except RuntimeError:
+        return False
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -26,12 +26,13 @@ class Download:
     """
 
     def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
+        self.is_from_device = device.type != "cpu"
+        self._flag: Array | None = None
         with isolated():
             self.arrays: list[Array] = [
                 tensor.to("cpu", non_blocking=True).numpy() for tensor in tensors
             ]
-            self._flag: Array | None = None
-            if device.type != "cpu":
+            if self.is_from_device:
                 pinned = device.type == "cuda"
                 flag = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=pinned)
                 flag.copy_(torch.ones(1, dtype=torch.int32, device=device), non_blocking=True)

@@ -1,0 +1,130 @@
+"""One model's hooks, and the passes that go through them."""
+
+import threading
+
+import torch
+from torch import Tensor
+from torch._dynamo.utils import counters
+
+from layerwatch._capture.gradients import GradientHooks
+from layerwatch._capture.layer_hooks import LayerHooks
+from layerwatch._capture.layers import Layer, Site
+from layerwatch._capture.module_hooks import ModuleHooks, new_key
+from layerwatch._capture.observer import Moment, Plan
+from layerwatch._capture.timeline import Timeline
+from layerwatch._notices import Notices
+
+_CALL_KINDS = ("input", "output", "grad_input", "grad_output")
+_UNOBSERVED = Moment(0, "train", 0.0, Plan(()))
+
+
+class _Thread(threading.local):
+    """The pass that this thread is in, and the layer by which it came in."""
+
+    moment: Moment | None = None
+    entry: Layer | None = None
+
+
+class Capture:
+    def __init__(self, layers: list[Layer], timeline: Timeline, notices: Notices) -> None:
+        self.timeline = timeline
+        self.schedule = timeline.schedule
+        self.thread = _Thread()
+        self.gradient_hooks = GradientHooks(self.deliver_gradient, self.skip)
+        self.last_training_moment: Moment | None = None
+        self._notices = notices
+        self._is_active = True
+        self._follows_compilation = bool(counters["stats"]["unique_graphs"])
+        self._hooks: dict[Layer, ModuleHooks] = {}
+        key = new_key()
+        for layer in layers:
+            self._hook(layer, key)
+
+    def begin_pass(self, layer: Layer, gradients_enabled: bool | None) -> Moment:
+        if not self._is_active or torch._C._get_tracing_state():
+            moment = _UNOBSERVED
+        elif torch._C._current_graph_task_id() != -1:
+            moment = self.timeline.recomputation(layer)
+        else:
+            if gradients_enabled is None:
+                gradients_enabled = _are_gradients_enabled()
+            moment = self.timeline.begin_pass(layer, gradients_enabled)
+            if gradients_enabled:
+                self._begin_training_pass(moment)
+        self.thread.moment, self.thread.entry = moment, layer
+        return moment
+
+    def end_pass(self, layer: Layer, output: object, traced: bool) -> None:
+        moment, self.thread.moment, self.thread.entry = self.thread.moment, None, None
+        is_recomputation = torch._C._current_graph_task_id() != -1
+        if moment is not None and moment is not _UNOBSERVED and not is_recomputation:
+            self.timeline.end_pass(layer, moment, output, traced)
+
+    def note_first_run(self, layer: Layer) -> None:
+        layer.has_run = True
+        leaves = [each for each in layer.descendants() if each.is_callable and not each.children]
+        hooked = [leaf for leaf in leaves if leaf in self._hooks]
+        none_ran = not any(leaf.has_run for leaf in hooked)
+        if hooked and none_ran and self._follows_compilation and not layer.is_atomic:
+            self._notices.warn(
+                "compiled first",
+                "no layer inside the model has reported. If it ran compiled before `watch`, call "
+                "`torch.compiler.reset()` after `watch`, or watch it before its first call.",
+            )
+        if layer.is_atomic is None:
+            layer.is_atomic = none_ran and len(hooked) == len(leaves)
+            self.schedule.refresh()
+
+    def deliver_gradient(self, site: Site, name: str, gradient: Tensor, moment: Moment) -> None:
+        if not self._is_active:
+            return
+        try:
+            if torch._C._are_functorch_transforms_active():
+                self.skip(site, name, "inside a torch.func transform")
+                return
+            for observer in moment.plan[site]:
+                observer.gradient(site, name, gradient, moment, self.timeline.loss_scale.value)
+            self.timeline.note_backward(moment)
+        except Exception as error:
+            self.fail(site, error)
+
+    def skip(self, site: Site, name: str, reason: str) -> None:
+        for observer in self.schedule.observers:
+            observer.skipped(site, name, reason)
+
+    def fail(self, site: Site, error: Exception) -> None:
+        self._notices.internal_error(error)
+        self.skip(site, "", "internal error")
+
+    def unhook(self) -> None:
+        self._is_active = False
+        for hooks in self._hooks.values():
+            hooks.remove()
+        self.gradient_hooks.release_leaves()
+        self.timeline.unhook()
+
+    def _hook(self, layer: Layer, key: int) -> None:
+        module = layer.module()
+        wanted = any(self.schedule.ever_wants(layer.sites[kind]) for kind in _CALL_KINDS)
+        if module is None or not (wanted or layer.is_root):
+            return
+        if isinstance(layer.parent and layer.parent.module(), torch.jit.ScriptModule):
+            self.skip(layer.sites["output"], "", "inside a TorchScript module")
+            return
+        hooks = LayerHooks(layer, self)
+        self._hooks[layer] = ModuleHooks(module, key, hooks.before, hooks.after)
+
+    def _begin_training_pass(self, moment: Moment) -> None:
+        previous, self.last_training_moment = self.last_training_moment, moment
+        if previous is None or previous.step != moment.step:
+            self.gradient_hooks.release_leaves()
+            if moment.plan.is_sampled:
+                for hooks in self._hooks.values():
+                    hooks.move_last()
+
+
+def _are_gradients_enabled() -> bool:
+    """Also true in a reentrant checkpoint, whose autograd function turns both modes off."""
+    return torch.is_grad_enabled() or not (
+        torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+    )

@@ -1,0 +1,103 @@
+"""What the hooks do inside `torch.compile`.
+
+Traced code reads one boolean and writes nothing, so there are two graphs: one that calls these
+operators at each layer, and one that does not. A layer is identified by a tensor, since a number
+would be compiled in, and identical blocks would stop sharing a graph.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch._library.effects import EffectType
+
+from layerwatch._capture.walk import Named
+
+_SEPARATOR = "\n"
+
+
+class Target(Protocol):
+    def compiled_event(self, event: str, tensors: Named, gradients_enabled: bool) -> None: ...
+
+
+class Switches:
+    """Whether the next pass is sampled. They are set outside the graph, or by its operators."""
+
+    def __init__(self) -> None:
+        self.training = True
+        self.validation = True
+
+
+_targets: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def token_for(target: Target) -> Tensor:
+    number = next(_numbers)
+    _targets[number] = target
+    with torch.inference_mode(False):
+        return torch.tensor(number, device="cpu")
+
+
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """A hook may be inlined into a graph. Between graphs it runs as it is, and adds none."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def emit(token: Tensor, event: str, tensors: Named, gradient_event: str = "") -> None:
+    """Make the graph report these tensors, and their gradients if that event is named."""
+    plain = [(name, tensor) for name, tensor in tensors if _is_plain(tensor)]
+    if len(plain) < len(tensors):
+        others = _SEPARATOR.join([name for name, tensor in tensors if not _is_plain(tensor)])
+        _tap(token, f"unsupported {event}", others, [], "")
+    names = _SEPARATOR.join([name for name, _ in plain])
+    _tap(token, event, names, [tensor for _, tensor in plain], gradient_event)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor or type(tensor) is nn.Parameter
+
+
+def _report(token: Tensor, event: str, names: str, tensors: list[Tensor], gradients: bool) -> None:
+    target = _targets.get(int(token))
+    if target is not None:
+        # An `unsupported` event has names and no tensors.
+        values = tensors or itertools.repeat(token)
+        named = list(zip(names.split(_SEPARATOR), values, strict=False)) if names else []
+        target.compiled_event(event, named, gradients)
+
+
+# `torch.library.custom_op` would add several Python calls to each of ours.
+_library = torch.library.Library("layerwatch", "DEF")
+_library.define(
+    "event(Tensor token, str event, str names, Tensor[] tensors, bool gradients) -> ()",
+    tags=[torch.Tag.cudagraph_unsafe],
+)
+_library.impl("event", _report, "CompositeExplicitAutograd")
+torch.library.register_fake("layerwatch::event", lambda *arguments: None, lib=_library)
+_library._register_effectful_op("layerwatch::event", EffectType.ORDERED)
+_event = torch.ops.layerwatch.event.default
+
+
+@torch.compiler.allow_in_graph
+def _tap(token: Tensor, event: str, names: str, tensors: list[Tensor], gradient_event: str) -> None:
+    """Dynamo leaves this whole, and AOTAutograd traces the tensor hooks into the backward graph."""
+    _event(token, event, names, [tensor.detach() for tensor in tensors], torch.is_grad_enabled())
+    if not gradient_event:
+        return
+    for name, tensor in zip(names.split(_SEPARATOR), tensors, strict=False):
+        if tensor.grad_fn is not None:
+            tensor.register_hook(_gradient_hook(token, gradient_event, name))
+
+
+def _gradient_hook(token: Tensor, event: str, name: str) -> Callable[[Tensor | None], None]:
+    def hook(gradient: Tensor | None) -> None:
+        if gradient is not None:
+            _event(token, event, name, [gradient.detach()], False)
+
+    return hook

@@ -1,0 +1,140 @@
+"""The two hooks of one layer, in eager mode and under `torch.compile`."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from layerwatch._capture import compiled
+from layerwatch._capture.layers import Layer
+from layerwatch._capture.observer import Arguments, Moment
+from layerwatch._capture.walk import MOST_TENSORS, Named, named_inputs, named_outputs
+from layerwatch_proto.messages import RecordKind
+
+if TYPE_CHECKING:
+    from layerwatch._capture.capture import Capture
+
+_is_compiling = torch.compiler.is_compiling
+_in_transform = torch._C._are_functorch_transforms_active
+
+
+class LayerHooks:
+    def __init__(self, layer: Layer, capture: "Capture") -> None:
+        self._layer = layer
+        self._capture = capture
+        self._thread = capture.thread
+        self._input, self._grad_input = layer.sites["input"], layer.sites["grad_input"]
+        self._output, self._grad_output = layer.sites["output"], layer.sites["grad_output"]
+        # Traced code reads only what follows, which never changes.
+        self._token = compiled.token_for(self)
+        self._switches = capture.timeline.switches
+        self._is_root = layer.is_root
+        self._names, self._rest = layer.argument_names, layer.rest_name
+        self._counts_validation = capture.timeline.counts_validation
+        wanted = {kind for kind, site in layer.sites.items() if capture.schedule.ever_wants(site)}
+        self._grad_input_event = "grad_input" if "grad_input" in wanted else ""
+        self._grad_output_event = "grad_output" if "grad_output" in wanted else ""
+
+    # The defaults serve a call that is under way on another thread as the hooks are removed.
+    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
+        if _is_compiling():
+            self._trace_before(module, args, kwargs)
+            return
+        try:
+            self._enter(args, kwargs or {}, None)
+        except Exception as error:
+            self._capture.fail(self._input, error)
+
+    def after(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any = None
+    ) -> None:
+        if _is_compiling():
+            self._trace_after(module, output)
+            return
+        try:
+            self._leave((args, kwargs), output)
+        except Exception as error:
+            self._capture.fail(self._output, error)
+
+    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any], gradients: bool | None) -> None:
+        moment = self._thread.moment
+        if moment is None or self._is_root:
+            moment = self._capture.begin_pass(self._layer, gradients)
+        if moment.plan[self._input] or moment.plan[self._grad_input]:
+            self._hand_over("input", self._layer.inputs(args, kwargs), moment, (args, kwargs))
+
+    def _leave(self, call: Arguments, output: Any) -> None:
+        layer, thread = self._layer, self._thread
+        moment = thread.moment
+        if moment is None:
+            return
+        try:
+            # The hook also runs, with no output, when `forward` raises.
+            if output is None:
+                return
+            if not layer.has_run and moment.plan.is_sampled:
+                self._capture.note_first_run(layer)
+            if moment.plan[self._output] or moment.plan[self._grad_output]:
+                self._hand_over("output", named_outputs(output), moment, call)
+        finally:
+            if thread.entry is layer:
+                self._capture.end_pass(layer, output, traced=call is None)
+
+    def _hand_over(self, side: RecordKind, tensors: Named, moment: Moment, call: Arguments) -> None:
+        is_input = side == "input"
+        site = self._input if is_input else self._output
+        if _in_transform():
+            self._capture.skip(site, "", "inside a torch.func transform")
+            return
+        if len(tensors) > MOST_TENSORS:
+            self._capture.skip(site, "", f"more than {MOST_TENSORS} tensors in one call")
+            del tensors[MOST_TENSORS:]
+        for observer in moment.plan[site]:
+            observer.activations(site, tensors, moment, call)
+        gradient_site = self._grad_input if is_input else self._grad_output
+        if moment.plan[gradient_site] and torch.is_grad_enabled():
+            self._capture.gradient_hooks.attach(gradient_site, tensors, moment)
+
+    def _is_traced_pass_sampled(self, module: nn.Module) -> bool:
+        if self._counts_validation and not module.training and not torch.is_grad_enabled():
+            return self._switches.validation
+        return self._switches.training
+
+    def _trace_before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
+        if torch.compiler.is_exporting() or _in_transform():
+            return
+        sampled = self._is_traced_pass_sampled(module)
+        # A root reports in both graphs, because its calls count the steps.
+        if sampled or self._is_root:
+            inputs = named_inputs(self._names, self._rest, args, kwargs)
+            compiled.emit(self._token, "input", inputs, self._grad_input_event if sampled else "")
+
+    def _trace_after(self, module: nn.Module, output: Any) -> None:
+        if torch.compiler.is_exporting() or _in_transform():
+            return
+        if self._is_traced_pass_sampled(module):
+            compiled.emit(self._token, "output", named_outputs(output), self._grad_output_event)
+        elif self._is_root:
+            compiled.emit(self._token, "output", [])
+
+    def compiled_event(self, event: str, tensors: Named, gradients_enabled: bool) -> None:
+        """What a compiled graph reports as it runs."""
+        capture = self._capture
+        site = self._layer.sites[event.removeprefix("unsupported ")]  # type: ignore[index]
+        try:
+            if event == "input":
+                self._enter((), dict(tensors), gradients_enabled)
+            elif event == "output":
+                self._leave(None, dict(tensors))
+            elif event == site.kind:
+                if capture.last_training_moment is not None:
+                    capture.deliver_gradient(site, *tensors[0], capture.last_training_moment)
+            elif self._thread.moment is not None and self._thread.moment.plan[site]:
+                for name, _ in tensors:
+                    capture.skip(site, name, "tensor subclass inside torch.compile")
+        except Exception as error:
+            capture.fail(site, error)
+
+
+compiled.never_compile_alone(LayerHooks.before)
+compiled.never_compile_alone(LayerHooks.after)

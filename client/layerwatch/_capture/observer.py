@@ -1,0 +1,104 @@
+"""What capture tells its observers, and how they say what they want."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from layerwatch._capture.layers import Site, Weight
+from layerwatch._capture.walk import Named
+from layerwatch_proto.messages import Phase
+
+# The arguments of a call. A compiled graph does not have them beside its outputs.
+Arguments = tuple[tuple[Any, ...], dict[str, Any]] | None
+
+
+class Scaling(NamedTuple):
+    """What a fused optimizer has yet to apply. Both may be on a device, so neither is read."""
+
+    loss_scale: Tensor | None = None
+    found_inf: Tensor | None = None
+
+
+class Request(NamedTuple):
+    """One call of a model that is being served."""
+
+    number: int
+    label: str | None
+
+
+class Observer:
+    """Called on the host's own thread, while each tensor is valid. It must not keep one."""
+
+    def activations(self, site: Site, tensors: Named, moment: "Moment", call: Arguments) -> None:
+        """A layer's inputs before it runs, or its outputs after."""
+
+    def gradient(
+        self, site: Site, name: str, tensor: Tensor, moment: "Moment", loss_scale: Tensor | None
+    ) -> None:
+        """The gradient of an input or output, still multiplied by the loss scale."""
+
+    def parameters(self, weights: Sequence[Weight], moment: "Moment") -> None:
+        """Parameters before their update."""
+
+    def parameter_gradients(
+        self, weights: Sequence[Weight], moment: "Moment", scaling: Scaling
+    ) -> None:
+        """Parameters whose `grad` is as the optimizer receives it."""
+
+    def update(
+        self, weights: Sequence[Weight], moment: "Moment", scaling: Scaling
+    ) -> Callable[[], None] | None:
+        """Parameters about to be updated. The result is called once they have been."""
+        return None
+
+    def fact(self, name: str, value: float | Tensor, moment: "Moment") -> None:
+        """The value of a `state` series."""
+
+    def skipped(self, site: Site, name: str, reason: str) -> None:
+        """Something that capture could not hand over."""
+
+    def request_done(self, moment: "Moment") -> None:
+        """A call of a served model has returned or raised."""
+
+    def pause(self) -> None:
+        """A pass, a backward pass or a step is over."""
+
+
+@dataclass(eq=False, frozen=True)
+class Subscription:
+    observer: Observer
+    wants: Callable[[Site], bool]
+    every: int
+    # The interval among a step's validation calls.
+    validation_every: int
+    # False if it wants only the model's inputs, which a compiled graph always reports.
+    reaches_layers: bool = True
+
+
+class Plan(dict[Site, tuple[Observer, ...]]):
+    """The observers of each site while these subscriptions are due, worked out on first use."""
+
+    def __init__(self, due: Sequence[Subscription], kinds: frozenset[str] | None = None) -> None:
+        self.is_sampled = any(each.reaches_layers for each in due)
+        self._due = due
+        self._kinds = kinds
+
+    def __missing__(self, site: Site) -> tuple[Observer, ...]:
+        wanted = self._kinds is None or site.kind in self._kinds
+        observers = [each.observer for each in self._due if wanted and each.wants(site)]
+        found = self[site] = tuple(dict.fromkeys(observers))
+        return found
+
+
+@dataclass(eq=False, slots=True)
+class Moment:
+    """The step and phase to which one call of the model, or of an optimizer, belongs."""
+
+    step: int
+    phase: Phase
+    time: float
+    plan: Plan
+    is_validation: bool = False
+    request: Request | None = None

@@ -1,0 +1,37 @@
+"""Which subscriptions are due when."""
+
+from collections.abc import Sequence
+
+from layerwatch._capture.layers import Site
+from layerwatch._capture.observer import Plan, Subscription
+
+_GRADIENT_KINDS = frozenset({"grad_input", "grad_output"})
+
+
+class Schedule:
+    def __init__(self, subscriptions: Sequence[Subscription]) -> None:
+        self._subscriptions = subscriptions
+        self._plans: dict[tuple[object, ...], Plan] = {}
+        self.observers = tuple(dict.fromkeys(each.observer for each in subscriptions))
+
+    def for_step(self, step: int, gradients_only: bool = False) -> Plan:
+        due = [each for each in self._subscriptions if step % each.every == 0]
+        return self._plan(due, gradients_only)
+
+    def for_validation(self, count: int) -> Plan:
+        due = [each for each in self._subscriptions if count % each.validation_every == 0]
+        return self._plan(due, False)
+
+    def ever_wants(self, site: Site) -> bool:
+        return any(each.wants(site) for each in self._subscriptions)
+
+    def refresh(self) -> None:
+        """Ask the subscriptions again what they want."""
+        for plan in list(self._plans.values()):
+            plan.clear()
+
+    def _plan(self, due: list[Subscription], gradients_only: bool) -> Plan:
+        key = (gradients_only, *due)
+        if key not in self._plans:
+            self._plans[key] = Plan(due, _GRADIENT_KINDS if gradients_only else None)
+        return self._plans[key]

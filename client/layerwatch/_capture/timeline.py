@@ -1,0 +1,104 @@
+"""A timeline says to which step and phase each pass of the model belongs."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from layerwatch._capture.clock import StepClock
+from layerwatch._capture.compiled import Switches
+from layerwatch._capture.layers import Layer, Weight
+from layerwatch._capture.loss_scale import LossScale
+from layerwatch._capture.observer import Moment, Observer
+from layerwatch._capture.schedule import Schedule
+from layerwatch_proto.messages import Phase, RecordKind
+
+# Reports an error that layerwatch caught in itself.
+OnError = Callable[[Exception], None]
+
+
+class Timeline(ABC):
+    counts_validation = False
+
+    def __init__(
+        self, layers: list[Layer], schedule: Schedule, start_step: int, loss_scale: LossScale
+    ) -> None:
+        self.schedule = schedule
+        self.clock = StepClock(start_step)
+        self.loss_scale = loss_scale
+        self.switches = Switches()
+        self._layers = layers
+        self._arm_for(start_step)
+
+    @abstractmethod
+    def begin_pass(self, layer: Layer, gradients_enabled: bool) -> Moment:
+        """An outermost call of a watched module begins."""
+
+    def end_pass(self, layer: Layer, moment: Moment, output: Any, traced: bool) -> None:  # noqa: B027
+        """It ends. Inside a graph, this is the last chance to choose the next pass's graph."""
+
+    def note_backward(self, moment: Moment) -> None:  # noqa: B027
+        """A backward pass has reached a tensor of that moment."""
+
+    def settle(self) -> None:  # noqa: B027
+        """Tell the observers what could only be known in hindsight."""
+
+    def unhook(self) -> None:  # noqa: B027
+        """Take off any hooks of the timeline's own."""
+
+    @property
+    def step(self) -> int:
+        return self.clock.step
+
+    @property
+    def last_step(self) -> int | None:
+        """None if no step has begun."""
+        return self.step if self.clock.has_begun else None
+
+    def set_step(self, step: int) -> None:
+        self.settle()
+        self.clock.set(step)
+        self._arm_for(step)
+        self.switches.validation = True
+
+    def recomputation(self, layer: Layer) -> Moment:
+        """Checkpointing repeats a pass, whose values have been seen but maybe not its gradients."""
+        plan = self.schedule.for_step(self.step, gradients_only=True)
+        return Moment(self.step, phase_of(layer), self.clock.time, plan)
+
+    def metric_moment(self) -> Moment:
+        step = self.step
+        return Moment(step, "train", time.time(), self.schedule.for_step(step))
+
+    def _moment(self, layer: Layer, step: int) -> Moment:
+        return Moment(step, phase_of(layer), self.clock.time, self.schedule.for_step(step))
+
+    def _arm_for(self, *steps: int) -> None:
+        self.switches.training = any(self.schedule.for_step(step).is_sampled for step in steps)
+
+    def _weights(self) -> list[Weight]:
+        return [
+            Weight(layer, name, parameter)
+            for layer in self._layers
+            for name, parameter in layer.own_parameters()
+        ]
+
+    def _pause(self) -> None:
+        for observer in self.schedule.observers:
+            observer.pause()
+
+
+def phase_of(layer: Layer) -> Phase:
+    root = layer.root.module()
+    return "train" if root is None or root.training else "eval"
+
+
+def by_observer(
+    weights: Sequence[Weight], kind: RecordKind, moment: Moment
+) -> list[tuple[Observer, list[Weight]]]:
+    """Who wants which parameters now. A tied one goes under the first layer that is wanted."""
+    chosen: dict[Observer, dict[int, Weight]] = {}
+    for weight in weights:
+        for observer in moment.plan[weight.layer.sites[kind]]:
+            chosen.setdefault(observer, {}).setdefault(id(weight.parameter), weight)
+    return [(observer, list(distinct.values())) for observer, distinct in chosen.items()]

@@ -1,0 +1,211 @@
+"""With an optimizer, a step ends when the last optimizer steps or its scaler skips it."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from layerwatch._capture.layers import Layer, Weight
+from layerwatch._capture.loss_scale import calling_scaler
+from layerwatch._capture.observer import Moment, Scaling
+from layerwatch._capture.timeline import OnError, Timeline, by_observer, phase_of
+from layerwatch_proto.messages import LEARNING_RATE_PREFIX, SKIPPED
+
+_StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass
+class _Update:
+    """A call of an optimizer's `step` that is under way."""
+
+    # A subclass that calls `super().step()` runs the hooks again, inside its own call.
+    depth: int = 1
+    in_closure: bool = False
+    finishers: list[Callable[[], None]] = field(default_factory=list)
+
+
+class TimelineOfUpdates(Timeline):
+    counts_validation = True
+
+    def __init__(
+        self,
+        *arguments: Any,
+        optimizers: Sequence[Optimizer],
+        on_error: OnError,
+        on_unannounced_scaler: Callable[[], None],
+    ) -> None:
+        super().__init__(*arguments)
+        self._on_error = on_error
+        self._on_unannounced_scaler = on_unannounced_scaler
+        self._optimizers = [weakref.ref(optimizer) for optimizer in optimizers]
+        self._last_id = id(optimizers[-1])
+        self._other_ids = {id(optimizer) for optimizer in optimizers[:-1]}
+        self._updates: dict[int, _Update] = {}
+        # Whether the last optimizer has stepped since the scaler last updated.
+        self._has_stepped = False
+        # A compiled optimizer must not trace the hooks.
+        before, after = map(torch.compiler.disable, (self._before_step, self._after_step))
+        self._handles = [optimizer.register_step_pre_hook(before) for optimizer in optimizers]
+        self._handles += [optimizer.register_step_post_hook(after) for optimizer in optimizers]
+
+    def begin_pass(self, layer: Layer, gradients_enabled: bool) -> Moment:
+        if gradients_enabled:
+            self._begin_step()
+            # An update that is not in its closure here was cut short by an exception.
+            self._updates = {key: each for key, each in self._updates.items() if each.in_closure}
+        elif phase_of(layer) == "eval":
+            plan = self.schedule.for_validation(self.clock.count_validation(layer))
+            self.switches.validation = plan.is_sampled
+            return Moment(self.step, "eval", self.clock.time, plan, is_validation=True)
+        moment = self._moment(layer, self.step)
+        self.switches.training = self.switches.validation = moment.plan.is_sampled
+        return moment
+
+    def end_pass(self, layer: Layer, moment: Moment, output: Any, traced: bool) -> None:
+        calls = self.clock.validation_calls(layer)
+        self.switches.validation = self.schedule.for_validation(calls).is_sampled
+        if traced:
+            # No hook will tell if the scaler skips this step, so the next one may come unannounced.
+            upcoming = self.clock.upcoming
+            self._arm_for(upcoming, upcoming + bool(self.loss_scale.scaler))
+        if moment.is_validation and moment.plan.is_sampled and layer.is_root:
+            self._pause()
+
+    def unhook(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def parameter_ids(self) -> set[int]:
+        return {id(p) for group in self._groups() for p in group["params"]}
+
+    def _begin_step(self) -> None:
+        self.settle()
+        self.clock.begin()
+
+    def settle(self) -> None:
+        if not self.loss_scale.was_stepped(self._other_ids):
+            return
+        was_skipped, self._has_stepped = not self._has_stepped, False
+        if was_skipped:
+            moment = self._moment(self._layers[0], self.step)
+            self._fact(SKIPPED, 1.0, moment)
+            if moment.plan.is_sampled:
+                self._observe_parameters(self._last_id, moment)
+            self._end_step()
+
+    def _end_step(self) -> None:
+        self.clock.end()
+        self._arm_for(self.clock.upcoming)
+        self._pause()
+
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _StepArguments | None:
+        try:
+            if update := self._updates.get(id(optimizer)):
+                update.depth += 1
+                return None
+            update = self._updates[id(optimizer)] = _Update()
+            self._begin_step()
+            # The hook's `args` begin with the optimizer itself.
+            if len(args) > 1 and callable(args[1]):
+                return (args[0], self._watched(args[1], optimizer, update), *args[2:]), kwargs
+            if callable(closure := kwargs.get("closure")):
+                return args, kwargs | {"closure": self._watched(closure, optimizer, update)}
+            self._before_update(optimizer, update)
+        except Exception as error:
+            self._on_error(error)
+        return None
+
+    def _watched(
+        self, closure: Callable[..., Any], optimizer: Optimizer, update: _Update
+    ) -> Callable[..., Any]:
+        """The gradients exist only once the closure has run for the first time."""
+        is_first = True
+
+        def evaluate(*args: Any, **kwargs: Any) -> Any:
+            nonlocal is_first
+            update.in_closure = True
+            try:
+                loss = closure(*args, **kwargs)
+            finally:
+                update.in_closure = False
+            if is_first:
+                is_first = False
+                try:
+                    self._before_update(optimizer, update)
+                except Exception as error:
+                    self._on_error(error)
+            return loss
+
+        return evaluate
+
+    def _before_update(self, optimizer: Optimizer, update: _Update) -> None:
+        # GradScaler leaves these on a fused optimizer, which unscales or skips by itself.
+        state = vars(optimizer)
+        scaling = Scaling(state.get("grad_scale"), state.get("found_inf"))
+        moment = self._moment(self._layers[0], self.step)
+        if scaling.found_inf is not None and id(optimizer) == self._last_id:
+            self._fact(SKIPPED, scaling.found_inf, moment)
+        if not moment.plan.is_sampled:
+            return
+        if self.loss_scale.scaler is None and (scaler := calling_scaler()):
+            self.loss_scale.follow(scaler)
+            self._has_stepped = False
+            self._on_unannounced_scaler()
+        weights = self._observe_parameters(id(optimizer), moment)
+        for observer, chosen in by_observer(weights, "param_grad", moment):
+            observer.parameter_gradients(chosen, moment, scaling)
+        for observer, chosen in by_observer(weights, "update", moment):
+            if finisher := observer.update(chosen, moment, scaling):
+                update.finishers.append(finisher)
+
+    def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        update = self._updates.get(id(optimizer))
+        if update is not None and update.depth > 1:
+            update.depth -= 1
+            return
+        self._updates.pop(id(optimizer), None)
+        try:
+            try:
+                for finish in update.finishers if update else ():
+                    finish()
+            finally:
+                if id(optimizer) == self._last_id:
+                    self._has_stepped = True
+                    self._end_step()
+        except Exception as error:
+            self._on_error(error)
+
+    def _observe_parameters(self, optimizer_id: int, moment: Moment) -> list[Weight]:
+        """The last optimizer also answers for the parameters that belong to none."""
+        weights = self._weights()
+        if self._other_ids:
+            owners = {
+                id(parameter): id(optimizer)
+                for optimizer in self._alive()
+                for group in optimizer.param_groups
+                for parameter in group["params"]
+            }
+            last = self._last_id
+            weights = [w for w in weights if owners.get(id(w.parameter), last) == optimizer_id]
+        if optimizer_id == self._last_id:
+            for index, group in enumerate(self._groups()):
+                if group.get("lr") is not None:
+                    self._fact(f"{LEARNING_RATE_PREFIX}{index}", group["lr"], moment)
+        for observer, chosen in by_observer(weights, "param", moment):
+            observer.parameters(chosen, moment)
+        return weights
+
+    def _fact(self, name: str, value: float | torch.Tensor, moment: Moment) -> None:
+        for observer in self.schedule.observers:
+            observer.fact(name, value, moment)
+
+    def _alive(self) -> list[Optimizer]:
+        return [optimizer for each in self._optimizers if (optimizer := each()) is not None]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self._alive() for group in optimizer.param_groups]

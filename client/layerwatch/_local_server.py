@@ -1,0 +1,95 @@
+"""Starts a server as a separate process, and finds the one that `server="local"` shares."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import platformdirs
+
+from layerwatch._notices import one_line
+from layerwatch._query import Client, QueryError
+from layerwatch_proto import extras, limits
+
+_START_SECONDS = 60.0
+_announced: set[int] = set()
+
+
+@dataclass(frozen=True)
+class LocalServer:
+    pid: int
+    url: str
+    ingest: str
+
+
+def ingest_address() -> str:
+    """The address of this user's server, which is started if need be and outlives the caller."""
+    folder = Path(os.environ.get("LAYERWATCH_DIR") or platformdirs.user_state_dir("layerwatch"))
+    folder = folder.expanduser().absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    data = folder / "server"
+    with filelock.FileLock(folder / "server.lock"):
+        server = find(data)
+        if server is None:
+            process, server = start(data, folder / "server.log", detached=True)
+            # Otherwise a stopped server would linger as a zombie for as long as the caller runs.
+            threading.Thread(target=process.wait, name="layerwatch-reaper", daemon=True).start()
+    if server.pid not in _announced:
+        _announced.add(server.pid)
+        print(
+            f"layerwatch: local server at {server.url} (ingest {server.ingest}), with data in "
+            f"{data}. It keeps running; stop it with: kill {server.pid}",
+            file=sys.stderr,
+        )
+    return server.ingest
+
+
+def find(data: Path) -> LocalServer | None:
+    """The server that is running on this data folder. Its note may be stale, so it is asked."""
+    try:
+        note = json.loads((data / "server.json").read_bytes())
+        with Client(note["url"], timeout=10) as client:
+            is_same = client.health()["instance"] == note["instance"]
+    except (OSError, ValueError, KeyError, QueryError):
+        return None
+    return LocalServer(note["pid"], note["url"], note["ingest"]) if is_same else None
+
+
+def start(data: Path, log: Path, detached: bool) -> tuple[subprocess.Popen[bytes], LocalServer]:
+    """On the usual ports, or on free ones if those are taken, as on a shared machine."""
+    extras.require("server", "a local server")
+    usual = (limits.DEFAULT_HTTP_PORT, limits.DEFAULT_INGEST_PORT)
+    ports = usual if all(map(_is_free, usual)) else (0, 0)
+    command = [sys.executable, "-P", "-m", "layerwatch_server", "serve", "--data", str(data)]
+    command += ["--host", "127.0.0.1", "--port", str(ports[0]), "--ingest-port", str(ports[1])]
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=detached,
+        )
+    deadline = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < deadline:
+        if server := find(data):
+            return process, server
+        time.sleep(0.05)
+    process.kill()
+    process.wait()
+    last_lines = log.read_text(errors="replace").splitlines()[-1:]
+    raise RuntimeError(f"the local server did not start: {one_line(''.join(last_lines))} ({log})")
+
+
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,107 @@
+"""Checks the arguments of `watch`, so that a wrong one raises before anything is hooked."""
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch.optim import Optimizer
+
+from layerwatch._text import as_name
+from layerwatch_proto import limits
+from layerwatch_proto.messages import RUN_ID_PATTERN
+
+DEFAULT_SERVER = f"tcp://127.0.0.1:{limits.DEFAULT_INGEST_PORT}"
+_ADDRESS = re.compile(r"tcp://(\w[\w.-]*|\[[0-9a-fA-F:.]+\]):(\d{1,5})", re.ASCII)
+
+
+def whole_number(argument: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"`{argument}` must be an integer, not {value!r}")
+    if not least <= int(value) <= limits.LARGEST_COUNT // 2:
+        raise ValueError(f"`{argument}` must be between {least} and 2^52, not {value}")
+    return int(value)
+
+
+def seconds(argument: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"`{argument}` must be a number of seconds, not {value!r}")
+    if not 0.001 <= float(value) < math.inf:
+        raise ValueError(f"`{argument}` must be at least 0.001 seconds, not {value}")
+    return float(value)
+
+
+def name(argument: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"`{argument}` must be a string, not {value!r}")
+    if not 0 < len(value) <= limits.NAME_CHARS:
+        raise ValueError(f"`{argument}` must have 1 to {limits.NAME_CHARS} characters")
+    return as_name(value)
+
+
+def run_id(value: object) -> str | None:
+    argument = "LAYERWATCH_RUN_ID" if value is None else "id"
+    if value is None and not (value := os.environ.get(argument)):
+        return None
+    text = name(argument, value)
+    if len(text) > limits.RUN_ID_CHARS or not re.match(RUN_ID_PATTERN, text):
+        raise ValueError(
+            f"`{argument}` must have at most {limits.RUN_ID_CHARS} characters, with no slash or "
+            f"control character, and not dots alone: {text!r}"
+        )
+    return text
+
+
+def tags(values: str | Iterable[str]) -> list[str]:
+    checked = [name("tags", tag) for tag in ([values] if isinstance(values, str) else values)]
+    if len(checked) > limits.TAGS:
+        raise ValueError(f"`tags` takes at most {limits.TAGS} tags")
+    return list(dict.fromkeys(checked))
+
+
+def server(value: object) -> str | None:
+    """An address, "local", or None for no server."""
+    if value is False:
+        return None
+    argument = "LAYERWATCH_SERVER" if value is None else "server"
+    if value is None:
+        value = os.environ.get(argument, "").strip() or DEFAULT_SERVER
+    match = _ADDRESS.fullmatch(value) if isinstance(value, str) else None
+    if value == "local" or (match and 0 < int(match[2]) < 65536):
+        return str(value)
+    raise ValueError(
+        f'`{argument}` must be an ingest address such as "{DEFAULT_SERVER}", "local" or False, '
+        f"not {value!r}"
+    )
+
+
+def optimizers(value: object) -> list[Optimizer]:
+    if value is None:
+        return []
+    found: list[Optimizer] = []
+    for optimizer in value if isinstance(value, list | tuple) else [value]:
+        # Accelerate and Lightning wrap the optimizer whose `step` runs the hooks.
+        while isinstance(inner := _wrapped(optimizer), Optimizer):
+            optimizer = inner
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                "`optimizer` must be a torch.optim.Optimizer or a list of them, "
+                f"not {type(optimizer).__name__}"
+            )
+        if optimizer not in found:
+            found.append(optimizer)
+    return found
+
+
+def scaler(value: object) -> torch.amp.GradScaler | None:
+    if value is None or isinstance(value, torch.amp.GradScaler):
+        return value
+    raise TypeError(f"`scaler` must be a torch.amp.GradScaler, not {type(value).__name__}")
+
+
+def _wrapped(optimizer: object) -> object:
+    state: Mapping[str, object] = getattr(optimizer, "__dict__", {})
+    is_wrapper = isinstance(optimizer, Optimizer) and "_optimizer_step_pre_hooks" not in state
+    return (state.get("optimizer") or state.get("_optimizer")) if is_wrapper else None

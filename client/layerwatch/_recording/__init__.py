@@ -1,0 +1,1 @@
+"""Recording turns the tensors that capture hands over into parts for the transport."""

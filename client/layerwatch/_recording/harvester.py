@@ -1,0 +1,66 @@
+"""Turns the journal's pages into what the transport sends. Runs on the sender's thread."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from layerwatch._notices import Notices
+from layerwatch._recording.journal import Journal
+from layerwatch._recording.odd_calls import OddCalls
+from layerwatch._recording.survey import Survey
+from layerwatch._transport.harvest import Harvest
+from layerwatch_proto.merge import merge, run_starts
+from layerwatch_proto.parts import Parts
+
+
+class Harvester:
+    def __init__(
+        self,
+        journal: Journal,
+        survey: Survey,
+        current_step: Callable[[], int],
+        notices: Notices,
+        keeps_odd_calls: bool,
+    ) -> None:
+        self.series = journal.series
+        self._journal = journal
+        self._survey = survey
+        self._current_step = current_step
+        self._notices = notices
+        self._odd_calls = OddCalls() if keeps_odd_calls else None
+
+    def harvest(self, is_flush: bool) -> Harvest:
+        step = self._current_step()
+        pages, mark = self._journal.take()
+        converted, requests = [Parts()], [np.empty(0, np.int64)]
+        for page in pages:
+            try:
+                parts, numbers = page.to_parts()
+                converted.append(parts)
+                requests.append(numbers)
+            except Exception as error:
+                self._notices.internal_error(error)
+                self._journal.drop(page, "internal error")
+        parts = Parts.concatenate(converted if len(converted) > 2 else converted[-1:])
+        calls = []
+        if self._odd_calls is not None:
+            finished = [request for page in pages for request in page.finished_requests]
+            calls = self._odd_calls.add(parts, np.concatenate(requests), finished)
+            calls += self._odd_calls.release(step, also_open=is_flush)
+        gaps, skips = self._journal.take_losses()
+        layers = self._survey.take_changes()
+        return Harvest(mark, _merged_by_step(parts), layers, gaps, skips, calls)
+
+
+def _merged_by_step(parts: Parts) -> Parts:
+    """Merge the calls within a step, keeping the order in which things were first measured.
+
+    Non-finite parts stay apart from finite ones, since their order shows where such values arose.
+    """
+    rows = parts.rows
+    keys = (rows["nans"] + rows["infs"] > 0, rows["series"], rows["step"])
+    order = np.lexsort(keys)
+    starts = run_starts(*(key[order] for key in keys))
+    if len(starts) == len(parts):
+        return parts
+    return merge(parts.take(order), starts).take(np.argsort(order[starts]))

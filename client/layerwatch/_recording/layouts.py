@@ -1,0 +1,60 @@
+"""Finds the plain, strided tensors that hold a tensor's elements on this rank."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from layerwatch._kernels.isolation import isolated
+from layerwatch._kernels.pieces import UnmeasurableError
+
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def is_distributed(tensor: object) -> bool:
+    return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
+
+
+def plain_elements(tensor: Any) -> tuple[list[Tensor], int]:
+    """Those tensors, and the number of zeros that a sparse layout leaves out."""
+    if is_plain(tensor):
+        return [tensor], 0
+    if is_distributed(tensor):
+        if any(placement.is_partial() for placement in tensor.placements):
+            raise UnmeasurableError("partial DTensor, whose values await a reduction")
+        return plain_elements(tensor._local_tensor)
+    if _is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        return plain_elements(tensor.trigger_wait())
+    if tensor.layout is torch.jagged and tensor._lengths is None:
+        return plain_elements(tensor._values)
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise UnmeasurableError(f"tensor subclass {type(tensor).__name__}")
+    with isolated():
+        if tensor.is_nested:
+            return list(tensor.detach().unbind()), 0
+        if tensor.layout is torch.strided:
+            return [tensor.detach().as_subclass(Tensor)], 0
+        values = _stored_values(tensor.detach())
+        return [values], tensor.numel() - values.numel()
+
+
+def _stored_values(tensor: Tensor) -> Tensor:
+    if tensor.is_mkldnn:
+        raise UnmeasurableError("mkldnn layout")
+    if tensor.is_sparse and not tensor.is_coalesced():
+        if not tensor.is_cpu:
+            raise UnmeasurableError(
+                "uncoalesced sparse tensor, whose sum would wait for the device"
+            )
+        tensor = tensor.coalesce()
+    return tensor.values()
+
+
+def _is_instance(tensor: object, module: str, name: str) -> bool:
+    """Without importing the module: if it is not loaded, no such tensor exists."""
+    return isinstance(tensor, getattr(sys.modules.get(module), name, ()))

@@ -1,0 +1,162 @@
+"""`Run`: what `watch` returns."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+
+from layerwatch import _lifecycle, _options, _values
+from layerwatch._capture.capture import Capture
+from layerwatch._capture.timeline_of_windows import current_label
+from layerwatch._notices import Notices, one_line
+from layerwatch._recording.journal import Journal
+from layerwatch._recording.recorder import Recorder
+from layerwatch._transport.sender import Sender
+from layerwatch_proto.messages import End
+
+_CLOSE_SECONDS = 10.0
+
+
+class Run:
+    """One watched training or service. Made by `layerwatch.watch`, never directly."""
+
+    def __init__(
+        self,
+        id: str,
+        name: str,
+        capture: Capture,
+        recorder: Recorder,
+        journal: Journal,
+        sender: Sender | None,
+        notices: Notices,
+    ) -> None:
+        self._id = id
+        self._name = name
+        self._capture = capture
+        self._timeline = capture.timeline
+        self._recorder = recorder
+        self._journal = journal
+        self._sender = sender
+        self._notices = notices
+        self._is_open = True
+        self._is_stored = False
+        _lifecycle.register(self)
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def step(self) -> int:
+        """The step under way or, between steps, the one just taken."""
+        return self._timeline.step
+
+    @torch.compiler.disable
+    def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Record numbers or tensors at the current step. A tensor is not waited for.
+
+        A value that is not numeric is refused by name, in a warning, and the others are kept.
+        """
+        if not self._is_open:
+            self._notices.warn("closed", f"run {self._id} is closed, so `log` records nothing")
+            return
+        if values is not None and not isinstance(values, Mapping):
+            self._refuse("", f"it takes a dict or keywords, not a {type(values).__name__}")
+            values = None
+        if self._sender is None:
+            return
+        try:
+            moment = self._timeline.metric_moment()
+            for group in (values or {}, named):
+                for name, value in _values.metrics(group, self._refuse):
+                    self._recorder.metric(name, value, moment)
+            self._recorder.pause()
+        except Exception as error:
+            self._notices.internal_error(error)
+            self._journal.skip("internal error", "", "metric", "")
+
+    def set_step(self, step: int) -> None:
+        """Say which step follows. From now on, only this call changes the step."""
+        self._timeline.set_step(_options.whole_number("step", int(step), 0))
+
+    @contextmanager
+    def label(self, label: object) -> Iterator[None]:
+        """In serving, label the calls made inside the block, with a request id for example."""
+        token = current_label.set(None if label is None else str(label))
+        try:
+            yield
+        finally:
+            current_label.reset(token)
+
+    def flush(self, timeout: float | None = 30.0) -> bool:
+        """Wait for the server to store everything so far, and say whether it did in time."""
+        if not self._is_open:
+            return self._is_stored
+        return self._sender is None or self._sender.flush(self._seal(), timeout)
+
+    def close(self, timeout: float = _CLOSE_SECONDS) -> None:
+        """Remove the hooks, and wait at most `timeout` seconds for the server to store the rest."""
+        self._close(None, timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._close(error, _CLOSE_SECONDS)
+
+    def __repr__(self) -> str:
+        return f"<layerwatch.Run {self._name!r} id={self._id!r} step={self.step}>"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A model or trainer that holds its run can still be copied."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """And pickled: the run loads as None, which needs no layerwatch."""
+        return type(None), ()
+
+    def _close(self, error: BaseException | None, timeout: float) -> None:
+        self._capture.unhook()
+        try:
+            self._end(_lifecycle.ending(error), timeout)
+        finally:
+            _lifecycle.unregister(self)
+
+    def _end(self, end: End, timeout: float = _CLOSE_SECONDS) -> None:
+        was_open, self._is_open = self._is_open, False
+        if was_open:
+            sender, step = self._sender, self._timeline.last_step
+            self._is_stored = sender is None or sender.close(self._seal(), end, step, timeout)
+
+    def _seal(self) -> int:
+        try:
+            self._timeline.settle()
+            return self._journal.seal()
+        except Exception as error:
+            self._notices.internal_error(error)
+            return self._journal.sealed
+
+    def _abandon(self) -> None:
+        """In a fork, the socket and the thread are the parent's."""
+        self._is_open = False
+        self._journal.lock = threading.RLock()
+        self._capture.unhook()
+
+    def _is_recording_here(self) -> bool:
+        return bool(self._journal.lock._is_owned())  # type: ignore[attr-defined]
+
+    def _refuse(self, name: str, reason: str) -> None:
+        self._notices.warn(f"log {name}", one_line(f"`log` refuses {name!r}: {reason}"))
+        self._journal.skip("not a number", "", "metric", name)

@@ -1,0 +1,27 @@
+"""What the transport is given to send."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from layerwatch_proto.messages import Gap, LayerInfo, OddCall, Series, Skip
+from layerwatch_proto.parts import Parts
+
+
+@dataclass(frozen=True)
+class Harvest:
+    # How far the source has been read. A flush waits for a mark to be stored.
+    mark: int
+    parts: Parts
+    layers: list[LayerInfo]
+    gaps: list[Gap]
+    skips: list[Skip]
+    calls: list[OddCall]
+
+
+class Source(Protocol):
+    @property
+    def series(self) -> Sequence[Series]:
+        """All series so far. A part's `series` is a position here."""
+
+    def harvest(self, is_flush: bool) -> Harvest: ...

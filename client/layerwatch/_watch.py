@@ -1,0 +1,214 @@
+"""`watch`: checks its arguments, and puts capture, recording and transport together."""
+
+import secrets
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal, get_args
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from layerwatch import _identity, _local_server, _options, _values
+from layerwatch._capture.capture import Capture
+from layerwatch._capture.layers import Layer, Site, find_layers
+from layerwatch._capture.loss_scale import LossScale
+from layerwatch._capture.observer import Subscription
+from layerwatch._capture.schedule import Schedule
+from layerwatch._capture.selection import Patterns, Selection
+from layerwatch._capture.timeline import Timeline
+from layerwatch._capture.timeline_of_calls import TimelineOfCalls
+from layerwatch._capture.timeline_of_updates import TimelineOfUpdates
+from layerwatch._capture.timeline_of_windows import TimelineOfWindows
+from layerwatch._notices import Notices, one_line
+from layerwatch._recording.harvester import Harvester
+from layerwatch._recording.journal import Journal
+from layerwatch._recording.placement import Placements
+from layerwatch._recording.recorder import Recorder
+from layerwatch._recording.survey import Survey
+from layerwatch._run import Run
+from layerwatch._transport.sender import Sender
+from layerwatch_proto.messages import Hello, Mode
+
+_runs_by_root: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
+
+_UNANNOUNCED_SCALER = (
+    "found a GradScaler that `watch` was not given, and follows it from now on. The `grad_output` "
+    "records up to here include its scale, and steps that it skipped were not counted: "
+    "pass `scaler=` to `watch`."
+)
+
+
+def watch(
+    model: nn.Module | Mapping[str, nn.Module],
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
+    *,
+    name: str | None = None,
+    project: str = "default",
+    id: str | None = None,
+    start_step: int = 0,
+    server: str | Literal[False] | None = None,
+    token: str | None = None,
+    mode: Mode = "train",
+    every: int = 10,
+    inputs_every: int = 1,
+    layers: Patterns | None = None,
+    exclude: Patterns | None = None,
+    kinds: str | Iterable[str] | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    config: object = None,
+    tags: str | Iterable[str] = (),
+    histograms_every: int | None = None,
+    window: float = 10.0,
+    queue_bytes: int = 64 << 20,
+) -> Run:
+    """Record a model's per-layer statistics, and stream them to a layerwatch server.
+
+    Args:
+        model: A module, or a dict of modules whose keys prefix the layer names.
+        optimizer: One optimizer or a list. A step ends when the last one steps. Without any,
+            every call of the model is a step.
+        name: A label for the run. It never joins runs.
+        project: The group to which the run belongs.
+        id: A known id continues that run, as a new attempt. Defaults to `LAYERWATCH_RUN_ID`,
+            then to a random one.
+        start_step: The first step's number. It hides earlier attempts' records from there on.
+        server: `"tcp://host:port"`, `"local"` to start or reuse a server for this user, or
+            `False` for none. Defaults to `LAYERWATCH_SERVER`, then `tcp://127.0.0.1:7767`.
+        token: For servers that authenticate, which this version's does not.
+        mode: `"serve"` records only the model's inputs and outputs, in windows of time.
+        every: Layers are sampled where `step % every == 0`.
+        inputs_every: The same for the model's own inputs.
+        layers: Names, globs, module classes or a function of `(name, module)`. They replace the
+            default selection, but the model's inputs stay.
+        exclude: The same forms, for layers to leave out.
+        kinds: The kinds of record to keep, for every selected layer.
+        scaler: The `GradScaler`, if the loss is scaled.
+        config: A dict, dataclass or namespace of settings to store with the run.
+        tags: Words to store with the run.
+        histograms_every: Sampled steps that are multiples of this get histograms. Defaults to
+            `10 * every`, and 0 turns them off.
+        window: In serving, the seconds that one step covers.
+        queue_bytes: The most that waits in memory for the server. Past it, records are dropped
+            and counted.
+
+    Raises:
+        TypeError, ValueError: For a wrong argument. Nothing is hooked then.
+    """
+    notices = Notices()
+    found = find_layers(model)
+    optimizers = _options.optimizers(optimizer)
+    if mode not in get_args(Mode):
+        raise ValueError(f'`mode` must be "train" or "serve", not {mode!r}')
+    if mode == "serve" and (optimizers or layers is not None or kinds is not None):
+        raise ValueError('mode="serve" takes no `optimizer`, `layers` or `kinds`')
+    if token is not None and not isinstance(token, str):
+        raise TypeError(f"`token` must be a string, not {type(token).__name__}")
+    if mode == "serve":
+        layers, kinds = [layer.name for layer in found if layer.is_root], ("input", "output")
+    selection = Selection(found, layers, exclude, kinds)
+    every = _options.whole_number("every", every, 1)
+    inputs_every = _options.whole_number("inputs_every", inputs_every, 1)
+    histograms_every = 10 * every if histograms_every is None else histograms_every
+    histograms_every = _options.whole_number("histograms_every", histograms_every, 0)
+    start_step = _options.whole_number("start_step", start_step, 0)
+    queue_bytes = _options.whole_number("queue_bytes", queue_bytes, 1)
+    window = _options.seconds("window", window)
+    loss_scale = LossScale(_options.scaler(scaler))
+    project, tags = _options.name("project", project), _options.tags(tags)
+    id, name = _options.run_id(id), None if name is None else _options.name("name", name)
+    config_text = _values.config_json(config, _config_refusal(notices))
+    address = _options.server(server)
+    if address == "local":
+        address = _local_server.ingest_address()
+
+    _close_earlier_runs(found)
+    identity = _identity.identify(id, name)
+    journal, survey = Journal(), Survey(found, selection)
+    placements = Placements(found, identity.rank, identity.world_size)
+    recorder = Recorder(journal, placements, histograms_every)
+    schedule = Schedule(
+        _subscriptions(recorder, survey, selection, every, inputs_every) if address else ()
+    )
+    survey.on_layer_known = schedule.refresh
+    basics = (found, schedule, start_step, loss_scale)
+    timeline: Timeline
+    if mode == "serve":
+        timeline = TimelineOfWindows(*basics, seconds=window)
+    elif optimizers:
+        timeline = TimelineOfUpdates(
+            *basics,
+            optimizers=optimizers,
+            on_error=notices.internal_error,
+            on_unannounced_scaler=lambda: notices.warn("scaler", _UNANNOUNCED_SCALER),
+        )
+        survey.optimized_ids = timeline.parameter_ids
+    else:
+        timeline = TimelineOfCalls(*basics, on_error=notices.internal_error)
+
+    sender = None
+    if address is not None:
+        survey.describe_parameters()
+        hello = Hello(
+            stream=secrets.token_hex(16),
+            run=identity.id,
+            name=identity.name,
+            project=project,
+            mode=mode,
+            config=config_text,
+            tags=tags,
+            start_step=start_step,
+            launch=identity.launch,
+            rank=identity.rank,
+            world_size=identity.world_size,
+            environment=_identity.environment() | {"kernel": _prepare_kernel(journal, found)},
+        )
+        harvester = Harvester(journal, survey, lambda: timeline.step, notices, mode == "serve")
+        sender = Sender(address, hello, harvester, queue_bytes, notices)
+    capture = Capture(found, timeline, notices)
+    run = Run(identity.id, identity.name, capture, recorder, journal, sender, notices)
+    _remember(run, found)
+    return run
+
+
+def _subscriptions(
+    recorder: Recorder, survey: Survey, selection: Selection, every: int, inputs_every: int
+) -> list[Subscription]:
+    def is_model_input(site: Site) -> bool:
+        return site.layer.is_root and site.kind == "input"
+
+    return [
+        Subscription(recorder, lambda s: s in selection and not is_model_input(s), every, every),
+        Subscription(
+            recorder,
+            lambda s: s in selection and is_model_input(s),
+            inputs_every,
+            every,
+            reaches_layers=False,
+        ),
+        Subscription(survey, survey.wants, every, every),
+    ]
+
+
+def _prepare_kernel(journal: Journal, layers: list[Layer]) -> str:
+    """Load the kernel of the model's device now, so that the first step does not."""
+    devices = (p.device for layer in layers for _, p in layer.own_parameters())
+    return journal.meter.prepare(next(devices, torch.device("cpu")))
+
+
+def _config_refusal(notices: Notices) -> Callable[[str, str], None]:
+    return lambda key, why: notices.warn(key, one_line(f"config entry {key!r} is left out: {why}"))
+
+
+def _close_earlier_runs(layers: list[Layer]) -> None:
+    for layer in layers:
+        if layer.is_root and (earlier := _runs_by_root.get(id(layer.module()))):
+            earlier.close()
+
+
+def _remember(run: Run, layers: list[Layer]) -> None:
+    for layer in layers:
+        if layer.is_root and (module := layer.module()) is not None:
+            _runs_by_root[id(module)] = run
+            # Another model may come to have the same address.
+            weakref.finalize(module, _runs_by_root.pop, id(module), None)

@@ -1,0 +1,3 @@
+from layerwatch_server._cli import main
+
+main()

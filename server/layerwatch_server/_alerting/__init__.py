@@ -1,0 +1,1 @@
+"""Rules read each stream as it arrives, and their findings become alerts."""

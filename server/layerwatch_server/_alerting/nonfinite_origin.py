@@ -1,0 +1,237 @@
+"""Names the layer where non-finite values arose, if one step's records prove it.
+
+One update after a NaN, every weight is NaN, so the first non-finite layer is often innocent.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from layerwatch_proto.messages import LayerInfo
+from layerwatch_server._store.rows import SeriesName
+
+Layers = Mapping[str, LayerInfo]
+Diagnosis = tuple[str | None, str]
+
+
+class Sighting(NamedTuple):
+    series: int
+    name: SeriesName
+    nans: int
+    infs: int
+    # The series has had such values from its first record.
+    is_usual: bool
+
+    @property
+    def is_fault(self) -> bool:
+        return bool(self.nans or self.infs) and not self.is_usual
+
+
+@dataclass(frozen=True)
+class Evidence:
+    step: int
+    # In the order in which they were measured.
+    sightings: Sequence[Sighting]
+    # Layers whose inputs and parameters the client found finite, when their output was not.
+    had_finite_inputs: set[str]
+    follows_clean_gradients: bool
+
+    def of(self, *kinds: str) -> list[Sighting]:
+        return [each for each in self.sightings if each.name.kind in kinds]
+
+    def faults(self, *kinds: str) -> list[Sighting]:
+        return [each for each in (self.of(*kinds) if kinds else self.sightings) if each.is_fault]
+
+
+def diagnose(evidence: Evidence, layers: Layers, first_step: int) -> Diagnosis:
+    for explain in (_from_input, _in_forward, _in_parameters, _in_backward, _in_update):
+        if diagnosis := explain(evidence, layers):
+            break
+    else:
+        diagnosis = None, _in_metric(evidence)
+    layer, account = diagnosis
+    if evidence.step == first_step:
+        return layer, f"At step {first_step}, {account}"
+    # Later on, only a layer that makes such values anew is evidence of the incident's origin.
+    is_anew = explain is _in_forward and not evidence.faults("param")
+    prefix = f"Non-finite values since step {first_step}. At step {evidence.step}"
+    return layer if is_anew else None, f"{prefix}, {account}"
+
+
+def _from_input(evidence: Evidence, layers: Layers) -> Diagnosis | None:
+    forward = [each for each in evidence.of("input", "output") if each.nans or each.infs]
+    faults = [each for each in forward if each.is_fault]
+    # Usual values in an input are to blame only for harm that nothing else explains.
+    is_unexplained = faults and not evidence.had_finite_inputs and not evidence.faults("param")
+    if is_unexplained or (not faults and evidence.faults("metric") and not evidence.of("output")):
+        faults = [each for each in forward if _is_model_input(each, layers)][:1] or faults
+    if not faults or not _is_model_input(faults[0], layers):
+        return None
+    first = faults[0]
+    owner = f"`{first.name.layer}`" if first.name.layer else "the model"
+    return "", (
+        f"{_values(first)} came into {owner} with its input `{first.name.tensor}`. "
+        "Check the data and its preprocessing."
+    )
+
+
+def _in_forward(evidence: Evidence, layers: Layers) -> Diagnosis | None:
+    faults = evidence.faults("input", "output")
+    if not faults:
+        return None
+    first = faults[0]
+    for fault in faults:
+        layer = fault.name.layer
+        is_candidate = fault.name.kind == "output" and layer and _contains(layer, first.name.layer)
+        if is_candidate and _made_it(layer, evidence, layers):
+            return layer, (
+                f"`{layer}` turned finite inputs and parameters into {_values(fault)}. "
+                "Check it for a division by zero, an overflow, or a logarithm or root out of range."
+            )
+    if evidence.faults("param"):
+        return None
+    where = f"the {first.name.kind} of `{first.name.layer}`" if first.name.layer else "the output"
+    return None, (
+        f"{_values(first)} first showed in {where}, after finite values in the layers watched "
+        "before it. Check the code that leads up to it."
+    )
+
+
+def _in_parameters(evidence: Evidence, layers: Layers) -> Diagnosis | None:
+    faults = evidence.faults("param")
+    owners = {fault.name.layer for fault in faults}
+    if not owners:
+        return None
+    layer = faults[0].name.layer
+    # A bad gradient would have ruined the layers before this one too.
+    is_alone = len(owners) == 1 and (
+        evidence.follows_clean_gradients or _follows_healthy_weights(layer, evidence, layers)
+    )
+    if is_alone and layer:
+        return layer, (
+            f"`{layer}.{faults[0].name.tensor}` held {_values(faults[0])}, while all other "
+            "parameters were finite. Check how it is initialised, loaded or changed."
+        )
+    return None, (
+        f"the parameters of {len(owners)} layer(s) were already non-finite, so the origin lies in "
+        "an earlier step. To see it, resume from a checkpoint with every=1."
+    )
+
+
+def _in_backward(evidence: Evidence, layers: Layers) -> Diagnosis | None:
+    faults = evidence.faults("grad_output", "grad_input")
+    if not faults or evidence.faults("metric"):
+        return None
+    first = faults[0]
+    ruined = {fault.name.layer for fault in faults}
+    finite = {each.name.layer for each in evidence.of("grad_output")} - ruined
+    takers = [info for info in layers.values() if first.name.layer in (info.sources or ())]
+    innermost = [
+        taker.name
+        for taker in takers
+        if not any(other is not taker and _contains(taker.name, other.name) for other in takers)
+    ]
+    if len(innermost) == 1 and innermost[0] in finite:
+        return innermost[0], (
+            f"the backward pass of `{innermost[0]}` turned a finite gradient into {_values(first)}. "
+            "Check it for a root, norm or power at zero."
+        )
+    where = f"`{first.name.layer}`" if first.name.layer else "the model"
+    return None, (
+        f"{_values(first)} first showed in the gradient of {where}, after a finite forward pass. "
+        "Check the derivative of the code that follows it, and of the loss."
+    )
+
+
+def _in_update(evidence: Evidence, layers: Layers) -> Diagnosis | None:
+    faults = evidence.faults("param_grad") or evidence.faults("update")
+    if not faults or evidence.faults("metric"):
+        return None
+    first, owners = faults[0], {fault.name.layer for fault in faults}
+    parameter = f"{first.name.layer}.{first.name.tensor}".removeprefix(".")
+    is_shown = len(owners) == 1 and first.name.layer and evidence.of("grad_output")
+    if first.name.kind == "update":
+        account = f"the optimizer turned finite gradients into {_values(first)} in `{parameter}`."
+        advice = "Check its epsilon, its learning rate and its state."
+    else:
+        account = f"the gradient of `{parameter}` held {_values(first)}."
+        advice = "Check for an overflow, and any penalty or clipping."
+    return first.name.layer if is_shown else None, f"{account} {advice}"
+
+
+def _in_metric(evidence: Evidence) -> str:
+    fault = evidence.faults("metric")[0]
+    value = "NaN" if fault.nans else "infinite"
+    if evidence.of("output"):
+        return (
+            f"`{fault.name.tensor}` was {value}, though every watched output was finite. "
+            "Check how it is computed."
+        )
+    return f"`{fault.name.tensor}` was {value}. Layers were not sampled at that step."
+
+
+def _made_it(layer: str, evidence: Evidence, layers: Layers) -> bool:
+    """Everything measured before the first fault is finite, and so are inputs taken from there."""
+    if layer in evidence.had_finite_inputs:
+        return True
+    info = layers.get(layer)
+    if info is None or info.sources is None:
+        return False
+    forward = evidence.of("input", "output")
+    before = forward[: next(index for index, each in enumerate(forward) if each.is_fault)]
+    finite = {each.name.layer for each in before} - {
+        e.name.layer for e in before if e.nans or e.infs
+    }
+    # A layer that runs twice had only its first call's sources noted.
+    ran_before = any(each.name.layer == layer and each.name.kind == "output" for each in before)
+    parameters = {
+        (inner.name, parameter.name)
+        for inner in layers.values()
+        if _contains(layer, inner.name)
+        for parameter in inner.parameters
+        if parameter.tied_to is None
+    }
+    sound = {(p.name.layer, p.name.tensor) for p in evidence.of("param")}
+    return (
+        finite.issuperset(info.sources)
+        and not ran_before
+        and parameters <= sound
+        and not evidence.faults("param")
+    )
+
+
+def _follows_healthy_weights(layer: str, evidence: Evidence, layers: Layers) -> bool:
+    if layer not in layers:
+        return False
+    measured = {each.name.layer for each in evidence.of("param")} - {layer}
+    return any(
+        parameter.trainable and parameter.in_optimizer
+        for name in _upstream(layers[layer], layers) & measured
+        for parameter in layers[name].parameters
+    )
+
+
+def _upstream(layer: LayerInfo, layers: Layers) -> set[str]:
+    found: set[str] = set()
+    waiting = list(layer.sources or ())
+    while waiting:
+        name = waiting.pop()
+        if name not in found and name in layers:
+            found.add(name)
+            waiting += [] if layers[name].root else layers[name].sources or ()
+    return found
+
+
+def _is_model_input(sighting: Sighting, layers: Layers) -> bool:
+    info = layers.get(sighting.name.layer)
+    return sighting.name.kind == "input" and (info.root if info else not sighting.name.layer)
+
+
+def _contains(outer: str, inner: str) -> bool:
+    return not outer or inner == outer or inner.startswith(f"{outer}.")
+
+
+def _values(sighting: Sighting) -> str:
+    counts = ((sighting.nans, "NaN"), (sighting.infs, "infinite"))
+    text = " and ".join(f"{count:,} {word}" for count, word in counts if count)
+    return f"{text} value{'' if sighting.nans + sighting.infs == 1 else 's'}"

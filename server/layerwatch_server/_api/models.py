@@ -1,0 +1,194 @@
+"""The shapes of the API's answers, from which its OpenAPI description is made."""
+
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, Field
+
+from layerwatch_proto.messages import Mode, Phase, RecordKind
+from layerwatch_server._reading.history import State
+from layerwatch_server._store.rows import Severity
+
+_Item = TypeVar("_Item")
+AlertState = Literal["firing", "resolved"]
+
+
+class Page(BaseModel, Generic[_Item]):
+    items: list[_Item]
+    next: str | None = Field(description="Pass as `cursor` for the next page. Null on the last.")
+
+
+class Problem(BaseModel):
+    """RFC 9457 problem details."""
+
+    type: str = "about:blank"
+    title: str
+    status: int
+    detail: str
+
+
+class Health(BaseModel):
+    status: Literal["ok", "degraded"] = Field(description="Degraded while commits fail.")
+    version: str
+    protocol: int
+    instance: str = Field(description="Changes when the server restarts.")
+    parts_stored: int = Field(description="Since the server started.")
+    refused: dict[str, int] = Field(description="Messages refused since then, by code.")
+    store_error: str | None
+    rule_errors: dict[str, str] = Field(description="The last error of each rule that has failed.")
+
+
+class Run(BaseModel):
+    id: str
+    name: str
+    project: str
+    mode: Mode
+    state: State
+    config: dict[str, Any]
+    tags: list[str]
+    created: float
+    last_seen: float
+    last_step: int | None
+    attempt: int = Field(description="The latest attempt, counted from 0.")
+    world_size: int
+    dropped: dict[str, int] = Field(description="Records measured but lost, by reason.")
+    skipped: dict[str, int] = Field(description="Tensors that could not be measured, by reason.")
+    skipped_steps: int = Field(description="Steps that a loss scaler skipped.")
+
+
+class Stream(BaseModel):
+    """One process's part in one attempt."""
+
+    attempt: int
+    rank: int
+    state: State
+    detail: str = Field(description="The exception or signal that ended it.")
+    start_step: int
+    last_step: int | None
+    started: float
+    last_seen: float
+    environment: dict[str, str]
+
+
+class Gap(BaseModel):
+    attempt: int
+    rank: int
+    reason: str
+    first_step: int
+    last_step: int
+    records: int
+
+
+class Skip(BaseModel):
+    reason: str
+    layer: str
+    kind: RecordKind
+    tensor: str
+    count: int
+
+
+class RunDetail(Run):
+    streams: list[Stream]
+    gaps: list[Gap] = Field(description="The first 1,000.")
+    skips: list[Skip] = Field(description="The first 1,000.")
+
+
+class TensorInfo(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int] | None
+
+
+class ParameterInfo(TensorInfo):
+    trainable: bool
+    in_optimizer: bool
+    tied_to: str | None = Field(description="The parameter's first name, if this is a later one.")
+
+
+class Layer(BaseModel):
+    name: str
+    type: str
+    root: bool
+    kinds: list[RecordKind] = Field(description="What is recorded of it.")
+    order: int | None = Field(
+        description="Its place among the layers' first returns. Null if it is not hooked, or "
+        "has not run in a sampled step."
+    )
+    sources: list[str] | None = Field(
+        description="The layers whose outputs it takes. Null if other code made an input."
+    )
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    parameters: list[ParameterInfo]
+
+
+class Histogram(BaseModel):
+    """The buckets that are not empty, in rising order."""
+
+    lower: list[float]
+    upper: list[float]
+    counts: list[float] = Field(
+        description="Estimated from a sample. They sum to the finite count."
+    )
+
+
+class Statistics(BaseModel):
+    phase: Phase
+    layer: str
+    kind: RecordKind
+    tensor: str
+    numel: int
+    zeros: int
+    nans: int
+    infs: int
+    mean: float | None
+    std: float | None
+    min: float | None
+    max: float | None
+    abs_mean: float | None
+    l2: float | None
+    ratio: float | None = Field(description="For an update: its l2 over the weight's.")
+    histogram: Histogram | None
+
+
+class _Place(BaseModel):
+    step: int
+    time: float
+    attempt: int
+    rank: int | None = Field(description="Null when ranks are merged.")
+
+
+class Record(Statistics, _Place):
+    complete: bool = Field(description="False where a rank's shard is missing.")
+
+
+class Step(BaseModel):
+    step: int
+    time: float
+    attempt: int
+    learning_rates: list[float | None] = Field(description="One for each parameter group.")
+    loss_scale: float | None
+    skipped: bool
+
+
+class Call(_Place):
+    number: int = Field(description="Among its process's calls, from 0.")
+    label: str | None
+    reason: str
+    score: float | None = Field(description="How far it lay from recent calls. Null if non-finite.")
+    tensors: list[Statistics]
+
+
+class Alert(BaseModel):
+    id: int
+    run_id: str
+    attempt: int
+    rule: str
+    severity: Severity
+    state: AlertState
+    step: int = Field(description="Where it first fired.")
+    layer: str | None = Field(
+        description="The origin. Empty for the model's input, and null where none is shown."
+    )
+    message: str
+    fired: float
+    resolved: float | None

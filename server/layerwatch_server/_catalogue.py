@@ -1,0 +1,46 @@
+"""A live run's series and layers, in memory, for ingest and the rules."""
+
+from collections.abc import Sequence
+
+from layerwatch_proto import limits
+from layerwatch_proto.errors import ProtocolError
+from layerwatch_proto.messages import SKIPPED, LayerInfo
+from layerwatch_server._store.control import ControlStore
+from layerwatch_server._store.rows import SeriesName
+
+
+class Catalogue:
+    """Shared by all of a run's streams. A series' number is its position in `series`."""
+
+    def __init__(self, control: ControlStore, run: int, attempt: int) -> None:
+        self.series = control.structure.series(run)
+        self.layers = {layer.name: layer for layer in control.structure.layers(run, attempt)}
+        self._control = control
+        self._run = run
+        self._numbers = {name: number for number, name in enumerate(self.series)}
+
+    def number(self, names: Sequence[SeriesName]) -> list[int]:
+        """New series are committed first, so that no stored part lacks its name."""
+        new = [name for name in dict.fromkeys(names) if name not in self._numbers]
+        first = len(self.series)
+        if first + len(new) > limits.SERIES_PER_RUN:
+            raise ProtocolError("over_limit", f"a run has at most {limits.SERIES_PER_RUN} series")
+        if new:
+            with self._control.transaction():
+                self._control.structure.add_series(self._run, first, new)
+            self.series += new
+            self._numbers |= {name: number for number, name in enumerate(new, first)}
+        return [self._numbers[name] for name in names]
+
+    def describe(self, layers: Sequence[LayerInfo]) -> None:
+        added = {layer.name for layer in layers if layer.name not in self.layers}
+        if len(self.layers) + len(added) > limits.LAYERS_PER_RUN:
+            raise ProtocolError("over_limit", f"a run has at most {limits.LAYERS_PER_RUN} layers")
+        for layer in layers:
+            known = self.layers.get(layer.name)
+            if known is None or known.order is None or layer.order is not None:
+                self.layers[layer.name] = layer
+
+    def skipped_step_series(self) -> list[int]:
+        names = (SeriesName(phase, "", "state", SKIPPED) for phase in ("train", "eval"))
+        return [self._numbers[name] for name in names if name in self._numbers]

@@ -1,0 +1,1 @@
+"""Ingest takes messages from ZeroMQ, checks them, and commits them in groups."""

@@ -1,0 +1,66 @@
+"""Merges the parts of each record: all of a rank's, then one replica of each shard."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from layerwatch_proto.merge import group_numbers, merge, run_starts
+from layerwatch_proto.parts import Array, Parts
+from layerwatch_server._store.records import StoredParts
+
+# Replicas merged from different parts differ by rounding alone.
+_REPLICA_TOLERANCE = 1e-9
+
+
+@dataclass(frozen=True)
+class Records:
+    parts: Parts
+    # One of the streams behind each record, and whether none of its shards is missing.
+    streams: Array
+    complete: Array
+
+
+def merge_ranks(stored: StoredParts, rank_of: Mapping[int, int]) -> Records:
+    """`stored` is sorted by step, series and stream."""
+    rows, origins = stored.parts.rows, stored.origins
+    if not len(rows):
+        return Records(stored.parts, origins["stream"], origins["may_be_split"])
+    starts = run_starts(rows["step"], rows["series"], origins["stream"])
+    by_rank = StoredParts(merge(stored.parts, starts), origins[starts])
+    distinct = _without_replicas(by_rank, rank_of)
+    rows, origins = distinct.parts.rows, distinct.origins
+    starts = run_starts(rows["step"], rows["series"])
+    shard_starts = run_starts(rows["step"], rows["series"], origins["shard"])
+    present = np.bincount(group_numbers(starts, len(rows))[shard_starts])
+    complete = present >= np.maximum.reduceat(origins["shards"], starts)
+    return Records(merge(distinct.parts, starts), origins["stream"][starts], complete)
+
+
+def _without_replicas(stored: StoredParts, rank_of: Mapping[int, int]) -> StoredParts:
+    """Sorted by step, series and shard. Of several replicas, the lowest rank's stays."""
+    streams, position = np.unique(stored.origins["stream"], return_inverse=True)
+    if len(streams) == 1:
+        return stored
+    ranks = np.array([rank_of[stream] for stream in streams.tolist()])[position]
+    rows, origins = stored.parts.rows, stored.origins
+    # Where ranks may hold slices, this order puts equal ones, the replicas, side by side.
+    likeness = [np.where(origins["may_be_split"], rows[name], 0) for name in ("mean", "max", "min")]
+    stored = stored.take(
+        np.lexsort((ranks, *likeness, origins["shard"], rows["series"], rows["step"]))
+    )
+    rows, origins = stored.parts.rows, stored.origins
+    is_kept = np.zeros(len(rows), bool)
+    is_kept[run_starts(rows["step"], rows["series"], origins["shard"])] = True
+    is_kept[1:] |= origins["may_be_split"][1:] & _differ(rows[1:], rows[:-1])
+    return stored.take(np.flatnonzero(is_kept))
+
+
+def _differ(first: Array, second: Array) -> Array:
+    differ: Array = np.zeros(len(first), bool)
+    for name in ("numel", "zeros", "nans", "infs", "min", "max"):
+        differ |= first[name] != second[name]
+    for name in ("mean", "spread", "abs_mean"):
+        scale = _REPLICA_TOLERANCE * first["abs_mean"]
+        differ |= np.abs(first[name] / 2 - second[name] / 2) > scale
+    return differ

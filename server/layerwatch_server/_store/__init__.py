@@ -1,0 +1,1 @@
+"""All SQL. Records live behind `RecordStore`, and everything else behind `ControlStore`."""

@@ -1,0 +1,180 @@
+"""Everything but records, in SQLite: the catalogue of runs, and alerts."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from layerwatch_proto import limits
+from layerwatch_proto.messages import Gap, Hello, LayerInfo, Skip
+from layerwatch_server._store.control_schema import MIGRATIONS
+from layerwatch_server._store.rows import AlertRow, CallRow, GapRow, RunRow, SeriesName, StreamRow
+from layerwatch_server._store.sqlite import Database
+
+
+class ControlStore:
+    def __init__(self, path: Path) -> None:
+        self._database = Database(path, MIGRATIONS)
+        self.transaction = self._database.transaction
+        self.close = self._database.close
+        self.runs = _Runs(self._database)
+        self.structure = _Structure(self._database)
+        self.notes = _Notes(self._database)
+        self.alerts = _Alerts(self._database)
+
+
+class _Tables:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+
+class _Runs(_Tables):
+    def find(self, run_id: str) -> RunRow | None:
+        return next(iter(self._database.select(RunRow, "runs", "WHERE id = ?", run_id)), None)
+
+    def id_of(self, number: int) -> str:
+        return str(
+            self._database.execute("SELECT id FROM runs WHERE number = ?", number).fetchone()[0]
+        )
+
+    def newest(self, project: str | None, from_number: int, limit: int) -> list[RunRow]:
+        rest = "WHERE number <= ?1 AND (?2 IS NULL OR project = ?2) ORDER BY number DESC LIMIT ?3"
+        return self._database.select(RunRow, "runs", rest, from_number, project, limit)
+
+    def add(self, hello: Hello, now: float) -> int:
+        cursor = self._database.execute(
+            """INSERT INTO runs (id, name, project, mode, config, tags, created)
+                VALUES (?, ?, ?, ?, ?, ?, ?)""",
+            *(hello.run, hello.name, hello.project, hello.mode, hello.config),
+            *(json.dumps(hello.tags), now),
+        )
+        return cursor.lastrowid or 0
+
+    def save(self, run: RunRow) -> int:
+        return self._database.save("runs", run)
+
+    def find_stream(self, key: str) -> StreamRow | None:
+        return next(iter(self._database.select(StreamRow, "streams", "WHERE key = ?", key)), None)
+
+    def streams(self, run: int) -> list[StreamRow]:
+        rest = "WHERE run = ? ORDER BY attempt, rank"
+        return self._database.select(StreamRow, "streams", rest, run)
+
+    def add_stream(self, hello: Hello, run: int, attempt: int, now: float) -> None:
+        self._database.execute(
+            """INSERT INTO streams (key, run, attempt, launch, rank, world_size, start_step,
+                environment, started, last_seen) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+            *(hello.stream, run, attempt, hello.launch, hello.rank, hello.world_size),
+            *(hello.start_step, json.dumps(hello.environment), now, now),
+        )
+
+    def save_progress(self, streams: Iterable[StreamRow]) -> None:
+        self._database.execute_many(
+            """UPDATE streams SET last_seen = ?, seq = ?, last_step = ?, skipped_steps = ?,
+                outcome = ?, detail = ? WHERE number = ?""",
+            [
+                (s.last_seen, s.seq, s.last_step, s.skipped_steps, s.outcome, s.detail, s.number)
+                for s in streams
+            ],
+        )
+
+
+class _Structure(_Tables):
+    def series(self, run: int) -> list[SeriesName]:
+        """A series' number is its position here."""
+        statement = "SELECT phase, layer, kind, tensor FROM series WHERE run = ? ORDER BY number"
+        return [SeriesName(*row) for row in self._database.execute(statement, run)]
+
+    def add_series(self, run: int, first_number: int, names: Sequence[SeriesName]) -> None:
+        rows = [(run, number, *name) for number, name in enumerate(names, first_number)]
+        self._database.execute_many("INSERT INTO series VALUES (?, ?, ?, ?, ?, ?)", rows)
+
+    def layers(self, run: int, attempt: int, offset: int = 0, limit: int = -1) -> list[LayerInfo]:
+        statement = """SELECT info FROM layers WHERE run = ? AND attempt = ?
+            ORDER BY position, name LIMIT ? OFFSET ?"""
+        rows = self._database.execute(statement, run, attempt, limit, offset)
+        return [msgspec.json.decode(info, type=LayerInfo) for (info,) in rows]
+
+    def save_layers(self, run: int, attempt: int, layers: Iterable[LayerInfo]) -> None:
+        """A rank on which a layer has yet to run does not undo what another has seen."""
+        self._database.execute_many(
+            """INSERT INTO layers VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
+                SET position = excluded.position, has_run = excluded.has_run, info = excluded.info
+                WHERE excluded.has_run >= has_run""",
+            [
+                (
+                    run,
+                    attempt,
+                    a.name,
+                    a.index,
+                    a.order is not None,
+                    msgspec.json.encode(a).decode(),
+                )
+                for a in layers
+            ],
+        )
+
+
+class _Notes(_Tables):
+    """What batches say besides their records."""
+
+    def add_gaps(self, stream: int, gaps: Iterable[Gap]) -> None:
+        for gap in gaps:
+            row = GapRow(stream, gap.reason, gap.first_step, gap.last_step, gap.records)
+            self._database.save("gaps", row)
+
+    def gaps(self, run: int, limit: int) -> list[GapRow]:
+        rest = "WHERE stream IN (SELECT number FROM streams WHERE run = ?) ORDER BY rowid LIMIT ?"
+        return self._database.select(GapRow, "gaps", rest, run, limit)
+
+    def dropped(self, run: int) -> dict[str, int]:
+        statement = """SELECT reason, total(records) FROM gaps
+            WHERE stream IN (SELECT number FROM streams WHERE run = ?) GROUP BY reason"""
+        return {reason: int(count) for reason, count in self._database.execute(statement, run)}
+
+    def add_skips(self, run: int, skips: Iterable[Skip]) -> None:
+        self._database.execute_many(
+            f"""INSERT INTO skips VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE
+                SET count = min(count + excluded.count, {limits.LARGEST_COUNT})""",
+            [(run, s.reason, s.layer, s.kind, s.tensor, s.count) for s in skips],
+        )
+
+    def skips(self, run: int, limit: int) -> list[Skip]:
+        return self._database.select(Skip, "skips", "WHERE run = ? LIMIT ?", run, limit)
+
+    def skipped(self, run: int) -> dict[str, int]:
+        statement = "SELECT reason, total(count) FROM skips WHERE run = ? GROUP BY reason"
+        return {reason: int(count) for reason, count in self._database.execute(statement, run)}
+
+    def add_call(self, call: CallRow) -> None:
+        self._database.save("calls", call)
+
+    def calls(self, run: int, label: str | None, from_id: int, limit: int) -> list[CallRow]:
+        rest = "WHERE run = ?1 AND id >= ?2 AND (?3 IS NULL OR label = ?3) ORDER BY id LIMIT ?4"
+        return self._database.select(CallRow, "calls", rest, run, from_id, label, limit)
+
+
+class _Alerts(_Tables):
+    def oldest(
+        self, run: int | None, firing: bool | None, from_id: int = 0, limit: int = -1
+    ) -> list[AlertRow]:
+        of_run = "?1 IS NULL" if run is None else "run = ?1"
+        rest = f"""WHERE {of_run} AND (?2 IS NULL OR (resolved IS NULL) = ?2) AND id >= ?3
+            ORDER BY id LIMIT ?4"""
+        return self._database.select(AlertRow, "alerts", rest, run, firing, from_id, limit)
+
+    def latest(self, run: int, attempt: int, rule: str) -> AlertRow | None:
+        rest = "WHERE run = ? AND attempt = ? AND rule = ? ORDER BY id DESC LIMIT 1"
+        return next(iter(self._database.select(AlertRow, "alerts", rest, run, attempt, rule)), None)
+
+    def save(self, alert: AlertRow) -> None:
+        self._database.save("alerts", alert)
+
+    def rule_state(self, stream: int, rule: str) -> bytes | None:
+        statement = "SELECT state FROM rule_states WHERE stream = ? AND rule = ?"
+        row = self._database.execute(statement, stream, rule).fetchone()
+        return bytes(row[0]) if row else None
+
+    def save_rule_state(self, stream: int, rule: str, state: bytes) -> None:
+        self._database.execute("REPLACE INTO rule_states VALUES (?, ?, ?)", stream, rule, state)

@@ -1,0 +1,67 @@
+"""A SQLite file that several threads, and other processes, can use at once."""
+
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from layerwatch_server._errors import StartupError
+from layerwatch_server._store import migrations
+
+_Row = TypeVar("_Row", bound=Struct)
+
+
+class Database:
+    def __init__(self, path: Path, schema: Sequence[str]) -> None:
+        self._path = path
+        self._local = threading.local()
+        try:
+            self.execute("PRAGMA journal_mode = WAL")
+            (version,) = self.execute("PRAGMA user_version").fetchone()
+            for number, script in migrations.pending(schema, version, path):
+                self._connection.executescript(
+                    f"BEGIN IMMEDIATE; {script}; PRAGMA user_version = {number}; COMMIT;"
+                )
+        except sqlite3.Error as error:
+            raise StartupError(f"cannot open {path}: {error}") from None
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self.execute("BEGIN IMMEDIATE")
+        with self._connection:
+            yield
+
+    def execute(self, statement: str, *values: object) -> sqlite3.Cursor:
+        return self._connection.execute(statement, values)
+
+    def execute_many(self, statement: str, rows: Iterable[Sequence[Any]]) -> None:
+        self._connection.executemany(statement, rows)
+
+    def select(self, row_type: type[_Row], table: str, rest: str, *values: object) -> list[_Row]:
+        statement = f"SELECT {', '.join(row_type.__struct_fields__)} FROM {table} {rest}"
+        return [row_type(*row) for row in self.execute(statement, *values)]
+
+    def save(self, table: str, row: Struct) -> int:
+        """Insert the row, or replace the one with its key. A key of None is given a new one."""
+        fields = row.__struct_fields__
+        statement = (
+            f"REPLACE INTO {table} ({', '.join(fields)}) VALUES ({', '.join('?' * len(fields))})"
+        )
+        return self.execute(statement, *astuple(row)).lastrowid or 0
+
+    def close(self) -> None:
+        """This thread's connection. The others close with their threads."""
+        self._connection.close()
+
+    @property
+    def _connection(self) -> sqlite3.Connection:
+        if not hasattr(self._local, "connection"):
+            self._local.connection = sqlite3.connect(self._path, timeout=30, isolation_level=None)
+            self._local.connection.execute("PRAGMA synchronous = FULL")
+        connection: sqlite3.Connection = self._local.connection
+        return connection
