@@ -7,6 +7,8 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.request
+from http.client import HTTPException
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +16,6 @@ import filelock
 import platformdirs
 
 from layerwatch._notices import one_line
-from layerwatch._query import Client, QueryError
 from layerwatch_proto import extras, limits
 
 _START_SECONDS = 60.0
@@ -54,18 +55,22 @@ def find(data: Path) -> LocalServer | None:
     """The server that is running on this data folder. Its note may be stale, so it is asked."""
     try:
         note = json.loads((data / "server.json").read_bytes())
-        with Client(note["url"], timeout=10) as client:
-            is_same = client.health()["instance"] == note["instance"]
-    except (OSError, ValueError, KeyError, QueryError):
+        # Not `Client`: a training process is better off without httpx and what that imports.
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"{note['url']}/api/v1/health", timeout=10) as response:
+            is_same = json.load(response)["instance"] == note["instance"]
+    except (OSError, ValueError, KeyError, HTTPException):
         return None
     return LocalServer(note["pid"], note["url"], note["ingest"]) if is_same else None
 
 
-def start(data: Path, log: Path, detached: bool) -> tuple[subprocess.Popen[bytes], LocalServer]:
-    """On the usual ports, or on free ones if those are taken, as on a shared machine."""
+def start(
+    data: Path, log: Path, *, detached: bool = False, ports: tuple[int, int] | None = None
+) -> tuple[subprocess.Popen[bytes], LocalServer]:
+    """By default on the usual ports, or on free ones if those are taken, as on a shared machine."""
     extras.require("server", "a local server")
     usual = (limits.DEFAULT_HTTP_PORT, limits.DEFAULT_INGEST_PORT)
-    ports = usual if all(map(_is_free, usual)) else (0, 0)
+    ports = ports or (usual if all(map(_is_free, usual)) else (0, 0))
     command = [sys.executable, "-P", "-m", "layerwatch_server", "serve", "--data", str(data)]
     command += ["--host", "127.0.0.1", "--port", str(ports[0]), "--ingest-port", str(ports[1])]
     with log.open("wb") as output:

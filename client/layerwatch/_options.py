@@ -2,9 +2,11 @@
 
 import math
 import numbers
+import operator
 import os
 import re
 from collections.abc import Iterable, Mapping
+from typing import SupportsIndex
 
 import torch
 from torch.optim import Optimizer
@@ -18,11 +20,12 @@ _ADDRESS = re.compile(r"tcp://(\w[\w.-]*|\[[0-9a-fA-F:.]+\]):(\d{1,5})", re.ASCI
 
 
 def whole_number(argument: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         raise TypeError(f"`{argument}` must be an integer, not {value!r}")
-    if not least <= int(value) <= limits.LARGEST_COUNT // 2:
-        raise ValueError(f"`{argument}` must be between {least} and 2^52, not {value}")
-    return int(value)
+    number = operator.index(value)
+    if not least <= number <= limits.LARGEST_COUNT // 2:
+        raise ValueError(f"`{argument}` must be between {least} and 2^52, not {number}")
+    return number
 
 
 def seconds(argument: str, value: object) -> float:

@@ -1,14 +1,19 @@
 """The query client. It needs no torch."""
 
 import os
+import random
 from collections.abc import Iterator
 from types import TracebackType
 from typing import Any, Self
 from urllib.parse import quote
 
-import httpx
-
 from layerwatch_proto import limits
+
+# httpx imports rich, which draws from the global generator that a training script has seeded.
+_random_state = random.getstate()
+import httpx  # noqa: E402
+
+random.setstate(_random_state)
 
 Json = dict[str, Any]
 

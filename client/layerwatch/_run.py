@@ -84,7 +84,7 @@ class Run:
 
     def set_step(self, step: int) -> None:
         """Say which step follows. From now on, only this call changes the step."""
-        self._timeline.set_step(_options.whole_number("step", int(step), 0))
+        self._timeline.set_step(_options.whole_number("step", step, 0))
 
     @contextmanager
     def label(self, label: object) -> Iterator[None]:

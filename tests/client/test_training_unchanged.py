@@ -78,9 +78,10 @@ def test_the_first_watch_of_a_process_leaves_random_states_and_settings_alone(se
         with layerwatch.watch(model, server=sys.argv[1]) as run:
             model(torch.ones(2, 3000)).sum().backward()
             assert run.flush()
+        assert layerwatch.Client(sys.argv[2]).records(run.id)
         assert state() == before
     """
-    assert finish(script(source, server.address)) == ("", "")
+    assert finish(script(source, server.address, server.url)) == ("", "")
 
 
 def test_reading_runs_no_parametrization(watch, read):

@@ -72,7 +72,7 @@ class Sender:
             cause = self._link.refusal or "it did not answer in time"
             lost = self._outbox.records + self._dropped
             self._notices.warn(
-                "lost", f"{lost} records did not reach the server at {self._address}: {cause}"
+                "lost", f"the run ended with {lost} records not stored at {self._address}: {cause}"
             )
         return request.done.is_set()
 

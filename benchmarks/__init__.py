@@ -1,0 +1,1 @@
+"""Speed, as ratios paired in one run. docs/performance.md has the current figures."""
