@@ -1,7 +1,9 @@
 """Notices SIGTERM, while the host keeps its own handler, or its death by the signal."""
 
+import contextlib
 import ctypes
 import os
+import selectors
 import signal
 import socket
 import threading
@@ -16,23 +18,32 @@ _GRACE_SECONDS = 1.0
 
 class Sigterm:
     def __init__(self, before_dying: Callable[[], None], holds_lock: Callable[[], bool]) -> None:
-        self.was_received = False
+        self._was_received = False
         self._before_dying = before_dying
         self._holds_lock = holds_lock
         self._handler: Any = object()
         self._host_handler: Any = None
         self._wakeup: socket.socket | None = None
+        self._ear: socket.socket | None = None
         self._dying = threading.Lock()
 
+    @property
+    def was_received(self) -> bool:
+        # A program can exit before the watchdog has had its turn, so look at what awaits that.
+        with contextlib.suppress(OSError):
+            if self._ear is not None and signal.SIGTERM in self._ear.recv(64, socket.MSG_PEEK):
+                return True
+        return self._was_received
+
     def install(self) -> None:
-        self.was_received = False
+        self._was_received = False
         current = signal.getsignal(signal.SIGTERM)
         if not _is_main_thread() or current in (signal.SIG_IGN, None) or self._is_installed():
             return
 
         # A host's handler may still call ours from an earlier run, so each keeps its own chain.
         def handler(number: int, frame: FrameType | None) -> None:
-            self.was_received = True
+            self._was_received = True
             if callable(current):
                 current(number, frame)
             elif signal.getsignal(number) is handler:
@@ -52,7 +63,7 @@ class Sigterm:
             if current != self._wakeup.fileno():
                 signal.set_wakeup_fd(current)
             self._wakeup.close()
-            self._wakeup = None
+            self._ear = self._wakeup = None
 
     def _is_installed(self) -> bool:
         return signal.getsignal(signal.SIGTERM) is self._handler
@@ -71,19 +82,21 @@ class Sigterm:
             ear.close()
             bell.close()
             return
-        self._wakeup = bell
+        ear.setblocking(False)
+        self._ear, self._wakeup = ear, bell
         threading.Thread(
             target=self._watch, args=[ear], name="layerwatch-sigterm", daemon=True
         ).start()
 
     def _watch(self, ear: socket.socket) -> None:
-        with ear:
-            while numbers := ear.recv(64):
-                if signal.SIGTERM in numbers:
-                    self.was_received = True
-                    if self._is_installed() and not callable(self._host_handler):
-                        time.sleep(_GRACE_SECONDS)
-                        self._die()
+        with ear, selectors.DefaultSelector() as selector:
+            selector.register(ear, selectors.EVENT_READ)
+            while selector.select() and (numbers := ear.recv(64, socket.MSG_PEEK)):
+                self._was_received |= signal.SIGTERM in numbers
+                ear.recv(len(numbers))
+                if self._was_received and self._is_installed() and not callable(self._host_handler):
+                    time.sleep(_GRACE_SECONDS)
+                    self._die()
 
     def _die_soon(self) -> None:
         thread = threading.Thread(target=self._die, daemon=False)

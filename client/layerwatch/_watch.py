@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from layerwatch import _identity, _local_server, _options, _values
 from layerwatch._capture.capture import Capture
+from layerwatch._capture.late_hooks import LateHooksCheck, has_compiled_anything
 from layerwatch._capture.layers import Layer, Site, find_layers
 from layerwatch._capture.loss_scale import LossScale
 from layerwatch._capture.observer import Subscription
@@ -127,9 +128,11 @@ def watch(
     journal, survey = Journal(), Survey(found, selection)
     placements = Placements(found, identity.rank, identity.world_size)
     recorder = Recorder(journal, placements, histograms_every)
-    schedule = Schedule(
-        _subscriptions(recorder, survey, selection, every, inputs_every) if address else ()
-    )
+    subscriptions = _subscriptions(recorder, survey, selection, every, inputs_every)
+    if has_compiled_anything():
+        check = LateHooksCheck(found, selection, notices)
+        subscriptions.append(Subscription(check, check.wants, every, every))
+    schedule = Schedule(subscriptions if address else ())
     survey.on_layer_known = schedule.refresh
     basics = (found, schedule, start_step, loss_scale)
     timeline: Timeline

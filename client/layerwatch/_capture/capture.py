@@ -4,7 +4,6 @@ import threading
 
 import torch
 from torch import Tensor
-from torch._dynamo.utils import counters
 
 from layerwatch._capture.gradients import GradientHooks
 from layerwatch._capture.layer_hooks import LayerHooks
@@ -34,7 +33,6 @@ class Capture:
         self.last_training_moment: Moment | None = None
         self._notices = notices
         self._is_active = True
-        self._follows_compilation = bool(counters["stats"]["unique_graphs"])
         self._hooks: dict[Layer, ModuleHooks] = {}
         key = new_key()
         for layer in layers:
@@ -62,17 +60,9 @@ class Capture:
 
     def note_first_run(self, layer: Layer) -> None:
         layer.has_run = True
-        leaves = [each for each in layer.descendants() if each.is_callable and not each.children]
-        hooked = [leaf for leaf in leaves if leaf in self._hooks]
-        none_ran = not any(leaf.has_run for leaf in hooked)
-        if hooked and none_ran and self._follows_compilation and not layer.is_atomic:
-            self._notices.warn(
-                "compiled first",
-                "no layer inside the model has reported. If it ran compiled before `watch`, call "
-                "`torch.compiler.reset()` after `watch`, or watch it before its first call.",
-            )
         if layer.is_atomic is None:
-            layer.is_atomic = none_ran and len(hooked) == len(leaves)
+            leaves = [each for each in layer.descendants() if each.is_callable and not each.children]
+            layer.is_atomic = all(leaf in self._hooks and not leaf.has_run for leaf in leaves)
             self.schedule.refresh()
 
     def deliver_gradient(self, site: Site, name: str, gradient: Tensor, moment: Moment) -> None:

@@ -101,7 +101,7 @@ class LayerHooks:
         return self._switches.training
 
     def _trace_before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
-        if torch.compiler.is_exporting() or _in_transform():
+        if _is_trace_foreign():
             return
         sampled = self._is_traced_pass_sampled(module)
         # A root reports in both graphs, because its calls count the steps.
@@ -110,7 +110,7 @@ class LayerHooks:
             compiled.emit(self._token, "input", inputs, self._grad_input_event if sampled else "")
 
     def _trace_after(self, module: nn.Module, output: Any) -> None:
-        if torch.compiler.is_exporting() or _in_transform():
+        if _is_trace_foreign():
             return
         if self._is_traced_pass_sampled(module):
             compiled.emit(self._token, "output", named_outputs(output), self._grad_output_event)
@@ -134,6 +134,11 @@ class LayerHooks:
                     capture.skip(site, name, "tensor subclass inside torch.compile")
         except Exception as error:
             capture.fail(site, error)
+
+
+def _is_trace_foreign() -> bool:
+    """In torch 2.11, `is_exporting()` is true under `torch.compile` too, unlike its flag."""
+    return torch.compiler._is_exporting_flag or _in_transform()
 
 
 compiled.never_compile_alone(LayerHooks.before)

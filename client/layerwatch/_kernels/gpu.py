@@ -37,14 +37,14 @@ TRITON_DTYPES = {
     torch.bool: tl.uint8,
 }
 _FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
-_FIRST_CAPABILITY_WITH_FLOAT8 = (8, 9)
+_FIRST_WITH_FLOAT8 = (8, 9)
 
 _ROW_BYTES = 8 * len(FIELDS)
 _PARTIAL_ROWS = 1 << 17
 _TILE_BYTES = 16 * gpu_programs.TILE_VECTORS.value
 # Enough programs to fill a large GPU, each long enough to repay its final reduction, and short
 # enough that its float32 sums stay accurate.
-_PROGRAMS = 1024
+_PROGRAMS = 4096
 _FEWEST_TILES, _MOST_TILES = 4, 256
 _TILES_AMONG_MANY = 32
 
@@ -56,10 +56,10 @@ class TritonKernel(Kernel):
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        if (
-            device.type == "cuda"
-            and torch.cuda.get_device_capability(device) < _FIRST_CAPABILITY_WITH_FLOAT8
-        ):
+        # Triton's interpreter runs the programs on the CPU.
+        self._is_cuda = device.type == "cuda"
+        self._compiled: dict[tuple[int, ...], Any] = {}
+        if self._is_cuda and torch.cuda.get_device_capability(device) < _FIRST_WITH_FLOAT8:
             self.dtypes = self.dtypes - _FLOAT8
         self._partials = self._empty((_PARTIAL_ROWS, len(FIELDS)), torch.float64)
         self._jitter = to_device(JITTER, device)
@@ -72,7 +72,7 @@ class TritonKernel(Kernel):
         chunk = tile * min(max(-(-numel // (tile * _PROGRAMS)), _FEWEST_TILES), _MOST_TILES)
         programs = -(-numel // chunk)
         arguments = (tensor.data_ptr(), numel, chunk, self._room_for(programs))
-        self._launch(gpu_programs.scan_tensor, programs, *arguments, TRITON_DTYPES[tensor.dtype])
+        self._launch(gpu_programs.scan_tensor, programs, *arguments, variant=(TRITON_DTYPES[tensor.dtype],))
         self._starts.append(self._starts[-1] + programs)
         self._rows += 1
         return self._rows - 1
@@ -96,7 +96,7 @@ class TritonKernel(Kernel):
             entries = to_device(table[members], self._device)
             addresses = (entries.data_ptr(), self._jitter.data_ptr(), values.data_ptr())
             constants = (TRITON_DTYPES[dtype], TRITON_DTYPES[values.dtype], SAMPLE_SIZE)
-            self._launch(gpu_programs.gather_samples, len(members), *addresses, *constants)
+            self._launch(gpu_programs.gather_samples, len(members), *addresses, variant=constants)
         return values
 
     def collect(self) -> Collected:
@@ -125,8 +125,8 @@ class TritonKernel(Kernel):
             ]
         )
         entries = to_device(table, self._device)
-        arguments = (entries.data_ptr(), self._room_for(programs), TRITON_DTYPES[dtype])
-        self._launch(gpu_programs.scan_chunks, programs, *arguments)
+        arguments = (entries.data_ptr(), self._room_for(programs))
+        self._launch(gpu_programs.scan_chunks, programs, *arguments, variant=(TRITON_DTYPES[dtype],))
         self._starts += (self._starts[-1] + ends).tolist()
         self._rows += len(numels)
         return np.arange(self._rows - len(numels), self._rows)
@@ -152,13 +152,20 @@ class TritonKernel(Kernel):
         with isolated():
             return torch.empty(shape, dtype=dtype, device=self._device)
 
-    def _launch(self, program: Any, count: int, *arguments: object) -> None:
+    def _launch(self, program: Any, count: int, *values: int, variant: tuple[Any, ...] = ()) -> None:
+        # Triton launches on the current device. A negative index leaves that as it is.
+        previous = torch.cuda._exchange_device(self._device.index if self._is_cuda else -1)
         try:
-            # Triton launches on the current device. A negative index leaves that as it is.
-            with torch.cuda.device(self._device.index if self._device.type == "cuda" else -1):
-                program[(count,)](*arguments, enable_fp_fusion=True)
+            # A compiled kernel launches several times faster than the function that made it.
+            if compiled := self._compiled.get((id(program), *map(id, variant))):
+                compiled[(count, 1, 1)](*values, *variant)
+            else:
+                compiled = program[(count,)](*values, *variant, enable_fp_fusion=True)
+                self._compiled[id(program), *map(id, variant)] = compiled
         except Exception as error:
             raise KernelError(f"{type(error).__name__}: {error}") from error
+        finally:
+            torch.cuda._maybe_exchange_device(previous)
 
 
 def _by_dtype(tensors: Sequence[Tensor]) -> dict[torch.dtype, list[int]]:

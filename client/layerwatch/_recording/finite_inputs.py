@@ -4,27 +4,30 @@ from torch import Tensor
 
 from layerwatch._capture.layers import Layer
 from layerwatch._capture.observer import Arguments
+from layerwatch._capture.walk import Named
 from layerwatch._kernels import pieces
 from layerwatch._kernels.choice import kernel_for
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording import layouts
 
 
-def had_finite_inputs(layer: Layer, call: Arguments) -> bool:
-    """False also where that cannot be told without waiting for a device."""
+def had_finite_inputs(layer: Layer, call: Arguments, outputs: Named) -> bool | None:
+    """Of its inputs and parameters. None if they are overwritten, or would have to be waited for."""
     if call is None:
-        return False
+        return None
+    inputs = [tensor for _, tensor in layer.inputs(*call)]
     owners = (layer, *layer.descendants())
-    tensors = [*layer.inputs(*call), *(named for each in owners for named in each.own_parameters())]
+    tensors = inputs + [tensor for each in owners for _, tensor in each.own_parameters()]
+    is_in_place = any(tensor is output for tensor in inputs for _, output in outputs)
+    if is_in_place or not all(tensor.is_cpu for tensor in tensors):
+        return None
     try:
-        return all(_is_finite_or_mask(tensor) for _, tensor in tensors)
+        return all(map(_is_finite_or_mask, tensors))
     except UnmeasurableError:
-        return False
+        return None
 
 
 def _is_finite_or_mask(tensor: Tensor) -> bool:
-    if not tensor.is_cpu:
-        return False
     kernel = kernel_for(tensor.device)
     for plain in layouts.plain_elements(tensor)[0]:
         for piece in pieces.measurable(plain, kernel):

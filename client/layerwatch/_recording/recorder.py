@@ -42,8 +42,10 @@ class Recorder(Observer):
             for name, tensor in tensors:
                 for ticket in self._record(site, name, tensor, moment):
                     is_nonfinite = is_nonfinite or self._meter.is_known_nonfinite(ticket)
-            if is_nonfinite and site.kind == "output" and had_finite_inputs(site.layer, call):
-                self._note(site.layer, "state", FINITE_INPUTS, 1.0, moment)
+            if is_nonfinite and site.kind == "output":
+                verdict = had_finite_inputs(site.layer, call, tensors)
+                if verdict is not None:
+                    self._note(site.layer, "state", FINITE_INPUTS, verdict, moment)
             self._journal.seal_if_full()
 
     def gradient(

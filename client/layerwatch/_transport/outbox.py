@@ -43,6 +43,7 @@ class Outbox:
         self._on_drop = on_drop
         self._bytes = 0
         self._step: int | None = None
+        self._all_layers: dict[str, LayerInfo] = {}
         # These wait for room in a form that does not grow with the length of an outage.
         self._layers: dict[str, LayerInfo] = {}
         self._gaps: dict[str, Gap] = {}
@@ -57,7 +58,8 @@ class Outbox:
         return sum(batch.records for batch in self.batches)
 
     def add(self, harvest: Harvest) -> None:
-        self._layers |= {layer.name: layer for layer in harvest.layers}
+        for layer in harvest.layers:
+            self._layers[layer.name] = self._all_layers[layer.name] = layer
         for skip in harvest.skips:
             has_room = len(self._skips) < _MOST_SKIPS
             names = (skip.layer, skip.tensor) if has_room else ("", "")
@@ -102,6 +104,8 @@ class Outbox:
     def renumber_after(self, seq: int) -> None:
         """The server has lost batches that it had acknowledged, as when its data was replaced."""
         old, self.batches, self._bytes, self.last_seq = self.batches, deque(), 0, seq
+        self._layers = dict(self._all_layers)
+        self._number_notes()
         for batch in old:
             message = codec.decode_from_client(batch.frame)
             self.last_seq += 1

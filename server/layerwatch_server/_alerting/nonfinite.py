@@ -118,7 +118,10 @@ class NonFinite:
     def _evidence(self, rows: Array, window: Window) -> Evidence:
         usual = self._state.usual
         names = [window.series[number] for number in rows["series"].tolist()]
-        facts = {(name.layer, name.tensor) for name in names if name.kind == "state"}
+        facts: dict[tuple[str, str], bool] = {}
+        for name, highest in zip(names, rows["max"].tolist(), strict=True):
+            if name.kind == "state":
+                facts[name.layer, name.tensor] = facts.get((name.layer, name.tensor)) or highest > 0
         is_scaled = ("", LOSS_SCALE) in facts
         columns = (rows["series"], rows["nans"], rows["infs"], _is_nonfinite(rows))
         sightings = []
@@ -134,7 +137,7 @@ class NonFinite:
         return Evidence(
             step,
             sightings,
-            had_finite_inputs={layer for layer, fact in facts if fact == FINITE_INPUTS},
+            had_finite_inputs={layer: was for (layer, fact), was in facts.items() if fact == FINITE_INPUTS},
             follows_clean_gradients=step == window.start_step or self._was_clean(step - 1, window),
         )
 

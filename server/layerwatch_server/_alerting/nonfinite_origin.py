@@ -32,8 +32,8 @@ class Evidence:
     step: int
     # In the order in which they were measured.
     sightings: Sequence[Sighting]
-    # Layers whose inputs and parameters the client found finite, when their output was not.
-    had_finite_inputs: set[str]
+    # For layers with a non-finite output: whether the client found inputs and parameters finite.
+    had_finite_inputs: Mapping[str, bool]
     follows_clean_gradients: bool
 
     def of(self, *kinds: str) -> list[Sighting]:
@@ -62,7 +62,7 @@ def _from_input(evidence: Evidence, layers: Layers) -> Diagnosis | None:
     forward = [each for each in evidence.of("input", "output") if each.nans or each.infs]
     faults = [each for each in forward if each.is_fault]
     # Usual values in an input are to blame only for harm that nothing else explains.
-    is_unexplained = faults and not evidence.had_finite_inputs and not evidence.faults("param")
+    is_unexplained = faults and not any(evidence.had_finite_inputs.values()) and not evidence.faults("param")
     if is_unexplained or (not faults and evidence.faults("metric") and not evidence.of("output")):
         faults = [each for each in forward if _is_model_input(each, layers)][:1] or faults
     if not faults or not _is_model_input(faults[0], layers):
@@ -173,7 +173,7 @@ def _in_metric(evidence: Evidence) -> str:
 def _made_it(layer: str, evidence: Evidence, layers: Layers) -> bool:
     """Everything measured before the first fault is finite, and so are inputs taken from there."""
     if layer in evidence.had_finite_inputs:
-        return True
+        return evidence.had_finite_inputs[layer]
     info = layers.get(layer)
     if info is None or info.sources is None:
         return False

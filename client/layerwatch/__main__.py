@@ -1,0 +1,3 @@
+from layerwatch._cli import main
+
+main()

@@ -1,0 +1,230 @@
+"""`torch.compile`, with the real inductor backend unless a test is only about tracing."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from tests.support.training import Apply, Residual, batch, mlp, sgd, sites_of, steps_of, train
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    counters.clear()
+    # The serial compiler leaves no pool of worker processes behind.
+    with torch._inductor.config.patch(compile_threads=1):
+        yield
+    counters.clear()
+
+
+def whole(model, **options):
+    return torch.compile(model, fullgraph=True, **options)
+
+
+def each_block(model, **options):
+    for block in model.blocks:
+        block.compile(fullgraph=True, **options)
+    return model
+
+
+def inside_a_function(model, **options):
+    return torch.compile(lambda x: model(x), fullgraph=True, **options)
+
+
+def with_gradient(step):
+    return batch(step).requires_grad_()
+
+
+def by_key(records):
+    return {(r["step"], r["phase"], r["layer"], r["kind"], r["tensor"]): r for r in records}
+
+
+def assert_same_records(actual, expected):
+    actual, expected = by_key(actual), by_key(expected)
+    assert sorted(actual) == sorted(expected)
+    for key, record in expected.items():
+        assert actual[key]["numel"] == record["numel"], key
+        assert actual[key]["l2"] == pytest.approx(record["l2"], rel=1e-3, abs=1e-6), key
+
+
+def graphs():
+    return counters["stats"]["unique_graphs"]
+
+
+def compare_with_eager(watch, read, model, compile, loop, has_optimizer=True, **options):
+    """The records are those of eager mode, from at most twice the graphs of an unwatched model."""
+    eager, bare = copy.deepcopy(model), copy.deepcopy(model)
+    expected_results = loop(compile(bare), sgd(bare))
+    bare_graphs = graphs()
+    torch.compiler.reset()
+    counters.clear()
+
+    runs = []
+    for each, wrap in ((eager, lambda same: same), (model, compile)):
+        optimizer = sgd(each)
+        runs.append(watch(each, optimizer if has_optimizer else None, every=3, **options))
+        torch.testing.assert_close(loop(wrap(each), optimizer), expected_results)
+    assert 0 < graphs() <= 2 * bare_graphs
+    assert_same_records(read(runs[1]), read(runs[0]))
+    return read(runs[1])
+
+
+def seven_steps(model, optimizer):
+    return train(model, optimizer, 7, inputs=with_gradient)
+
+
+@pytest.mark.parametrize("compile", [whole, each_block, inside_a_function])
+def test_inductor(watch, read, notices, compile):
+    records = compare_with_eager(watch, read, Residual(depth=10 if compile is each_block else 2), compile, seven_steps)
+    assert steps_of(r for r in records if r["kind"] == "grad_output") == [0, 3, 6]
+    assert steps_of(r for r in records if r["kind"] == "input") == list(range(7))
+    assert not counters["graph_break"]
+    assert notices.warnings == []
+
+
+def traced(compile):
+    return lambda model: compile(model, backend="aot_eager")
+
+
+@pytest.mark.parametrize("compile", [whole, inside_a_function])
+def test_a_sequential_with_in_place_layers_and_all_kinds(watch, read, compile):
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 2))
+    kinds = ["input", "output", "grad_output", "param_grad"]
+    compare_with_eager(watch, read, model, traced(compile), seven_steps, kinds=kinds)
+
+
+@pytest.mark.parametrize("compile", [whole, each_block, inside_a_function])
+def test_without_an_optimizer(watch, read, compile):
+    compare_with_eager(watch, read, Residual(), traced(compile), seven_steps, has_optimizer=False)
+
+
+@pytest.mark.parametrize("compile", [whole, each_block, inside_a_function])
+def test_validation_and_accumulation(watch, read, compile):
+    model = Residual()
+
+    def loop(call, optimizer):
+        module = getattr(call, "module", call)
+        for step in range(4):
+            call(with_gradient(9)).sum().backward()
+            train(call, optimizer, 1, inputs=with_gradient)
+            module.eval()
+            with torch.no_grad():
+                outputs = [call(batch(index)) for index in range(step + 3)]
+            module.train()
+        return outputs
+
+    def wrap(module):
+        compiled = traced(compile)(module)
+        if not isinstance(compiled, nn.Module):
+            compiled.module = module
+        return compiled
+
+    records = compare_with_eager(watch, read, model, wrap, loop)
+    assert steps_of(r for r in records if r["phase"] == "eval") == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("compile", [whole, each_block])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(watch, read, compile, reentrant):
+    class Checkpointed(Residual):
+        def forward(self, x):
+            for block in self.blocks:
+                x = checkpoint(block, x, use_reentrant=reentrant)
+            return self.head(x)
+
+    compare_with_eager(watch, read, Checkpointed(), traced(compile), seven_steps)
+
+
+def test_graph_breaks_in_the_model(watch, read):
+    def broken(x):
+        torch._dynamo.graph_break()
+        return x.tanh()
+
+    model = Residual()
+    model.blocks[0].act = Apply(broken)
+    compile = lambda module: torch.compile(module, backend="aot_eager")  # noqa: E731
+    compare_with_eager(watch, read, model, compile, seven_steps)
+
+
+def test_changing_shapes(watch, read):
+    def loop(model, optimizer):
+        return train(model, optimizer, 7, inputs=lambda step: batch(step, (2 + step, 8)))
+
+    compare_with_eager(watch, read, Residual(), traced(whole), loop)
+
+
+def test_a_transformers_model(watch, read):
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    config = GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=50, **no_dropout)
+    ids = torch.randint(50, (2, 7))
+
+    def loop(model, optimizer):
+        return train(lambda _: model(input_ids=ids, labels=ids).loss, optimizer, 4)
+
+    model = GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"
+    compare_with_eager(watch, read, model, traced(inside_keywords), loop)
+
+
+def inside_keywords(model, **options):
+    return torch.compile(lambda **inputs: model(**inputs), fullgraph=True, **options)
+
+
+def test_watching_the_compiled_wrapper_gives_the_original_names(watch, read):
+    model = traced(whole)(Residual())
+    optimizer = sgd(model)
+    run = watch(model, optimizer)
+    train(model, optimizer, 1)
+    assert {("", "input"), ("blocks.1.fc", "grad_output"), ("head", "update")} <= sites_of(read(run))
+
+
+@pytest.mark.parametrize("compile", [whole, each_block, inside_a_function])
+def test_a_model_that_has_already_run_compiled_gives_one_warning(watch, read, notices, compile):
+    model = Residual()
+    compiled, optimizer = traced(compile)(model), sgd(model)
+    train(compiled, optimizer, 1, inputs=with_gradient)
+    run = watch(model, optimizer, every=1)
+    train(compiled, optimizer, 3, inputs=with_gradient)
+    (warning,) = notices.warnings
+    assert "torch.compiler.reset()" in warning
+    torch.compiler.reset()
+    train(compiled, optimizer, 1, inputs=with_gradient)
+    assert steps_of(read(run, layer="blocks.0.fc", kind="grad_output")) == [3]
+
+
+def test_a_compiled_optimizer_and_a_log_inside_the_graph(watch, read):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    run = watch(model, optimizer, every=2)
+
+    @torch.compile(backend="aot_eager")
+    def step(x):
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        run.log(loss=loss)
+
+    for number in range(5):
+        step(batch(number))
+    assert steps_of(read(run, kind="metric")) == list(range(5))
+    assert steps_of(read(run, kind="update")) == steps_of(read(run, kind="grad_output")) == [0, 2, 4]
+
+
+def test_a_step_that_follows_a_skipped_one_is_sampled(watch, read):
+    model, scaler = Residual(), torch.amp.GradScaler("cpu")
+    optimizer, compiled = sgd(model), traced(inside_a_function)(model)
+    run = watch(model, optimizer, scaler=scaler, every=3)
+    for step in range(7):
+        scaler.scale(compiled(batch()).sum() * (1e38 if step == 2 else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    assert steps_of(read(run, layer="head", kind="grad_output")) == [0, 3, 6]

@@ -1,0 +1,57 @@
+"""A client written from proto/README.md alone, with none of layerwatch's code."""
+
+import secrets
+import struct
+
+import msgpack
+import zmq
+
+COLUMNS = {"series": "I", "step": "q", "time": "d"}
+COLUMNS |= dict.fromkeys(("numel", "zeros", "nans", "infs"), "q")
+COLUMNS |= dict.fromkeys(("mean", "spread", "min", "max", "abs_mean"), "d")
+
+
+def part(step, value=1.0, series=0, **fields):
+    moments = {"mean": value, "spread": 0, "min": value, "max": value, "abs_mean": abs(value)}
+    counts = {"numel": 1, "zeros": 0, "nans": 0, "infs": 0}
+    return {"series": series, "step": step, "time": 1e9} | counts | moments | fields
+
+
+def columns(*parts):
+    return {
+        name: struct.pack(f"<{len(parts)}{code}", *(each[name] for each in parts))
+        for name, code in COLUMNS.items()
+    }
+
+
+class RawClient:
+    def __init__(self, address):
+        self.stream = secrets.token_hex(16)
+        self.run = secrets.token_hex(8)
+        self.seq = 0
+        self.socket = zmq.Context.instance().socket(zmq.DEALER)
+        self.socket.linger, self.socket.rcvtimeo = 0, 20_000
+        self.socket.connect(address)
+
+    def send(self, message_type, **fields):
+        message = {"v": 1, "type": message_type, "stream": self.stream} | fields
+        self.socket.send(msgpack.packb(message))
+
+    def receive(self):
+        return msgpack.unpackb(self.socket.recv())
+
+    def ask(self, message_type, **fields):
+        self.send(message_type, **fields)
+        return self.receive()
+
+    def open(self, series=(("train", "", "metric", "loss"),), **hello):
+        self.run = hello.pop("run", self.run)
+        welcome = self.ask("hello", run=self.run, name="raw", **hello)
+        assert welcome["type"] == "welcome", welcome
+        assert self.ask("declare", first=0, series=series)["type"] == "ack"
+        return welcome
+
+    def store(self, *parts, **fields):
+        self.seq += 1
+        reply = self.ask("batch", seq=self.seq, parts=columns(*parts), **fields)
+        assert (reply["type"], reply["seq"]) == ("ack", self.seq), reply
