@@ -2,6 +2,7 @@
 
 import functools
 import platform
+import subprocess
 import tempfile
 import threading
 import time
@@ -30,12 +31,12 @@ _ENTRY_POINTS = [
 
 
 @contextmanager
-def live_server() -> Iterator[tuple[_local_server.LocalServer, Path]]:
+def live_server() -> Iterator[tuple[_local_server.LocalServer, subprocess.Popen[bytes]]]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         process, server = _local_server.start(folder / "data", folder / "log", ports=(0, 0))
         try:
-            yield server, folder
+            yield server, process
         finally:
             process.terminate()
             process.wait()

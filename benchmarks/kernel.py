@@ -39,7 +39,9 @@ def main() -> None:
     torch.set_num_threads(1)
     kernel = kernel_for(device)
     ratio = "of a copy's bandwidth" if on_gpu else "time against torch.sum"
-    table = Table("dtype", "MB", "GB/s", ratio, title=f"{kernel.name}: {harness.machine(device.type)}")
+    table = Table(
+        "dtype", "MB", "GB/s", ratio, title=f"{kernel.name}: {harness.machine(device.type)}"
+    )
     for megabytes in _MEGABYTES[device.type]:
         for dtype in (dtype for dtype in _DTYPES if dtype in kernel.dtypes):
             tensor = (torch.randn((megabytes << 20) // dtype.itemsize, device=device) * 9).to(dtype)

@@ -1,21 +1,26 @@
 """What watching adds to a training step, beside other tools.
 
-Each round times every arm once, in shuffled order, on the same model. An arm is attached just
-before its turn and removed after it, so nothing of any tool is active in the bare arm. A turn
-covers whole sampling cycles, and successive turns continue the step count, so that histograms
-fall due as often as in a real run.
+Each arm trains its own copy of the model. The arms take short turns in shuffled order, so that a
+machine whose speed drifts slows them alike. Outside an arm's turns its sender thread is held and
+its server is stopped, so nothing of layerwatch is active in the bare arm, and all of its work
+falls in its own. Totals cover whole rounds of 100 steps, and so whole cycles of sampling and of
+histograms.
 """
 
 import argparse
 import json
 import random
+import signal
+import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import track
@@ -27,82 +32,122 @@ from benchmarks.peers import PEERS, AfterStep
 from benchmarks.workloads import WORKLOADS, Workload
 
 DEFAULTS, EVERY_STEP = "layerwatch, defaults", "layerwatch, every step"
-_CYCLE = 10
-# A short step is repeated until a turn outlasts the sender's rhythm.
-_SHORTEST_TURN_SECONDS = 0.6
-_PEER_ROUNDS = 5
+_INTERVALS = {DEFAULTS: 10, EVERY_STEP: 1}
+_CYCLE, _ROUND = 10, 100
+_PEER_TURNS = 8
 
 
 @dataclass
 class Arm:
-    attach: Callable[[int], AbstractContextManager[AfterStep]]
-    steps: int
-    # Seconds a step, by round.
-    times: dict[int, float] = field(default_factory=dict)
+    workload: Workload
+    after_step: AfterStep = lambda loss: None
+    awake: Callable[[], AbstractContextManager[None]] = nullcontext
+
+    def seconds(self, steps: int) -> float:
+        synchronize = torch.cuda.synchronize if self.workload.on_gpu else lambda: None
+        synchronize()
+        started = time.perf_counter()
+        with self.awake():
+            for _ in range(steps):
+                self.after_step(self.workload.step())
+            synchronize()
+        return time.perf_counter() - started
 
 
 @contextmanager
-def watched(workload: Workload, address: str, start_step: int, every: int) -> Iterator[AfterStep]:
-    options = {"server": address, "every": every, "start_step": start_step}
-    with layerwatch.watch(workload.model, workload.optimizer, **options) as run:
-        yield lambda loss: run.log(loss=loss)
-        if not run.flush():
-            raise RuntimeError("the server did not store the run")
+def watched(workload: Workload, every: int) -> Iterator[Arm]:
+    with (
+        harness.live_server() as (server, process),
+        layerwatch.watch(
+            workload.model, workload.optimizer, server=server.ingest, every=every
+        ) as run,
+    ):
+        gate, wait = threading.Lock(), run._sender._wait
+        is_holding = False
+
+        def gated_wait(seconds: float) -> None:
+            """The sender holds the gate whenever it is not waiting."""
+            nonlocal is_holding
+            if is_holding:
+                gate.release()
+            wait(seconds)
+            is_holding = gate.acquire()
+
+        def wake() -> None:
+            process.send_signal(signal.SIGCONT)
+            gate.release()
+
+        def rest() -> None:
+            gate.acquire()
+            process.send_signal(signal.SIGSTOP)
+
+        @contextmanager
+        def awake() -> Iterator[None]:
+            wake()
+            try:
+                yield
+            finally:
+                rest()
+
+        with mock.patch.object(run._sender, "_wait", gated_wait):
+            # Step 0 describes the model.
+            run.log(loss=workload.step())
+            run.flush()
+            rest()
+            try:
+                yield Arm(workload, lambda loss: run.log(loss=loss), awake)
+            finally:
+                wake()
+            if not run.flush():
+                raise RuntimeError("the server did not store the run")
 
 
-def seconds_a_step(workload: Workload, after_step: AfterStep, steps: int) -> float:
-    synchronize = torch.cuda.synchronize if workload.on_gpu else lambda: None
-    synchronize()
-    started = time.perf_counter()
-    for _ in range(steps):
-        after_step(workload.step())
-    synchronize()
-    return (time.perf_counter() - started) / steps
+def take_turns(arms: dict[str, Arm], turns: int, steps: int) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {name: [] for name in arms}
+    for _ in range(turns):
+        for name in random.sample(list(arms), len(arms)):
+            times[name].append(arms[name].seconds(steps))
+    return times
 
 
-def inside_share(workload: Workload, arm: Arm) -> dict[str, float]:
+def inside_share(workload: Workload, every: int) -> dict[str, float]:
     """The cross-check: the hooks' time, and the sender's CPU time, against the rest of the step."""
-    with harness.time_inside_layerwatch() as stopwatch, arm.attach(0) as after_step:
-        after_step(workload.step())
+    with harness.time_inside_layerwatch() as stopwatch, watched(workload, every) as arm:
         hooks, sender = stopwatch.seconds, harness.sender_cpu_seconds()
-        steps = max(arm.steps, 100) if arm.attach.keywords["every"] > 1 else 2 * arm.steps
-        total = seconds_a_step(workload, after_step, steps) * steps
+        total = arm.seconds(_ROUND if every > 1 else 2 * _CYCLE)
         hooks, sender = stopwatch.seconds - hooks, harness.sender_cpu_seconds() - sender
     return {"in_hooks": hooks / (total - hooks), "in_sender": sender / (total - hooks)}
 
 
-def measure(workload: Workload, address: str, folder: Path, options: argparse.Namespace) -> dict:
-    seconds_a_step(workload, lambda loss: None, 3)
-    step_seconds = seconds_a_step(workload, lambda loss: None, 3)
-    steps = _CYCLE * max(1, round(_SHORTEST_TURN_SECONDS / step_seconds / _CYCLE))
-    arms = {
-        "bare": Arm(lambda start: nullcontext(lambda loss: None), steps),
-        DEFAULTS: Arm(partial(watched, workload, address, every=_CYCLE), steps),
-        EVERY_STEP: Arm(partial(watched, workload, address, every=1), steps),
-    }
+def measure(build: Callable[[], Workload], options: argparse.Namespace) -> dict:
+    def warmed() -> Arm:
+        arm = Arm(build())
+        arm.seconds(3)
+        return arm
+
+    probe = warmed()
+    # A GPU needs several steps for the host to run ahead, and a short step for the caches to fill.
+    turn = _CYCLE if probe.workload.on_gpu or probe.seconds(1) < 0.05 else 1
+    cycles: dict[str, list[float]] = {name: [] for name in ("bare", *_INTERVALS)}
+    for _ in track(range(options.rounds), "rounds", console=Console(stderr=True), transient=True):
+        with ExitStack() as stack:
+            arms = {"bare": warmed()}
+            for name, every in _INTERVALS.items():
+                arms[name] = stack.enter_context(watched(warmed().workload, every))
+            for name, times in take_turns(arms, _ROUND // turn, turn).items():
+                cycles[name] += np.reshape(times, (-1, _CYCLE // turn)).sum(axis=1).tolist()
+    results = {name: harness.added(cycles[name], cycles["bare"]) for name in _INTERVALS}
+    for name, every in _INTERVALS.items():
+        results[name] |= inside_share(probe.workload, every)
     for name in options.peers:
-        attach = partial(PEERS[name], workload.model, folder)
-        arms[name] = Arm(lambda start, attach=attach: attach(), max(2, steps // 5))
-
-    shuffler = random.Random(0)
-    peer_rounds = set(shuffler.sample(range(options.rounds), min(_PEER_ROUNDS, options.rounds)))
-    progress = partial(track, console=Console(stderr=True), transient=True)
-    for turn in progress(range(options.rounds), description="rounds"):
-        due = [arm for name, arm in arms.items() if name not in PEERS or turn in peer_rounds]
-        for arm in shuffler.sample(due, len(due)):
-            with arm.attach(turn * steps) as after_step:
-                # The first step describes the model. Its records are sent during the timed ones.
-                after_step(workload.step())
-                arm.times[turn] = seconds_a_step(workload, after_step, arm.steps)
-
-    bare = arms.pop("bare").times
-    results = {
-        name: harness.added(list(arm.times.values()), [bare[turn] for turn in arm.times])
-        for name, arm in arms.items()
-    }
-    for name in (DEFAULTS, EVERY_STEP):
-        results[name] |= inside_share(workload, arms[name])
-    return {"step_ms": 1000 * sum(bare.values()) / len(bare), "arms": results}
+        workload = warmed().workload
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            PEERS[name](workload.model, Path(folder)) as after,
+        ):
+            times = take_turns({"bare": probe, name: Arm(workload, after)}, _PEER_TURNS + 1, turn)
+        results[name] = harness.added(times[name][1:], times["bare"][1:])
+    return {"step_ms": 1000 * np.mean(cycles["bare"]) / _CYCLE, "arms": results}
 
 
 def report(model: str, result: dict) -> Table:
@@ -110,7 +155,9 @@ def report(model: str, result: dict) -> Table:
     table = Table("", "added", "95% interval", "in hooks", "sender CPU", title=title)
     for name, arm in result["arms"].items():
         inside = [f"{arm[key]:.2%}" if key in arm else "" for key in ("in_hooks", "in_sender")]
-        table.add_row(name, f"{arm['added']:+.1%}", f"{arm['low']:+.1%} to {arm['high']:+.1%}", *inside)
+        table.add_row(
+            name, f"{arm['added']:+.1%}", f"{arm['low']:+.1%} to {arm['high']:+.1%}", *inside
+        )
     if peer := result["arms"].get("wandb.watch"):
         share = result["arms"][EVERY_STEP]["added"] / peer["added"]
         table.caption = f"every step adds {share:.3f} of what wandb.watch adds"
@@ -121,8 +168,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=WORKLOADS, default="cpu")
     parser.add_argument("--models", nargs="+", choices=WORKLOADS["cpu"])
-    parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: all on a CPU, else none")
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument(
+        "--peers", nargs="*", choices=PEERS, help="default: all on a CPU, else none"
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="of 100 steps for each arm")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     workloads = WORKLOADS[options.device]
@@ -130,12 +179,12 @@ def main() -> None:
         options.peers = list(PEERS) if options.device == "cpu" else []
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    random.seed(0)
     console, results = Console(stderr=options.json, width=100), {}
     console.print(harness.machine(options.device))
-    with harness.live_server() as (server, folder):
-        for model in options.models or workloads:
-            results[model] = measure(workloads[model](), server.ingest, folder, options)
-            console.print(report(model, results[model]))
+    for model in options.models or workloads:
+        results[model] = measure(workloads[model], options)
+        console.print(report(model, results[model]))
     if options.json:
         print(json.dumps(results))
 

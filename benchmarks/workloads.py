@@ -40,7 +40,11 @@ def resnet(depths: list[int], bottleneck: bool) -> nn.Module:
             stride = 2 if stage and not index else 1
             shapes = [(channels, width, 3, stride), (width, width, 3, 1)]
             if bottleneck:
-                shapes = [(channels, width, 1, 1), (width, width, 3, stride), (width, 4 * width, 1, 1)]
+                shapes = [
+                    (channels, width, 1, 1),
+                    (width, width, 3, stride),
+                    (width, 4 * width, 1, 1),
+                ]
             layers.append(ResidualBlock(shapes))
             channels = shapes[-1][1]
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000))

@@ -8,8 +8,8 @@ import sys
 import threading
 import time
 import urllib.request
-from http.client import HTTPException
 from dataclasses import dataclass
+from http.client import HTTPException
 from pathlib import Path
 
 import filelock

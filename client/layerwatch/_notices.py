@@ -1,4 +1,4 @@
-"""What layerwatch tells the user. It logs, because a warnings filter can turn `warn` into `raise`."""
+"""What layerwatch tells the user. It logs, because a filter can make `warnings.warn` raise."""
 
 import logging
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast
 
 import torch
 
@@ -18,6 +18,11 @@ from layerwatch._transport.sender import Sender
 from layerwatch_proto.messages import End
 
 _CLOSE_SECONDS = 10.0
+_Function = TypeVar("_Function")
+
+
+def _outside_graphs(function: _Function) -> _Function:
+    return cast(_Function, torch.compiler.disable(function))
 
 
 class Run:
@@ -58,7 +63,7 @@ class Run:
         """The step under way or, between steps, the one just taken."""
         return self._timeline.step
 
-    @torch.compiler.disable
+    @_outside_graphs
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Record numbers or tensors at the current step. A tensor is not waited for.
 

@@ -24,6 +24,7 @@ from layerwatch._capture.timeline_of_windows import TimelineOfWindows
 from layerwatch._notices import Notices, one_line
 from layerwatch._recording.harvester import Harvester
 from layerwatch._recording.journal import Journal
+from layerwatch._recording.ledger import Ledger
 from layerwatch._recording.placement import Placements
 from layerwatch._recording.recorder import Recorder
 from layerwatch._recording.survey import Survey
@@ -127,7 +128,7 @@ def watch(
     identity = _identity.identify(id, name)
     journal, survey = Journal(), Survey(found, selection)
     placements = Placements(found, identity.rank, identity.world_size)
-    recorder = Recorder(journal, placements, histograms_every)
+    recorder = Recorder(Ledger(journal, placements, histograms_every))
     subscriptions = _subscriptions(recorder, survey, selection, every, inputs_every)
     if has_compiled_anything():
         check = LateHooksCheck(found, selection, notices)

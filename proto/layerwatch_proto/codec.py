@@ -29,7 +29,7 @@ def check_config(text: str) -> None:
         raise ProtocolError("over_limit", f"config is over {limits.CONFIG_BYTES} bytes")
     try:
         # Unlike `json`, msgspec refuses NaN, numbers out of range and lone surrogates.
-        level = [msgspec.json.decode(text, type=dict[str, Any])]
+        level: list[Any] = [msgspec.json.decode(text, type=dict[str, Any])]
     except (msgspec.DecodeError, RecursionError) as error:
         raise ProtocolError("malformed", f"config is not a JSON object: {error}") from None
     for _ in range(limits.CONFIG_DEPTH):

@@ -17,8 +17,10 @@ _LARGEST_WEIGHT = np.iinfo(np.uint16).max
 
 def bucket_keys(values: Array) -> Array:
     """The bucket of each finite float64. Keys sort as their values do, and only zero has key 0."""
-    magnitude = (np.abs(values).view(np.int64) >> _SHIFT) + 1
-    keys: Array = magnitude * np.sign(values).astype(np.int64)
+    # The top 16 bits hold all that is needed, and narrow arrays are quick.
+    top = (values.view(np.int64) >> 48).astype(np.int16)
+    sign = (values > 0).view(np.int8) - (values < 0).view(np.int8)
+    keys: Array = (((top & 0x7FFF) >> (_SHIFT - 48)) + 1) * sign
     return keys
 
 
@@ -33,9 +35,9 @@ def bucket_edges(keys: Array) -> tuple[Array, Array]:
 def from_samples(values: Array, owners: Array, part_count: int) -> tuple[Array, Array]:
     """Each part's number of buckets, and the buckets, given each sampled value's part."""
     finite = np.isfinite(values)
-    cells, counts = np.unique(
-        _cells(owners[finite], bucket_keys(values[finite])), return_counts=True
-    )
+    if not finite.all():
+        values, owners = values[finite], owners[finite]
+    cells, counts = np.unique(_cells(owners, bucket_keys(values)), return_counts=True)
     return _buckets(cells, counts, part_count)
 
 

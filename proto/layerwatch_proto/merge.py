@@ -50,7 +50,8 @@ def _merge_moments(rows: Array, starts: Array, groups: Array, merged: Array) -> 
         return np.where(total > 0, found, 0.0)
 
     def average(values: Array) -> Array:
-        return np.add.reduceat(share * values, starts)
+        sums: Array = np.add.reduceat(share * values, starts)
+        return sums
 
     merged["max"] = largest(rows["max"])
     merged["min"] = 0.0 - largest(-rows["min"])
@@ -58,7 +59,8 @@ def _merge_moments(rows: Array, starts: Array, groups: Array, merged: Array) -> 
     _, exponent = np.frexp(np.maximum(merged["max"], -merged["min"]))
 
     def scaled(name: str) -> Array:
-        return np.ldexp(np.where(count > 0, rows[name], 0.0), -exponent[groups])
+        values: Array = np.ldexp(np.where(count > 0, rows[name], 0.0), -exponent[groups])
+        return values
 
     def unscaled(values: Array) -> Array:
         restored: Array = np.ldexp(values, exponent).clip(-_LARGEST_FLOAT, _LARGEST_FLOAT)

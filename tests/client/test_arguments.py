@@ -119,7 +119,10 @@ def test_a_config_of_anything(watch, client, notices):
         "letters": ["a", "b"],
         "说明": "学习率\x00",
     }
-    assert [("'loop'" in w, "'huge'" in w) for w in notices.warnings] == [(True, False), (False, True)]
+    assert [("'loop'" in w, "'huge'" in w) for w in notices.warnings] == [
+        (True, False),
+        (False, True),
+    ]
 
 
 def test_logging_anything(watch, read, client, notices):

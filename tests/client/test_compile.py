@@ -82,7 +82,9 @@ def seven_steps(model, optimizer):
 
 @pytest.mark.parametrize("compile", [whole, each_block, inside_a_function])
 def test_inductor(watch, read, notices, compile):
-    records = compare_with_eager(watch, read, Residual(depth=10 if compile is each_block else 2), compile, seven_steps)
+    records = compare_with_eager(
+        watch, read, Residual(depth=10 if compile is each_block else 2), compile, seven_steps
+    )
     assert steps_of(r for r in records if r["kind"] == "grad_output") == [0, 3, 6]
     assert steps_of(r for r in records if r["kind"] == "input") == list(range(7))
     assert not counters["graph_break"]
@@ -182,7 +184,9 @@ def test_watching_the_compiled_wrapper_gives_the_original_names(watch, read):
     optimizer = sgd(model)
     run = watch(model, optimizer)
     train(model, optimizer, 1)
-    assert {("", "input"), ("blocks.1.fc", "grad_output"), ("head", "update")} <= sites_of(read(run))
+    assert {("", "input"), ("blocks.1.fc", "grad_output"), ("head", "update")} <= sites_of(
+        read(run)
+    )
 
 
 @pytest.mark.parametrize("compile", [whole, each_block, inside_a_function])
@@ -215,7 +219,9 @@ def test_a_compiled_optimizer_and_a_log_inside_the_graph(watch, read):
     for number in range(5):
         step(batch(number))
     assert steps_of(read(run, kind="metric")) == list(range(5))
-    assert steps_of(read(run, kind="update")) == steps_of(read(run, kind="grad_output")) == [0, 2, 4]
+    assert (
+        steps_of(read(run, kind="update")) == steps_of(read(run, kind="grad_output")) == [0, 2, 4]
+    )
 
 
 def test_a_step_that_follows_a_skipped_one_is_sampled(watch, read):

@@ -58,7 +58,9 @@ def test_records_are_free_of_the_scale_across_overflows(watch, client, fused, un
         ]:
             (record,) = client.records(run.id, **at, **filters)
             assert_matches(record, reference(gradient))
-            assert record["histogram"]["lower"][-1] <= record["max"] < record["histogram"]["upper"][-1]
+            assert (
+                record["histogram"]["lower"][-1] <= record["max"] < record["histogram"]["upper"][-1]
+            )
         sgd(twin).step()
         twin.zero_grad()
 

@@ -112,7 +112,12 @@ def test_tensors_inside_containers_get_stable_names(watch, read):
     model = Model()
     run = watch(model)
     model(x, {"a": x}, [x], mask=x, cache=Cache(), loop=loop, ids=list(range(10**5)))
-    assert [r["tensor"] for r in read(run, kind="input")] == ["first", "rest.0.a", "rest.1.0", "mask"]
+    assert [r["tensor"] for r in read(run, kind="input")] == [
+        "first",
+        "rest.0.a",
+        "rest.1.0",
+        "mask",
+    ]
     outputs = [r["tensor"] for r in read(run, kind="output")]
     assert outputs == ["scores", "extras.pair.left", "extras.3.1.0"]
 
@@ -137,7 +142,9 @@ def test_a_transformers_model_with_tied_weights(watch, read, client):
     output.loss.backward()
     optimizer.step()
     root = {(r["kind"], r["tensor"]): r for r in read(run, layer="")}
-    assert set(root) == sites(["input"], ["input_ids", "labels"]) | sites(["output"], ["loss", "logits"])
+    assert set(root) == sites(["input"], ["input_ids", "labels"]) | sites(
+        ["output"], ["loss", "logits"]
+    )
     assert_matches(root["output", "logits"], reference(output.logits))
     counted = sum(record["numel"] for record in read(run, kind="param"))
     assert counted == sum(parameter.numel() for parameter in model.parameters())
@@ -184,7 +191,9 @@ def test_the_models_structure(watch, client):
     assert first["inputs"] == [{"name": "input", "dtype": "float32", "shape": [6, 8]}]
     assert first["outputs"] == [{"name": "0", "dtype": "float32", "shape": [6, 3]}]
     assert first["kinds"] == ["output", "grad_output", *PARAMETER_KINDS]
-    facts = [(p["name"], p["shape"], p["trainable"], p["in_optimizer"]) for p in first["parameters"]]
+    facts = [
+        (p["name"], p["shape"], p["trainable"], p["in_optimizer"]) for p in first["parameters"]
+    ]
     assert facts == [("weight", [3, 8], True, True), ("bias", [3], False, False)]
 
 

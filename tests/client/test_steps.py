@@ -59,7 +59,10 @@ def test_validation_never_mixes_into_training(watch, read, mode):
     for step, record in enumerate(read(run, kind="input", phase="train")):
         assert_matches(record, reference(batch(step)))
     assert {record["kind"] for record in read(run, phase="eval")} == {"input", "output"}
-    assert [(r["step"], r["phase"]) for r in read(run, kind="metric")] == [(0, "train"), (1, "train")]
+    assert [(r["step"], r["phase"]) for r in read(run, kind="metric")] == [
+        (0, "train"),
+        (1, "train"),
+    ]
 
 
 def test_training_in_eval_mode_has_steps_in_the_eval_phase(watch, read):
@@ -96,7 +99,10 @@ def test_set_step_turns_counting_off(watch, read, client):
         run.set_step(step)
         train(model, optimizer, 2, run)
         assert run.step == step
-    assert [(r["step"], r["numel"]) for r in read(run, layer="", kind="output")] == [(100, 48), (110, 48)]
+    assert [(r["step"], r["numel"]) for r in read(run, layer="", kind="output")] == [
+        (100, 48),
+        (110, 48),
+    ]
     assert steps_of(read(run, kind="metric")) == [100, 105, 110]
     assert client.run(run.id)["last_step"] == 110
 
@@ -223,7 +229,13 @@ def test_a_resumed_run_reads_as_one_history(watch, read, client):
     history = [(r["step"], r["attempt"], r["mean"]) for r in read(second, kind="metric")]
     assert history == [*((step, 0, 1) for step in range(5)), (5, 1, 2), (6, 1, 2)]
     assert steps_of(read(second, kind="metric", attempt=0)) == list(range(8))
-    expected = {"name": "first", "attempt": 1, "last_step": 6, "state": "running", "tags": ["a", "b"]}
+    expected = {
+        "name": "first",
+        "attempt": 1,
+        "last_step": 6,
+        "state": "running",
+        "tags": ["a", "b"],
+    }
     assert client.run(first.id).items() >= (expected | {"config": {"x": 1}}).items()
 
 

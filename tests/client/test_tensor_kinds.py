@@ -30,7 +30,10 @@ MEASURED = {
     "empty": (lambda: X[:0], X[:0]),
     "strided": (lambda: X[::2, 1::3], X[::2, 1::3]),
     "sparse": (X.to_sparse, X),
-    "uncoalesced": (lambda: torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (3,)), torch.tensor([0, 5, 0])),
+    "uncoalesced": (
+        lambda: torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (3,)),
+        torch.tensor([0, 5, 0]),
+    ),
     "sparse without values": (lambda: torch.zeros(4).to_sparse(), torch.zeros(4)),
     "csr": (X.to_sparse_csr, X),
     "nested": (lambda: ragged(torch.strided), X),

@@ -67,8 +67,9 @@ def test_the_first_watch_of_a_process_leaves_random_states_and_settings_alone(se
         import random, sys, numpy, torch
         def state():
             return (
-                random.getstate(), repr(numpy.random.get_state()[1:]), torch.get_rng_state().tolist(),
-                torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(),
+                random.getstate(), repr(numpy.random.get_state()[1:]),
+                torch.get_rng_state().tolist(), torch.get_num_threads(),
+                torch.are_deterministic_algorithms_enabled(),
                 torch.is_grad_enabled(), torch.get_default_dtype(), numpy.geterr(),
             )
         torch.use_deterministic_algorithms(True)
@@ -218,7 +219,12 @@ def test_function_transforms(watch, read, client):
         parameters = dict(model.named_parameters())
         per_sample = torch.func.vmap(torch.func.grad(loss), (None, 0))(parameters, batch())
         jacobian = torch.autograd.functional.jacobian(model, batch()[0], vectorize=True)
-        return per_sample, jacobian, torch.func.jacfwd(model)(batch()), three_steps(model, optimizer)
+        return (
+            per_sample,
+            jacobian,
+            torch.func.jacfwd(model)(batch()),
+            three_steps(model, optimizer),
+        )
 
     run = assert_training_unchanged(watch, mlp, loop)
     assert steps_of(read(run, kind="update")) == [0, 1, 2]
@@ -276,7 +282,10 @@ def test_checkpointing_counts_each_call_once(watch, read, monkeypatch, form, who
     plain = assert_training_unchanged(watch, lambda: Residual(dropout=0.2), three_steps)
 
     def summary(run):
-        return {(r["step"], r["layer"], r["kind"], r["tensor"]): (r["numel"], r["l2"]) for r in read(run)}
+        return {
+            (r["step"], r["layer"], r["kind"], r["tensor"]): (r["numel"], r["l2"])
+            for r in read(run)
+        }
 
     assert summary(run) == summary(plain)
 
@@ -297,7 +306,9 @@ def test_no_activation_or_model_outlives_its_use(watch):
     optimizer = sgd(model)
     activations = []
     for module in model.modules():
-        module.register_forward_hook(lambda m, args, output: activations.append(weakref.ref(output)))
+        module.register_forward_hook(
+            lambda m, args, output: activations.append(weakref.ref(output))
+        )
     run = watch(model, optimizer, every=1, kinds=ALL_KINDS)
     gc.collect()
     gc.disable()
@@ -317,7 +328,11 @@ def test_no_activation_or_model_outlives_its_use(watch):
 
 def hook_tables(model):
     return [
-        {name: (dict(table), dict(vars(table))) for name, table in vars(m).items() if "hooks" in name and isinstance(table, dict)}
+        {
+            name: (dict(table), dict(vars(table)))
+            for name, table in vars(m).items()
+            if "hooks" in name and isinstance(table, dict)
+        }
         for m in model.modules()
     ]
 
@@ -336,7 +351,10 @@ def test_closing_removes_our_hooks_and_no_one_elses(watch, read):
     pending.backward()
     train(model, optimizer, 1)
     assert hook_tables(model) == before
-    assert (len(optimizer._optimizer_step_pre_hooks), len(optimizer._optimizer_step_post_hooks)) == (0, 1)
+    assert (
+        len(optimizer._optimizer_step_pre_hooks),
+        len(optimizer._optimizer_step_post_hooks),
+    ) == (0, 1)
     assert calls == ["module", "module", "optimizer"]
     assert {record["kind"] for record in read(run)} == {"input", "output"}
 
@@ -361,7 +379,10 @@ def test_a_run_on_a_submodule_coexists_with_one_on_the_model(watch, read):
     model(batch())
     inner.close()
     assert b"layerwatch" not in pickle.dumps(model)
-    assert read(outer, layer="blocks.0.fc", kind="output")[0]["l2"] == read(inner, layer="fc", kind="output")[0]["l2"]
+    assert (
+        read(outer, layer="blocks.0.fc", kind="output")[0]["l2"]
+        == read(inner, layer="fc", kind="output")[0]["l2"]
+    )
 
 
 def test_closed_runs_leave_no_thread(watch):

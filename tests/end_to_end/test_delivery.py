@@ -162,7 +162,7 @@ def test_something_that_is_not_a_layerwatch_server(watch):
 
 @pytest.fixture
 def relay(server):
-    """A stand-in address whose messages pass through a function on their way, in both directions."""
+    """A stand-in address whose messages pass through a function, in both directions."""
     front, back = (zmq.Context.instance().socket(zmq.DEALER) for _ in range(2))
     front.linger = back.linger = 0
     port = front.bind_to_random_port("tcp://127.0.0.1")

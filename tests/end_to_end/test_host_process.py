@@ -79,7 +79,9 @@ lock(mutex); watch(); lock(mutex)
 
 
 def test_with_a_dead_server_the_program_still_exits():
-    _, errors = finish(script(PRELUDE + "watch(); sys.exit(3)", f"tcp://127.0.0.1:{free_port()}"), 3)
+    _, errors = finish(
+        script(PRELUDE + "watch(); sys.exit(3)", f"tcp://127.0.0.1:{free_port()}"), 3
+    )
     assert "records not stored" in errors
 
 
@@ -140,7 +142,9 @@ def test_a_local_server_is_started_once_and_outlives_its_programs():
         assert stored == dict.fromkeys("".join(outputs).split(), "finished")
     finally:
         os.kill(int(pid), signal.SIGTERM)
-    wait_for(lambda: not psutil.pid_exists(int(pid)) or psutil.Process(int(pid)).status() == "zombie")
+    wait_for(
+        lambda: not psutil.pid_exists(int(pid)) or psutil.Process(int(pid)).status() == "zombie"
+    )
 
 
 def test_without_numba_the_fallback_serves_with_one_warning(server, client):

@@ -190,7 +190,9 @@ def test_if_triton_cannot_compile_the_fallback_takes_over(watch, read, notices, 
     from layerwatch._kernels import gpu_programs
 
     monkeypatch.setattr(gpu_programs, "scan_tensor", None)
-    monkeypatch.setattr("layerwatch._notices.warn_once_per_process", type(watch(mlp())._notices)().warn)
+    monkeypatch.setattr(
+        "layerwatch._notices.warn_once_per_process", type(watch(mlp())._notices)().warn
+    )
     model = mlp().cuda()
     run = watch(model)
     output = model(on_gpu(0))

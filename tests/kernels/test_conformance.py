@@ -179,6 +179,14 @@ def test_many_tensors_at_once(kernel, device):
         assert_matches(public_fields(rows.take(np.array([number]))), reference(tensor))
 
 
+def test_stretches_of_a_vector(kernel, device):
+    values, sizes = noise(3000).to(device, torch.float32), [1, 2048, 951]
+    numbers = kernel.scan_stretches(values, sizes)
+    rows = collected(kernel)
+    for number, stretch in zip(numbers, values.split(sizes), strict=True):
+        assert_matches(public_fields(rows.take(np.array([number]))), reference(stretch))
+
+
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.int64, torch.bool])
 def test_samples(kernel, device, dtype):
     tensors = [(noise(size) * 99).to(device, dtype) for size in (5, SAMPLE_SIZE + 1, SIZE)]

@@ -43,7 +43,9 @@ def whole(parts):
 
 @given(pieces, st.sampled_from([1, 1e-150, 1e150]))
 def test_merged_parts_describe_all_their_values(groups, scale):
-    groups = [[value * scale if abs(value) > 1e-100 else 0.0 for value in group] for group in groups]
+    groups = [
+        [value * scale if abs(value) > 1e-100 else 0.0 for value in group] for group in groups
+    ]
     expected = reference(torch.tensor(np.concatenate(groups)))
     assert_matches(public_fields(whole(measured(groups))), expected)
 
@@ -60,7 +62,9 @@ def test_merging_does_not_depend_on_order_or_grouping(groups, random):
 
 def test_a_large_offset_cancels_in_a_merge():
     groups = [[1e15 + step, 1e15 + step + 2] for step in range(50)]
-    assert_matches(public_fields(whole(measured(groups))), reference(torch.tensor(np.array(groups))))
+    assert_matches(
+        public_fields(whole(measured(groups))), reference(torch.tensor(np.array(groups)))
+    )
 
 
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1))
@@ -80,10 +84,15 @@ def test_each_value_lies_in_its_bucket(drawn):
 def test_columns_round_trip(groups):
     parts = measured(groups)
     again = from_columns(to_columns(parts))
-    assert (again.rows.tolist(), again.buckets.tolist()) == (parts.rows.tolist(), parts.buckets.tolist())
+    assert (again.rows.tolist(), again.buckets.tolist()) == (
+        parts.rows.tolist(),
+        parts.buckets.tolist(),
+    )
 
 
-series = st.builds(messages.Series, st.just("eval"), names, st.sampled_from(messages.RECORD_KINDS), names)
+series = st.builds(
+    messages.Series, st.just("eval"), names, st.sampled_from(messages.RECORD_KINDS), names
+)
 layers = st.builds(messages.LayerInfo, names, names, counts, order=st.none() | counts)
 client_messages = st.one_of(
     st.builds(messages.Hello, st.just(STREAM), st.just("run"), names, tags=st.lists(names)),
@@ -98,7 +107,12 @@ client_messages = st.one_of(
     ),
 )
 anything = st.recursive(
-    st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | names | st.binary(),
+    st.none()
+    | st.booleans()
+    | st.integers(-(2**63), 2**64 - 1)
+    | st.floats()
+    | names
+    | st.binary(),
     lambda inner: st.lists(inner) | st.dictionaries(names, inner),
     max_leaves=6,
 )

@@ -55,7 +55,9 @@ def filled(connect):
 )
 def test_filters(http, filled, query, series):
     page = http.get(f"/runs/{filled}/records?{query}").json()
-    assert [(r["step"], r["mean"]) for r in page["items"]] == [(s, n) for s in range(3) for n in series]
+    assert [(r["step"], r["mean"]) for r in page["items"]] == [
+        (s, n) for s in range(3) for n in series
+    ]
     assert page["next"] is None
 
 
@@ -150,7 +152,9 @@ def test_every_route_is_typed_and_documented(server):
     manual = (ROOT / "docs" / "api.md").read_text()
     assert len(paths) == 8
     for path, operations in paths.items():
-        assert "$ref" in operations["get"]["responses"]["200"]["content"]["application/json"]["schema"]
+        assert (
+            "$ref" in operations["get"]["responses"]["200"]["content"]["application/json"]["schema"]
+        )
         assert f"`GET {path.removeprefix('/api/v1')}`" in manual
         for parameter in operations["get"].get("parameters", []):
             assert f"`{parameter['name']}`" in manual

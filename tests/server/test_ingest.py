@@ -80,7 +80,8 @@ REFUSED = {
         "bucket_data",
     ),
     "a wild bucket": (
-        batch_of() | {"parts": ONE_PART | {"buckets": b"\1\0", "bucket_data": struct.pack("<hH", -32768, 1)}},
+        batch_of()
+        | {"parts": ONE_PART | {"buckets": b"\1\0", "bucket_data": struct.pack("<hH", -32768, 1)}},
         "malformed",
         "key",
     ),

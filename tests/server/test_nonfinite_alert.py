@@ -53,7 +53,13 @@ def test_a_healthy_run_has_no_alert(alerts_of):
 def test_a_layer_that_makes_them_is_named(alerts_of, fault):
     model = nn.Sequential(nn.Linear(8, 8), Apply(torch.tanh), nn.Linear(8, 8), nn.Linear(8, 2))
     (alert,) = alerts_of(model, from_step(20, lambda: setattr(model[1], "function", fault)))
-    expected = {"rule": "non_finite", "severity": "critical", "state": "firing", "step": 20, "layer": "1"}
+    expected = {
+        "rule": "non_finite",
+        "severity": "critical",
+        "state": "firing",
+        "step": 20,
+        "layer": "1",
+    }
     assert alert.items() >= expected.items()
     assert "At step 20, `1` turned finite inputs and parameters into" in alert["message"]
 
@@ -83,7 +89,9 @@ def test_the_models_input_is_named(alerts_of, value, step, logs):
 def test_code_between_layers_is_laid_to_its_block_not_to_the_next_layer(alerts_of):
     model = Residual()
     block = model.blocks[1]
-    plant = from_step(10, lambda: setattr(block, "forward", lambda h: block.fc(block.norm(h).log())))
+    plant = from_step(
+        10, lambda: setattr(block, "forward", lambda h: block.fc(block.norm(h).log()))
+    )
     assert origins(alerts_of(model, plant)) == [(10, "blocks.1")]
 
 
@@ -131,7 +139,9 @@ def test_an_optimizer_that_makes_them(alerts_of):
         return batch(step).index_fill(1, torch.tensor([0]), 0)
 
     model = nn.Sequential(nn.Linear(8, 2))
-    (alert,) = alerts_of(model, inputs=inputs, optimizer=lambda m: torch.optim.Adam(m.parameters(), eps=0))
+    (alert,) = alerts_of(
+        model, inputs=inputs, optimizer=lambda m: torch.optim.Adam(m.parameters(), eps=0)
+    )
     assert (alert["step"], alert["layer"]) == (0, "0")
     assert "the optimizer" in alert["message"]
 
@@ -146,7 +156,11 @@ def test_later_evidence_fills_in_the_layer_and_the_alert_resolves(watch, client)
             assert run.flush()
             seen += [(a["id"], a["step"], a["layer"], a["state"]) for a in client.alerts(run.id)]
     number = seen[0][0]
-    assert seen == [(number, 13, None, "firing"), *[(number, 13, "1", "firing")] * 2, (number, 13, "1", "resolved")]
+    assert seen == [
+        (number, 13, None, "firing"),
+        *[(number, 13, "1", "firing")] * 2,
+        (number, 13, "1", "resolved"),
+    ]
     assert client.alerts(run.id, state="firing") == []
 
 
@@ -175,7 +189,9 @@ def test_masks_and_values_that_were_always_there_are_normal(watch, client):
 def test_a_side_metric_is_only_a_warning(watch, client):
     with watch(mlp()) as run:
         run.log(precision=math.nan)
-    assert [(alert["severity"], alert["layer"]) for alert in client.alerts(run.id)] == [("warning", None)]
+    assert [(alert["severity"], alert["layer"]) for alert in client.alerts(run.id)] == [
+        ("warning", None)
+    ]
 
 
 def test_a_fault_that_returns_soon_is_the_same_incident(connect, client):
@@ -183,7 +199,10 @@ def test_a_fault_that_returns_soon_is_the_same_incident(connect, client):
     raw.open()
     for step in (5, 50, 500):
         raw.store(NAN | {"step": step}, part(step + 1))
-    assert [(a["step"], a["state"]) for a in client.alerts(raw.run)] == [(5, "resolved"), (500, "resolved")]
+    assert [(a["step"], a["state"]) for a in client.alerts(raw.run)] == [
+        (5, "resolved"),
+        (500, "resolved"),
+    ]
 
 
 def test_ranks_share_one_alert_which_a_new_attempt_resolves(connect, client):

@@ -12,8 +12,9 @@ from layerwatch._capture.module_hooks import ModuleHooks, new_key
 from layerwatch._capture.observer import Moment, Plan
 from layerwatch._capture.timeline import Timeline
 from layerwatch._notices import Notices
+from layerwatch_proto.messages import RecordKind
 
-_CALL_KINDS = ("input", "output", "grad_input", "grad_output")
+_CALL_KINDS: tuple[RecordKind, ...] = ("input", "output", "grad_input", "grad_output")
 _UNOBSERVED = Moment(0, "train", 0.0, Plan(()))
 
 
@@ -61,7 +62,9 @@ class Capture:
     def note_first_run(self, layer: Layer) -> None:
         layer.has_run = True
         if layer.is_atomic is None:
-            leaves = [each for each in layer.descendants() if each.is_callable and not each.children]
+            leaves = [
+                each for each in layer.descendants() if each.is_callable and not each.children
+            ]
             layer.is_atomic = all(leaf in self._hooks and not leaf.has_run for leaf in leaves)
             self.schedule.refresh()
 

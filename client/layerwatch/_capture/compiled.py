@@ -84,7 +84,7 @@ _library._register_effectful_op("layerwatch::event", EffectType.ORDERED)
 _event = torch.ops.layerwatch.event.default
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _tap(token: Tensor, event: str, names: str, tensors: list[Tensor], gradient_event: str) -> None:
     """Dynamo leaves this whole, and AOTAutograd traces the tensor hooks into the backward graph."""
     _event(token, event, names, [tensor.detach() for tensor in tensors], torch.is_grad_enabled())

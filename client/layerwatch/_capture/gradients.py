@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from layerwatch._capture.layers import Site
 from layerwatch._capture.observer import Moment
@@ -53,14 +53,13 @@ class GradientHooks:
     def _attach_to_leaf(self, site: Site, name: str, leaf: Tensor, moment: Moment) -> None:
         pending = True
 
-        @torch.utils.hooks.unserializable_hook
         def once(gradient: Tensor) -> None:
             nonlocal pending
             if pending and not _is_inner_derivative():
                 pending = False
                 self._on_node(site, name, moment, 0, (gradient,))
 
-        self._on_leaves.append(leaf.register_hook(once))
+        self._on_leaves.append(leaf.register_hook(unserializable_hook(once)))
 
     def _check_view(self, site: Site, name: str, view: Tensor) -> None:
         """Say so if the gradient reaches the view's base while passing the view by."""

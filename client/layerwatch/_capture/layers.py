@@ -79,7 +79,7 @@ class Weight(NamedTuple):
 
 def find_layers(model: object) -> list[Layer]:
     """Every module of a model, or of a dict of models, in the order of `named_modules`."""
-    models = model if isinstance(model, Mapping) else {"": model}
+    models: Mapping[Any, Any] = model if isinstance(model, Mapping) else {"": model}
     if not models:
         raise ValueError("`model` is an empty dict")
     for name, member in models.items():

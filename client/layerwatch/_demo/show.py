@@ -47,7 +47,9 @@ def run_demo() -> None:
                 with contextlib.suppress(KeyboardInterrupt):
                     process.wait()
             else:
-                console.print("The server has stopped. On a terminal, it stays up for you to query.")
+                console.print(
+                    "The server has stopped. On a terminal, it stays up for you to query."
+                )
         finally:
             process.terminate()
             process.wait()

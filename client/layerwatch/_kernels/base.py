@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerwatch._kernels.isolation import isolated
 from layerwatch_proto.parts import COUNTS, MOMENTS, Array
 
 # A row is these fields as float64, which holds counts exactly up to 2^53.
@@ -44,6 +45,11 @@ class Kernel(ABC):
 
     def scan_many(self, tensors: Sequence[Tensor]) -> list[int]:
         return [self.scan(tensor) for tensor in tensors]
+
+    def scan_stretches(self, values: Tensor, sizes: Sequence[int]) -> list[int]:
+        """Reduce consecutive stretches of a contiguous vector, each to a row."""
+        with isolated():
+            return self.scan_many(values.split_with_sizes(sizes))
 
     @abstractmethod
     def gather(self, tensors: Sequence[Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
 """The fused CPU kernel."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -41,14 +42,12 @@ class NumbaKernel(Kernel):
         self._used = 0
 
     def scan(self, tensor: Tensor) -> int:
-        row = self._used
-        if row == len(self._rows):
-            grown = np.concatenate([self._rows, np.empty_like(self._rows)])
-            self._rows, self._address = grown, grown.ctypes.data
-        target = self._address + row * _ROW_BYTES
-        cpu_loops.scan(tensor.data_ptr(), tensor.numel(), _CODES[tensor.dtype], target)
-        self._used = row + 1
-        return row
+        return self._scan(tensor.data_ptr(), tensor.numel(), _CODES[tensor.dtype])
+
+    def scan_stretches(self, values: Tensor, sizes: Sequence[int]) -> list[int]:
+        address, code, itemsize = values.data_ptr(), _CODES[values.dtype], values.itemsize
+        spans = zip(accumulate(sizes, initial=0), sizes, strict=False)
+        return [self._scan(address + start * itemsize, size, code) for start, size in spans]
 
     def gather(self, tensors: Sequence[Tensor]) -> Tensor:
         positions = [sample_positions(tensor.numel()) for tensor in tensors]
@@ -67,3 +66,12 @@ class NumbaKernel(Kernel):
 
     def is_known_nonfinite(self, row: int) -> bool:
         return bool(self._rows.item(row, _NANS) or self._rows.item(row, _INFS))
+
+    def _scan(self, address: int, numel: int, code: int) -> int:
+        row = self._used
+        if row == len(self._rows):
+            grown = np.concatenate([self._rows, np.empty_like(self._rows)])
+            self._rows, self._address = grown, grown.ctypes.data
+        cpu_loops.scan(address, numel, code, self._address + row * _ROW_BYTES)
+        self._used = row + 1
+        return row

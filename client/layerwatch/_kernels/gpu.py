@@ -72,7 +72,9 @@ class TritonKernel(Kernel):
         chunk = tile * min(max(-(-numel // (tile * _PROGRAMS)), _FEWEST_TILES), _MOST_TILES)
         programs = -(-numel // chunk)
         arguments = (tensor.data_ptr(), numel, chunk, self._room_for(programs))
-        self._launch(gpu_programs.scan_tensor, programs, *arguments, variant=(TRITON_DTYPES[tensor.dtype],))
+        self._launch(
+            gpu_programs.scan_tensor, programs, *arguments, variant=(TRITON_DTYPES[tensor.dtype],)
+        )
         self._starts.append(self._starts[-1] + programs)
         self._rows += 1
         return self._rows - 1
@@ -85,6 +87,12 @@ class TritonKernel(Kernel):
             ).T
             rows[members] = self._scan_spans(addresses, numels, dtype)
         numbers: list[int] = rows.tolist()
+        return numbers
+
+    def scan_stretches(self, values: Tensor, sizes: Sequence[int]) -> list[int]:
+        numels = np.array(sizes, np.int64)
+        addresses = values.data_ptr() + (np.cumsum(numels) - numels) * values.itemsize
+        numbers: list[int] = self._scan_spans(addresses, numels, values.dtype).tolist()
         return numbers
 
     def gather(self, tensors: Sequence[Tensor]) -> Tensor:
@@ -126,7 +134,9 @@ class TritonKernel(Kernel):
         )
         entries = to_device(table, self._device)
         arguments = (entries.data_ptr(), self._room_for(programs))
-        self._launch(gpu_programs.scan_chunks, programs, *arguments, variant=(TRITON_DTYPES[dtype],))
+        self._launch(
+            gpu_programs.scan_chunks, programs, *arguments, variant=(TRITON_DTYPES[dtype],)
+        )
         self._starts += (self._starts[-1] + ends).tolist()
         self._rows += len(numels)
         return np.arange(self._rows - len(numels), self._rows)
@@ -152,16 +162,18 @@ class TritonKernel(Kernel):
         with isolated():
             return torch.empty(shape, dtype=dtype, device=self._device)
 
-    def _launch(self, program: Any, count: int, *values: int, variant: tuple[Any, ...] = ()) -> None:
+    def _launch(
+        self, program: Any, count: int, *values: int, variant: tuple[Any, ...] = ()
+    ) -> None:
         # Triton launches on the current device. A negative index leaves that as it is.
         previous = torch.cuda._exchange_device(self._device.index if self._is_cuda else -1)
+        key = (id(program), *map(id, variant))
         try:
             # A compiled kernel launches several times faster than the function that made it.
-            if compiled := self._compiled.get((id(program), *map(id, variant))):
+            if compiled := self._compiled.get(key):
                 compiled[(count, 1, 1)](*values, *variant)
             else:
-                compiled = program[(count,)](*values, *variant, enable_fp_fusion=True)
-                self._compiled[id(program), *map(id, variant)] = compiled
+                self._compiled[key] = program[(count,)](*values, *variant, enable_fp_fusion=True)
         except Exception as error:
             raise KernelError(f"{type(error).__name__}: {error}") from error
         finally:

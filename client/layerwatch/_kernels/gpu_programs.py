@@ -17,7 +17,7 @@ _INFINITY = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def _widened(values):
+def _widened(values: tl.tensor) -> tl.tensor:
     """Narrow floats as float32."""
     if values.dtype.is_bf16():
         # The hardware's conversion is this shift. The interpreter's loses subnormal values.
@@ -29,12 +29,16 @@ def _widened(values):
 
 
 @triton.jit
-def _load(address, offsets, mask, dtype: tl.constexpr):
+def _load(
+    address: tl.tensor, offsets: tl.tensor, mask: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
     return _widened(tl.load(address.to(tl.pointer_type(dtype)) + offsets, mask=mask))
 
 
 @triton.jit
-def _quick_pass(address, count, center, dtype: tl.constexpr):
+def _quick_pass(
+    address: tl.tensor, count: tl.tensor, center: tl.tensor, dtype: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     size: tl.constexpr = dtype.primitive_bitwidth // 8
     width: tl.constexpr = 16 // size
     tile: tl.constexpr = TILE_VECTORS * width
@@ -83,7 +87,7 @@ def _quick_pass(address, count, center, dtype: tl.constexpr):
 
 
 @triton.jit
-def _power_of_two_near(magnitude):
+def _power_of_two_near(magnitude: tl.tensor) -> tuple[tl.tensor, ...]:
     """A unit that makes squares safe, and its exact reciprocal."""
     exponent = tl.minimum(tl.maximum(magnitude.to(tl.int64, bitcast=True) >> 52, 23), 2023)
     unit = (exponent << 52).to(tl.float64, bitcast=True)
@@ -91,7 +95,18 @@ def _power_of_two_near(magnitude):
 
 
 @triton.jit
-def _store_row(row, numel, zeros, nans, infs, mean, spread, low, high, abs_mean):
+def _store_row(
+    row: tl.tensor,
+    numel: tl.tensor,
+    zeros: tl.tensor,
+    nans: tl.tensor,
+    infs: tl.tensor,
+    mean: tl.tensor,
+    spread: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    abs_mean: tl.tensor,
+) -> None:
     any_finite = nans + infs < numel
     tl.store(row, numel.to(tl.float64))
     tl.store(row + 1, zeros.to(tl.float64))
@@ -105,7 +120,9 @@ def _store_row(row, numel, zeros, nans, infs, mean, spread, low, high, abs_mean)
 
 
 @triton.jit
-def _finite_tile(address, start, count, dtype: tl.constexpr):
+def _finite_tile(
+    address: tl.tensor, start: tl.tensor, count: tl.tensor, dtype: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     offsets = start + tl.arange(0, _NARROW_TILE)
     inside = offsets < count
     values = tl.where(inside, _load(address, offsets, inside, dtype).to(tl.float64), _INFINITY)
@@ -113,7 +130,9 @@ def _finite_tile(address, start, count, dtype: tl.constexpr):
 
 
 @triton.jit
-def _careful_chunk(address, count, row, dtype: tl.constexpr):
+def _careful_chunk(
+    address: tl.tensor, count: tl.tensor, row: tl.tensor, dtype: tl.constexpr
+) -> None:
     zero_lanes = tl.zeros([_NARROW_TILE], tl.int32)
     nan_lanes = tl.zeros([_NARROW_TILE], tl.int32)
     finite_lanes = tl.zeros([_NARROW_TILE], tl.int32)
@@ -150,7 +169,9 @@ def _careful_chunk(address, count, row, dtype: tl.constexpr):
 
 
 @triton.jit
-def _quick_chunk(address, count, row, dtype: tl.constexpr):
+def _quick_chunk(
+    address: tl.tensor, count: tl.tensor, row: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
     """Whether float32 sufficed. The thresholds are those of cpu_loops.py."""
     center = tl.zeros([], tl.float32)
     size = count.to(tl.float32)
@@ -176,7 +197,7 @@ def _quick_chunk(address, count, row, dtype: tl.constexpr):
 
 
 @triton.jit
-def _scan_chunk(address, count, row, dtype: tl.constexpr):
+def _scan_chunk(address: tl.tensor, count: tl.tensor, row: tl.tensor, dtype: tl.constexpr) -> None:
     if dtype.primitive_bitwidth <= 16 or dtype.is_fp32():
         if not _quick_chunk(address, count, row, dtype):
             _careful_chunk(address, count, row, dtype)
@@ -187,7 +208,7 @@ def _scan_chunk(address, count, row, dtype: tl.constexpr):
 @triton.jit(do_not_specialize=["address", "numel", "chunk", "partials"])
 def scan_tensor(
     address: tl.int64, numel: tl.int64, chunk: tl.int64, partials: tl.int64, dtype: tl.constexpr
-):
+) -> None:
     program = tl.program_id(0).to(tl.int64)
     start = program * chunk
     _scan_chunk(
@@ -199,7 +220,7 @@ def scan_tensor(
 
 
 @triton.jit(do_not_specialize=["table", "partials"])
-def scan_chunks(table: tl.int64, partials: tl.int64, dtype: tl.constexpr):
+def scan_chunks(table: tl.int64, partials: tl.int64, dtype: tl.constexpr) -> None:
     """`table` holds each chunk's address and number of elements."""
     program = tl.program_id(0)
     entry = table.to(tl.pointer_type(tl.int64)) + program * 2
@@ -208,19 +229,21 @@ def scan_chunks(table: tl.int64, partials: tl.int64, dtype: tl.constexpr):
 
 
 @triton.jit
-def _partial_field(partials, start, end, field: tl.constexpr):
+def _partial_field(
+    partials: tl.tensor, start: tl.tensor, end: tl.tensor, field: tl.constexpr
+) -> tl.tensor:
     index = start + tl.arange(0, _NARROW_TILE)
     return tl.load(partials + index * _FIELDS + field, mask=index < end, other=0.0)
 
 
 @triton.jit
-def _partial_finite(partials, start, end):
+def _partial_finite(partials: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
     lost = _partial_field(partials, start, end, 2) + _partial_field(partials, start, end, 3)
     return _partial_field(partials, start, end, 0) - lost
 
 
 @triton.jit(do_not_specialize=["partials_address", "starts", "rows"])
-def merge_partials(partials_address: tl.int64, starts: tl.int64, rows: tl.int64):
+def merge_partials(partials_address: tl.int64, starts: tl.int64, rows: tl.int64) -> None:
     """Row i is the merge of partial rows `starts[i]` to `starts[i + 1]`."""
     program = tl.program_id(0)
     partials = partials_address.to(tl.pointer_type(tl.float64))
@@ -275,7 +298,7 @@ def gather_samples(
     dtype: tl.constexpr,
     target_dtype: tl.constexpr,
     size: tl.constexpr,
-):
+) -> None:
     """`table` holds each tensor's address, its number of elements, and its place in `target`."""
     entry = table.to(tl.pointer_type(tl.int64)) + tl.program_id(0) * 3
     address, numel, place = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)

@@ -38,22 +38,18 @@ def fits(tensor: Tensor, kernel: Kernel) -> bool:
     )
 
 
-def check(tensor: Tensor, kernel: Kernel) -> None:
-    if tensor.dtype not in kernel.dtypes and tensor.dtype not in _WIDENED:
-        raise UnmeasurableError(f"unsupported dtype {tensor.dtype}")
-    if tensor.numel() and not _has_data(tensor):
-        raise UnmeasurableError("tensor without storage")
-
-
 def measurable(tensor: Tensor, kernel: Kernel) -> Iterator[Tensor]:
     """Pieces that fit the kernel, and together hold each element of a strided tensor once."""
     if fits(tensor, kernel):
         yield tensor
         return
-    check(tensor, kernel)
+    dtype = tensor.dtype if tensor.dtype in kernel.dtypes else _WIDENED.get(tensor.dtype)
+    if dtype is None:
+        raise UnmeasurableError(f"unsupported dtype {tensor.dtype}")
     if not tensor.numel():
         return
-    dtype = tensor.dtype if tensor.dtype in kernel.dtypes else _WIDENED[tensor.dtype]
+    if not _has_data(tensor):
+        raise UnmeasurableError("tensor without storage")
     with isolated():
         remaining = [tensor.detach()]
     while remaining:
@@ -61,7 +57,7 @@ def measurable(tensor: Tensor, kernel: Kernel) -> Iterator[Tensor]:
         with isolated():
             if piece.numel() > min(_COPY_ELEMENTS, kernel.largest):
                 outermost = max(
-                    range(piece.ndim), key=lambda d: (piece.size(d) > 1, piece.stride(d))
+                    range(piece.ndim), key=lambda d: (piece.shape[d] > 1, piece.stride(d))
                 )
                 remaining += reversed(piece.chunk(2, outermost))
                 continue

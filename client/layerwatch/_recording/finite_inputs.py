@@ -1,4 +1,4 @@
-"""Whether a layer made non-finite values itself. Asked only once its output is known to hold some."""
+"""Whether a layer made non-finite values itself. Asked only if its output holds some."""
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from layerwatch._recording import layouts
 
 
 def had_finite_inputs(layer: Layer, call: Arguments, outputs: Named) -> bool | None:
-    """Of its inputs and parameters. None if they are overwritten, or would have to be waited for."""
+    """Of its inputs and parameters. None if they are overwritten, or on a device."""
     if call is None:
         return None
     inputs = [tensor for _, tensor in layer.inputs(*call)]

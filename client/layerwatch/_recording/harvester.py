@@ -57,6 +57,8 @@ def _merged_by_step(parts: Parts) -> Parts:
 
     Non-finite parts stay apart from finite ones, since their order shows where such values arose.
     """
+    if len(parts) < 2:
+        return parts
     rows = parts.rows
     keys = (rows["nans"] + rows["infs"] > 0, rows["series"], rows["step"])
     order = np.lexsort(keys)

@@ -75,7 +75,9 @@ class Journal:
     def take(self) -> tuple[list[Page], int]:
         """For the sender: the pages whose results are in, and the number taken so far."""
         with self.lock:
-            if not self.meter.has_device_work:
+            if (
+                self.page.entries or self.page.finished_requests
+            ) and not self.meter.has_device_work:
                 self.seal()
             pages = []
             while self._backlog and self._backlog[0][0].is_ready():

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from layerwatch._kernels.isolation import isolated
 from layerwatch._kernels.pieces import UnmeasurableError
 
-_PLAIN_TYPES = (Tensor, nn.Parameter)
+PLAIN_TYPES = (Tensor, nn.Parameter)
 
 
 def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def is_distributed(tensor: object) -> bool:

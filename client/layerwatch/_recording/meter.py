@@ -1,10 +1,10 @@
 """Runs each tensor through the kernel of its device and stream, and keeps the results' places."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,9 @@ from layerwatch_proto.parts import Array
 ROW_BITS = 32
 _ROW_MASK = (1 << ROW_BITS) - 1
 _CPU = torch.device("cpu")
-_Result = TypeVar("_Result")
+# Told the position of a tensor that cannot be measured, and why.
+Refuse = Callable[[int, str], None]
+_Work = Callable[["_Lane", list[int], list[Tensor]], None]
 
 
 class _Lane:
@@ -36,11 +38,6 @@ class _Lane:
         self.samples: list[Tensor] = []
         self.sampled_rows: list[int] = []
         self.sample_sizes: list[int] = []
-
-    def sample(self, tensors: Sequence[Tensor], rows: Sequence[int]) -> None:
-        self.samples.append(self.kernel.gather(tensors))
-        self.sampled_rows += rows
-        self.sample_sizes += map(sample_size, tensors)
 
     def seal(self) -> "LaneReadings":
         samples, rows, sizes = self.samples, self.sampled_rows, self.sample_sizes
@@ -70,7 +67,8 @@ class Snapshot(NamedTuple):
 
     owners: list[int]
     sizes: list[int]
-    values: Tensor
+    # None for an empty tensor.
+    values: Tensor | None
 
 
 class Meter:
@@ -104,25 +102,45 @@ class Meter:
             return self.measure(tensor, with_sample)
         return tickets or [self.zeros(0)]
 
-    def measure_many(self, tensors: Sequence[Tensor], with_sample: bool) -> list[tuple[int, int]]:
+    def measure_many(
+        self, tensors: Sequence[Tensor], with_sample: bool, refuse: Refuse
+    ) -> list[tuple[int, int]]:
         """Pairs of a position in `tensors` and a ticket, in as few launches as can be."""
         found: list[tuple[int, int]] = []
-        for owners, tickets in self._in_groups(tensors, lambda *g: self._scan(*g, with_sample)):
-            found += zip(owners, tickets, strict=True)
-        found += [(index, self.zeros(0)) for index, t in enumerate(tensors) if not t.numel()]
+
+        def scan(lane: _Lane, owners: list[int], group: list[Tensor]) -> None:
+            tickets = self._scan(lane, group, with_sample) if group else [self.zeros(0)]
+            found.extend(zip(owners, tickets, strict=True))
+
+        self._in_groups(tensors, scan, refuse)
         return sorted(found)
 
-    def snapshot(self, tensors: Sequence[Tensor]) -> list[Snapshot]:
-        def gather(lane: _Lane, group: list[Tensor]) -> tuple[list[int], Tensor]:
-            return [sample_size(tensor) for tensor in group], lane.kernel.gather(group)
+    def snapshot(self, tensors: Sequence[Tensor], refuse: Refuse) -> list[Snapshot]:
+        """Equal layouts give equal snapshots, so two can be subtracted."""
+        taken: list[Snapshot] = []
 
-        return [Snapshot(owners, *taken) for owners, taken in self._in_groups(tensors, gather)]
+        def gather(lane: _Lane, owners: list[int], group: list[Tensor]) -> None:
+            values = lane.kernel.gather(group) if group else None
+            taken.append(Snapshot(owners, [sample_size(tensor) for tensor in group], values))
 
-    def check(self, tensor: Tensor) -> None:
-        """Raise what measuring this plain tensor would."""
-        kernel = self._lane(tensor).kernel
-        if not pieces.fits(tensor, kernel):
-            pieces.check(tensor, kernel)
+        self._in_groups(tensors, gather, refuse)
+        return taken
+
+    def measure_stretches(
+        self, values: Tensor | None, sizes: list[int], with_sample: bool
+    ) -> list[int]:
+        """A ticket for each tensor of a snapshot, or of values that are laid out like one."""
+        if values is None:
+            return [self.zeros(0)]
+        lane = self._lane(values)
+        try:
+            rows = lane.kernel.scan_stretches(values, sizes)
+        except KernelError as error:
+            self._replace(lane, error)
+            return self.measure_stretches(values, sizes, with_sample)
+        if with_sample:
+            self._keep_sample(lane, values, rows, sizes)
+        return [lane.base + row for row in rows]
 
     def number(self, value: float) -> int:
         if math.isfinite(value):
@@ -161,35 +179,44 @@ class Meter:
         kernel = lane.kernel
         rows = kernel.scan_many(tensors) if len(tensors) > 1 else [kernel.scan(tensors[0])]
         if with_sample:
-            lane.sample(tensors, rows)
-            self.sampled_values += lane.samples[-1].numel()
+            self._keep_sample(lane, kernel.gather(tensors), rows, list(map(sample_size, tensors)))
         return [lane.base + row for row in rows]
 
-    def _in_groups(
-        self, tensors: Sequence[Tensor], work: Callable[[_Lane, list[Tensor]], _Result]
-    ) -> list[tuple[list[int], _Result]]:
-        results = []
-        for lane, owners, group in self._groups(tensors):
-            try:
-                results.append((owners, work(lane, group)))
-            except KernelError as error:
-                self._replace(lane, error)
-                return self._in_groups(tensors, work)
-        return results
+    def _keep_sample(self, lane: _Lane, values: Tensor, rows: list[int], sizes: list[int]) -> None:
+        lane.samples.append(values)
+        lane.sampled_rows += rows
+        lane.sample_sizes += sizes
+        self.sampled_values += values.numel()
 
-    def _groups(self, tensors: Sequence[Tensor]) -> Iterator[tuple[_Lane, list[int], list[Tensor]]]:
-        """The tensors that fit, by lane. The pieces of others come alone, as they may be copies."""
+    def _in_groups(self, tensors: Sequence[Tensor], work: _Work, refuse: Refuse) -> None:
+        """Those that fit go by lane. Pieces, which may be copies, go alone, as do empty tensors."""
         fitting: dict[_Lane, list[int]] = {}
         lanes: dict[torch.device, _Lane] = {}
         for index, tensor in enumerate(tensors):
-            lane = lanes.get(tensor.device) or lanes.setdefault(tensor.device, self._lane(tensor))
-            if pieces.fits(tensor, lane.kernel):
-                fitting.setdefault(lane, []).append(index)
-            else:
+            try:
+                device = tensor.device
+                lane = lanes.get(device) or lanes.setdefault(device, self._lane(tensor))
+                if pieces.fits(tensor, lane.kernel):
+                    fitting.setdefault(lane, []).append(index)
+                    continue
                 for piece in pieces.measurable(tensor, lane.kernel):
-                    yield lane, [index], [piece]
+                    self._attempt(work, lane, [index], [piece])
+                if not tensor.numel():
+                    work(lane, [index], [])
+            except UnmeasurableError as error:
+                refuse(index, str(error))
         for lane, owners in fitting.items():
-            yield lane, owners, [tensors[index] for index in owners]
+            self._attempt(work, lane, owners, [tensors[index] for index in owners])
+
+    def _attempt(self, work: _Work, lane: _Lane, owners: list[int], group: list[Tensor]) -> None:
+        try:
+            work(lane, owners, group)
+        except KernelError as error:
+            self._replace(lane, error)
+            for owner, tensor in zip(owners, group, strict=True):
+                fallback = self._lane(tensor)
+                for piece in pieces.measurable(tensor, fallback.kernel):
+                    work(fallback, [owner], [piece])
 
     def _lane(self, tensor: Tensor) -> _Lane:
         if tensor.is_cpu:
@@ -213,8 +240,8 @@ class Meter:
         return self._lanes[key]
 
     def _replace(self, lane: _Lane, cause: KernelError) -> None:
-        key = next(key for key, each in self._lanes.items() if each is lane)
-        self._lanes[key] = self._new_lane(choice.fall_back(lane.device, cause), lane.device)
+        for key in [key for key, each in self._lanes.items() if each is lane]:
+            self._lanes[key] = self._new_lane(choice.fall_back(lane.device, cause), lane.device)
 
     def _new_lane(self, kernel: Kernel, device: torch.device) -> _Lane:
         self._lane_count += 1

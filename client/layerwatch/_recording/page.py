@@ -83,8 +83,9 @@ class Page:
         values, owners = table.samples()
         if not len(values):
             return Parts(rows)
-        with np.errstate(over="ignore", invalid="ignore"):
-            values = values / divisors[owners]
+        if self.scaled:
+            with np.errstate(over="ignore", invalid="ignore"):
+                values /= divisors[owners]
         rows["buckets"], buckets = histogram.from_samples(values, owners, len(rows))
         return Parts(rows, buckets)
 

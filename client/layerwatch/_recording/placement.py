@@ -57,7 +57,7 @@ class Placements:
 
     @cached_property
     def _tensor_parallel_ranks(self) -> list[int]:
-        """The ranks that share this one's batch, which by convention lie along a mesh's last axis."""
+        """The ranks that share this one's batch. By convention, a mesh's last axis holds them."""
         for layer in self._layers:
             for _, parameter in layer.own_parameters():
                 if is_distributed(parameter) and _is_tensor_parallel(layer, parameter):

@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from msgspec.structs import replace
-from torch import Tensor, nn
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from layerwatch._capture.layers import Layer, Site, Weight
 from layerwatch._capture.observer import Arguments, Moment, Observer
@@ -131,7 +132,7 @@ class Survey(Observer):
 
 
 def _describe(name: str, tensor: Tensor) -> TensorInfo:
-    has_shape = not (tensor.is_nested or isinstance(tensor, nn.parameter.UninitializedTensorMixin))
+    has_shape = not (tensor.is_nested or is_lazy(tensor))
     shape = [int(size) for size in tensor.shape] if has_shape else None
     return TensorInfo(as_name(name), str(tensor.dtype).removeprefix("torch."), shape)
 

@@ -15,7 +15,7 @@ from layerwatch._transport.outbox import Outbox
 from layerwatch_proto.messages import End, Gap, Hello
 
 # Taking many steps at once keeps the thread's share of the GIL small.
-_HARVEST_SECONDS = 0.25
+_HARVEST_SECONDS = 0.5
 _FLUSH_POLL_SECONDS = 0.01
 # How long `close` waits for a server that has never answered.
 _NEVER_REACHED_SECONDS = 3.0
@@ -130,7 +130,7 @@ class Sender:
         poller.register(self._ear, zmq.POLLIN)
         events = zmq.POLLIN | (zmq.POLLOUT if self._link.awaits_connection else 0)
         poller.register(self._link.socket, events)
-        if self._ear.fileno() in dict(poller.poll(max(seconds, 0) * 1000 + 1)):
+        if self._ear.fileno() in dict(poller.poll(int(max(seconds, 0) * 1000) + 1)):
             self._ear.recv(4096)
 
     def _on_drop(self, gap: Gap) -> None:

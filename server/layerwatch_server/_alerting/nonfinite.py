@@ -6,6 +6,7 @@ table's missing entries, so long as they do no harm.
 """
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import msgspec
 import numpy as np
@@ -32,7 +33,7 @@ class _State(msgspec.Struct):
 
 
 class NonFinite:
-    name = "non_finite"
+    name: ClassVar[str] = "non_finite"
 
     def __init__(self, state: bytes | None) -> None:
         self._state = msgspec.msgpack.decode(state, type=_State) if state else _State()
@@ -131,13 +132,14 @@ class NonFinite:
             if name.kind == "state" or (is_scaled and name.kind in _GRADIENT_KINDS):
                 continue
             is_usual = number * 2 + 1 in usual or (not nans and number * 2 in usual)
-            counts = (nans, infs) if is_bad else (0, 0)
-            sightings.append(Sighting(number, name, *counts, is_bad and is_usual))
+            sightings.append(Sighting(number, name, nans, infs * is_bad, is_bad and is_usual))
         step = int(rows["step"][0])
         return Evidence(
             step,
             sightings,
-            had_finite_inputs={layer: was for (layer, fact), was in facts.items() if fact == FINITE_INPUTS},
+            had_finite_inputs={
+                layer: was for (layer, fact), was in facts.items() if fact == FINITE_INPUTS
+            },
             follows_clean_gradients=step == window.start_step or self._was_clean(step - 1, window),
         )
 

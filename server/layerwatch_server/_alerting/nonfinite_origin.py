@@ -62,7 +62,9 @@ def _from_input(evidence: Evidence, layers: Layers) -> Diagnosis | None:
     forward = [each for each in evidence.of("input", "output") if each.nans or each.infs]
     faults = [each for each in forward if each.is_fault]
     # Usual values in an input are to blame only for harm that nothing else explains.
-    is_unexplained = faults and not any(evidence.had_finite_inputs.values()) and not evidence.faults("param")
+    is_unexplained = (
+        faults and not any(evidence.had_finite_inputs.values()) and not evidence.faults("param")
+    )
     if is_unexplained or (not faults and evidence.faults("metric") and not evidence.of("output")):
         faults = [each for each in forward if _is_model_input(each, layers)][:1] or faults
     if not faults or not _is_model_input(faults[0], layers):
@@ -133,8 +135,8 @@ def _in_backward(evidence: Evidence, layers: Layers) -> Diagnosis | None:
     ]
     if len(innermost) == 1 and innermost[0] in finite:
         return innermost[0], (
-            f"the backward pass of `{innermost[0]}` turned a finite gradient into {_values(first)}. "
-            "Check it for a root, norm or power at zero."
+            f"the backward pass of `{innermost[0]}` turned a finite gradient into "
+            f"{_values(first)}. Check it for a root, norm or power at zero."
         )
     where = f"`{first.name.layer}`" if first.name.layer else "the model"
     return None, (

@@ -1,0 +1,75 @@
+"""Names series, and enters measurements in the journal's open page. Hold the journal's lock."""
+
+from torch import Tensor
+
+from layerwatch._capture.layers import Layer
+from layerwatch._capture.observer import Moment
+from layerwatch._kernels.pieces import UnmeasurableError
+from layerwatch._recording import layouts
+from layerwatch._recording.journal import Journal
+from layerwatch._recording.page import NO_REQUEST
+from layerwatch._recording.placement import Placement, Placements
+from layerwatch._text import as_name
+from layerwatch_proto.messages import Kind, Series
+
+
+class Ledger:
+    def __init__(self, journal: Journal, placements: Placements, histograms_every: int) -> None:
+        self.journal = journal
+        self._meter = journal.meter
+        self._placements = placements
+        self._histograms_every = histograms_every
+        self._numbers: dict[tuple[object, ...], int] = {}
+
+    def record(
+        self, layer: Layer | None, kind: Kind, name: str, value: float | Tensor, moment: Moment
+    ) -> list[int]:
+        """Measure a value and enter it, or count it as skipped. Returns its tickets."""
+        try:
+            series = self.series(layer, kind, name, value, moment)
+            with_sample = kind not in ("metric", "state") and self.has_histograms(moment)
+            tickets = self.measure(value, with_sample)
+        except UnmeasurableError as error:
+            if kind != "state":
+                self.journal.skip(str(error), layer.name if layer else "", kind, name)
+            return []
+        for ticket in tickets:
+            self.enter(series, ticket, moment)
+        return tickets
+
+    def measure(self, value: float | Tensor, with_sample: bool = False) -> list[int]:
+        if not isinstance(value, Tensor):
+            return [self._meter.number(float(value))]
+        if layouts.is_plain(value):
+            return self._meter.measure(value, with_sample)
+        plain, zeros = layouts.plain_elements(value)
+        tickets = [ticket for each in plain for ticket in self._meter.measure(each, with_sample)]
+        return [*tickets, self._meter.zeros(zeros, with_sample)] if zeros else tickets
+
+    def enter(self, series: int, ticket: int, moment: Moment) -> None:
+        request = NO_REQUEST if moment.request is None else moment.request.number
+        self.journal.page.entries += (series, moment.step, moment.time, ticket, request)
+
+    def series(
+        self, layer: Layer | None, kind: Kind, name: str, value: object, moment: Moment
+    ) -> int:
+        placement: Placement | None = None
+        if type(value) not in layouts.PLAIN_TYPES and layouts.is_distributed(value):
+            placement = self._placements.of_distributed(kind, value)
+        key = (layer, kind, name, moment.phase, placement)
+        number = self._numbers.get(key)
+        if number is None:
+            layer_name = as_name(layer.name) if layer else ""
+            placement = placement or self._placements.of_plain(kind)
+            series = Series(moment.phase, layer_name, kind, as_name(name), *placement)
+            number = self.journal.add_series(series)
+            if number is None:
+                raise UnmeasurableError("too many series in one run")
+            self._numbers[key] = number
+        return number
+
+    def has_histograms(self, moment: Moment) -> bool:
+        if not self._histograms_every:
+            return False
+        count = moment.step if moment.request is None else moment.request.number
+        return moment.is_validation or count % self._histograms_every == 0
