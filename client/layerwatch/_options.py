@@ -98,8 +98,13 @@ def optimizers(value: object) -> list[Optimizer]:
     return found
 
 
-def scaler(value: object) -> torch.amp.GradScaler | None:
-    if value is None or isinstance(value, torch.amp.GradScaler):
+def scaler(value: object, optimizer: object) -> torch.amp.GradScaler | None:
+    """Accelerate's optimizers carry theirs."""
+    if value is None:
+        last = optimizer[-1] if isinstance(optimizer, list | tuple) and optimizer else optimizer
+        carried = getattr(last, "scaler", None)
+        return carried if isinstance(carried, torch.amp.GradScaler) else None
+    if isinstance(value, torch.amp.GradScaler):
         return value
     raise TypeError(f"`scaler` must be a torch.amp.GradScaler, not {type(value).__name__}")
 

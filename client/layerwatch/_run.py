@@ -119,7 +119,7 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self._close(error, _CLOSE_SECONDS)
+        self._close(error)
 
     def __repr__(self) -> str:
         return f"<layerwatch.Run {self._name!r} id={self._id!r} step={self.step}>"
@@ -132,7 +132,7 @@ class Run:
         """And pickled: the run loads as None, which needs no layerwatch."""
         return type(None), ()
 
-    def _close(self, error: BaseException | None, timeout: float) -> None:
+    def _close(self, error: BaseException | None, timeout: float = _CLOSE_SECONDS) -> None:
         self._capture.unhook()
         try:
             self._end(_lifecycle.ending(error), timeout)

@@ -116,7 +116,7 @@ def watch(
     start_step = _options.whole_number("start_step", start_step, 0)
     queue_bytes = _options.whole_number("queue_bytes", queue_bytes, 1)
     window = _options.seconds("window", window)
-    loss_scale = LossScale(_options.scaler(scaler))
+    loss_scale = LossScale(_options.scaler(scaler, optimizer))
     project, tags = _options.name("project", project), _options.tags(tags)
     id, name = _options.run_id(id), None if name is None else _options.name("name", name)
     config_text = _values.config_json(config, _config_refusal(notices))

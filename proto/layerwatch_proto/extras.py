@@ -6,7 +6,8 @@ _MODULES = {
     "torch": ("torch",),
     "server": ("duckdb", "fastapi", "pyarrow", "uvicorn"),
     "demo": ("torch", "sklearn", "duckdb", "fastapi", "pyarrow", "uvicorn"),
-    "transformers": ("transformers",),
+    "lightning": ("pytorch_lightning",),
+    "transformers": ("transformers", "accelerate"),
 }
 
 

@@ -107,10 +107,10 @@ def script(source, *arguments, **options):
     return subprocess.Popen(command, **pipes | options)
 
 
-def finish(process, code=0):
+def finish(process, code=0, seconds=280):
     """Its output and its errors, once it has ended with this code."""
     try:
-        output, errors = process.communicate(timeout=200)
+        output, errors = process.communicate(timeout=seconds)
     finally:
         process.kill()
     assert process.returncode == code, errors

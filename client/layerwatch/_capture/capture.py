@@ -11,6 +11,7 @@ from layerwatch._capture.layers import Layer, Site
 from layerwatch._capture.module_hooks import ModuleHooks, new_key
 from layerwatch._capture.observer import Moment, Plan
 from layerwatch._capture.timeline import Timeline
+from layerwatch._capture.walk import MOST_TENSORS
 from layerwatch._notices import Notices
 from layerwatch_proto.messages import RecordKind
 
@@ -32,6 +33,8 @@ class Capture:
         self.thread = _Thread()
         self.gradient_hooks = GradientHooks(self.deliver_gradient, self.skip)
         self.last_training_moment: Moment | None = None
+        self.has_trained_through_root = False
+        self._root = layers[0]
         self._notices = notices
         self._is_active = True
         self._hooks: dict[Layer, ModuleHooks] = {}
@@ -49,6 +52,7 @@ class Capture:
                 gradients_enabled = _are_gradients_enabled()
             moment = self.timeline.begin_pass(layer, gradients_enabled)
             if gradients_enabled:
+                self.has_trained_through_root |= layer.is_root
                 self._begin_training_pass(moment)
         self.thread.moment, self.thread.entry = moment, layer
         return moment
@@ -58,6 +62,19 @@ class Capture:
         is_recomputation = torch._C._current_graph_task_id() != -1
         if moment is not None and moment is not _UNOBSERVED and not is_recomputation:
             self.timeline.end_pass(layer, moment, output, traced)
+
+    def announce_inputs(self, inputs: dict[str, object]) -> None:
+        """Begin a training pass with these as the model's inputs, though nothing calls it."""
+        root = self._root
+        try:
+            moment = self.begin_pass(root, True)
+            for observer in moment.plan[root.sites["input"]]:
+                tensors = root.inputs((), inputs)[:MOST_TENSORS]
+                observer.activations(root.sites["input"], tensors, moment, None)
+        except Exception as error:
+            self.fail(root.sites["input"], error)
+        finally:
+            self.thread.moment = self.thread.entry = None
 
     def note_first_run(self, layer: Layer) -> None:
         layer.has_run = True

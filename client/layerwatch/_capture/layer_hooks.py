@@ -41,7 +41,8 @@ class LayerHooks:
             self._trace_before(module, args, kwargs)
             return
         try:
-            self._enter(args, kwargs or {}, None)
+            if not (self._is_root and _is_redirected(module)):
+                self._enter(args, kwargs or {}, None)
         except Exception as error:
             self._capture.fail(self._input, error)
 
@@ -134,6 +135,11 @@ class LayerHooks:
                     capture.skip(site, name, "tensor subclass inside torch.compile")
         except Exception as error:
             capture.fail(site, error)
+
+
+def _is_redirected(module: nn.Module) -> bool:
+    """Under DDP, Lightning calls the module with `training_step` swapped in for `forward`."""
+    return "ForwardRedirection" in getattr(vars(module).get("forward"), "__qualname__", "")
 
 
 def _is_trace_foreign() -> bool:

@@ -1,0 +1,1 @@
+"""Callbacks that add layerwatch to a training framework in one line."""

@@ -1,0 +1,52 @@
+"""layerwatch for the Transformers `Trainer`."""
+
+from numbers import Real
+from typing import Any
+
+import layerwatch
+from layerwatch.integrations import _shared
+from layerwatch_proto import extras as _extras
+
+_extras.require("transformers", __name__)
+
+from transformers import TrainerCallback  # noqa: E402
+
+__all__ = ["LayerwatchCallback"]
+
+_STATE_KEY = "layerwatch"
+
+
+class LayerwatchCallback(TrainerCallback):
+    """Watches the trainer's model, and logs what the trainer logs.
+
+    Keyword arguments go to `layerwatch.watch`. Checkpoints hold the run's id, so a training that
+    resumes from one continues its run. `run` is the `Run`, once training has begun.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self.run: layerwatch.Run | None = None
+        self._options = _shared.checked(options)
+        self._is_training = False
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
+        model = context["model"]
+        found = {
+            "id": _shared.resumed_id(state.stateful_callbacks.get(_STATE_KEY, {}).get("id")),
+            "name": args.run_name if args.run_name != args.output_dir else None,
+            "start_step": state.global_step,
+            "config": {"training": args, "model": getattr(model, "config", None)},
+        }
+        self.run = layerwatch.watch(model, context["optimizer"], **found | self._options)
+        state.stateful_callbacks[_STATE_KEY] = {"id": self.run.id}
+        self._is_training = True
+
+    def on_log(self, args: Any, state: Any, control: Any, **context: Any) -> None:
+        # Every rank holds the same values, which the trainer has already reduced.
+        if self.run is not None and self._is_training and state.is_world_process_zero:
+            values = context.get("logs") or {}
+            self.run.log({name: v for name, v in values.items() if isinstance(v, Real)})
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **context: Any) -> None:
+        self._is_training = False
+        if self.run is not None:
+            self.run.close()

@@ -1,0 +1,126 @@
+"""Real torchrun processes on gloo, against the same training in one process."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.end_to_end import parallel_training
+from tests.support.reference import assert_matches
+from tests.support.servers import free_port, wait_for
+from tests.support.training import finish, script
+
+FIELDS = ("numel", "zeros", "mean", "std", "min", "max", "abs_mean", "l2")
+
+
+def launched(server, ranks):
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += [
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+        parallel_training.__file__,
+    ]
+    environment = os.environ | {"LAYERWATCH_SERVER": server.address}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    output, errors = finish(subprocess.Popen(command, env=environment, **pipes))
+    assert "layerwatch:" not in errors
+    return json.loads(output[output.index("{") :])
+
+
+@pytest.fixture(scope="module")
+def runs(server):
+    return launched(server, 2)
+
+
+@pytest.fixture(scope="module")
+def alone(server):
+    return parallel_training.train(parallel_training.build(), server=server.address)
+
+
+def by_key(records):
+    return {(r["step"], r["layer"], r["kind"], r["tensor"]): r for r in records}
+
+
+def assert_equals_one_process(client, run, alone, loss_shares):
+    actual, expected = by_key(client.records(run)), by_key(client.records(alone))
+    assert sorted(actual) == sorted(expected)
+    for key, record in expected.items():
+        # A rank's loss is the mean over its share of the batch, so its gradients are that much larger.
+        factor = loss_shares if key[2] == "grad_output" else 1
+        scaled = {name: record[name] and record[name] * factor for name in FIELDS[2:]}
+        assert actual[key]["complete"], key
+        assert_matches(actual[key], {name: record[name] for name in FIELDS} | scaled, 1e-3)
+    assert client.run(run).items() >= {"state": "finished", "attempt": 0, "skipped": {}}.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "loss_shares"),
+    [
+        ("ddp", 2),
+        ("compiled ddp", 2),
+        ("fsdp", 2),
+        ("tensor parallel", 1),
+        ("tensor parallel with DTensor outputs", 1),
+    ],
+)
+def test_merged_records_equal_those_of_one_process(client, runs, alone, name, loss_shares):
+    assert_equals_one_process(client, runs[name], alone, loss_shares)
+    assert [stream["rank"] for stream in client.run(runs[name])["streams"]] == [0, 1]
+
+
+@pytest.mark.full
+def test_meshes_of_two_dimensions(server, client, alone):
+    runs = launched(server, 4)
+    assert_equals_one_process(client, runs["hybrid sharding"], alone, 4)
+    assert_equals_one_process(client, runs["fsdp and tensor parallel"], alone, 2)
+
+
+def test_watching_adds_no_collective(runs):
+    unwatched, watched = runs["collectives"]
+    assert unwatched
+    assert watched == unwatched
+
+
+def test_per_rank_reads_show_a_rank_that_differs(client, runs):
+    weight = {"layer": "0", "kind": "param", "tensor": "weight", "max_step": 0}
+    (first,), (second,) = (
+        client.records(runs["a rank that differs"], rank=r, **weight) for r in (0, 1)
+    )
+    assert second["mean"] - first["mean"] == pytest.approx(1)
+
+
+def test_a_partial_tensor_is_skipped_with_a_reason(client, runs):
+    assert client.records(runs["partial"]) == []
+    assert list(client.run(runs["partial"])["skipped"]) == [
+        "partial DTensor, whose values await a reduction"
+    ]
+
+
+def test_a_missing_shard_shows(client, runs):
+    records = client.records(runs["one shard"], layer="0", kind="param", tensor="weight")
+    assert {(record["numel"], record["complete"]) for record in records} == {(48, False)}
+
+
+def test_a_preempted_and_requeued_job_is_one_run(server, client):
+    source = """
+        import sys, time, torch, layerwatch
+        model, start = torch.nn.Linear(2, 2), int(sys.argv[2])
+        run = layerwatch.watch(model, server=sys.argv[1], start_step=start)
+        for _ in range(5):
+            model(torch.ones(2))
+            run.log(start=start)
+        print(flush=True)
+        time.sleep(0 if start else 60)
+    """
+    environment = os.environ | {"LAYERWATCH_RUN_ID": "requeued"}
+    first = script(source, server.address, 0, env=environment)
+    first.stdout.readline()
+    first.terminate()
+    finish(first, -signal.SIGTERM)
+    wait_for(lambda: client.run("requeued")["state"] == "preempted")
+    finish(script(source, server.address, 3, env=environment))
+    assert [r["mean"] for r in client.records("requeued", kind="metric")] == [0] * 3 + [3] * 5
+    assert [s["state"] for s in client.run("requeued")["streams"]] == ["preempted", "finished"]

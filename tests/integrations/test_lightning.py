@@ -1,0 +1,126 @@
+import os
+
+import lightning.pytorch
+import pytest
+import pytorch_lightning
+import torch
+from torch.utils.data import DataLoader
+
+from layerwatch.integrations.lightning import LayerwatchCallback
+from tests.support.reference import assert_matches, reference
+from tests.support.servers import free_port
+from tests.support.training import batch, finish, mlp, script, sgd, steps_of
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+DATA = batch(shape=(24, 8))
+
+
+def module_of(package, calls_forward=True):
+    class Module(package.LightningModule):
+        def __init__(self, width=16):
+            super().__init__()
+            self.save_hyperparameters()
+            self.net = mlp()
+
+        def forward(self, x):
+            return self.net(x)
+
+        def training_step(self, x, index):
+            loss = (self if calls_forward else self.net)(x).square().mean()
+            self.log("loss", loss)
+            if index == 0:
+                self.log("rare", 1.0)
+            return loss
+
+        def validation_step(self, x):
+            self.log("val/loss", self(x).square().mean())
+
+        def configure_optimizers(self):
+            return sgd(self)
+
+    return Module()
+
+
+def fit(package, module, callbacks, resume=None, **settings):
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    trainer = package.Trainer(accelerator="cpu", callbacks=callbacks, **quiet, **settings)
+    trainer.fit(module, DataLoader(DATA, 4), DataLoader(DATA + 9, 8), ckpt_path=resume)
+    return trainer
+
+
+@pytest.mark.parametrize("package", [lightning.pytorch, pytorch_lightning])
+def test_accumulation_validation_and_a_resume(server, client, tmp_path, package):
+    first, second = (LayerwatchCallback(server=server.address, every=1) for _ in range(2))
+    settings = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.01}
+    trainer = fit(package, module_of(package), [first], max_epochs=1, **settings)
+    trainer.save_checkpoint(tmp_path / "saved.ckpt")
+    fit(package, module_of(package), [second], tmp_path / "saved.ckpt", max_epochs=2, **settings)
+
+    run = client.run(first.run.id)
+    assert (second.run.id, run["state"], run["last_step"]) == (run["id"], "finished", 5)
+    assert (run["config"]["width"], run["config"]["trainer"]["max_epochs"]) == (16, 2)
+    inputs = client.records(run["id"], kind="input", phase="train")
+    assert [record["attempt"] for record in inputs] == [0, 0, 0, 1, 1, 1]
+    for record in inputs:
+        assert_matches(record, reference(DATA.split(8)[record["step"] % 3]))
+    clipped = client.records(run["id"], kind="param_grad", min_step=5)
+    assert sum(record["l2"] ** 2 for record in clipped) ** 0.5 == pytest.approx(0.01, rel=1e-3)
+    metrics = {}
+    for record in client.records(run["id"], kind="metric"):
+        metrics.setdefault(record["tensor"], []).append((record["step"], record["numel"]))
+    assert metrics == {
+        "loss": [(step, 2) for step in range(6)],
+        "rare": [(0, 1), (3, 1)],
+        "val/loss": [(2, 1), (5, 1)],
+    }
+    assert steps_of(client.records(run["id"], phase="eval", min_step=1)) == [2, 5]
+
+
+def test_training_is_unchanged_and_the_scaler_is_found(server, client, notices):
+    def trained(callbacks):
+        torch.manual_seed(0)
+        scaler = torch.amp.GradScaler("cpu", init_scale=64)
+        precision = lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+        module = module_of(lightning.pytorch, calls_forward=False)
+        fit(lightning.pytorch, module, callbacks, max_epochs=1, plugins=precision)
+        return module.state_dict()
+
+    callback = LayerwatchCallback(server=server.address, every=1)
+    torch.testing.assert_close(trained([callback]), trained([]), rtol=0, atol=0)
+    assert {step["loss_scale"] for step in client.steps(callback.run.id)} == {64}
+    inputs = client.records(callback.run.id, kind="input", phase="train")
+    assert [(r["step"], r["tensor"]) for r in inputs] == [(step, "batch") for step in range(1, 6)]
+    assert notices.warnings == []
+
+
+def test_an_exception_fails_the_run(server, client):
+    module, callback = module_of(lightning.pytorch), LayerwatchCallback(server=server.address)
+    module.on_train_epoch_end = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        fit(lightning.pytorch, module, [callback], max_epochs=1)
+    assert client.run(callback.run.id)["state"] == "failed"
+
+
+def test_a_misspelt_option_raises_at_once():
+    with pytest.raises(TypeError, match="evry"):
+        LayerwatchCallback(evry=3)
+
+
+def test_ddp(server, client):
+    source = """
+        import sys, lightning.pytorch as package
+        from tests.integrations.test_lightning import LayerwatchCallback, fit, module_of
+        callback = LayerwatchCallback(server=sys.argv[1], every=1, id="lightning-ddp")
+        fit(package, module_of(package), [callback], max_epochs=1, devices=2, strategy="ddp_fork")
+    """
+    ports = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    finish(script(source, server.address, env=os.environ | ports | {"OMP_NUM_THREADS": "1"}))
+    ends = client.records("lightning-ddp", layer="", phase="train", max_step=0)
+    assert [(r["tensor"], r["numel"]) for r in ends if r["kind"] != "metric"] == [
+        ("x", 64),
+        ("0", 32),
+    ]
+    assert [stream["state"] for stream in client.run("lightning-ddp")["streams"]] == [
+        "finished"
+    ] * 2

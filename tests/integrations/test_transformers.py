@@ -1,0 +1,88 @@
+import pytest
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.state import AcceleratorState, GradientState
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+from layerwatch.integrations.transformers import LayerwatchCallback
+from tests.support.reference import seeded
+from tests.support.training import batch, mlp, sgd, steps_of
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+EXAMPLES = [
+    {"input_ids": ids, "labels": ids} for ids in torch.randint(50, (40, 6), generator=seeded())
+]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate():
+    yield
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+
+
+def trainer_of(folder, callbacks):
+    torch.manual_seed(0)
+    config = GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50, n_positions=8)
+    arguments = TrainingArguments(
+        folder,
+        max_steps=6,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        gradient_checkpointing=True,
+        logging_steps=1,
+        eval_strategy="steps",
+        eval_steps=3,
+        save_steps=4,
+        report_to="none",
+        run_name="tiny",
+        hub_token="a secret",
+        use_cpu=True,
+    )
+    data = {"train_dataset": EXAMPLES[4:], "eval_dataset": EXAMPLES[:4]}
+    return Trainer(GPT2LMHeadModel(config), arguments, callbacks=callbacks, **data)
+
+
+def test_accumulation_validation_and_a_resume(server, client, tmp_path, notices):
+    first, second = (LayerwatchCallback(server=server.address, every=1) for _ in range(2))
+    bare = trainer_of(tmp_path / "bare", [])
+    bare.train()
+    watched = trainer_of(tmp_path / "watched", [first])
+    watched.train()
+    torch.testing.assert_close(watched.model.state_dict(), bare.model.state_dict(), rtol=0, atol=0)
+    watched.evaluate()
+    trainer_of(tmp_path / "watched", [second]).train(str(tmp_path / "watched" / "checkpoint-4"))
+
+    run = client.run(first.run.id)
+    assert (second.run.id, run["name"], run["state"]) == (run["id"], "tiny", "finished")
+    assert run["config"]["model"]["n_embd"] == 16
+    assert run["config"]["training"]["gradient_accumulation_steps"] == 2
+    assert "a secret" not in str(run)
+    outputs = client.records(run["id"], layer="transformer.h.0", kind="output", phase="train")
+    assert [(r["step"], r["attempt"], r["numel"]) for r in outputs] == [
+        (step, int(step >= 4), 2 * 2 * 6 * 16) for step in range(6)
+    ]
+    logged = [entry["loss"] for entry in watched.state.log_history if "loss" in entry]
+    assert [
+        r["mean"] for r in client.records(run["id"], kind="metric", tensor="loss", attempt=0)
+    ] == logged
+    assert steps_of(client.records(run["id"], phase="eval")) == [2, 5]
+    assert steps_of(client.records(run["id"], tensor="eval_loss")) == [2, 5]
+    assert notices.warnings == []
+
+
+def test_an_accelerated_optimizer_brings_its_scaler(watch, client, notices):
+    AcceleratorState(cpu=True, _from_accelerator=True)
+    model, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=8)
+    optimizer = AcceleratedOptimizer(sgd(model), scaler=scaler)
+    with watch(model, optimizer, every=1) as run:
+        for factor in (1e38, 1):
+            scaler.scale(factor * model(batch()).sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert [(s["loss_scale"], s["skipped"]) for s in client.steps(run.id)] == [
+        (8, True),
+        (4, False),
+    ]
+    assert notices.warnings == []
