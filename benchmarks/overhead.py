@@ -34,7 +34,8 @@ from benchmarks.workloads import WORKLOADS, Workload
 DEFAULTS, EVERY_STEP = "layerwatch, defaults", "layerwatch, every step"
 _INTERVALS = {DEFAULTS: 10, EVERY_STEP: 1}
 _CYCLE, _ROUND = 10, 100
-_PEER_TURNS = 8
+_PEER_TURNS = 12
+_SHORTEST_CHECK_SECONDS = 4
 
 
 @dataclass
@@ -114,7 +115,9 @@ def inside_share(workload: Workload, every: int) -> dict[str, float]:
     """The cross-check: the hooks' time, and the sender's CPU time, against the rest of the step."""
     with harness.time_inside_layerwatch() as stopwatch, watched(workload, every) as arm:
         hooks, sender = stopwatch.seconds, harness.sender_cpu_seconds()
-        total = arm.seconds(_ROUND if every > 1 else 2 * _CYCLE)
+        total = 0.0
+        while total < _SHORTEST_CHECK_SECONDS:
+            total += arm.seconds(_ROUND if every > 1 else _CYCLE)
         hooks, sender = stopwatch.seconds - hooks, harness.sender_cpu_seconds() - sender
     return {"in_hooks": hooks / (total - hooks), "in_sender": sender / (total - hooks)}
 

@@ -89,7 +89,8 @@ def test_memory_stays_flat_over_a_million_calls(server, client):
     source = """
         import sys, psutil, torch, layerwatch
         model, x = torch.nn.Identity(), torch.randn(16)
-        with layerwatch.watch(model, mode="serve", server=sys.argv[1]) as run, torch.inference_mode():
+        run = layerwatch.watch(model, mode="serve", server=sys.argv[1])
+        with run, torch.inference_mode():
             for call in range(1_000_000):
                 with run.label(call):
                     model(x)

@@ -1,4 +1,4 @@
-"""One training under several kinds of parallelism. torchrun runs it; test_distributed.py reads it."""
+"""One training under several kinds of parallelism. test_distributed.py runs it in torchrun."""
 
 import copy
 import json

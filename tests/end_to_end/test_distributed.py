@@ -48,7 +48,7 @@ def assert_equals_one_process(client, run, alone, loss_shares):
     actual, expected = by_key(client.records(run)), by_key(client.records(alone))
     assert sorted(actual) == sorted(expected)
     for key, record in expected.items():
-        # A rank's loss is the mean over its share of the batch, so its gradients are that much larger.
+        # A rank's loss is the mean over its share of the batch, so its gradients are larger.
         factor = loss_shares if key[2] == "grad_output" else 1
         scaled = {name: record[name] and record[name] * factor for name in FIELDS[2:]}
         assert actual[key]["complete"], key

@@ -24,6 +24,11 @@ class _Thread(threading.local):
 
     moment: Moment | None = None
     entry: Layer | None = None
+    # In an unsampled pass of the whole model, the layers' hooks read this and return.
+    is_quiet = False
+
+    def leave(self) -> None:
+        self.moment, self.entry, self.is_quiet = None, None, False
 
 
 class Capture:
@@ -55,10 +60,12 @@ class Capture:
                 self.has_trained_through_root |= layer.is_root
                 self._begin_training_pass(moment)
         self.thread.moment, self.thread.entry = moment, layer
+        self.thread.is_quiet = layer.is_root and not moment.plan.is_sampled
         return moment
 
     def end_pass(self, layer: Layer, output: object, traced: bool) -> None:
-        moment, self.thread.moment, self.thread.entry = self.thread.moment, None, None
+        moment = self.thread.moment
+        self.thread.leave()
         is_recomputation = torch._C._current_graph_task_id() != -1
         if moment is not None and moment is not _UNOBSERVED and not is_recomputation:
             self.timeline.end_pass(layer, moment, output, traced)
@@ -74,7 +81,7 @@ class Capture:
         except Exception as error:
             self.fail(root.sites["input"], error)
         finally:
-            self.thread.moment = self.thread.entry = None
+            self.thread.leave()
 
     def note_first_run(self, layer: Layer) -> None:
         layer.has_run = True

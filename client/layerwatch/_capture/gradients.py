@@ -35,7 +35,7 @@ class GradientHooks:
                 self._attach_to_leaf(site, name, tensor, moment)
                 continue
             node.register_prehook(partial(self._on_node, site, name, moment, tensor.output_nr))
-            if tensor._base is not None and (site, name) not in self._checked_views:
+            if (site, name) not in self._checked_views:
                 self._check_view(site, name, tensor)
 
     def release_leaves(self) -> None:

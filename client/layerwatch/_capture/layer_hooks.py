@@ -14,7 +14,8 @@ from layerwatch_proto.messages import RecordKind
 if TYPE_CHECKING:
     from layerwatch._capture.capture import Capture
 
-_is_compiling = torch.compiler.is_compiling
+_is_dynamo_tracing = torch.compiler.is_dynamo_compiling
+_is_exporting = torch.compiler.is_exporting
 _in_transform = torch._C._are_functorch_transforms_active
 
 
@@ -37,25 +38,26 @@ class LayerHooks:
 
     # The defaults serve a call that is under way on another thread as the hooks are removed.
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
-        if _is_compiling():
+        if _is_dynamo_tracing():
             self._trace_before(module, args, kwargs)
-            return
-        try:
-            if not (self._is_root and _is_redirected(module)):
-                self._enter(args, kwargs or {}, None)
-        except Exception as error:
-            self._capture.fail(self._input, error)
+        elif self._is_root or not self._thread.is_quiet:
+            try:
+                if not (_is_exporting() or (self._is_root and _is_redirected(module))):
+                    self._enter(args, kwargs or {}, None)
+            except Exception as error:
+                self._capture.fail(self._input, error)
 
     def after(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any = None
     ) -> None:
-        if _is_compiling():
+        if _is_dynamo_tracing():
             self._trace_after(module, output)
-            return
-        try:
-            self._leave((args, kwargs), output)
-        except Exception as error:
-            self._capture.fail(self._output, error)
+        elif self._is_root or not self._thread.is_quiet:
+            try:
+                if not _is_exporting():
+                    self._leave((args, kwargs), output)
+            except Exception as error:
+                self._capture.fail(self._output, error)
 
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any], gradients: bool | None) -> None:
         moment = self._thread.moment

@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -97,8 +98,8 @@ def by_observer(
     weights: Sequence[Weight], kind: RecordKind, moment: Moment
 ) -> list[tuple[Observer, list[Weight]]]:
     """Who wants which parameters now. A tied one goes under the first layer that is wanted."""
-    chosen: dict[Observer, dict[int, Weight]] = {}
+    chosen: dict[Observer, dict[int, Weight]] = defaultdict(dict)
     for weight in weights:
         for observer in moment.plan[weight.layer.sites[kind]]:
-            chosen.setdefault(observer, {}).setdefault(id(weight.parameter), weight)
+            chosen[observer].setdefault(id(weight.parameter), weight)
     return [(observer, list(distinct.values())) for observer, distinct in chosen.items()]

@@ -29,7 +29,6 @@ _CODES = {
     torch.bool: cpu_loops.BOOL,
 }
 _ROW_BYTES = 8 * len(FIELDS)
-_NANS, _INFS = FIELDS.index("nans"), FIELDS.index("infs")
 
 
 class NumbaKernel(Kernel):
@@ -40,6 +39,7 @@ class NumbaKernel(Kernel):
         self._rows = np.empty((1024, len(FIELDS)))
         self._address = self._rows.ctypes.data
         self._used = 0
+        self._nonfinite: set[int] = set()
 
     def scan(self, tensor: Tensor) -> int:
         return self._scan(tensor.data_ptr(), tensor.numel(), _CODES[tensor.dtype])
@@ -61,17 +61,18 @@ class NumbaKernel(Kernel):
 
     def collect(self) -> Collected:
         rows = self._rows[: self._used].copy()
-        self._used = 0
+        self._used, self._nonfinite = 0, set()
         return Collected((), lambda: rows)
 
     def is_known_nonfinite(self, row: int) -> bool:
-        return bool(self._rows.item(row, _NANS) or self._rows.item(row, _INFS))
+        return row in self._nonfinite
 
     def _scan(self, address: int, numel: int, code: int) -> int:
         row = self._used
         if row == len(self._rows):
             grown = np.concatenate([self._rows, np.empty_like(self._rows)])
             self._rows, self._address = grown, grown.ctypes.data
-        cpu_loops.scan(address, numel, code, self._address + row * _ROW_BYTES)
+        if not cpu_loops.scan(address, numel, code, self._address + row * _ROW_BYTES):
+            self._nonfinite.add(row)
         self._used = row + 1
         return row

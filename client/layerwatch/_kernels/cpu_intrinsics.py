@@ -1,7 +1,4 @@
-"""The few machine operations that the CPU loops need and numba does not expose.
-
-numba's cache does not notice changes here: touch cpu_loops.py after making one.
-"""
+"""The few machine operations that the CPU loops need and numba does not expose."""
 
 from typing import Any
 
@@ -45,20 +42,10 @@ def reinterpret(typing_context: Any, value: Any, scalar_class: Any) -> Any:
 def accumulate(typing_context: Any, total: Any, term: Any) -> Any:
     """A float addition that may be reordered, which lets a sum use vector lanes.
 
-    `fastmath` would also reorder the subtraction that guards against cancellation.
+    `fastmath` would also reorder the subtractions that guard against cancellation.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.fadd(*arguments, flags=("reassoc", "nsz"))
 
     return total(total, total), generate
-
-
-@intrinsic
-def increment(typing_context: Any, count: Any, condition: Any) -> Any:
-    """`count + condition` at the width of `count`. numba's own sum would widen it to 64 bits."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.add(arguments[0], builder.zext(arguments[1], arguments[0].type))
-
-    return count(count, types.boolean), generate

@@ -11,9 +11,14 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from layerwatch._kernels.cpu_intrinsics import accumulate, increment, load, reinterpret, store
+from layerwatch._kernels.cpu_intrinsics import accumulate, load, reinterpret, store
+from layerwatch._kernels.cpu_vector_pass import LANES, bfloat16_pass, float16_pass, float32_pass
 
 FLOAT32, BFLOAT16, FLOAT16, FLOAT64, INT64, INT32, INT16, INT8, UINT8, BOOL = range(10)
+
+# numba's cache notices only changes to this file. A test keeps this equal to a digest of the two
+# modules whose code is compiled into it.
+HELPERS_DIGEST = "3d6c0a864355"
 
 _BLOCK = 4096
 # Between these magnitudes, float32 squares and their sum over a block keep their precision.
@@ -65,37 +70,12 @@ def _value(address: int, index: int, code: int) -> Any:
 
 
 @_inlined
-def _quick_pass(address: int, start: int, count: int, center: Any, code: int) -> Any:
-    total = squares = magnitudes = np.float32(0)
-    zeros = np.int32(0)
-    # Float comparisons do not vectorise. As integers, positive floats rise with their bits and
-    # negative ones fall, so these three extremes of the bits hold the minimum and the maximum.
-    signed_high = np.int32(-(2**31))
-    unsigned_low, unsigned_high = np.uint32(2**32 - 1), np.uint32(0)
-    for offset in range(count):
-        bits = _narrow_bits(address, start + offset, code)
-        value = reinterpret(bits, np.float32)
-        centered = value - center
-        total = accumulate(total, centered)
-        squares = accumulate(squares, centered * centered)
-        magnitudes = accumulate(magnitudes, abs(value))
-        zeros = increment(zeros, np.int32(bits & 0x7FFFFFFF) == 0)
-        signed_high = max(signed_high, bits)
-        unsigned_low = min(unsigned_low, np.uint32(bits))
-        unsigned_high = max(unsigned_high, np.uint32(bits))
-    low = reinterpret(unsigned_high if unsigned_high >= 2**31 else unsigned_low, np.float32)
-    high = reinterpret(np.uint32(signed_high) if signed_high >= 0 else unsigned_low, np.float32)
-    return zeros, np.float64(total), np.float64(squares), np.float64(magnitudes), low, high
-
-
-@_compiled
 def _quick_sums(address: int, start: int, count: int, center: Any, code: int) -> Any:
-    # A constant code gives each dtype a vector loop of its own.
     if code == FLOAT32:
-        return _quick_pass(address, start, count, center, FLOAT32)
+        return float32_pass(address + 4 * start, count // LANES, center)
     if code == BFLOAT16:
-        return _quick_pass(address, start, count, center, BFLOAT16)
-    return _quick_pass(address, start, count, center, FLOAT16)
+        return bfloat16_pass(address + 2 * start, count // LANES, center)
+    return float16_pass(address + 2 * start, count // LANES, center)
 
 
 @_compiled
@@ -148,6 +128,7 @@ def _quick_block(address: int, start: int, count: int, center: Any, code: int) -
         zeros, total, squares, magnitudes, low, high = _quick_sums(
             address, start, count, center, code
         )
+        total, squares, magnitudes = np.float64(total), np.float64(squares), np.float64(magnitudes)
         low64, high64 = np.float64(low), np.float64(high)
         if not magnitudes < np.inf:
             break
@@ -175,19 +156,21 @@ def _merged_spread(first: float, second: float, half_gap: float, share: float) -
     return unit * math.sqrt(rest * first**2 + share * second**2 + share * rest * gap**2)
 
 
-@njit("void(int64, int64, int64, int64)", cache=True, nogil=True, error_model="numpy")
-def scan(address: int, numel: int, code: int, row: int) -> None:
-    """Write the fields of the `numel` values at `address` to the float64s at address `row`."""
+@njit("boolean(int64, int64, int64, int64)", cache=True, nogil=True, error_model="numpy")
+def scan(address: int, numel: int, code: int, row: int) -> bool:
+    """Write the fields of the values at `address` to address `row`. True if all are finite."""
     zeros = nans = infs = finite = 0
     mean = spread = low = high = abs_mean = 0.0
     center = np.float32(0)
-    for start in range(0, numel, _BLOCK):
-        count = min(_BLOCK, numel - start)
-        done = False
-        if code <= FLOAT16:
+    start = 0
+    while start < numel:
+        count, done = min(_BLOCK, numel - start), False
+        if code <= FLOAT16 and count >= LANES:
+            count -= count % LANES
             done, center, block = _quick_block(address, start, count, center, code)
         if not done:
             block = _careful_block(address, start, count, code, np.empty(count))
+        start += count
         zeros, nans, infs = zeros + block[0], nans + block[1], infs + block[2]
         added = count - block[1] - block[2]
         if finite == 0:
@@ -204,6 +187,7 @@ def scan(address: int, numel: int, code: int, row: int) -> None:
         store(row, index, np.float64(count))
     for index, moment in enumerate((mean, spread, low, high, abs_mean)):
         store(row, 4 + index, moment)
+    return finite == numel
 
 
 @njit("void(int64, int64, int64[::1], int64, boolean)", cache=True, nogil=True)

@@ -11,6 +11,9 @@ from layerwatch._kernels.isolation import isolated
 # A piece that must be copied has at most this many elements, which bounds scratch memory.
 _COPY_ELEMENTS = 1 << 22
 
+# Without storage, a tensor's address is just its offset in bytes.
+_LARGEST_OFFSET = 1 << 44
+
 _WIDENED = {
     torch.float8_e4m3fn: torch.float32,
     torch.float8_e4m3fnuz: torch.float32,
@@ -69,9 +72,10 @@ def measurable(tensor: Tensor, kernel: Kernel) -> Iterator[Tensor]:
 def _has_data(tensor: Tensor) -> bool:
     """FSDP frees the storage of tensors that keep their shape, and `vmap` wraps tensors in none."""
     try:
-        return tensor.data_ptr() > tensor.storage_offset() * tensor.itemsize
+        address = tensor.data_ptr()
     except RuntimeError:
         return False
+    return address > _LARGEST_OFFSET or address > tensor.storage_offset() * tensor.itemsize
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,13 +16,8 @@ from layerwatch._recording.page import Page
 from layerwatch._recording.parameters import ParameterRecorder
 from layerwatch_proto.messages import FINITE_INPUTS, LOSS_SCALE, SKIPPED
 
-
-class _Measured(NamedTuple):
-    tensor: weakref.ref[Tensor]
-    version: int
-    moment: Moment
-    page: Page
-    tickets: list[int]
+# A tensor, its version, when and on which page it was measured, and its tickets.
+_Measured = tuple[weakref.ref[Tensor], int, Moment, Page, list[int]]
 
 
 class Recorder(Observer):
@@ -97,30 +91,33 @@ class Recorder(Observer):
 
     def _record(self, site: Site, name: str, tensor: Tensor, moment: Moment) -> list[int]:
         ledger, latest = self._ledger, self._latest
-        if latest is not None and latest.tensor() is tensor and self._holds(latest, site, moment):
+        if (
+            latest is not None
+            and latest[0]() is tensor
+            and self._holds(latest, site, tensor, moment)
+        ):
             try:
                 series = ledger.series(site.layer, site.kind, name, tensor, moment)
             except UnmeasurableError as error:
                 self.skipped(site, name, str(error))
                 return []
-            for ticket in latest.tickets:
+            for ticket in latest[-1]:
                 ledger.enter(series, ticket, moment)
-            return latest.tickets
+            return latest[-1]
         tickets = ledger.record(site.layer, site.kind, name, tensor, moment)
         if tickets and not tensor.is_inference():
             page = self._journal.page
-            self._latest = _Measured(weakref.ref(tensor), tensor._version, moment, page, tickets)
+            self._latest = weakref.ref(tensor), tensor._version, moment, page, tickets
         return tickets
 
-    def _holds(self, latest: _Measured, site: Site, moment: Moment) -> bool:
+    def _holds(self, latest: _Measured, site: Site, tensor: Tensor, moment: Moment) -> bool:
         # Users' code can write through `.data`, which no version counts. Gradients pass untouched.
         is_trusted = site.kind.startswith("grad") or (
             site.kind == "output" and site.layer.module_type.__module__.startswith("torch.nn.")
         )
-        tensor = latest.tensor()
-        is_unchanged = tensor is not None and tensor._version == latest.version
-        is_current = latest.moment is moment and latest.page is self._journal.page
-        return is_trusted and is_unchanged and is_current
+        _, version, then, page, _ = latest
+        is_current = then is moment and page is self._journal.page
+        return is_trusted and is_current and tensor._version == version
 
     def _loss_scale_tickets(self, loss_scale: Tensor, moment: Moment) -> list[int]:
         page, known = self._journal.page, self._loss_scale

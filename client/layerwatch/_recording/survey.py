@@ -67,19 +67,17 @@ class Survey(Observer):
                     self._makers[id(tensor)] = (weakref.ref(tensor), _version(tensor), layer)
 
     def parameters(self, weights: Sequence[Weight], moment: Moment) -> None:
-        self.describe_parameters()
-
-    def describe_parameters(self) -> None:
         optimized = self.optimized_ids()
-        weights = [
-            Weight(layer, *named) for layer in self._infos for named in layer.own_parameters()
-        ]
         state: list[object] = [
             (name, type(p), p.dtype, p.requires_grad, id(p) in optimized) for _, name, p in weights
         ]
-        if state == self._parameter_state:
-            return
-        self._parameter_state = state
+        if state != self._parameter_state:
+            self._parameter_state = state
+            self.describe_parameters()
+
+    def describe_parameters(self) -> None:
+        optimized = self.optimized_ids()
+        weights = [Weight(layer, *own) for layer in self._infos for own in layer.own_parameters()]
         first_names: dict[int, str] = {}
         described: dict[Layer, list[ParameterInfo]] = {}
         for layer, name, parameter in weights:
