@@ -74,7 +74,8 @@ def test_accumulation_validation_and_a_resume(server, client, tmp_path, package)
         "rare": [(0, 1), (3, 1)],
         "val/loss": [(2, 1), (5, 1)],
     }
-    assert steps_of(client.records(run["id"], phase="eval", min_step=1)) == [2, 5]
+    # Each fit begins with a sanity check.
+    assert steps_of(client.records(run["id"], phase="eval")) == [0, 2, 3, 5]
 
 
 def test_training_is_unchanged_and_the_scaler_is_found(server, client, notices):

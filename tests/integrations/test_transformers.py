@@ -1,5 +1,6 @@
 import pytest
 import torch
+from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.state import AcceleratorState, GradientState
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
@@ -73,7 +74,7 @@ def test_accumulation_validation_and_a_resume(server, client, tmp_path, notices)
 
 
 def test_an_accelerated_optimizer_brings_its_scaler(watch, client, notices):
-    AcceleratorState(cpu=True, _from_accelerator=True)
+    Accelerator(cpu=True)
     model, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=8)
     optimizer = AcceleratedOptimizer(sgd(model), scaler=scaler)
     with watch(model, optimizer, every=1) as run:
