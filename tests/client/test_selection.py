@@ -224,3 +224,13 @@ def test_wrappers_add_nothing_to_names(recorded):
     wrapper = nn.DataParallel(wrapped)
     wrapper.device_ids = []
     assert recorded(wrapper.cpu()) == recorded(Residual())
+
+
+def test_a_replica_reports_under_the_original_name(watch, read):
+    model = nn.Sequential(nn.Tanh())
+    run = watch(model)
+    # This is how DataParallel copies each module.
+    replica = model._replicate_for_data_parallel()
+    replica[0] = model[0]._replicate_for_data_parallel()
+    replica(batch())
+    assert_matches(*read(run, layer="0", kind="output"), reference(batch().tanh()))

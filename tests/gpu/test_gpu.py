@@ -225,3 +225,14 @@ def test_compiled(watch, read, mode):
         optimizer.step()
     assert steps_of(read(run, layer="blocks.0.fc", kind="grad_output")) == [0, 2, 4, 6, 8]
     assert_matches(*read(run, layer="head", kind="output", min_step=8), reference(output))
+
+
+def test_data_parallel_replicas_report_under_the_original_names(watch, read):
+    model = nn.DataParallel(Residual().cuda(), device_ids=[0, 0])
+    optimizer = sgd(model)
+    run = watch(model, optimizer)
+    output = model(on_gpu(0))
+    output.sum().backward()
+    optimizer.step()
+    assert_matches(*read(run, layer="head", kind="output"), reference(output))
+    assert read(run, layer="blocks.0", kind="grad_output")[0]["numel"] == 6 * 8

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,7 +42,11 @@ class _Lane:
     def seal(self) -> "LaneReadings":
         samples, rows, sizes = self.samples, self.sampled_rows, self.sample_sizes
         self.samples, self.sampled_rows, self.sample_sizes = [], [], []
-        with torch.cuda.stream(self.stream) if self.stream else nullcontext():
+        with ExitStack() as stack:
+            if self.stream is not None:
+                # Switching streams from another device would make a context on that one.
+                stack.enter_context(torch.cuda.device(self.device))
+                stack.enter_context(torch.cuda.stream(self.stream))
             tensors, to_rows = self.kernel.collect()
             if len(samples) > 1 and self.device != _CPU:
                 with isolated():
