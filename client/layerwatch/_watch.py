@@ -17,6 +17,7 @@ from layerwatch._capture.loss_scale import LossScale
 from layerwatch._capture.observer import Subscription
 from layerwatch._capture.schedule import Schedule
 from layerwatch._capture.selection import Patterns, Selection
+from layerwatch._capture.surgery import SurgeryCheck
 from layerwatch._capture.timeline import Timeline
 from layerwatch._capture.timeline_of_calls import TimelineOfCalls
 from layerwatch._capture.timeline_of_updates import TimelineOfUpdates
@@ -33,12 +34,6 @@ from layerwatch._transport.sender import Sender
 from layerwatch_proto.messages import Hello, Mode
 
 _runs_by_root: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
-
-_UNANNOUNCED_SCALER = (
-    "found a GradScaler that `watch` was not given, and follows it from now on. The `grad_output` "
-    "records up to here include its scale, and steps that it skipped were not counted: "
-    "pass `scaler=` to `watch`."
-)
 
 
 def watch(
@@ -130,6 +125,9 @@ def watch(
     placements = Placements(found, identity.rank, identity.world_size)
     recorder = Recorder(Ledger(journal, placements, histograms_every))
     subscriptions = _subscriptions(recorder, survey, selection, every, inputs_every)
+    if mode == "train":
+        surgery = SurgeryCheck(found, recorder, notices)
+        subscriptions.append(Subscription(surgery, surgery.wants, every, every))
     if has_compiled_anything():
         check = LateHooksCheck(found, selection, notices)
         subscriptions.append(Subscription(check, check.wants, every, every))
@@ -140,15 +138,10 @@ def watch(
     if mode == "serve":
         timeline = TimelineOfWindows(*basics, seconds=window)
     elif optimizers:
-        timeline = TimelineOfUpdates(
-            *basics,
-            optimizers=optimizers,
-            on_error=notices.internal_error,
-            on_unannounced_scaler=lambda: notices.warn("scaler", _UNANNOUNCED_SCALER),
-        )
+        timeline = TimelineOfUpdates(*basics, optimizers=optimizers, notices=notices)
         survey.optimized_ids = timeline.parameter_ids
     else:
-        timeline = TimelineOfCalls(*basics, on_error=notices.internal_error)
+        timeline = TimelineOfCalls(*basics, notices=notices)
 
     sender = None
     if address is not None:

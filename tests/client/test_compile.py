@@ -234,3 +234,26 @@ def test_a_step_that_follows_a_skipped_one_is_sampled(watch, read):
         scaler.update()
         optimizer.zero_grad()
     assert steps_of(read(run, layer="head", kind="grad_output")) == [0, 3, 6]
+
+
+def test_layers_inside_control_flow_are_passed_by(watch, read):
+    class Branching(Residual):
+        def forward(self, x):
+            return self.head(torch.cond(x.sum() > 0, self.blocks[0], self.blocks[1], (x,)))
+
+    model = Branching()
+    optimizer = sgd(model)
+    run = watch(model, optimizer)
+    train(traced(whole)(model), optimizer, 2)
+    assert sites_of(read(run, kind="grad_output")) == {("head", "grad_output")}
+
+
+def test_a_pass_without_gradients_stays_in_the_step_just_taken(watch, read):
+    def loop(model, optimizer):
+        for _ in range(4):
+            train(model, optimizer, 1)
+            with torch.no_grad():
+                output = model(batch())
+        return output
+
+    compare_with_eager(watch, read, Residual(), traced(inside_a_function), loop)

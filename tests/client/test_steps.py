@@ -244,3 +244,29 @@ def test_a_name_never_joins_runs_and_the_environment_can_give_the_id(watch, monk
     monkeypatch.setenv("LAYERWATCH_RUN_ID", "from-the-environment")
     assert watch(mlp()).id == "from-the-environment"
     assert watch(mlp(), id="given").id == "given"
+
+
+def test_an_optimizer_that_never_steps_gives_a_warning(watch, notices):
+    model = nn.Linear(8, 1)
+    watch(model, sgd(model), start_step=1)
+    for _ in range(1500):
+        model(batch())
+    (warning,) = notices.warnings
+    assert "1000 training passes without an optimizer step" in warning
+
+
+def test_master_copies_give_no_false_update(watch, read, client):
+    model = mlp()
+    optimizer = torch.optim.SGD([parameter.detach().clone() for parameter in model.parameters()])
+    run = watch(model, optimizer)
+    train(model, optimizer, 1)
+    assert (len(read(run, kind="param")), read(run, kind="update")) == (4, [])
+    assert client.run(run.id)["skipped"] == {"the optimizer holds other tensors": 4}
+
+
+def test_a_parameter_left_out_of_the_optimizer_does_not_move(watch, read):
+    model = mlp()
+    optimizer = sgd(model[0])
+    run = watch(model, optimizer)
+    train(model, optimizer, 1)
+    assert [record["ratio"] for record in read(run, layer="2", kind="update")] == [0, 0]

@@ -11,6 +11,8 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint
 
 from layerwatch._kernels import choice
@@ -437,3 +439,34 @@ def test_a_default_device_or_dtype_does_not_reach_layerwatchs_own_tensors(watch,
         run = watch(model)
         model(x)
     assert_matches(*read(run, kind="output"), reference(x.tanh()))
+
+
+@pytest.mark.parametrize("has_optimizer", [True, False])
+def test_fake_tensors_and_make_fx_see_nothing_of_layerwatch(watch, read, has_optimizer):
+    model, x = mlp(), batch()
+    bare = make_fx(model)(x).code
+    run = watch(model, sgd(model) if has_optimizer else None)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert model(x).shape == (6, 4)
+    assert make_fx(model)(x).code == bare
+    assert read(run) == []
+
+
+def test_the_kernel_allocates_real_memory_under_a_fake_mode():
+    x = batch()
+    with FakeTensorMode():
+        sample = NumbaKernel().gather([x])
+    assert torch.equal(sample, x.flatten())
+
+
+def test_direct_calls_report_after_ctrl_c_in_an_unsampled_pass(watch, read):
+    def interrupted(x):
+        raise KeyboardInterrupt
+
+    model = nn.Sequential(nn.Linear(8, 8), Apply(interrupted))
+    optimizer = sgd(model)
+    run = watch(model, optimizer, every=2, start_step=1)
+    with pytest.raises(KeyboardInterrupt):
+        model(batch())
+    train(model[0], optimizer, 4)
+    assert steps_of(read(run, kind="output")) == [2, 4]

@@ -243,3 +243,15 @@ def test_a_rule_that_fails_keeps_its_error_and_stops_no_other(tmp_path, monkeypa
     assert errors == {"broken": "ValueError: planted"}
     assert [alert.rule for alert in control.alerts.oldest(None, None)] == ["non_finite"]
     control.close()
+
+
+def test_gradients_that_no_loss_scale_makes_finite(watch, client):
+    model = nn.Sequential(nn.Linear(8, 8), Apply(root_at_zero), nn.Linear(8, 2))
+    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
+    with watch(model, optimizer, scaler=scaler) as run:
+        for _ in range(25):
+            scaler.scale(model(batch()).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    assert origins(client.alerts(run.id)) == [(20, "1")]

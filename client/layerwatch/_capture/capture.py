@@ -41,6 +41,8 @@ class Capture:
         self.has_trained_through_root = False
         self._root = layers[0]
         self._notices = notices
+        # Ctrl-C leaves a pass without running its last hook.
+        timeline.on_step_end = self.thread.leave
         self._is_active = True
         self._hooks: dict[Layer, ModuleHooks] = {}
         key = new_key()
@@ -48,7 +50,7 @@ class Capture:
             self._hook(layer, key)
 
     def begin_pass(self, layer: Layer, gradients_enabled: bool | None) -> Moment:
-        if not self._is_active or torch._C._get_tracing_state():
+        if not self._is_active or _is_only_tracing():
             moment = _UNOBSERVED
         elif torch._C._current_graph_task_id() != -1:
             moment = self.timeline.recomputation(layer)
@@ -138,6 +140,16 @@ class Capture:
             if moment.plan.is_sampled:
                 for hooks in self._hooks.values():
                     hooks.move_last()
+
+
+def _is_only_tracing() -> bool:
+    """TorchScript, fake tensors and `make_fx` run a model to learn about it, not for results."""
+    if torch._C._get_tracing_state():
+        return True
+    keys = torch._C._TorchDispatchModeKey
+    return bool(torch._C._len_torch_dispatch_stack()) and any(
+        torch._C._get_dispatch_mode(key) for key in (keys.FAKE, keys.PROXY)
+    )
 
 
 def _are_gradients_enabled() -> bool:

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._library.effects import EffectType
 
 from layerwatch._capture.walk import Named
@@ -30,6 +31,8 @@ class Switches:
     def __init__(self) -> None:
         self.training = True
         self.validation = True
+        # For a pass in training mode without gradients, which stays in the step just taken.
+        self.current = True
 
 
 _targets: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary()
@@ -39,7 +42,7 @@ _numbers = itertools.count()
 def token_for(target: Target) -> Tensor:
     number = next(_numbers)
     _targets[number] = target
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), torch._C._DisableTorchDispatch():
         return torch.tensor(number, device="cpu")
 
 
@@ -47,6 +50,17 @@ def never_compile_alone(function: Callable[..., Any]) -> None:
     """A hook may be inlined into a graph. Between graphs it runs as it is, and adds none."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_in_control_flow() -> bool:
+    """The bodies of `torch.cond` and its kin cannot hold an effect. A checkpoint's can."""
+    tracer = InstructionTranslator.current_tx().output.current_tracer
+    while tracer.parent is not None:
+        if "checkpoint" not in str(tracer.source_target):
+            return True
+        tracer = tracer.parent
+    return False
 
 
 def emit(token: Tensor, event: str, tensors: Named, gradient_event: str = "") -> None:

@@ -99,8 +99,8 @@ class LayerHooks:
             self._capture.gradient_hooks.attach(gradient_site, tensors, moment)
 
     def _is_traced_pass_sampled(self, module: nn.Module) -> bool:
-        if self._counts_validation and not module.training and not torch.is_grad_enabled():
-            return self._switches.validation
+        if self._counts_validation and not torch.is_grad_enabled():
+            return self._switches.current if module.training else self._switches.validation
         return self._switches.training
 
     def _trace_before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
@@ -146,7 +146,7 @@ def _is_redirected(module: nn.Module) -> bool:
 
 def _is_trace_foreign() -> bool:
     """In torch 2.11, `is_exporting()` is true under `torch.compile` too, unlike its flag."""
-    return torch.compiler._is_exporting_flag or _in_transform()
+    return torch.compiler._is_exporting_flag or _in_transform() or compiled.is_in_control_flow()
 
 
 compiled.never_compile_alone(LayerHooks.before)

@@ -98,7 +98,7 @@ def find_layers(model: object) -> list[Layer]:
 def _visit(
     name: str, module: nn.Module, parent: Layer | None, is_block: bool, layers: dict[int, Layer]
 ) -> None:
-    module = _unwrapped(module)
+    module = unwrapped(module)
     if id(module) in layers:
         return
     layer = layers[id(module)] = Layer(name, module, parent, is_block)
@@ -116,10 +116,10 @@ def _visit(
         layer.is_atomic = False
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     for key in ("module",) if isinstance(module, _PARALLEL) else _WRAPPED:
         if key in module._modules and (inner := module._modules[key]) is not None:
-            return _unwrapped(inner)
+            return unwrapped(inner)
     return module
 
 

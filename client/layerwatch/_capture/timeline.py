@@ -14,9 +14,6 @@ from layerwatch._capture.observer import Moment, Observer
 from layerwatch._capture.schedule import Schedule
 from layerwatch_proto.messages import Phase, RecordKind
 
-# Reports an error that layerwatch caught in itself.
-OnError = Callable[[Exception], None]
-
 
 class Timeline(ABC):
     counts_validation = False
@@ -29,6 +26,7 @@ class Timeline(ABC):
         self.loss_scale = loss_scale
         self.switches = Switches()
         self._layers = layers
+        self.on_step_end: Callable[[], None] = lambda: None
         self._arm_for(start_step)
 
     @abstractmethod
@@ -76,6 +74,7 @@ class Timeline(ABC):
 
     def _arm_for(self, *steps: int) -> None:
         self.switches.training = any(self.schedule.for_step(step).is_sampled for step in steps)
+        self.switches.current = self.schedule.for_step(self.clock.step).is_sampled
 
     def _weights(self) -> list[Weight]:
         return [

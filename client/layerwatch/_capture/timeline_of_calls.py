@@ -8,14 +8,15 @@ from torch.autograd import Variable
 
 from layerwatch._capture.layers import Layer
 from layerwatch._capture.observer import Moment, Scaling
-from layerwatch._capture.timeline import OnError, Timeline, by_observer
+from layerwatch._capture.timeline import Timeline, by_observer
 from layerwatch._capture.walk import named_outputs
+from layerwatch._notices import Notices
 
 
 class TimelineOfCalls(Timeline):
-    def __init__(self, *arguments: Any, on_error: OnError) -> None:
+    def __init__(self, *arguments: Any, notices: Notices) -> None:
         super().__init__(*arguments)
-        self._on_error = on_error
+        self._notices = notices
         self._last_backward = (-1, -1)
 
     def begin_pass(self, layer: Layer, gradients_enabled: bool) -> Moment:
@@ -53,4 +54,4 @@ class TimelineOfCalls(Timeline):
                 observer.parameter_gradients(weights, moment, scaling)
             self._pause()
         except Exception as error:
-            self._on_error(error)
+            self._notices.internal_error(error)

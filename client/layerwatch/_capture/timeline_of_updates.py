@@ -11,10 +11,22 @@ from torch.optim import Optimizer
 from layerwatch._capture.layers import Layer, Weight
 from layerwatch._capture.loss_scale import calling_scaler
 from layerwatch._capture.observer import Moment, Scaling
-from layerwatch._capture.timeline import OnError, Timeline, by_observer, phase_of
+from layerwatch._capture.timeline import Timeline, by_observer, phase_of
+from layerwatch._notices import Notices
 from layerwatch_proto.messages import LEARNING_RATE_PREFIX, SKIPPED
 
 _StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_SUSPICIOUS_PASSES = 1000
+_NO_STEPS = (
+    f"{_SUSPICIOUS_PASSES} training passes without an optimizer step, which all count as one step. "
+    "If the optimizer wraps another, as SAM does, give `watch` the one whose `step` is called."
+)
+_UNANNOUNCED_SCALER = (
+    "found a GradScaler that `watch` was not given, and follows it from now on. The `grad_output` "
+    "records up to here include its scale, and steps that it skipped were not counted: "
+    "pass `scaler=` to `watch`."
+)
 
 
 @dataclass
@@ -34,12 +46,11 @@ class TimelineOfUpdates(Timeline):
         self,
         *arguments: Any,
         optimizers: Sequence[Optimizer],
-        on_error: OnError,
-        on_unannounced_scaler: Callable[[], None],
+        notices: Notices,
     ) -> None:
         super().__init__(*arguments)
-        self._on_error = on_error
-        self._on_unannounced_scaler = on_unannounced_scaler
+        self._notices = notices
+        self._passes = 0
         self._optimizers = [weakref.ref(optimizer) for optimizer in optimizers]
         self._last_id = id(optimizers[-1])
         self._other_ids = {id(optimizer) for optimizer in optimizers[:-1]}
@@ -54,6 +65,9 @@ class TimelineOfUpdates(Timeline):
     def begin_pass(self, layer: Layer, gradients_enabled: bool) -> Moment:
         if gradients_enabled:
             self._begin_step()
+            self._passes += layer.is_root
+            if self._passes == _SUSPICIOUS_PASSES:
+                self._notices.warn("no steps", _NO_STEPS)
             # An update that is not in its closure here was cut short by an exception.
             self._updates = {key: each for key, each in self._updates.items() if each.in_closure}
         elif phase_of(layer) == "eval":
@@ -61,7 +75,8 @@ class TimelineOfUpdates(Timeline):
             self.switches.validation = plan.is_sampled
             return Moment(self.step, "eval", self.clock.time, plan, is_validation=True)
         moment = self._moment(layer, self.step)
-        self.switches.training = self.switches.validation = moment.plan.is_sampled
+        switches = self.switches
+        switches.training = switches.validation = switches.current = moment.plan.is_sampled
         return moment
 
     def end_pass(self, layer: Layer, moment: Moment, output: Any, traced: bool) -> None:
@@ -98,6 +113,8 @@ class TimelineOfUpdates(Timeline):
 
     def _end_step(self) -> None:
         self.clock.end()
+        self.on_step_end()
+        self._passes = 0
         self._arm_for(self.clock.upcoming)
         self._pause()
 
@@ -117,7 +134,7 @@ class TimelineOfUpdates(Timeline):
                 return args, kwargs | {"closure": self._watched(closure, optimizer, update)}
             self._before_update(optimizer, update)
         except Exception as error:
-            self._on_error(error)
+            self._notices.internal_error(error)
         return None
 
     def _watched(
@@ -138,7 +155,7 @@ class TimelineOfUpdates(Timeline):
                 try:
                     self._before_update(optimizer, update)
                 except Exception as error:
-                    self._on_error(error)
+                    self._notices.internal_error(error)
             return loss
 
         return evaluate
@@ -155,11 +172,11 @@ class TimelineOfUpdates(Timeline):
         if self.loss_scale.scaler is None and (scaler := calling_scaler()):
             self.loss_scale.follow(scaler)
             self._has_stepped = False
-            self._on_unannounced_scaler()
+            self._notices.warn("scaler", _UNANNOUNCED_SCALER)
         weights = self._observe_parameters(id(optimizer), moment)
         for observer, chosen in by_observer(weights, "param_grad", moment):
             observer.parameter_gradients(chosen, moment, scaling)
-        for observer, chosen in by_observer(weights, "update", moment):
+        for observer, chosen in by_observer(self._updated_here(weights, moment), "update", moment):
             if finisher := observer.update(chosen, moment, scaling):
                 update.finishers.append(finisher)
 
@@ -178,7 +195,7 @@ class TimelineOfUpdates(Timeline):
                     self._has_stepped = True
                     self._end_step()
         except Exception as error:
-            self._on_error(error)
+            self._notices.internal_error(error)
 
     def _observe_parameters(self, optimizer_id: int, moment: Moment) -> list[Weight]:
         """The last optimizer also answers for the parameters that belong to none."""
@@ -199,6 +216,19 @@ class TimelineOfUpdates(Timeline):
         for observer, chosen in by_observer(weights, "param", moment):
             observer.parameters(chosen, moment)
         return weights
+
+    def _updated_here(self, weights: list[Weight], moment: Moment) -> list[Weight]:
+        """An optimizer that holds master copies changes the model only later, out of sight."""
+        optimized = self.parameter_ids()
+        outside = [
+            w for w in weights if id(w.parameter) not in optimized and w.parameter.requires_grad
+        ]
+        if not outside or optimized <= {id(weight.parameter) for weight in self._weights()}:
+            return weights
+        for layer, name, _ in outside:
+            for observer in moment.plan[layer.sites["update"]]:
+                observer.skipped(layer.sites["update"], name, "the optimizer holds other tensors")
+        return [w for w in weights if id(w.parameter) in optimized or not w.parameter.requires_grad]
 
     def _fact(self, name: str, value: float | torch.Tensor, moment: Moment) -> None:
         for observer in self.schedule.observers:

@@ -15,6 +15,7 @@ from layerwatch._kernels.base import (
     sample_dtype,
     sample_positions,
 )
+from layerwatch._kernels.isolation import isolated
 
 _CODES = {
     torch.float32: cpu_loops.FLOAT32,
@@ -52,7 +53,8 @@ class NumbaKernel(Kernel):
     def gather(self, tensors: Sequence[Tensor]) -> Tensor:
         positions = [sample_positions(tensor.numel()) for tensor in tensors]
         dtype = sample_dtype(tensors)
-        values = torch.empty(sum(map(len, positions)), dtype=dtype, device="cpu")
+        with isolated():
+            values = torch.empty(sum(map(len, positions)), dtype=dtype, device="cpu")
         target, wide = values.data_ptr(), dtype is torch.float64
         for tensor, chosen in zip(tensors, positions, strict=True):
             cpu_loops.gather(tensor.data_ptr(), _CODES[tensor.dtype], chosen, target, wide)

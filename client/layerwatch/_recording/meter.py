@@ -171,7 +171,8 @@ class Meter:
         def to_rows() -> Array:
             return np.array(host_rows, np.float64).reshape(-1, len(FIELDS))
 
-        samples = Download([torch.from_numpy(np.zeros(len(zeros)))] if zeros else (), _CPU)
+        samples = Download((), _CPU)
+        samples.arrays.append(np.zeros(len(zeros)))
         host = LaneReadings(0, samples, 0, to_rows, zeros, [1] * len(zeros))
         return [host, *(lane.seal() for lane in sorted(lanes, key=lambda lane: lane.base))]
 

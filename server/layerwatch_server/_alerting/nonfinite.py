@@ -119,11 +119,12 @@ class NonFinite:
     def _evidence(self, rows: Array, window: Window) -> Evidence:
         usual = self._state.usual
         names = [window.series[number] for number in rows["series"].tolist()]
-        facts: dict[tuple[str, str], bool] = {}
-        for name, highest in zip(names, rows["max"].tolist(), strict=True):
+        facts: dict[tuple[str, str], float] = {}
+        for name, value in zip(names, rows["max"].tolist(), strict=True):
             if name.kind == "state":
-                facts[name.layer, name.tensor] = facts.get((name.layer, name.tensor)) or highest > 0
-        is_scaled = ("", LOSS_SCALE) in facts
+                facts[name.layer, name.tensor] = max(facts.get((name.layer, name.tensor), 0), value)
+        # A scale below 1 has been lowered in vain, so it is not what overflows.
+        is_scaled = facts.get(("", LOSS_SCALE), 0) >= 1
         columns = (rows["series"], rows["nans"], rows["infs"], _is_nonfinite(rows))
         sightings = []
         for name, number, nans, infs, is_bad in zip(
@@ -138,7 +139,7 @@ class NonFinite:
             step,
             sightings,
             had_finite_inputs={
-                layer: was for (layer, fact), was in facts.items() if fact == FINITE_INPUTS
+                layer: was > 0 for (layer, fact), was in facts.items() if fact == FINITE_INPUTS
             },
             follows_clean_gradients=step == window.start_step or self._was_clean(step - 1, window),
         )
