@@ -1,5 +1,6 @@
 import logging
 import os
+import re
 
 import pytest
 import torch
@@ -53,7 +54,7 @@ def server(tmp_path_factory):
     health = shared.client.health()
     assert shared.stop() == 0
     assert (health["store_error"], health["rule_errors"]) == (None, {})
-    assert "Traceback" not in shared.log.read_text()
+    assert not re.search("Traceback|Warning", shared.log.read_text())
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import os
 import random
 from collections.abc import Iterator
-from types import TracebackType
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -103,12 +102,7 @@ class Client:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        error_type: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def _items(self, path: str, **query: Any) -> Iterator[Json]:

@@ -55,13 +55,15 @@ SKIPPED = {
 def test_measured(watch, read, client, name):
     make, elements = MEASURED[name]
     model = nn.Identity()
-    run = watch(model)
-    model(make())
+    run = watch(model, every=1)
+    # A series that is known, at a step without histograms, takes a shorter way.
+    for _ in range(2):
+        model(make())
     records = read(run)
-    assert len(records) == 2
+    assert len(records) == 4
     for record in records:
         assert_matches(record, reference(elements))
-        if record["zeros"]:
+        if record["zeros"] and record["step"] == 0:
             at_zero = record["histogram"]["lower"].index(0)
             assert record["histogram"]["counts"][at_zero] == pytest.approx(record["zeros"])
     assert client.run(run.id)["skipped"] == {}
@@ -70,10 +72,11 @@ def test_measured(watch, read, client, name):
 @pytest.mark.parametrize("reason", SKIPPED)
 def test_skipped(watch, read, client, reason):
     model = nn.Identity()
-    run = watch(model)
-    model(SKIPPED[reason]())
+    run = watch(model, every=1)
+    for _ in range(2):
+        model(SKIPPED[reason]())
     assert read(run) == []
-    assert client.run(run.id)["skipped"] == {reason: 2}
+    assert client.run(run.id)["skipped"] == {reason: 4}
 
 
 def test_sparse_gradients(watch, read):

@@ -120,7 +120,7 @@ def test_a_graph_capture_is_not_disturbed(watch, read, client):
             output = model(x)
             run.log(first=output[0, 0])
             # The sender takes and frees the earlier results meanwhile.
-            threading.Event().wait(0.8)
+            threading.Event().wait(1.5)
     graph.replay()
     assert torch.equal(output, expected)
     assert steps_of(read(run, kind="output")) == [0]

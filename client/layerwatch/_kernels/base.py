@@ -43,6 +43,10 @@ class Kernel(ABC):
     def scan(self, tensor: Tensor) -> int:
         """Reduce a tensor, and return the number of its row among those next collected."""
 
+    def scan_if_simple(self, tensor: Tensor) -> int | None:
+        """`scan` for a tensor that nobody has checked. It may decline any."""
+        return None
+
     def scan_many(self, tensors: Sequence[Tensor]) -> list[int]:
         return [self.scan(tensor) for tensor in tensors]
 

@@ -16,6 +16,7 @@ from layerwatch._kernels.base import (
     sample_positions,
 )
 from layerwatch._kernels.isolation import isolated
+from layerwatch._kernels.pieces import LARGEST_OFFSET
 
 _CODES = {
     torch.float32: cpu_loops.FLOAT32,
@@ -44,6 +45,19 @@ class NumbaKernel(Kernel):
 
     def scan(self, tensor: Tensor) -> int:
         return self._scan(tensor.data_ptr(), tensor.numel(), _CODES[tensor.dtype])
+
+    def scan_if_simple(self, tensor: Tensor) -> int | None:
+        code = _CODES.get(tensor.dtype)
+        if code is None or not tensor.is_cpu or tensor.is_nested or tensor.is_neg():
+            return None
+        try:
+            address = tensor.data_ptr()
+        except RuntimeError:  # Sparse, or otherwise without storage.
+            return None
+        is_simple = (
+            address > LARGEST_OFFSET and tensor.is_contiguous() and (numel := tensor.numel())
+        )
+        return self._scan(address, numel, code) if is_simple else None
 
     def scan_stretches(self, values: Tensor, sizes: Sequence[int]) -> list[int]:
         address, code, itemsize = values.data_ptr(), _CODES[values.dtype], values.itemsize

@@ -12,7 +12,7 @@ from layerwatch._kernels.isolation import isolated
 _COPY_ELEMENTS = 1 << 22
 
 # Without storage, a tensor's address is just its offset in bytes.
-_LARGEST_OFFSET = 1 << 44
+LARGEST_OFFSET = 1 << 44
 
 _WIDENED = {
     torch.float8_e4m3fn: torch.float32,
@@ -75,7 +75,7 @@ def _has_data(tensor: Tensor) -> bool:
         address = tensor.data_ptr()
     except RuntimeError:
         return False
-    return address > _LARGEST_OFFSET or address > tensor.storage_offset() * tensor.itemsize
+    return address > LARGEST_OFFSET or address > tensor.storage_offset() * tensor.itemsize
 
 
 def _is_dense(tensor: Tensor) -> bool:

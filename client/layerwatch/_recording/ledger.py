@@ -25,9 +25,15 @@ class Ledger:
         self, layer: Layer | None, kind: Kind, name: str, value: float | Tensor, moment: Moment
     ) -> list[int]:
         """Measure a value and enter it, or count it as skipped. Returns its tickets."""
+        with_sample = kind not in ("metric", "state") and self.has_histograms(moment)
+        # A hook runs with cold caches, where each call costs microseconds. This is the usual case.
+        if type(value) is Tensor and not with_sample and moment.request is None:
+            known = self._numbers.get((layer, kind, name, moment.phase, None))
+            if known is not None and (ticket := self._meter.measure_if_simple(value)) is not None:
+                self.journal.page.entries += (known, moment.step, moment.time, ticket, NO_REQUEST)
+                return [ticket]
         try:
             series = self.series(layer, kind, name, value, moment)
-            with_sample = kind not in ("metric", "state") and self.has_histograms(moment)
             tickets = self.measure(value, with_sample)
         except UnmeasurableError as error:
             if kind != "state":

@@ -92,6 +92,14 @@ class Meter:
         except UnmeasurableError:
             return "not yet chosen"
 
+    def measure_if_simple(self, tensor: Tensor) -> int | None:
+        """The short way, which a kernel on the CPU may offer."""
+        lane = self._lanes.get(None)
+        if lane is None or (row := lane.kernel.scan_if_simple(tensor)) is None:
+            return None
+        self._used[lane.base] = lane
+        return lane.base + row
+
     def measure(self, tensor: Tensor, with_sample: bool) -> list[int]:
         """The tickets of a plain tensor's pieces."""
         lane = self._lane(tensor)

@@ -15,7 +15,7 @@ from layerwatch._transport.outbox import Outbox
 from layerwatch_proto.messages import End, Gap, Hello
 
 # Taking many steps at once keeps the thread's share of the GIL small.
-_HARVEST_SECONDS = 0.5
+_HARVEST_SECONDS = 1.0
 _FLUSH_POLL_SECONDS = 0.01
 # How long `close` waits for a server that has never answered.
 _NEVER_REACHED_SECONDS = 3.0

@@ -83,7 +83,7 @@ class DuckDBRecords:
         with self._database.cursor() as cursor:
             cursor.register("wanted_streams", pa.table(streams))
             cursor.register("wanted_series", pa.table({"series": pa.array(scan.series, "uint32")}))
-            table = cursor.execute(_READ.format(columns=columns), values).to_arrow_table()
+            table = cursor.sql(_READ.format(columns=columns), params=values).to_arrow_table()
         return arrow.from_table(table)
 
     def close(self) -> None:
