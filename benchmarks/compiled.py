@@ -20,6 +20,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
     torch.set_num_threads(1)
+    # Otherwise the watched copies would run the bare copy's graph, which has no hooks.
+    torch._dynamo.config.skip_nnmodule_hook_guards = False
     turn = 10 if options.device == "cuda" else 1
     with ExitStack() as stack:
         arms = {}

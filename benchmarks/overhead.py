@@ -101,6 +101,11 @@ def watched(workload: Workload, every: int) -> Iterator[Arm]:
                 wake()
             if not run.flush():
                 raise RuntimeError("the server did not store the run")
+            last_sampled = run.step - run.step % every
+            with layerwatch.Client(server.url) as client:
+                gradients = client.records(run.id, kind="grad_output", min_step=last_sampled)
+            if len(gradients) < 2:
+                raise RuntimeError("the layers did not report, so the timing would flatter")
 
 
 def take_turns(arms: dict[str, Arm], turns: int, steps: int) -> dict[str, list[float]]:
