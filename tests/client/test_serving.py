@@ -95,7 +95,7 @@ def test_memory_stays_flat_over_a_million_calls(server, client):
                 with run.label(call):
                     model(x)
                 if call in (200_000, 999_999):
-                    print(psutil.Process().memory_info().rss)
+                    print(psutil.Process().memory_info().data)
         print(run.id)
     """
     early, late, run_id = finish(script(source, server.address), seconds=800)[0].split()

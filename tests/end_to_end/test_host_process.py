@@ -175,7 +175,8 @@ for step in range(100_001):
     optimizer.step()
     run.log(loss=loss)
     if step in (20_000, 100_000):
-        print(psutil.Process().memory_info().rss)
+        # Resident memory shrinks when the system reclaims pages, which could hide a leak.
+        print(psutil.Process().memory_info().data)
 """
 
 

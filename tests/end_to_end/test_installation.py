@@ -65,7 +65,7 @@ def test_the_wheel(tmp_path):
 @pytest.mark.full
 def test_a_git_url_with_the_demo_extra(tmp_path):
     programs = new_environment(tmp_path)
-    requirement = f"layerwatch[demo] @ git+{ROOT.as_uri()}"
+    requirement = f"layerwatch[demo] @ git+file://localhost{ROOT}"
     run(programs / "pip", "install", "--constraint", ROOT / "constraints.txt", requirement)
     assert_is_the_demo(run(programs / "layerwatch", "demo", cwd=tmp_path).stdout)
 
