@@ -52,8 +52,8 @@ def test_a_dead_server_changes_nothing_and_is_reported_once(watch, notices, monk
     monkeypatch.setattr(link, "_WARN_AFTER_SECONDS", 0.1)
     address = f"tcp://127.0.0.1:{free_port()}"
     run = assert_training_unchanged(watch, mlp, lambda m, o: train(m, o, 5), server=address)
-    assert not run.flush(1)
-    (warning,) = notices.warnings
+    assert not run.flush(0.1)
+    (warning,) = wait_for(lambda: notices.warnings)
     assert f"the server at {address} does not answer" in warning
     run.close(timeout=0.2)
     # A step has 2 records of the model, 6 of its layers, 12 of parameters, and a learning rate.
@@ -148,7 +148,7 @@ def test_a_refused_run_says_why_once(watch, notices):
     assert first.flush()
     second = watch(mlp(), project="two", id=first.id)
     assert not second.flush(1.5)
-    (warning,) = notices.warnings
+    (warning,) = wait_for(lambda: notices.warnings)
     assert "exists in a project other than 'two'" in warning
 
 
@@ -200,6 +200,21 @@ def test_lost_and_repeated_messages(relay, server):
             run.flush(0.02)
         assert run.flush(60)
     assert losses(server, run) == once_each(60)
+
+
+def test_a_lost_declaration_costs_no_record(relay, server):
+    lost = []
+
+    def lose_the_first(message):
+        if message["type"] == "declare" and not lost:
+            lost.append(message)
+            return []
+        return [message]
+
+    with layerwatch.watch(mlp(), server=relay(lose_the_first)) as run:
+        run.log(loss=1.0)
+    assert lost
+    assert losses(server, run) == once_each(1)
 
 
 def test_a_refused_batch_becomes_a_gap_and_the_run_goes_on(relay, server, notices):

@@ -85,7 +85,7 @@ REFUSED = {
         "malformed",
         "key",
     ),
-    "an undeclared series": (batch_of(series=7), "malformed", "series 7"),
+    "an undeclared series": (batch_of(series=7), "out_of_order", "series 7"),
     "a NaN": (batch_of(mean=math.nan), "malformed", "`mean` is not finite"),
     "a negative step": (batch_of(step=-1), "malformed", "`step`"),
     "impossible counts": (batch_of(nans=2), "malformed", "exceed `numel`"),

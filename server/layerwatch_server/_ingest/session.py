@@ -7,7 +7,7 @@ import numpy as np
 from layerwatch_proto import limits
 from layerwatch_proto.columns import from_columns
 from layerwatch_proto.errors import ProtocolError
-from layerwatch_proto.messages import Batch, Declare
+from layerwatch_proto.messages import Batch, Declare, RefusalCode, Series
 from layerwatch_proto.parts import Array, Parts
 from layerwatch_server._alerting.engine import StreamRules
 from layerwatch_server._catalogue import Catalogue
@@ -40,12 +40,20 @@ class Session:
         # Where answers go. It changes when the client reconnects.
         self.peer = b""
         self.declared: Array = np.zeros(0, _DECLARED)
+        self._was_declaring_refused = False
 
     def declare(self, message: Declare) -> None:
         known = len(self.declared)
         if message.first > known:
             raise ProtocolError("out_of_order", f"series {known} must be declared next")
-        new = message.series[known - message.first :]
+        try:
+            self._add(message.series[known - message.first :])
+        except ProtocolError:
+            self._was_declaring_refused = True
+            raise
+
+    def _add(self, new: list[Series]) -> None:
+        known = len(self.declared)
         if known + len(new) > limits.SERIES_PER_RUN:
             raise ProtocolError(
                 "over_limit", f"a stream has at most {limits.SERIES_PER_RUN} series"
@@ -79,7 +87,9 @@ class Session:
         parts = from_columns(columns)
         series = parts.rows["series"]
         if len(series) and series.max() >= len(self.declared):
-            raise ProtocolError("malformed", f"series {series.max()} has not been declared")
+            # The declaration may have been lost, which a new greeting mends, unless it was refused.
+            code: RefusalCode = "over_limit" if self._was_declaring_refused else "out_of_order"
+            raise ProtocolError(code, f"series {series.max()} has not been declared")
         declared = self.declared.take(series)
         parts.rows["series"] = declared["number"]
         return parts, declared
