@@ -5,15 +5,15 @@ import numbers
 import operator
 import os
 import re
-from collections.abc import Iterable, Mapping
-from typing import SupportsIndex
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, SupportsIndex
 
 import torch
 from torch.optim import Optimizer
 
 from layerwatch._text import as_name
 from layerwatch_proto import limits
-from layerwatch_proto.messages import RUN_ID_PATTERN
+from layerwatch_proto.messages import RUN_ID_PATTERN, SEVERITIES, Severity
 
 DEFAULT_SERVER = f"tcp://127.0.0.1:{limits.DEFAULT_INGEST_PORT}"
 _ADDRESS = re.compile(r"tcp://(\w[\w.-]*|\[[0-9a-fA-F:.]+\]):(\d{1,5})", re.ASCII)
@@ -44,8 +44,8 @@ def name(argument: str, value: object) -> str:
     return as_name(value)
 
 
-def run_id(value: object) -> str | None:
-    argument = "LAYERWATCH_RUN_ID" if value is None else "id"
+def run_id(value: object, argument: str = "id") -> str | None:
+    argument = "LAYERWATCH_RUN_ID" if value is None else argument
     if value is None and not (value := os.environ.get(argument)):
         return None
     text = name(argument, value)
@@ -62,6 +62,21 @@ def tags(values: str | Iterable[str]) -> list[str]:
     if len(checked) > limits.TAGS:
         raise ValueError(f"`tags` takes at most {limits.TAGS} tags")
     return list(dict.fromkeys(checked))
+
+
+def severity(argument: str, value: Any) -> Severity:
+    if value not in SEVERITIES:
+        raise ValueError(f"`{argument}` must be one of {', '.join(SEVERITIES)}, not {value!r}")
+    return SEVERITIES[SEVERITIES.index(value)]
+
+
+def callbacks(value: Any) -> list[Callable[..., object]]:
+    if value is None:
+        return []
+    found = list(value) if isinstance(value, Iterable) and not callable(value) else [value]
+    if not all(map(callable, found)):
+        raise TypeError(f"`on_alert` takes a function or a list of them, not {value!r}")
+    return found
 
 
 def server(value: object) -> str | None:

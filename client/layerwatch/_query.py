@@ -1,8 +1,10 @@
 """The query client. It needs no torch."""
 
+import json
 import os
 import random
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 from urllib.parse import quote
 
@@ -18,6 +20,7 @@ Json = dict[str, Any]
 
 DEFAULT_URL = f"http://127.0.0.1:{limits.DEFAULT_HTTP_PORT}"
 _RECORDS_PER_PAGE = 5000
+_RECONNECT_SECONDS = 1.0
 
 
 class QueryError(Exception):
@@ -92,9 +95,90 @@ class Client:
         """The odd calls that a served model's windows kept whole."""
         return list(self._items(_path(run_id, "/calls"), label=label))
 
-    def alerts(self, run_id: str | None = None, *, state: str | None = None) -> list[Json]:
+    def alerts(
+        self, run_id: str | None = None, *, project: str | None = None, state: str | None = None
+    ) -> list[Json]:
         """Oldest first, of one run or of all."""
-        return list(self._items("/alerts", run=run_id, state=state))
+        return list(self._items("/alerts", run=run_id, project=project, state=state))
+
+    def alert(self, alert_id: int) -> Json:
+        return self._get(f"/alerts/{int(alert_id)}")
+
+    def follow_alerts(
+        self, run_id: str | None = None, *, project: str | None = None, after: int | None = None
+    ) -> Iterator[Json]:
+        """Each change of an alert, as `id`, `type` and `alert`, for as long as you iterate.
+
+        It begins when you first ask for an event, or after the event `after`, and goes on across
+        restarts of the server.
+        """
+        has_connected = False
+        while True:
+            query = _given({"run": run_id, "project": project, "after": after})
+            try:
+                with self._http.stream("GET", "/alerts/events", params=query) as response:
+                    if not response.is_success:
+                        response.read()
+                        self._answer(response)
+                    has_connected = True
+                    for event in _events(response):
+                        after = int(event["id"])
+                        if "data" in event:
+                            yield {
+                                "id": after,
+                                "type": event["event"],
+                                "alert": json.loads(event["data"]),
+                            }
+            except httpx.TransportError as error:
+                if not has_connected:
+                    raise self._no_answer(error) from None
+            time.sleep(_RECONNECT_SECONDS)
+
+    def acknowledge(self, alert_id: int, note: str = "") -> Json:
+        return self._ask("POST", f"/alerts/{int(alert_id)}/acknowledge", {"note": note})
+
+    def silences(self) -> list[Json]:
+        return list(self._items("/silences"))
+
+    def silence(self, seconds: float, **matchers: str) -> Json:
+        """Takes `project`, `run`, `rule`, `layer` and `comment`."""
+        return self._ask("POST", "/silences", {"seconds": seconds, **matchers})
+
+    def end_silence(self, silence_id: int) -> None:
+        self._ask("DELETE", f"/silences/{int(silence_id)}")
+
+    def destinations(self) -> list[Json]:
+        return list(self._items("/destinations"))
+
+    def rules(self, *, project: str | None = None) -> list[Json]:
+        return list(self._items("/rules", project=project))
+
+    def put_rule(self, name: str, **fields: Any) -> Json:
+        return self._ask("POST", "/rules", {"name": name, **fields})
+
+    def remove_rule(self, name: str, *, project: str | None = None) -> None:
+        self._ask("DELETE", f"/rules/{quote(name, safe='')}", project=project)
+
+    def detectors(self, *, project: str | None = None) -> list[Json]:
+        return list(self._items("/detectors", project=project))
+
+    def tune(self, detector: str, *, project: str | None = None, **settings: Any) -> Json:
+        return self._ask("PUT", f"/detectors/{quote(detector, safe='')}", settings, project=project)
+
+    def backtest(
+        self,
+        run_id: str,
+        *,
+        rules: Sequence[Json] = (),
+        detectors: Mapping[str, Json] | None = None,
+    ) -> list[Json]:
+        """What these would have raised on a stored run. With neither, what all in force would."""
+        body = {"rules": list(rules), "detectors": dict(detectors or {})}
+        result = self._ask("POST", _path(run_id, "/backtest"), body)
+        for rule, error in result["rule_errors"].items():
+            raise QueryError(f"{rule} failed in the backtest: {error}", 500)
+        alerts: list[Json] = result["items"]
+        return alerts
 
     def close(self) -> None:
         self._http.close()
@@ -114,13 +198,22 @@ class Client:
             query["cursor"] = page["next"]
 
     def _get(self, path: str, **query: Any) -> Json:
-        given = {key: value for key, value in query.items() if value is not None}
+        return self._ask("GET", path, **query)
+
+    def _ask(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
         try:
-            response = self._http.get(path, params=given)
+            return self._answer(self._http.request(method, path, params=_given(query), json=body))
         except httpx.TransportError as error:
-            raise QueryError(
-                f"no answer from {self.url} ({error}): is `layerwatch-server serve` running there?"
-            ) from None
+            raise self._no_answer(error) from None
+
+    def _no_answer(self, error: Exception) -> QueryError:
+        return QueryError(
+            f"no answer from {self.url} ({error}): is `layerwatch-server serve` running there?"
+        )
+
+    def _answer(self, response: httpx.Response) -> Json:
+        if response.status_code == httpx.codes.NO_CONTENT:
+            return {}
         media_type = response.headers.get("content-type", "")
         if media_type.startswith("application/problem+json"):
             raise QueryError(response.json()["detail"], response.status_code)
@@ -131,6 +224,22 @@ class Client:
             )
         body: Json = response.json()
         return body
+
+
+def _given(query: Json) -> Json:
+    return {key: value for key, value in query.items() if value is not None}
+
+
+def _events(response: httpx.Response) -> Iterator[dict[str, str]]:
+    """The fields of each server-sent event with an id. This server puts each on one line."""
+    fields: dict[str, str] = {}
+    for line in response.iter_lines():
+        name, _, value = line.partition(": ")
+        fields[name] = value
+        if not line:
+            if "id" in fields:
+                yield fields
+            fields = {}
 
 
 def _path(run_id: str, rest: str = "") -> str:

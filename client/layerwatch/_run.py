@@ -1,6 +1,7 @@
 """`Run`: what `watch` returns."""
 
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
@@ -9,6 +10,7 @@ from typing import Any, Self, TypeVar, cast
 import torch
 
 from layerwatch import _lifecycle, _options, _values
+from layerwatch._alerts import Inbox
 from layerwatch._capture.capture import Capture
 from layerwatch._capture.timeline_of_windows import current_label
 from layerwatch._notices import Notices, one_line
@@ -36,6 +38,7 @@ class Run:
         recorder: Recorder,
         journal: Journal,
         sender: Sender | None,
+        inbox: Inbox,
         notices: Notices,
     ) -> None:
         self._id = id
@@ -45,6 +48,7 @@ class Run:
         self._recorder = recorder
         self._journal = journal
         self._sender = sender
+        self._inbox = inbox
         self._notices = notices
         self._is_open = True
         self._is_stored = False
@@ -62,6 +66,11 @@ class Run:
     def step(self) -> int:
         """The step under way or, between steps, the one just taken."""
         return self._timeline.step
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether an alert of the severity `stop_on` or worse has reached this process."""
+        return self._inbox.should_stop
 
     @_outside_graphs
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
@@ -104,7 +113,10 @@ class Run:
         """Wait for the server to store everything so far, and say whether it did in time."""
         if not self._is_open:
             return self._is_stored
-        return self._sender is None or self._sender.flush(self._seal(), timeout)
+        deadline = None if timeout is None else time.monotonic() + timeout
+        is_stored = self._sender is None or self._sender.flush(self._seal(), timeout)
+        self._inbox.wait_for_callbacks(deadline)
+        return is_stored
 
     def close(self, timeout: float = _CLOSE_SECONDS) -> None:
         """Remove the hooks, and wait at most `timeout` seconds for the server to store the rest."""
@@ -143,7 +155,9 @@ class Run:
         was_open, self._is_open = self._is_open, False
         if was_open:
             sender, step = self._sender, self._timeline.last_step
+            deadline = time.monotonic() + timeout
             self._is_stored = sender is None or sender.close(self._seal(), end, step, timeout)
+            self._inbox.wait_for_callbacks(deadline)
 
     def _seal(self) -> int:
         try:

@@ -10,8 +10,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from layerwatch import _identity, _local_server, _options, _values
+from layerwatch._alerts import Alert, Inbox
 from layerwatch._capture.capture import Capture
-from layerwatch._capture.late_hooks import LateHooksCheck, has_compiled_anything
+from layerwatch._capture.late_hooks import LateHooksCheck
 from layerwatch._capture.layers import Layer, Site, find_layers
 from layerwatch._capture.loss_scale import LossScale
 from layerwatch._capture.observer import Subscription
@@ -31,7 +32,7 @@ from layerwatch._recording.recorder import Recorder
 from layerwatch._recording.survey import Survey
 from layerwatch._run import Run
 from layerwatch._transport.sender import Sender
-from layerwatch_proto.messages import Hello, Mode
+from layerwatch_proto.messages import Hello, Mode, Severity
 
 _runs_by_root: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
 
@@ -58,6 +59,10 @@ def watch(
     histograms_every: int | None = None,
     window: float = 10.0,
     queue_bytes: int = 64 << 20,
+    baseline: str | None = None,
+    on_alert: Callable[[Alert], object] | Iterable[Callable[[Alert], object]] = (),
+    stop_on: Severity = "critical",
+    dense_steps: int = 50,
 ) -> Run:
     """Record a model's per-layer statistics, and stream them to a layerwatch server.
 
@@ -88,6 +93,12 @@ def watch(
         window: In serving, the seconds that one step covers.
         queue_bytes: The most that waits in memory for the server. Past it, records are dropped
             and counted.
+        baseline: The id of a run in the same project, whose inputs show what is normal. By
+            default, this run's own first calls do.
+        on_alert: A function or a list of them, called with each alert that fires or gets graver,
+            on a thread of their own.
+        stop_on: The least severity that sets `run.should_stop`.
+        dense_steps: How many steps in a row are sampled after a warning or worse.
 
     Raises:
         TypeError, ValueError: For a wrong argument. Nothing is hooked then.
@@ -111,6 +122,9 @@ def watch(
     start_step = _options.whole_number("start_step", start_step, 0)
     queue_bytes = _options.whole_number("queue_bytes", queue_bytes, 1)
     window = _options.seconds("window", window)
+    dense_steps = _options.whole_number("dense_steps", dense_steps, 0)
+    baseline = None if baseline is None else _options.run_id(baseline, "baseline")
+    callbacks, stop_on = _options.callbacks(on_alert), _options.severity("stop_on", stop_on)
     loss_scale = LossScale(_options.scaler(scaler, optimizer))
     project, tags = _options.name("project", project), _options.tags(tags)
     id, name = _options.run_id(id), None if name is None else _options.name("name", name)
@@ -128,7 +142,6 @@ def watch(
     if mode == "train":
         surgery = SurgeryCheck(found, recorder, notices)
         subscriptions.append(Subscription(surgery, surgery.wants, every, every))
-    if has_compiled_anything():
         check = LateHooksCheck(found, selection, notices)
         subscriptions.append(Subscription(check, check.wants, every, every))
     schedule = Schedule(subscriptions if address else ())
@@ -139,10 +152,14 @@ def watch(
         timeline = TimelineOfWindows(*basics, seconds=window)
     elif optimizers:
         timeline = TimelineOfUpdates(*basics, optimizers=optimizers, notices=notices)
-        survey.optimized_ids = timeline.parameter_ids
+        survey.parameter_groups = timeline.parameter_groups
     else:
         timeline = TimelineOfCalls(*basics, notices=notices)
 
+    def sample_densely() -> None:
+        schedule.dense_steps_wanted = dense_steps
+
+    inbox = Inbox(identity.id, callbacks, stop_on, sample_densely)
     sender = None
     if address is not None:
         survey.describe_parameters()
@@ -159,11 +176,13 @@ def watch(
             rank=identity.rank,
             world_size=identity.world_size,
             environment=_identity.environment() | {"kernel": _prepare_kernel(journal, found)},
+            baseline=baseline,
         )
         harvester = Harvester(journal, survey, lambda: timeline.step, notices, mode == "serve")
-        sender = Sender(address, hello, harvester, queue_bytes, notices)
+        sender = Sender(address, hello, harvester, queue_bytes, inbox.receive, notices)
+        journal.on_backlog = sender.hurry
     capture = Capture(found, timeline, notices)
-    run = Run(identity.id, identity.name, capture, recorder, journal, sender, notices)
+    run = Run(identity.id, identity.name, capture, recorder, journal, sender, inbox, notices)
     _remember(run, found)
     return run
 

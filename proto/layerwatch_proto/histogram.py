@@ -6,10 +6,9 @@ of its elements lie in each bucket.
 
 import numpy as np
 
-from layerwatch_proto.parts import BUCKET, Array, Parts, finite_count
+from layerwatch_proto.parts import BUCKET, LARGEST_FLOAT, Array, Parts, finite_count
 
 _SHIFT = 52 - 2
-_LARGEST_FLOAT = np.finfo(np.float64).max
 LARGEST_KEY = 0x7FF << 2
 _KEYS = 2 * LARGEST_KEY + 1
 _LARGEST_WEIGHT = np.iinfo(np.uint16).max
@@ -28,7 +27,7 @@ def bucket_edges(keys: Array) -> tuple[Array, Array]:
     """The lower and upper edge of each bucket. The edge nearer zero belongs to the bucket."""
     magnitude = np.abs(keys.astype(np.int64))
     inner = (np.maximum(magnitude - 1, 0) << _SHIFT).view(np.float64)
-    outer = np.minimum((magnitude << _SHIFT).view(np.float64), _LARGEST_FLOAT)
+    outer = np.minimum((magnitude << _SHIFT).view(np.float64), LARGEST_FLOAT)
     return np.where(keys < 0, -outer, inner), np.where(keys < 0, -inner, outer)
 
 

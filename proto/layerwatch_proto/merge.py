@@ -3,9 +3,7 @@
 import numpy as np
 
 from layerwatch_proto import histogram
-from layerwatch_proto.parts import COUNTS, Array, Parts, finite_count
-
-_LARGEST_FLOAT = np.finfo(np.float64).max
+from layerwatch_proto.parts import COUNTS, LARGEST_FLOAT, Array, Parts, finite_count
 
 
 def run_starts(*keys: Array) -> Array:
@@ -34,7 +32,7 @@ def merge(parts: Parts, starts: Array) -> Parts:
     with np.errstate(over="ignore", under="ignore"):
         _merge_moments(rows, starts, groups, merged)
         weight_l2 = np.hypot.reduceat(rows["weight_l2"], starts)
-    merged["weight_l2"] = np.minimum(weight_l2, _LARGEST_FLOAT)
+    merged["weight_l2"] = np.minimum(weight_l2, LARGEST_FLOAT)
     if not len(parts.buckets):
         return Parts(merged)
     merged["buckets"], buckets = histogram.merged(parts, groups, len(starts))
@@ -63,7 +61,7 @@ def _merge_moments(rows: Array, starts: Array, groups: Array, merged: Array) -> 
         return values
 
     def unscaled(values: Array) -> Array:
-        restored: Array = np.ldexp(values, exponent).clip(-_LARGEST_FLOAT, _LARGEST_FLOAT)
+        restored: Array = np.ldexp(values, exponent).clip(-LARGEST_FLOAT, LARGEST_FLOAT)
         return restored
 
     # Means are taken relative to one of them, so that a large common offset cancels exactly.

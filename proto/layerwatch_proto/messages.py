@@ -14,6 +14,8 @@ RecordKind = Literal[
 Kind = Literal[RecordKind, "state"]
 RECORD_KINDS: tuple[RecordKind, ...] = get_args(RecordKind)
 Mode = Literal["train", "serve"]
+Severity = Literal["info", "warning", "critical"]
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 Outcome = Literal["finished", "failed", "preempted"]
 RefusalCode = Literal[
     "malformed",
@@ -30,6 +32,17 @@ LEARNING_RATE_PREFIX = "lr."
 LOSS_SCALE = "loss_scale"
 SKIPPED = "skipped"
 FINITE_INPUTS = "finite_inputs"
+DEAD_UNITS = "dead_units"
+CARRIED_GRADIENT_PREFIX = "carried_grad."
+NO_GRADIENT_PREFIX = "no_grad."
+UNOPTIMIZED_PREFIX = "unoptimized."
+
+# The `role` of a layer: what the alerts need to know of its class.
+RECTIFIER, TANH, SIGMOID, EMBEDDING, NORM = "rectifier", "tanh", "sigmoid", "embedding", "norm"
+# Its result depends on `training`, as that of dropout and batch norm does.
+MODAL = "modal"
+# A leaf without parameters, of a class that is not torch's.
+CUSTOM = "custom"
 
 # An id is one segment of a URL: no slash, no control character, and not dots alone.
 RUN_ID_PATTERN = r"\A(?!\.+\Z)[^/\x00-\x1f\x7f]+\Z"
@@ -67,6 +80,7 @@ class ParameterInfo(TensorInfo, frozen=True):
     trainable: bool
     in_optimizer: bool
     tied_to: Text | None = None
+    group: Count | None = None
 
 
 class LayerInfo(Struct, frozen=True):
@@ -80,6 +94,7 @@ class LayerInfo(Struct, frozen=True):
     inputs: list[TensorInfo] = []
     outputs: list[TensorInfo] = []
     parameters: list[ParameterInfo] = []
+    role: Name = ""
 
 
 class Gap(Struct, frozen=True):
@@ -111,6 +126,47 @@ class OddCall(Struct, frozen=True):
     parts: dict[str, bytes]
 
 
+_Shape = Annotated[list[Count], Meta(min_length=1, max_length=limits.DIMENSIONS)]
+_Size = Annotated[float, Meta(ge=1, le=limits.LARGEST_COUNT)]
+
+
+class Sketch(Struct, frozen=True, omit_defaults=True):
+    """The features of one of a model's inputs or outputs, in one call or in several."""
+
+    series: Count
+    step: Count
+    dtype: Name
+    shape: _Shape
+    items: _Size
+    numel: _Size
+    features: bytes
+    calls: Annotated[int, Meta(ge=1, le=limits.LARGEST_COUNT)] = 1
+    largest_shape: _Shape | None = None
+    # In serving, of the first call.
+    number: Count | None = None
+    label: Name | None = None
+    validation: bool = False
+
+
+class Baseline(Struct, frozen=True):
+    """What a reference run knows of one of the model's inputs or outputs."""
+
+    layer: Name
+    kind: RecordKind
+    tensor: Name
+    sketch: Sketch
+
+
+class AlertNote(Struct, frozen=True):
+    id: int
+    rule: str
+    severity: Severity
+    state: Literal["firing", "resolved"]
+    step: int
+    layer: str | None
+    message: str
+
+
 class End(Struct, frozen=True):
     outcome: Outcome
     detail: Text = ""
@@ -133,6 +189,7 @@ class Hello(_Message, frozen=True):
     rank: Rank = 0
     world_size: Rank = 1
     environment: dict[Name, Text] = {}
+    baseline: RunId | None = None
 
 
 class Declare(_Message, frozen=True):
@@ -149,6 +206,7 @@ class Batch(_Message, frozen=True):
     gaps: list[Gap] = []
     skips: list[Skip] = []
     calls: list[OddCall] = []
+    sketches: list[Sketch] = []
     step: Count | None = None
     end: End | None = None
 
@@ -162,11 +220,15 @@ class Welcome(_Message, frozen=True):
     attempt: Count
     seq: Count
     series: Count
+    baselines: list[Baseline] = []
+    # Why the reference run cannot serve as the baseline.
+    baseline_error: str | None = None
 
 
 class Ack(_Message, frozen=True):
     stream: Key
     seq: Count
+    alerts: list[AlertNote] = []
 
 
 class Refusal(_Message, frozen=True):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+LARGEST_FLOAT = np.finfo(np.float64).max
 
 COUNTS = ("numel", "zeros", "nans", "infs")
 # Over the finite elements, and 0 when there are none. `spread` is the population standard
@@ -64,6 +65,13 @@ class Parts:
 def finite_count(rows: Array) -> Array:
     count: Array = rows["numel"] - rows["nans"] - rows["infs"]
     return count
+
+
+def is_nonfinite(rows: Array) -> Array:
+    """Whether each holds a NaN, or infinities without being a mask of them and zeros."""
+    is_mask = (rows["zeros"] > 0) & (rows["zeros"] + rows["infs"] == rows["numel"])
+    found: Array = (rows["nans"] > 0) | ((rows["infs"] > 0) & ~is_mask)
+    return found
 
 
 def l2(rows: Array) -> Array:

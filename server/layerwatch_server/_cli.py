@@ -36,13 +36,19 @@ def serve(
             envvar="LAYERWATCH_INGEST_PORT", min=0, max=65535, help="For clients. 0 picks one."
         ),
     ] = limits.DEFAULT_INGEST_PORT,
+    config: Annotated[
+        Path | None,
+        typer.Option(envvar="LAYERWATCH_CONFIG", help="A TOML file of rules and destinations."),
+    ] = None,
 ) -> None:
     """Run the server until SIGTERM or Ctrl-C, which commit what has been received."""
     extras.require("server", "the server")
     from layerwatch_server import _serve
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    _serve.serve(data.expanduser(), host, port, ingest_port)
+    # It would log each request's address, and a destination's is a secret.
+    logging.getLogger("httpx").setLevel(logging.WARNING)
+    _serve.serve(data.expanduser(), host, port, ingest_port, config and config.expanduser())
 
 
 def main() -> None:

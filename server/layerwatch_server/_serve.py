@@ -10,7 +10,10 @@ from pathlib import Path
 
 import uvicorn
 
+from layerwatch_server import _config
+from layerwatch_server._alerting.rulebook import Rulebook
 from layerwatch_server._api.app import create_app
+from layerwatch_server._delivery.dispatch import Dispatch
 from layerwatch_server._errors import StartupError, address_error
 from layerwatch_server._ingest.health import IngestHealth
 from layerwatch_server._ingest.listener import Listener
@@ -21,22 +24,26 @@ logger = logging.getLogger("layerwatch_server")
 _REQUESTS_GRACE_SECONDS = 3
 
 
-def serve(data: Path, host: str, port: int, ingest_port: int) -> None:
+def serve(data: Path, host: str, port: int, ingest_port: int, config_file: Path | None) -> None:
     health, instance = IngestHealth(), secrets.token_hex(8)
     with ExitStack() as stack:
         stores = stack.enter_context(open_folder(data))
         http = stack.enter_context(_listen(host, port))
         address, port = http.getsockname()[:2]
+        rulebook, dispatch = Rulebook(stores.control), Dispatch(stores.control)
+        stack.enter_context(_config.following(config_file, rulebook, dispatch, health))
+        app = create_app(stores, rulebook, dispatch, health, instance)
         config = uvicorn.Config(
-            create_app(stores, health, instance),
+            app,
             log_level="warning",
             timeout_graceful_shutdown=_REQUESTS_GRACE_SECONDS,
         )
         server = uvicorn.Server(config)
+        app.state.is_stopping = lambda: server.should_exit
         # uvicorn raises a signal again once it has stopped, which would skip the last commit.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        listener = stack.enter_context(Listener(address, ingest_port, stores, health))
+        listener = stack.enter_context(Listener(address, ingest_port, stores, rulebook, health))
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         note = {"pid": os.getpid(), "url": url, "ingest": listener.address, "instance": instance}
         stack.enter_context(announce(data, note))

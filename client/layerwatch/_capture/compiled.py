@@ -23,6 +23,7 @@ _SEPARATOR = "\n"
 
 class Target(Protocol):
     def compiled_event(self, event: str, tensors: Named, gradients_enabled: bool) -> None: ...
+    def passed_by(self) -> None: ...
 
 
 class Switches:
@@ -39,9 +40,13 @@ _targets: weakref.WeakValueDictionary[int, Target] = weakref.WeakValueDictionary
 _numbers = itertools.count()
 
 
-def token_for(target: Target) -> Tensor:
+def register(target: Target) -> int:
     number = next(_numbers)
     _targets[number] = target
+    return number
+
+
+def token_for(number: int) -> Tensor:
     with torch.inference_mode(False), torch._C._DisableTorchDispatch():
         return torch.tensor(number, device="cpu")
 
@@ -61,6 +66,12 @@ def is_in_control_flow() -> bool:
             return True
         tracer = tracer.parent
     return False
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def note_passed_by(number: int) -> None:
+    """Runs while tracing, and leaves nothing in the graph."""
+    _targets[number].passed_by()
 
 
 def emit(token: Tensor, event: str, tensors: Named, gradient_event: str = "") -> None:

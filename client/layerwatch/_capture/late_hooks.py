@@ -1,4 +1,4 @@
-"""A graph that was compiled before `watch` ignores the hooks, and says nothing about it."""
+"""A graph that was compiled before `watch`, or for an unwatched copy, ignores the hooks."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,6 @@ from layerwatch._capture.layers import Layer, Site, Weight
 from layerwatch._capture.observer import Moment, Observer
 from layerwatch._capture.selection import Selection
 from layerwatch._notices import Notices
-
-
-def has_compiled_anything() -> bool:
-    return bool(counters["stats"]["unique_graphs"])
 
 
 class LateHooksCheck(Observer):
@@ -34,11 +30,14 @@ class LateHooksCheck(Observer):
             return
         self._is_due, self._is_done = False, True
         ran = [layer for layer in self._layers if layer.has_run]
-        if not ran or any(map(self._was_silent_inside, ran)):
+        has_compiled = counters["stats"]["unique_graphs"] > 0
+        if has_compiled and (not ran or any(map(self._was_silent_inside, ran))):
             self._notices.warn(
                 "compiled first",
                 "the model's layers do not report. If it ran compiled before `watch`, call "
-                "`torch.compiler.reset()` after `watch`, or watch it before its first call.",
+                "`torch.compiler.reset()` after `watch`, or watch it before its first call. If an "
+                "unwatched copy is compiled too, first set "
+                "`torch._dynamo.config.skip_nnmodule_hook_guards = False`.",
             )
 
     def _was_silent_inside(self, layer: Layer) -> bool:

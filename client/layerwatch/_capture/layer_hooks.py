@@ -27,7 +27,8 @@ class LayerHooks:
         self._input, self._grad_input = layer.sites["input"], layer.sites["grad_input"]
         self._output, self._grad_output = layer.sites["output"], layer.sites["grad_output"]
         # Traced code reads only what follows, which never changes.
-        self._token = compiled.token_for(self)
+        self._number = compiled.register(self)
+        self._token = compiled.token_for(self._number)
         self._switches = capture.timeline.switches
         self._is_root = layer.is_root
         self._names, self._rest = layer.argument_names, layer.rest_name
@@ -106,6 +107,9 @@ class LayerHooks:
     def _trace_before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
         if _is_trace_foreign():
             return
+        if compiled.is_in_control_flow():
+            compiled.note_passed_by(self._number)
+            return
         sampled = self._is_traced_pass_sampled(module)
         # A root reports in both graphs, because its calls count the steps.
         if sampled or self._is_root:
@@ -113,12 +117,15 @@ class LayerHooks:
             compiled.emit(self._token, "input", inputs, self._grad_input_event if sampled else "")
 
     def _trace_after(self, module: nn.Module, output: Any) -> None:
-        if _is_trace_foreign():
+        if _is_trace_foreign() or compiled.is_in_control_flow():
             return
         if self._is_traced_pass_sampled(module):
             compiled.emit(self._token, "output", named_outputs(output), self._grad_output_event)
         elif self._is_root:
             compiled.emit(self._token, "output", [])
+
+    def passed_by(self) -> None:
+        self._capture.skip(self._output, "", "inside compiled control flow, such as torch.cond")
 
     def compiled_event(self, event: str, tensors: Named, gradients_enabled: bool) -> None:
         """What a compiled graph reports as it runs."""
@@ -146,7 +153,7 @@ def _is_redirected(module: nn.Module) -> bool:
 
 def _is_trace_foreign() -> bool:
     """In torch 2.11, `is_exporting()` is true under `torch.compile` too, unlike its flag."""
-    return torch.compiler._is_exporting_flag or _in_transform() or compiled.is_in_control_flow()
+    return torch.compiler._is_exporting_flag or _in_transform()
 
 
 compiled.never_compile_alone(LayerHooks.before)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from layerwatch._capture.roles import role_of
 from layerwatch._capture.walk import Named, named_inputs
 from layerwatch_proto.messages import RECORD_KINDS, RecordKind
 
@@ -34,6 +35,7 @@ class Layer:
         # Weak, so that a run which is never closed does not keep its model's memory.
         self.module = weakref.ref(module)
         self.module_type = type(module)
+        self.role = role_of(module)
         self.parent = parent
         self.root: Layer = parent.root if parent else self
         self.is_block = is_block
@@ -75,6 +77,12 @@ class Weight(NamedTuple):
     layer: Layer
     name: str
     parameter: Tensor
+
+
+def is_flat(parameter: Tensor) -> bool:
+    """Whether FSDP1 or DeepSpeed holds its values elsewhere."""
+    marks = vars(parameter)
+    return "_fsdp_flattened" in marks or "ds_id" in marks
 
 
 def find_layers(model: object) -> list[Layer]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from layerwatch._capture.layers import Site, Weight
+from layerwatch._capture.layers import Layer, Site, Weight
 from layerwatch._capture.walk import Named
 from layerwatch_proto.messages import Phase
 
@@ -53,7 +53,9 @@ class Observer:
         """Parameters about to be updated. The result is called once they have been."""
         return None
 
-    def fact(self, name: str, value: float | Tensor, moment: "Moment") -> None:
+    def fact(
+        self, name: str, value: float | Tensor, moment: "Moment", layer: Layer | None = None
+    ) -> None:
         """The value of a `state` series."""
 
     def skipped(self, site: Site, name: str, reason: str) -> None:

@@ -12,11 +12,21 @@ class Schedule:
     def __init__(self, subscriptions: Sequence[Subscription]) -> None:
         self._subscriptions = subscriptions
         self._plans: dict[tuple[object, ...], Plan] = {}
+        # Steps in this range are all sampled. The sender asks for one, and a step's end sets it.
+        self._dense = range(0)
+        self.dense_steps_wanted = 0
         self.observers = tuple(dict.fromkeys(each.observer for each in subscriptions))
 
     def for_step(self, step: int, gradients_only: bool = False) -> Plan:
-        due = [each for each in self._subscriptions if step % each.every == 0]
+        is_dense = step in self._dense
+        due = [each for each in self._subscriptions if is_dense or step % each.every == 0]
         return self._plan(due, gradients_only)
+
+    def advance(self, upcoming: int) -> None:
+        """Call between steps, so that no step is sampled in part."""
+        if steps := self.dense_steps_wanted:
+            first = self._dense.start if upcoming - 1 in self._dense else upcoming
+            self._dense, self.dense_steps_wanted = range(first, upcoming + steps), 0
 
     def for_validation(self, count: int) -> Plan:
         due = [each for each in self._subscriptions if count % each.validation_every == 0]

@@ -56,6 +56,8 @@ class Timeline(ABC):
 
     def set_step(self, step: int) -> None:
         self.settle()
+        if step != self.step:
+            self.schedule.advance(step)
         self.clock.set(step)
         self._arm_for(step)
         self.switches.validation = True

@@ -29,6 +29,7 @@ class TimelineOfCalls(Timeline):
         return moment
 
     def end_pass(self, layer: Layer, moment: Moment, output: Any, traced: bool) -> None:
+        self.schedule.advance(self.clock.step + 1)
         if traced:
             self._arm_for(self.clock.step_of_next_call())
         if moment.plan.is_sampled and torch.is_grad_enabled():

@@ -1,19 +1,20 @@
 """With an optimizer, a step ends when the last optimizer steps or its scaler skips it."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from layerwatch._capture.gradient_audit import GradientAudit
 from layerwatch._capture.layers import Layer, Weight
 from layerwatch._capture.loss_scale import calling_scaler
 from layerwatch._capture.observer import Moment, Scaling
 from layerwatch._capture.timeline import Timeline, by_observer, phase_of
 from layerwatch._notices import Notices
-from layerwatch_proto.messages import LEARNING_RATE_PREFIX, SKIPPED
+from layerwatch_proto.messages import LEARNING_RATE_PREFIX, LOSS_SCALE, SKIPPED
 
 _StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -57,6 +58,7 @@ class TimelineOfUpdates(Timeline):
         self._updates: dict[int, _Update] = {}
         # Whether the last optimizer has stepped since the scaler last updated.
         self._has_stepped = False
+        self._audit = GradientAudit(self._fact_now, self._notices)
         # A compiled optimizer must not trace the hooks.
         before, after = map(torch.compiler.disable, (self._before_step, self._after_step))
         self._handles = [optimizer.register_step_pre_hook(before) for optimizer in optimizers]
@@ -90,11 +92,14 @@ class TimelineOfUpdates(Timeline):
             self._pause()
 
     def unhook(self) -> None:
+        self._audit.stop_watching_for_carry()
         for handle in self._handles:
             handle.remove()
 
-    def parameter_ids(self) -> set[int]:
-        return {id(p) for group in self._groups() for p in group["params"]}
+    def parameter_groups(self) -> dict[int, int]:
+        """The number of each parameter's group, by the parameter's id."""
+        groups = enumerate(self._groups())
+        return {id(parameter): number for number, group in groups for parameter in group["params"]}
 
     def _begin_step(self) -> None:
         self.settle()
@@ -115,7 +120,11 @@ class TimelineOfUpdates(Timeline):
         self.clock.end()
         self.on_step_end()
         self._passes = 0
+        self.schedule.advance(self.clock.upcoming)
         self._arm_for(self.clock.upcoming)
+        self._audit.stop_watching_for_carry()
+        if self.switches.training:
+            self._audit.watch_for_carry(self._alive())
         self._pause()
 
     def _before_step(
@@ -168,15 +177,22 @@ class TimelineOfUpdates(Timeline):
         if scaling.found_inf is not None and id(optimizer) == self._last_id:
             self._fact(SKIPPED, scaling.found_inf, moment)
         if not moment.plan.is_sampled:
+            self._audit.recheck_gradientless()
             return
         if self.loss_scale.scaler is None and (scaler := calling_scaler()):
             self.loss_scale.follow(scaler)
             self._has_stepped = False
             self._notices.warn("scaler", _UNANNOUNCED_SCALER)
+            if self.loss_scale.value is not None:
+                self._fact(LOSS_SCALE, self.loss_scale.value, moment)
         weights = self._observe_parameters(id(optimizer), moment)
+        optimized = self.parameter_groups().keys()
         for observer, chosen in by_observer(weights, "param_grad", moment):
             observer.parameter_gradients(chosen, moment, scaling)
-        for observer, chosen in by_observer(self._updated_here(weights, moment), "update", moment):
+            for layer, fact in self._audit.facts(chosen, optimized):
+                observer.fact(fact, 1.0, moment, layer)
+        updated = self._updated_here(weights, optimized, moment)
+        for observer, chosen in by_observer(updated, "update", moment):
             if finisher := observer.update(chosen, moment, scaling):
                 update.finishers.append(finisher)
 
@@ -217,9 +233,10 @@ class TimelineOfUpdates(Timeline):
             observer.parameters(chosen, moment)
         return weights
 
-    def _updated_here(self, weights: list[Weight], moment: Moment) -> list[Weight]:
+    def _updated_here(
+        self, weights: list[Weight], optimized: Set[int], moment: Moment
+    ) -> list[Weight]:
         """An optimizer that holds master copies changes the model only later, out of sight."""
-        optimized = self.parameter_ids()
         outside = [
             w for w in weights if id(w.parameter) not in optimized and w.parameter.requires_grad
         ]
@@ -233,6 +250,9 @@ class TimelineOfUpdates(Timeline):
     def _fact(self, name: str, value: float | torch.Tensor, moment: Moment) -> None:
         for observer in self.schedule.observers:
             observer.fact(name, value, moment)
+
+    def _fact_now(self, name: str, value: float | torch.Tensor) -> None:
+        self._fact(name, value, self._moment(self._layers[0], self.step))
 
     def _alive(self) -> list[Optimizer]:
         return [optimizer for each in self._optimizers if (optimizer := each()) is not None]

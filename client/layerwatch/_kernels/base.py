@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from layerwatch._kernels.isolation import isolated
+from layerwatch._kernels.transfer import to_device
 from layerwatch_proto.parts import COUNTS, MOMENTS, Array
 
 # A row is these fields as float64, which holds counts exactly up to 2^53.
@@ -26,6 +27,15 @@ class Collected(NamedTuple):
 
     tensors: Sequence[Tensor]
     to_rows: Callable[..., Array]
+
+
+class Positions:
+    """Offsets into a tensor's memory, in elements, and the copy that each kernel has of them."""
+
+    def __init__(self, offsets: Array) -> None:
+        self.offsets = offsets
+        self.span = int(offsets.max()) + 1
+        self.copies: dict[Kernel, Tensor] = {}
 
 
 class Kernel(ABC):
@@ -58,6 +68,14 @@ class Kernel(ABC):
     @abstractmethod
     def gather(self, tensors: Sequence[Tensor]) -> Tensor:
         """Each tensor's values at its `sample_positions`, end to end, as `sample_dtype`."""
+
+    def pick(self, tensor: Tensor, positions: Positions) -> Tensor | Array:
+        """The values at these positions, as float32. The tensor may have any strides."""
+        index = positions.copies.get(self)
+        if index is None:
+            index = positions.copies[self] = to_device(positions.offsets, tensor.device)
+        with isolated():
+            return tensor.as_strided((positions.span,), (1,)).index_select(0, index).float()
 
     @abstractmethod
     def collect(self) -> Collected:

@@ -12,11 +12,13 @@ from layerwatch._kernels.base import (
     FIELDS,
     Collected,
     Kernel,
+    Positions,
     sample_dtype,
     sample_positions,
 )
 from layerwatch._kernels.isolation import isolated
 from layerwatch._kernels.pieces import LARGEST_OFFSET
+from layerwatch_proto.parts import Array
 
 _CODES = {
     torch.float32: cpu_loops.FLOAT32,
@@ -74,6 +76,10 @@ class NumbaKernel(Kernel):
             cpu_loops.gather(tensor.data_ptr(), _CODES[tensor.dtype], chosen, target, wide)
             target += len(chosen) * dtype.itemsize
         return values
+
+    def pick(self, tensor: Tensor, positions: Positions) -> Array:
+        picked: Array = cpu_loops.pick(tensor.data_ptr(), _CODES[tensor.dtype], positions.offsets)
+        return picked
 
     def collect(self) -> Collected:
         rows = self._rows[: self._used].copy()

@@ -199,3 +199,11 @@ def gather(address: int, code: int, positions: Any, target: int, wide: bool) -> 
             store(target, index, value)
         else:
             store(target, index, np.float32(value))
+
+
+@njit("float32[::1](int64, int64, int64[::1])", cache=True)
+def pick(address: int, code: int, positions: Any) -> Any:
+    values = np.empty(len(positions), np.float32)
+    for index in range(len(positions)):
+        values[index] = _value(address, positions[index], code)
+    return values

@@ -1,5 +1,6 @@
 """Whether a layer made non-finite values itself. Asked only if its output holds some."""
 
+import numpy as np
 from torch import Tensor
 
 from layerwatch._capture.layers import Layer
@@ -9,6 +10,7 @@ from layerwatch._kernels import pieces
 from layerwatch._kernels.choice import kernel_for
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording import layouts
+from layerwatch_proto.parts import COUNTS, is_nonfinite
 
 
 def had_finite_inputs(layer: Layer, call: Arguments, outputs: Named) -> bool | None:
@@ -33,5 +35,5 @@ def _is_finite_or_mask(tensor: Tensor) -> bool:
         for piece in pieces.measurable(plain, kernel):
             kernel.scan(piece)
     results, to_rows = kernel.collect()
-    numel, zeros, nans, infs = to_rows(*(each.numpy() for each in results)).sum(axis=0)[:4]
-    return bool(not nans and (not infs or (zeros and zeros + infs == numel)))
+    totals = to_rows(*(each.numpy() for each in results)).sum(axis=0)[: len(COUNTS)]
+    return not is_nonfinite(np.array([tuple(totals)], [(name, float) for name in COUNTS]))[0]

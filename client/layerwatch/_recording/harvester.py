@@ -1,15 +1,19 @@
 """Turns the journal's pages into what the transport sends. Runs on the sender's thread."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from layerwatch._notices import Notices
+from layerwatch._recording.call_scores import CallScores
+from layerwatch._recording.dead_units import DeadUnits
+from layerwatch._recording.features import Sketched, by_step
 from layerwatch._recording.journal import Journal
 from layerwatch._recording.odd_calls import OddCalls
 from layerwatch._recording.survey import Survey
 from layerwatch._transport.harvest import Harvest
 from layerwatch_proto.merge import merge, run_starts
+from layerwatch_proto.messages import Baseline
 from layerwatch_proto.parts import Parts
 
 
@@ -20,36 +24,47 @@ class Harvester:
         survey: Survey,
         current_step: Callable[[], int],
         notices: Notices,
-        keeps_odd_calls: bool,
+        is_serving: bool,
     ) -> None:
         self.series = journal.series
         self._journal = journal
         self._survey = survey
         self._current_step = current_step
         self._notices = notices
-        self._odd_calls = OddCalls() if keeps_odd_calls else None
+        self._is_serving = is_serving
+        self._dead_units = DeadUnits()
+        self._scores = CallScores(journal.series)
+        self._odd_calls = OddCalls()
+
+    def use_baselines(self, baselines: Sequence[Baseline]) -> None:
+        self._scores.use_baselines(baselines)
 
     def harvest(self, is_flush: bool) -> Harvest:
         step = self._current_step()
         pages, mark = self._journal.take()
         converted, requests = [Parts()], [np.empty(0, np.int64)]
+        sketched: list[Sketched] = []
         for page in pages:
             try:
-                parts, numbers = page.to_parts()
+                parts, numbers, groups = page.convert(self._dead_units)
+                sketched += groups
                 converted.append(parts)
                 requests.append(numbers)
             except Exception as error:
                 self._notices.internal_error(error)
                 self._journal.drop(page, "internal error")
         parts = Parts.concatenate(converted if len(converted) > 2 else converted[-1:])
-        calls = []
-        if self._odd_calls is not None:
+        if self._is_serving:
+            scores = self._scores.add(sketched)
+            sketches = self._scores.release(step, also_open=is_flush)
             finished = [request for page in pages for request in page.finished_requests]
-            calls = self._odd_calls.add(parts, np.concatenate(requests), finished)
+            calls = self._odd_calls.add(parts, np.concatenate(requests), finished, scores)
             calls += self._odd_calls.release(step, also_open=is_flush)
+        else:
+            calls, sketches = [], [sketch for group in sketched for sketch in by_step(group)]
         gaps, skips = self._journal.take_losses()
         layers = self._survey.take_changes()
-        return Harvest(mark, _merged_by_step(parts), layers, gaps, skips, calls)
+        return Harvest(mark, _merged_by_step(parts), layers, gaps, skips, calls, sketches)
 
 
 def _merged_by_step(parts: Parts) -> Parts:

@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter, deque
+from collections.abc import Callable
 
 from layerwatch._recording.meter import Meter
 from layerwatch._recording.page import ENTRY_WIDTH, Page
@@ -22,6 +23,7 @@ class Journal:
         # Reentrant, because a signal handler may log or close in the middle of a hook.
         self.lock = threading.RLock()
         self.meter = Meter()
+        self.on_backlog: Callable[[], None] = lambda: None
         self.page = Page()
         # Only ever appended to, so the sender reads it without the lock.
         self.series: list[Series] = []
@@ -70,6 +72,8 @@ class Journal:
                 self._backlog.append((page, size))
                 self._backlog_numbers += size
                 self.sealed += 1
+                if self._backlog_numbers > _BACKLOG_NUMBERS // 4:
+                    self.on_backlog()
             return self.sealed
 
     def take(self) -> tuple[list[Page], int]:

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from layerwatch._kernels import choice, pieces
-from layerwatch._kernels.base import FIELDS, Kernel, KernelError, sample_size
+from layerwatch._kernels.base import FIELDS, Kernel, KernelError, Positions, sample_size
 from layerwatch._kernels.isolation import isolated
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._kernels.transfer import Download
@@ -38,10 +38,12 @@ class _Lane:
         self.samples: list[Tensor] = []
         self.sampled_rows: list[int] = []
         self.sample_sizes: list[int] = []
+        self.picks: list[Any] = []
 
     def seal(self) -> "LaneReadings":
         samples, rows, sizes = self.samples, self.sampled_rows, self.sample_sizes
         self.samples, self.sampled_rows, self.sample_sizes = [], [], []
+        picks, self.picks = self.picks, []
         with ExitStack() as stack:
             if self.stream is not None:
                 # Switching streams from another device would make a context on that one.
@@ -51,8 +53,17 @@ class _Lane:
             if len(samples) > 1 and self.device != _CPU:
                 with isolated():
                     samples = [torch.cat(samples)]
+            if picks and self.device != _CPU:
+                picks = _to_host(picks)
             download = Download([*tensors, *samples], self.device)
-        return LaneReadings(self.base, download, len(tensors), to_rows, rows, sizes)
+        return LaneReadings(self.base, download, len(tensors), to_rows, rows, sizes, picks)
+
+
+def _to_host(picks: list[Tensor]) -> list[Array]:
+    """Views of one copy, which is complete once a later `Download` is."""
+    with isolated():
+        values = torch.cat(picks).to("cpu", non_blocking=True).numpy()
+    return np.split(values, np.cumsum([len(pick) for pick in picks[:-1]], dtype=np.int64))
 
 
 @dataclass(frozen=True)
@@ -64,6 +75,7 @@ class LaneReadings:
     to_rows: Callable[..., Array]
     sampled_rows: list[int]
     sample_sizes: list[int]
+    picks: Sequence[Array] = ()
 
 
 class Snapshot(NamedTuple):
@@ -153,6 +165,16 @@ class Meter:
         if with_sample:
             self._keep_sample(lane, values, rows, sizes)
         return [lane.base + row for row in rows]
+
+    def pick(self, tensor: Tensor, positions: Positions) -> int | None:
+        """A ticket among the lane's picks, for a plain tensor that has just been measured."""
+        lane = self._lane(tensor)
+        if tensor.dtype not in lane.kernel.dtypes or tensor.is_neg():
+            return None
+        values = lane.kernel.pick(tensor, positions)
+        lane.picks.append(values.numpy() if type(values) is Tensor and tensor.is_cpu else values)
+        self.sampled_values += len(values)
+        return lane.base + len(lane.picks) - 1
 
     def number(self, value: float) -> int:
         if math.isfinite(value):

@@ -6,14 +6,16 @@ import numpy as np
 
 from layerwatch._capture.observer import Request
 from layerwatch._kernels.base import FIELDS
+from layerwatch._recording.dead_units import DeadUnits, UnitProbe
+from layerwatch._recording.features import Probe, Sketched, sketched
 from layerwatch._recording.meter import ROW_BITS, LaneReadings
 from layerwatch_proto import histogram
-from layerwatch_proto.parts import COUNTS, PART, Array, Parts, l2
+from layerwatch_proto.merge import merge
+from layerwatch_proto.parts import COUNTS, LARGEST_FLOAT, PART, Array, Parts, l2
 
 ENTRY_WIDTH = 5
 NO_REQUEST = -1
 _MEAN = FIELDS.index("mean")
-_LARGEST_FLOAT = np.finfo(np.float64).max
 
 
 @dataclass
@@ -28,6 +30,8 @@ class Page:
     unless_set: list[tuple[int, int]] = field(default_factory=list)
     # Flags that are worth a record only if they are set.
     if_set: list[int] = field(default_factory=list)
+    probes: list[Probe] = field(default_factory=list)
+    unit_probes: list[UnitProbe] = field(default_factory=list)
     finished_requests: list[Request] = field(default_factory=list)
     readings: list[LaneReadings] = field(default_factory=list)
 
@@ -44,9 +48,12 @@ class Page:
     def used_device(self) -> bool:
         return any(lane.download.is_from_device for lane in self.readings)
 
-    def to_parts(self) -> tuple[Parts, Array]:
-        """One part for each entry, in the order of measuring, and the request of each."""
+    def convert(self, dead_units: DeadUnits) -> tuple[Parts, Array, list[Sketched]]:
+        """One part for each entry, in the order of measuring, their requests, and the sketches."""
         table = _Table(self.readings)
+        for probe in self.unit_probes:
+            share = dead_units.share(probe, table.picked(probe.pick))
+            table.rows[table.index(probe.ticket)] = (1, not share, 0, 0, share, 0, *[share] * 3)
         measured = self._measured(table)
         series, steps, times, tickets, requests = np.reshape(self.entries, (-1, ENTRY_WIDTH)).T
         is_void = np.zeros(len(measured), bool)
@@ -61,7 +68,15 @@ class Page:
         parts = measured.take(index[kept])
         parts.rows["series"], parts.rows["step"] = series[kept], steps[kept]
         parts.rows["time"] = times[kept]
-        return parts, requests[kept].astype(np.int64)
+        return parts, requests[kept].astype(np.int64), self._sketches(table, measured)
+
+    def _sketches(self, table: "_Table", measured: Parts) -> list[Sketched]:
+        if not self.probes:
+            return []
+        pieces = np.array([len(probe.tickets) for probe in self.probes])
+        tickets = [ticket for probe in self.probes for ticket in probe.tickets]
+        whole = merge(Parts(measured.rows.take(table.index(tickets))), pieces.cumsum() - pieces)
+        return sketched(self.probes, whole.rows, [table.picked(p.pick) for p in self.probes])
 
     def _measured(self, table: "_Table") -> Parts:
         divisors = np.ones(len(table.rows))
@@ -73,13 +88,13 @@ class Page:
         with np.errstate(over="ignore"):
             moments = table.rows[:, len(COUNTS) :] / divisors[:, None]
         table_rows = np.hstack(
-            [table.rows[:, : len(COUNTS)], moments.clip(-_LARGEST_FLOAT, _LARGEST_FLOAT)]
+            [table.rows[:, : len(COUNTS)], moments.clip(-LARGEST_FLOAT, LARGEST_FLOAT)]
         )
         for name, column in zip(FIELDS, table_rows.T, strict=True):
             rows[name] = column
         if self.weights:
             updates, weights = table.index(self.weights).T
-            rows["weight_l2"][updates] = np.minimum(l2(rows[weights]), _LARGEST_FLOAT)
+            rows["weight_l2"][updates] = np.minimum(l2(rows[weights]), LARGEST_FLOAT)
         values, owners = table.samples()
         if not len(values):
             return Parts(rows)
@@ -95,6 +110,7 @@ class _Table:
 
     def __init__(self, readings: list[LaneReadings]) -> None:
         self._readings = readings
+        self._picks = {lane.base >> ROW_BITS: lane.picks for lane in readings}
         rows = [lane.to_rows(*lane.download.arrays[: lane.results]) for lane in readings]
         self.rows = np.concatenate(rows)
         self._first_rows = np.cumsum([0, *map(len, rows[:-1])])
@@ -105,6 +121,10 @@ class _Table:
         lanes, rows = np.divmod(np.asarray(tickets, np.int64), 1 << ROW_BITS)
         positions: Array = self._by_lane[lanes] + rows
         return positions
+
+    def picked(self, ticket: int) -> Array:
+        lane, number = divmod(ticket, 1 << ROW_BITS)
+        return self._picks[lane][number]
 
     def samples(self) -> tuple[Array, Array]:
         """All sampled values, and the row to which each belongs."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from layerwatch._capture.layers import Weight
+from layerwatch._capture.layers import Weight, is_flat
 from layerwatch._capture.observer import Moment, Scaling
 from layerwatch._kernels.isolation import isolated
 from layerwatch._kernels.pieces import UnmeasurableError
@@ -43,7 +43,7 @@ class ParameterRecorder:
         gradients = [
             Weight(layer, name, parameter.grad)
             for layer, name, parameter in weights
-            if parameter.is_leaf and parameter.grad is not None and not _is_flat(parameter)
+            if parameter.is_leaf and parameter.grad is not None and not is_flat(parameter)
         ]
         with self._journal.lock:
             group = self._group(gradients, "param_grad", moment)
@@ -88,7 +88,7 @@ class ParameterRecorder:
         for weight in weights:
             layer, name, tensor = weight
             try:
-                if _is_flat(tensor):
+                if is_flat(tensor):
                     raise UnmeasurableError("parameter flattened by FSDP1 or DeepSpeed")
                 if not layouts.is_plain(tensor):
                     if is_lazy(tensor) or (kind == "param_grad" and tensor.layout != torch.strided):
@@ -129,8 +129,3 @@ def _change(old: Snapshot, new: Snapshot) -> Tensor | None:
     with isolated():
         # An infinite weight that stays so has not changed.
         return (new.values - old.values).masked_fill_(new.values == old.values, 0)
-
-
-def _is_flat(parameter: Tensor) -> bool:
-    marks = vars(parameter)
-    return "_fsdp_flattened" in marks or "ds_id" in marks

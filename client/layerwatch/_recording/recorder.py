@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from layerwatch._capture.layers import Site, Weight
+from layerwatch._capture.layers import Layer, Site, Weight
 from layerwatch._capture.observer import Arguments, Moment, Observer, Scaling
 from layerwatch._capture.walk import Named
 from layerwatch._kernels.pieces import UnmeasurableError
@@ -14,7 +14,8 @@ from layerwatch._recording.finite_inputs import had_finite_inputs
 from layerwatch._recording.ledger import Ledger
 from layerwatch._recording.page import Page
 from layerwatch._recording.parameters import ParameterRecorder
-from layerwatch_proto.messages import FINITE_INPUTS, LOSS_SCALE, SKIPPED
+from layerwatch._recording.prober import Prober
+from layerwatch_proto.messages import FINITE_INPUTS, LOSS_SCALE, RECTIFIER, SKIPPED
 
 # A tensor, its version, when and on which page it was measured, and its tickets.
 _Measured = tuple[weakref.ref[Tensor], int, Moment, Page, list[int]]
@@ -26,6 +27,7 @@ class Recorder(Observer):
         self._journal = ledger.journal
         self._meter = ledger.journal.meter
         self._parameters = ParameterRecorder(ledger)
+        self._prober = Prober(ledger)
         # A block's output is often its last layer's, and need not be read twice.
         self._latest: _Measured | None = None
         self._loss_scale: tuple[Page, int, list[int]] | None = None
@@ -33,9 +35,13 @@ class Recorder(Observer):
     def activations(self, site: Site, tensors: Named, moment: Moment, call: Arguments) -> None:
         with self._journal.lock:
             is_nonfinite = False
+            is_probed = site.layer.is_root or site.layer.role == RECTIFIER
             for name, tensor in tensors:
-                for ticket in self._record(site, name, tensor, moment):
+                tickets = self._record(site, name, tensor, moment)
+                for ticket in tickets:
                     is_nonfinite = is_nonfinite or self._meter.is_known_nonfinite(ticket)
+                if is_probed and tickets:
+                    self._prober.probe(site, name, tensor, moment, tickets)
             if is_nonfinite and site.kind == "output" and moment.request is None:
                 verdict = had_finite_inputs(site.layer, call, tensors)
                 if verdict is not None:
@@ -65,9 +71,11 @@ class Recorder(Observer):
     ) -> Callable[[], None]:
         return self._parameters.update(weights, moment, scaling)
 
-    def fact(self, name: str, value: float | Tensor, moment: Moment) -> None:
+    def fact(
+        self, name: str, value: float | Tensor, moment: Moment, layer: Layer | None = None
+    ) -> None:
         with self._journal.lock:
-            tickets = self._ledger.record(None, "state", name, value, moment)
+            tickets = self._ledger.record(layer, "state", name, value, moment)
             if name == SKIPPED:
                 self._journal.page.if_set += tickets
 

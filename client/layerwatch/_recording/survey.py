@@ -3,7 +3,7 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -23,12 +23,17 @@ _MOST_PARAMETERS = 4096
 
 class Survey(Observer):
     def __init__(self, layers: list[Layer], selection: Selection) -> None:
-        self.optimized_ids: Callable[[], Collection[int]] = set
+        # The parameter group of each parameter, by its id.
+        self.parameter_groups: Callable[[], Mapping[int, int]] = dict
         self.on_layer_known: Callable[[], None] = lambda: None
         self._selection = selection
         self._infos = {
             layer: LayerInfo(
-                as_name(layer.name), as_name(layer.module_type.__name__), index, layer.is_root
+                as_name(layer.name),
+                as_name(layer.module_type.__name__),
+                index,
+                layer.is_root,
+                role=layer.role,
             )
             for index, layer in enumerate(layers)
         }
@@ -67,26 +72,28 @@ class Survey(Observer):
                     self._makers[id(tensor)] = (weakref.ref(tensor), _version(tensor), layer)
 
     def parameters(self, weights: Sequence[Weight], moment: Moment) -> None:
-        optimized = self.optimized_ids()
+        groups = self.parameter_groups()
         state: list[object] = [
-            (name, type(p), p.dtype, p.requires_grad, id(p) in optimized) for _, name, p in weights
+            (name, type(p), p.dtype, p.requires_grad, groups.get(id(p))) for _, name, p in weights
         ]
         if state != self._parameter_state:
             self._parameter_state = state
             self.describe_parameters()
 
     def describe_parameters(self) -> None:
-        optimized = self.optimized_ids()
+        groups = self.parameter_groups()
         weights = [Weight(layer, *own) for layer in self._infos for own in layer.own_parameters()]
         first_names: dict[int, str] = {}
         described: dict[Layer, list[ParameterInfo]] = {}
         for layer, name, parameter in weights:
             info = _describe(name, parameter)
-            facts = (parameter.requires_grad, id(parameter) in optimized)
+            facts = (parameter.requires_grad, id(parameter) in groups)
             tied_to = first_names.get(id(parameter))
             first_names.setdefault(id(parameter), as_text(f"{layer.name}.{name}".removeprefix(".")))
             described.setdefault(layer, []).append(
-                ParameterInfo(info.name, info.dtype, info.shape, *facts, tied_to)
+                ParameterInfo(
+                    info.name, info.dtype, info.shape, *facts, tied_to, groups.get(id(parameter))
+                )
             )
         for layer, info_now in self._infos.items():
             parameters = described.get(layer, [])[:_MOST_PARAMETERS]

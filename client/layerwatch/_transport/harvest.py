@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from layerwatch_proto.messages import Gap, LayerInfo, OddCall, Series, Skip
+from layerwatch_proto.messages import Baseline, Gap, LayerInfo, OddCall, Series, Sketch, Skip
 from layerwatch_proto.parts import Parts
 
 
@@ -17,6 +17,7 @@ class Harvest:
     gaps: list[Gap]
     skips: list[Skip]
     calls: list[OddCall]
+    sketches: list[Sketch]
 
 
 class Source(Protocol):
@@ -25,3 +26,5 @@ class Source(Protocol):
         """All series so far. A part's `series` is a position here."""
 
     def harvest(self, is_flush: bool) -> Harvest: ...
+
+    def use_baselines(self, baselines: Sequence[Baseline]) -> None: ...

@@ -1,15 +1,16 @@
 """The client's side of the protocol: greeting, declaring, sending, resending and heartbeats."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import zmq
 
 from layerwatch._notices import Notices, one_line
+from layerwatch._transport.harvest import Source
 from layerwatch._transport.outbox import Outbox, in_messages
 from layerwatch_proto import codec, limits
 from layerwatch_proto.errors import ProtocolError
-from layerwatch_proto.messages import Ack, Declare, Heartbeat, Hello, Refusal, Series, Welcome
+from layerwatch_proto.messages import Ack, AlertNote, Declare, Heartbeat, Hello, Refusal, Welcome
 
 _IN_FLIGHT_BYTES = 8 << 20
 # After this much silence the client greets again, and the answer says what to resend.
@@ -19,14 +20,21 @@ _WARN_AFTER_SECONDS = 10.0
 
 class Link:
     def __init__(
-        self, address: str, hello: Hello, outbox: Outbox, series: Sequence[Series], notices: Notices
+        self,
+        address: str,
+        hello: Hello,
+        outbox: Outbox,
+        source: Source,
+        on_alert: Callable[[AlertNote], None],
+        notices: Notices,
     ) -> None:
         self.has_been_welcomed = False
         self.refusal: str | None = None
         self._address = address
         self._hello = hello
         self._outbox = outbox
-        self._series = series
+        self._source = source
+        self._on_alert = on_alert
         self._notices = notices
         self._context = zmq.Context()
         self.socket = self._context.socket(zmq.DEALER)
@@ -74,7 +82,7 @@ class Link:
         self._context.term()
 
     def _send_backlog(self, now: float) -> None:
-        for series in in_messages(self._series[self._declared :]):
+        for series in in_messages(self._source.series[self._declared :]):
             if not self._send(
                 codec.encode(Declare(self._hello.stream, self._declared, series)), now
             ):
@@ -122,10 +130,16 @@ class Link:
             outbox.renumber_after(welcome.seq)
         self._is_welcomed = self.has_been_welcomed = True
         self._declared, self._asked_at, self.refusal = welcome.series, None, None
+        self._source.use_baselines(welcome.baselines)
+        if welcome.baseline_error is not None:
+            cause = one_line(welcome.baseline_error)
+            self._notices.warn("baseline", f"{cause}; this run's own calls serve as the baseline")
         if not outbox.batches:
             self._silent_since = None
 
     def _on_ack(self, ack: Ack, now: float) -> None:
+        for alert in ack.alerts:
+            self._on_alert(alert)
         before = len(self._outbox.batches)
         self._outbox.acknowledge(ack.seq)
         stored = before - len(self._outbox.batches)

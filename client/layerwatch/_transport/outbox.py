@@ -1,8 +1,10 @@
 """Numbered batches that the server has yet to acknowledge, in a queue bounded in bytes."""
 
+from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,6 +20,7 @@ _BATCH_BYTES = 1 << 20
 # What Python spends on a queued batch besides its frame.
 _OVERHEAD_BYTES = 300
 _MOST_SKIPS = 10_000
+_step_of = attrgetter("step")
 _Item = TypeVar("_Item")
 
 
@@ -68,14 +71,23 @@ class Outbox:
             self._note(gap)
         if self._has_room():
             self._number_notes()
+        sketches = sorted(harvest.sketches, key=_step_of)
         for parts in _split(harvest.parts):
             steps = parts.rows["step"]
             span = (int(steps.min()), int(steps.max()), len(parts))
             self._step = int(steps[-1])
+            # Sketches travel with their step's parts, so that the alerts see both in order.
+            due = bisect_right(sketches, span[1], key=_step_of)
+            beside, sketches = sketches[:due], sketches[due:]
             if self._has_room():
-                self._append(span, parts=to_columns(parts))
+                first, *others = list(in_messages(beside)) or [[]]
+                self._append(span, parts=to_columns(parts), sketches=first)
+                sketches = [sketch for message in others for sketch in message] + sketches
             else:
                 self._note(Gap("queue full", *span))
+        for message in in_messages(sketches):
+            if self._has_room():
+                self._append(sketches=message)
         for calls in in_messages(harvest.calls):
             if self._has_room():
                 self._append(calls=calls)

@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 
 import zmq
 
@@ -12,7 +13,7 @@ from layerwatch._notices import Notices
 from layerwatch._transport.harvest import Source
 from layerwatch._transport.link import Link
 from layerwatch._transport.outbox import Outbox
-from layerwatch_proto.messages import End, Gap, Hello
+from layerwatch_proto.messages import AlertNote, End, Gap, Hello
 
 # Taking many steps at once keeps the thread's share of the GIL small.
 _HARVEST_SECONDS = 1.0
@@ -32,17 +33,23 @@ class _Flush:
 
 class Sender:
     def __init__(
-        self, address: str, hello: Hello, source: Source, queue_bytes: int, notices: Notices
+        self,
+        address: str,
+        hello: Hello,
+        source: Source,
+        queue_bytes: int,
+        on_alert: Callable[[AlertNote], None],
+        notices: Notices,
     ) -> None:
         self._address = address
         self._source = source
         self._notices = notices
         self._outbox = Outbox(hello.stream, queue_bytes, self._on_drop)
-        self._link = Link(address, hello, self._outbox, source.series, notices)
+        self._link = Link(address, hello, self._outbox, source, on_alert, notices)
         self._requests: deque[_Flush] = deque()
         self._flushes: list[_Flush] = []
         self._dropped = 0
-        self._is_stopping = False
+        self._is_stopping = self._is_hurried = False
         self._bell, self._ear = socket.socketpair()
         self._bell.setblocking(False)
         self._thread = threading.Thread(target=self._run, name="layerwatch-sender", daemon=True)
@@ -55,6 +62,11 @@ class Sender:
             return request.done.wait(timeout)
         finally:
             request.is_abandoned = True
+
+    def hurry(self) -> None:
+        """Harvest now, since the source is filling up."""
+        self._is_hurried = True
+        self._ring()
 
     def close(self, mark: int, end: End, step: int | None, timeout: float) -> bool:
         request = self._request(_Flush(mark, (end, step)))
@@ -93,8 +105,8 @@ class Sender:
                     self._flushes.append(self._requests.popleft())
                 now = time.monotonic()
                 is_flush = any(flush.seq is None for flush in self._flushes)
-                if is_flush or now - harvested_at >= _HARVEST_SECONDS:
-                    harvested_at = now
+                if is_flush or self._is_hurried or now - harvested_at >= _HARVEST_SECONDS:
+                    harvested_at, self._is_hurried = now, False
                     self._harvest(is_flush)
                 self._link.exchange(now)
                 self._settle_flushes()

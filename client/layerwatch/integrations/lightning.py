@@ -27,6 +27,8 @@ class LayerwatchCallback(*_CALLBACKS):  # type: ignore[misc]
 
     Keyword arguments go to `layerwatch.watch`. Checkpoints hold the run's id, so a training that
     resumes from one continues its run. `run` is the `Run`, once training has begun.
+
+    With `stop_on`, an alert of that severity or worse stops all ranks at the same step.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -36,6 +38,7 @@ class LayerwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         self._fitting: layerwatch.Run | None = None
         self._logged: dict[str, Tensor] = {}
         self._calls_forward: bool | None = None
+        self._step = 0
 
     def state_dict(self) -> dict[str, Any]:
         return {"id": self._id}
@@ -71,6 +74,18 @@ class LayerwatchCallback(*_CALLBACKS):  # type: ignore[misc]
         if self._fitting is not None and self._calls_forward is None:
             self._calls_forward = self._fitting._capture.has_trained_through_root
         self._log(trainer)
+        run, has_stepped = self._fitting, trainer.global_step != self._step
+        self._step = trainer.global_step
+        if (
+            run is not None
+            and has_stepped
+            and _shared.is_time_to_agree(
+                self._options, self._step // max(len(trainer.optimizers), 1)
+            )
+        ):
+            trainer.should_stop |= trainer.strategy.reduce_boolean_decision(
+                run.should_stop, all=False
+            )
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         self._log(trainer)

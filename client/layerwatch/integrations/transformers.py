@@ -9,6 +9,8 @@ from layerwatch_proto import extras as _extras
 
 _extras.require("transformers", __name__)
 
+import torch  # noqa: E402
+from accelerate.utils import reduce  # noqa: E402
 from transformers import TrainerCallback  # noqa: E402
 
 __all__ = ["LayerwatchCallback"]
@@ -21,6 +23,8 @@ class LayerwatchCallback(TrainerCallback):
 
     Keyword arguments go to `layerwatch.watch`. Checkpoints hold the run's id, so a training that
     resumes from one continues its run. `run` is the `Run`, once training has begun.
+
+    With `stop_on`, an alert of that severity or worse stops all ranks at the same step.
     """
 
     def __init__(self, **options: Any) -> None:
@@ -39,6 +43,11 @@ class LayerwatchCallback(TrainerCallback):
         self.run = layerwatch.watch(model, context["optimizer"], **found | self._options)
         state.stateful_callbacks[_STATE_KEY] = {"id": self.run.id}
         self._is_training = True
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **context: Any) -> None:
+        if self.run is not None and _shared.is_time_to_agree(self._options, state.global_step):
+            votes = reduce(torch.tensor(float(self.run.should_stop), device=args.device), "sum")
+            control.should_training_stop |= bool(votes)
 
     def on_log(self, args: Any, state: Any, control: Any, **context: Any) -> None:
         # Every rank holds the same values, which the trainer has already reduced.

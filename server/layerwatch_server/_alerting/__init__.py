@@ -1,1 +1,1 @@
-"""Rules read each stream as it arrives, and their findings become alerts."""
+"""Detectors read each stream as it arrives, and their findings are grouped into alerts."""

@@ -1,48 +1,169 @@
-"""Runs the rules on one stream."""
+"""Runs the monitors on live streams, and carries their state over a restart.
 
-import logging
+A monitor's state is saved only now and then. After a restart it catches up on the stored batches
+in silence, since what it found in them is stored too.
+"""
+
+import json
+import weakref
 from collections.abc import Sequence
 
-from layerwatch_proto.parts import Parts
-from layerwatch_server._alerting import incidents
-from layerwatch_server._alerting.nonfinite import NonFinite
-from layerwatch_server._alerting.rule import Rule, Window
+from layerwatch_proto.messages import AlertNote, Baseline, Batch, Sketch
+from layerwatch_server._alerting.attempt import AttemptAlerts
+from layerwatch_server._alerting.detector import Context
+from layerwatch_server._alerting.detectors.run_lost import RunLost
+from layerwatch_server._alerting.finding import Change
+from layerwatch_server._alerting.inputs.reference import NoBaselineError, reference_levels
+from layerwatch_server._alerting.monitor import Monitor
+from layerwatch_server._alerting.policy import Policy
+from layerwatch_server._alerting.rulebook import Rulebook
 from layerwatch_server._catalogue import Catalogue
-from layerwatch_server._store.control import ControlStore
-from layerwatch_server._store.rows import StreamRow
+from layerwatch_server._store.folder import Stores
+from layerwatch_server._store.records import StoredParts
+from layerwatch_server._store.rows import RunRow, StreamRow
 
-logger = logging.getLogger("layerwatch_server")
-
-RULES: Sequence[type[Rule]] = [NonFinite]
+_SAVE_SECONDS, _SAVE_BATCHES = 30.0, 256
 
 
-class StreamRules:
+class Engine:
+    def __init__(self, stores: Stores, rulebook: Rulebook, errors: dict[str, str]) -> None:
+        self.stores = stores
+        self.rulebook = rulebook
+        self.errors = errors
+        self._attempts: weakref.WeakValueDictionary[tuple[int, int], AttemptAlerts] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def follow(self, stream: StreamRow, catalogue: Catalogue, now: float) -> "StreamAlerts":
+        """A new attempt resolves the alerts of those before it."""
+        control = self.stores.control
+        run = control.runs.numbered(stream.run)
+        earlier = {row.attempt for row in control.alerts.oldest(run.number, firing=True)}
+        earlier |= {attempt for number, attempt in self._attempts if number == run.number}
+        for attempt in [each for each in earlier if each < stream.attempt]:
+            with control.transaction():
+                self._attempt(run, attempt, catalogue).supersede(stream.start_step, now)
+        return StreamAlerts(self, self._attempt(run, stream.attempt, catalogue), run, stream, now)
+
+    def _attempt(self, run: RunRow, attempt: int, catalogue: Catalogue) -> AttemptAlerts:
+        found = self._attempts.get((run.number, attempt))
+        if found is None:
+            found = AttemptAlerts(self.stores.control, run, attempt, catalogue)
+            self._attempts[run.number, attempt] = found
+        return found
+
+
+class StreamAlerts:
     def __init__(
-        self, control: ControlStore, stream: StreamRow, catalogue: Catalogue, errors: dict[str, str]
+        self, engine: Engine, attempt: AttemptAlerts, run: RunRow, stream: StreamRow, now: float
     ) -> None:
-        self._control = control
+        self.baseline_error: str | None = None
+        self._engine = engine
+        self._states = engine.stores.control.alerts
+        self._attempt = attempt
+        self._run = run
         self._stream = stream
-        self._catalogue = catalogue
-        self._errors = errors
-        self._states = {r.name: control.alerts.rule_state(stream.number, r.name) for r in RULES}
-        self._rules = [rule(self._states[rule.name]) for rule in RULES]
+        self._policy: Policy | None = None
+        self._told: dict[int, str] = {}
+        self._progressed_at = self._saved_at = now
+        place = (run.mode, stream.start_step, stream.rank, stream.world_size)
+        saved = self._states.monitor(stream.number)
+        self._monitor = Monitor(
+            Context(attempt.layout, attempt.peers, *place), engine.errors, saved
+        )
+        self._follow_policy()
+        self._load_reference()
+        self._has_ended = stream.outcome is not None
+        if not self._has_ended:
+            for seq, stored, sketches in engine.stores.records.replay(
+                stream.number, self._monitor.seq
+            ):
+                self._monitor.feed(seq, stored, sketches, None)
+        # After a crash between the two stores, this lags until the client has resent.
+        self._seen_seq = engine.stores.records.watermark(stream.number)
+        self._saved_seq, self._is_reconciled = self._monitor.seq, False
+        # A client cannot be heard while the server is down.
+        was_lost = (RunLost.name, "") in attempt.incidents.shown_by(stream.number)
+        self._deaf_until = 0.0 if was_lost else now
 
-    def evaluate(self, parts: Parts, now: float) -> None:
-        """Call inside the transaction that notes the batch, so that no batch counts twice."""
-        if not len(parts):
+    def greet(self) -> list[Baseline]:
+        """Answers may have been lost, so the client is told of its alerts again."""
+        self._told = {}
+        return self._monitor.baselines()
+
+    def notes(self) -> list[AlertNote]:
+        return self._attempt.notes(self._told)
+
+    def evaluate(
+        self,
+        batch: Batch,
+        stored: StoredParts,
+        sketches: Sequence[Sketch],
+        is_new: bool,
+        now: float,
+    ) -> None:
+        """Call inside the transaction that notes the batch. One noted before a crash is not new."""
+        if batch.layers:
+            self._attempt.layout.note_changed_layers()
+        self._seen_seq = batch.seq
+        if batch.seq <= self._monitor.seq or self._has_ended:
             return
-        catalogue, stream = self._catalogue, self._stream
-        window = Window(now, parts.rows, catalogue.series, catalogue.layers, stream.start_step)
-        for rule in self._rules:
+        if is_new:
+            self._reconcile(now)
+        self._follow_policy()
+        self._monitor.feed(batch.seq, stored, sketches, batch.end)
+        self._progressed_at = now if len(stored.parts) else self._progressed_at
+        if not is_new:
+            return
+        self._monitor.tick(now, now, self._progressed_at)
+        self._attempt.apply(self._monitor.take_changes(), self._stream, now)
+        if batch.end is not None:
+            self._has_ended = True
+            self._states.drop_monitor(self._stream.number)
+        elif now - self._saved_at > _SAVE_SECONDS or batch.seq - self._saved_seq >= _SAVE_BATCHES:
+            self.save(now)
+
+    def tick(self, now: float) -> None:
+        """Call inside a transaction."""
+        if self._has_ended or self._seen_seq < self._stream.seq:
+            return
+        self._reconcile(now)
+        self._follow_policy()
+        self._monitor.tick(now, max(self._stream.last_seen, self._deaf_until), self._progressed_at)
+        if changes := self._monitor.take_changes():
+            self._attempt.apply(changes, self._stream, now)
+            # Replaying the batches would not bring these back.
+            self.save(now)
+
+    def save(self, now: float) -> None:
+        if not self._has_ended:
+            self._states.save_monitor(self._stream.number, self._monitor.save())
+            self._saved_at, self._saved_seq = now, self._monitor.seq
+
+    def _follow_policy(self) -> None:
+        policy, run = self._engine.rulebook.policy, self._run
+        if policy is not self._policy:
+            self._policy = policy
+            self._monitor.use(policy.for_run(run.project, run.id, run.name, json.loads(run.tags)))
+
+    def _load_reference(self) -> None:
+        if self._stream.baseline is not None and not self._monitor.baselines():
             try:
-                findings, state = list(rule.evaluate(window)), rule.state()
-            except Exception as error:
-                if rule.name not in self._errors:
-                    logger.exception("rule %s failed; ingest and the other rules go on", rule.name)
-                self._errors[rule.name] = f"{type(error).__name__}: {error}"[:500]
-                continue
-            for finding in findings:
-                incidents.apply(self._control, stream, rule.name, finding, now)
-            if state != self._states[rule.name]:
-                self._control.alerts.save_rule_state(stream.number, rule.name, state)
-                self._states[rule.name] = state
+                levels = reference_levels(
+                    self._engine.stores, self._stream.baseline, self._run.project
+                )
+                self._monitor.use_references(levels)
+            except NoBaselineError as error:
+                self.baseline_error = str(error)
+
+    def _reconcile(self, now: float) -> None:
+        """Once caught up, end the stored findings that the monitor no longer has."""
+        if self._is_reconciled:
+            return
+        self._is_reconciled = True
+        self._monitor.take_changes()
+        present = {(change.rule, change.key): change for change in self._monitor.findings()}
+        stored = self._attempt.incidents.shown_by(self._stream.number)
+        changes = [Change(self._monitor.step, *key, None) for key in stored - present.keys()]
+        changes += [present[key] for key in present.keys() - stored]
+        self._attempt.apply(changes, self._stream, now)

@@ -1,61 +1,148 @@
-"""Folds the findings of all of an attempt's ranks into one alert for each incident."""
+"""Groups the findings of all of an attempt's ranks into incidents: one for each cause."""
 
-import json
-from typing import get_args
+from collections.abc import Iterator
 
-from layerwatch_server._alerting.rule import Cleared, Finding, Firing
-from layerwatch_server._store.control import ControlStore
-from layerwatch_server._store.rows import AlertRow, Severity, StreamRow
+from msgspec import Struct
+from msgspec.structs import replace
+
+from layerwatch_proto.messages import SEVERITIES, Severity
+from layerwatch_server._alerting.detectors import DETECTORS
+from layerwatch_server._alerting.finding import Change, Finding
 
 # A fault that comes back this soon is the same incident.
-_REOPEN_WITHIN_STEPS = 100
-_SEVERITIES = get_args(Severity)
+_REOPEN_STEPS = 100
+# Onsets this close are simultaneous, and an effect follows its cause within the other.
+_TOGETHER_STEPS, _LAG_STEPS = 15, 300
+_MOST_FINDINGS, _MOST_RESOLVED = 64, 100
+_PRECEDENCE = {name: place for place, name in enumerate(DETECTORS)}
 
 
-def apply(
-    control: ControlStore, stream: StreamRow, rule: str, finding: Finding, now: float
-) -> None:
-    alert = control.alerts.latest(stream.run, stream.attempt, rule)
-    if isinstance(finding, Cleared):
-        if alert is not None and alert.resolved is None:
-            _clear(alert, stream, finding, now)
-            control.alerts.save(alert)
-        return
-    if stream.world_size > 1:
-        message = f"Rank {stream.rank}: {finding.message}"
-        finding = Firing(finding.step, finding.severity, finding.layer, message)
-    if alert is None or _is_long_over(alert, finding):
-        facts = (finding.severity, finding.step, finding.layer, finding.message, finding.step)
-        alert = AlertRow(None, stream.run, stream.attempt, rule, *facts, "[]", now)
-    _update(alert, stream, finding)
-    control.alerts.save(alert)
+class Held(Struct):
+    """A finding, and the streams that still show it."""
+
+    rule: str
+    key: str
+    finding: Finding
+    # The stream whose evidence it is, and its rank if there are several.
+    source: int
+    rank: int | None
+    streams: list[int]
+    ended: int | None = None
+
+    def is_current(self, step: int, within: int) -> bool:
+        return self.ended is None or step <= self.ended + within
 
 
-def resolve_earlier_attempts(
-    control: ControlStore, run: int, attempt: int, step: int, now: float
-) -> None:
-    for alert in control.alerts.oldest(run, firing=True):
-        if alert.attempt < attempt:
-            alert.resolved, alert.resolved_step, alert.streams = now, step, "[]"
-            control.alerts.save(alert)
+class Incident(Struct, eq=False):
+    # Where it first fired.
+    step: int
+    findings: list[Held]
+    id: int | None = None
+
+    @property
+    def is_firing(self) -> bool:
+        return any(held.ended is None for held in self.findings)
+
+    @property
+    def ended(self) -> int | None:
+        return None if self.is_firing else max(held.ended or 0 for held in self.findings)
+
+    @property
+    def severity(self) -> Severity:
+        return max((held.finding.severity for held in self.findings), key=SEVERITIES.index)
+
+    @property
+    def lead(self) -> Held:
+        """Of the findings that nothing preceded, the most basic. The others are its effects."""
+        onset = min(held.finding.since for held in self.findings)
+        first = [h for h in self.findings if h.finding.earliest <= onset + _TOGETHER_STEPS]
+        return min(first, key=lambda held: (_PRECEDENCE.get(held.rule, 0), held.finding.since))
+
+    @property
+    def message(self) -> str:
+        lead = self.lead
+        rank = "" if lead.rank is None else f"Rank {lead.rank}: "
+        # An alert says why it is as grave as it is.
+        graver = [
+            h for h in self.findings if h.finding.severity == self.severity != lead.finding.severity
+        ]
+        sentences = (
+            lead.finding.summary,
+            *(h.finding.summary for h in graver[:1]),
+            lead.finding.advice,
+        )
+        return rank + " ".join(filter(None, sentences))
 
 
-def _is_long_over(alert: AlertRow, finding: Firing) -> bool:
-    ended = alert.resolved_step
-    return ended is not None and finding.step > ended + _REOPEN_WITHIN_STEPS
+class Incidents:
+    def __init__(self, earlier: list[Incident]) -> None:
+        self.all = earlier
+
+    def apply(self, change: Change, stream: int, rank: int | None) -> Incident | None:
+        """Returns the incident that it changed."""
+        finding = change.finding
+        for incident, held in self._holding(change.rule, change.key):
+            if finding is None and stream in held.streams:
+                held.streams.remove(stream)
+                held.ended = None if held.streams else change.step
+                return incident
+            if finding is not None and held.is_current(finding.since, _REOPEN_STEPS):
+                _update(held, finding, stream, rank)
+                return incident
+        if finding is None:
+            return None
+        new = Held(change.rule, change.key, finding, stream, rank, [stream])
+        for incident in reversed(self.all):
+            has_room = len(incident.findings) < _MOST_FINDINGS
+            if has_room and any(_are_related(held, new) for held in incident.findings):
+                incident.findings.append(new)
+                return incident
+        forgotten = [each for each in self.all if not each.is_firing][:-_MOST_RESOLVED]
+        self.all = [each for each in self.all if each not in forgotten]
+        self.all.append(Incident(finding.step, [new]))
+        return self.all[-1]
+
+    def shown_by(self, stream: int) -> set[tuple[str, str]]:
+        return {(h.rule, h.key) for i in self.all for h in i.findings if stream in h.streams}
+
+    def _holding(self, rule: str, key: str) -> Iterator[tuple[Incident, Held]]:
+        for incident in reversed(self.all):
+            for held in incident.findings:
+                if (held.rule, held.key) == (rule, key):
+                    yield incident, held
 
 
-def _clear(alert: AlertRow, stream: StreamRow, finding: Cleared, now: float) -> None:
-    remaining = [number for number in json.loads(alert.streams) if number != stream.number]
-    alert.streams = json.dumps(remaining)
-    if not remaining:
-        alert.resolved, alert.resolved_step = now, finding.step
+def _update(held: Held, finding: Finding, stream: int, rank: int | None) -> None:
+    """A stream may correct itself. Among ranks and recurrences, the earliest origin stands."""
+    known = held.finding
+    severity = max(known.severity, finding.severity, key=SEVERITIES.index)
+    is_correction = held.source == stream and stream in held.streams
+    if is_correction or (finding.layer is None, finding.step) < (known.layer is None, known.step):
+        held.finding, held.source, held.rank = finding, stream, rank
+    held.finding = replace(held.finding, severity=severity)
+    held.streams, held.ended = sorted({*held.streams, stream}), None
 
 
-def _update(alert: AlertRow, stream: StreamRow, finding: Firing) -> None:
-    """The earliest evidence of an origin wins. The step where the alert fired stays."""
-    alert.streams = json.dumps(sorted({*json.loads(alert.streams), stream.number}))
-    alert.resolved = alert.resolved_step = None
-    alert.severity = max(alert.severity, finding.severity, key=_SEVERITIES.index)
-    if (finding.layer is None, finding.step) <= (alert.layer is None, alert.origin_step):
-        alert.layer, alert.message, alert.origin_step = finding.layer, finding.message, finding.step
+def _are_related(known: Held, new: Held) -> bool:
+    if not {known.rule, new.rule} <= DETECTORS.keys():
+        return False
+    if "info" in (known.finding.severity, new.finding.severity):
+        return False
+    return _explains(known, new) or _explains(new, known)
+
+
+def _explains(cause: Held, effect: Held) -> bool:
+    source, kind = DETECTORS[cause.rule], DETECTORS[effect.rule]
+    first, second = cause.finding, effect.finding
+    if first.earliest > second.since + _TOGETHER_STEPS:
+        return False
+    if not cause.is_current(second.earliest, _TOGETHER_STEPS):
+        return False
+    is_together = second.earliest <= first.since + _TOGETHER_STEPS
+    if cause.rule == effect.rule:
+        return is_together
+    causes = kind.causes_of(second)
+    if not (source.has_effects if causes is None else cause.rule in causes):
+        return False
+    can_lag = kind.can_lag or source.worsens
+    return is_together or (can_lag and second.earliest <= max(first.since, first.step) + _LAG_STEPS)

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from layerwatch_proto.messages import LayerInfo
+from layerwatch_server._alerting.layout import holds
 from layerwatch_server._store.rows import SeriesName
 
 Layers = Mapping[str, LayerInfo]
-Diagnosis = tuple[str | None, str]
+# The origin, what happened, and what to check.
+Diagnosis = tuple[str | None, str, str]
 
 
 class Sighting(NamedTuple):
@@ -48,14 +50,14 @@ def diagnose(evidence: Evidence, layers: Layers, first_step: int) -> Diagnosis:
         if diagnosis := explain(evidence, layers):
             break
     else:
-        diagnosis = None, _in_metric(evidence)
-    layer, account = diagnosis
+        diagnosis = _in_metric(evidence)
+    layer, account, advice = diagnosis
     if evidence.step == first_step:
-        return layer, f"At step {first_step}, {account}"
+        return layer, f"At step {first_step}, {account}", advice
     # Later on, only a layer that makes such values anew is evidence of the incident's origin.
     is_anew = explain is _in_forward and not evidence.faults("param")
     prefix = f"Non-finite values since step {first_step}. At step {evidence.step}"
-    return layer if is_anew else None, f"{prefix}, {account}"
+    return layer if is_anew else None, f"{prefix}, {account}", advice
 
 
 def _from_input(evidence: Evidence, layers: Layers) -> Diagnosis | None:
@@ -71,10 +73,8 @@ def _from_input(evidence: Evidence, layers: Layers) -> Diagnosis | None:
         return None
     first = faults[0]
     owner = f"`{first.name.layer}`" if first.name.layer else "the model"
-    return "", (
-        f"{_values(first)} came into {owner} with its input `{first.name.tensor}`. "
-        "Check the data and its preprocessing."
-    )
+    account = f"{_values(first)} came into {owner} with its input `{first.name.tensor}`."
+    return "", account, "Check the data and its preprocessing."
 
 
 def _in_forward(evidence: Evidence, layers: Layers) -> Diagnosis | None:
@@ -84,18 +84,21 @@ def _in_forward(evidence: Evidence, layers: Layers) -> Diagnosis | None:
     first = faults[0]
     for fault in faults:
         layer = fault.name.layer
-        is_candidate = fault.name.kind == "output" and layer and _contains(layer, first.name.layer)
+        is_candidate = fault.name.kind == "output" and layer and holds(layer, first.name.layer)
         if is_candidate and _made_it(layer, evidence, layers):
-            return layer, (
-                f"`{layer}` turned finite inputs and parameters into {_values(fault)}. "
-                "Check it for a division by zero, an overflow, or a logarithm or root out of range."
+            return (
+                layer,
+                f"`{layer}` turned finite inputs and parameters into {_values(fault)}.",
+                "Check it for a division by zero, an overflow, or a logarithm or root out of range.",
             )
     if evidence.faults("param"):
         return None
     where = f"the {first.name.kind} of `{first.name.layer}`" if first.name.layer else "the output"
-    return None, (
+    return (
+        None,
         f"{_values(first)} first showed in {where}, after finite values in the layers watched "
-        "before it. Check the code that leads up to it."
+        "before it.",
+        "Check the code that leads up to it.",
     )
 
 
@@ -110,13 +113,17 @@ def _in_parameters(evidence: Evidence, layers: Layers) -> Diagnosis | None:
         evidence.follows_clean_gradients or _follows_healthy_weights(layer, evidence, layers)
     )
     if is_alone and layer:
-        return layer, (
+        return (
+            layer,
             f"`{layer}.{faults[0].name.tensor}` held {_values(faults[0])}, while all other "
-            "parameters were finite. Check how it is initialised, loaded or changed."
+            "parameters were finite.",
+            "Check how it is initialised, loaded or changed.",
         )
-    return None, (
+    return (
+        None,
         f"the parameters of {len(owners)} layer(s) were already non-finite, so the origin lies in "
-        "an earlier step. To see it, resume from a checkpoint with every=1."
+        "an earlier step.",
+        "To see it, resume from a checkpoint with every=1.",
     )
 
 
@@ -131,17 +138,20 @@ def _in_backward(evidence: Evidence, layers: Layers) -> Diagnosis | None:
     innermost = [
         taker.name
         for taker in takers
-        if not any(other is not taker and _contains(taker.name, other.name) for other in takers)
+        if not any(other is not taker and holds(taker.name, other.name) for other in takers)
     ]
     if len(innermost) == 1 and innermost[0] in finite:
-        return innermost[0], (
+        return (
+            innermost[0],
             f"the backward pass of `{innermost[0]}` turned a finite gradient into "
-            f"{_values(first)}. Check it for a root, norm or power at zero."
+            f"{_values(first)}.",
+            "Check it for a root, norm or power at zero.",
         )
     where = f"`{first.name.layer}`" if first.name.layer else "the model"
-    return None, (
-        f"{_values(first)} first showed in the gradient of {where}, after a finite forward pass. "
-        "Check the derivative of the code that follows it, and of the loss."
+    return (
+        None,
+        f"{_values(first)} first showed in the gradient of {where}, after a finite forward pass.",
+        "Check the derivative of the code that follows it, and of the loss.",
     )
 
 
@@ -158,18 +168,17 @@ def _in_update(evidence: Evidence, layers: Layers) -> Diagnosis | None:
     else:
         account = f"the gradient of `{parameter}` held {_values(first)}."
         advice = "Check for an overflow, and any penalty or clipping."
-    return first.name.layer if is_shown else None, f"{account} {advice}"
+    return first.name.layer if is_shown else None, account, advice
 
 
-def _in_metric(evidence: Evidence) -> str:
+def _in_metric(evidence: Evidence) -> Diagnosis:
     fault = evidence.faults("metric")[0]
     value = "NaN" if fault.nans else "infinite"
     if evidence.of("output"):
-        return (
-            f"`{fault.name.tensor}` was {value}, though every watched output was finite. "
-            "Check how it is computed."
-        )
-    return f"`{fault.name.tensor}` was {value}. Layers were not sampled at that step."
+        account = f"`{fault.name.tensor}` was {value}, though every watched output was finite."
+        return None, account, "Check how it is computed."
+    account = f"`{fault.name.tensor}` was {value}. Layers were not sampled at that step."
+    return None, account, "Check that step's batch."
 
 
 def _made_it(layer: str, evidence: Evidence, layers: Layers) -> bool:
@@ -189,7 +198,7 @@ def _made_it(layer: str, evidence: Evidence, layers: Layers) -> bool:
     parameters = {
         (inner.name, parameter.name)
         for inner in layers.values()
-        if _contains(layer, inner.name)
+        if holds(layer, inner.name)
         for parameter in inner.parameters
         if parameter.tied_to is None
     }
@@ -227,10 +236,6 @@ def _upstream(layer: LayerInfo, layers: Layers) -> set[str]:
 def _is_model_input(sighting: Sighting, layers: Layers) -> bool:
     info = layers.get(sighting.name.layer)
     return sighting.name.kind == "input" and (info.root if info else not sighting.name.layer)
-
-
-def _contains(outer: str, inner: str) -> bool:
-    return not outer or inner == outer or inner.startswith(f"{outer}.")
 
 
 def _values(sighting: Sighting) -> str:

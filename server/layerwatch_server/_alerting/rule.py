@@ -1,53 +1,76 @@
-"""What a rule is given, and what it answers."""
+"""A user's own rule, as it is written in a request or in the configuration file."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal, Self
 
-from layerwatch_proto.messages import LayerInfo
-from layerwatch_proto.parts import Array
-from layerwatch_server._store.rows import SeriesName, Severity
+from pydantic import Field, model_validator
 
+from layerwatch_proto import limits
+from layerwatch_proto.messages import Phase, RecordKind, Severity
+from layerwatch_server._alerting.detector import Settings
+from layerwatch_server._store.rows import SeriesName
 
-@dataclass(frozen=True)
-class Window:
-    """The next stretch of one stream. Time and data are arguments, so a run can be replayed."""
-
-    time: float
-    # PART rows, in the order in which they were measured. A step can span windows.
-    rows: Array
-    series: Sequence[SeriesName]
-    layers: Mapping[str, LayerInfo]
-    start_step: int
+Name = Annotated[str, Field(max_length=limits.NAME_CHARS)]
+FieldName = Literal[
+    "mean", "std", "min", "max", "abs_mean", "l2", "ratio",
+    "numel", "zeros", "nans", "infs", "zero_share",
+]  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Firing:
-    """A fault is present. Saying so again, with better evidence, updates its alert."""
+class Rule(Settings):
+    """It fires while any record that it selects meets its condition."""
 
-    step: int
-    severity: Severity
-    layer: str | None
-    message: str
+    name: str = Field(pattern=r"^\w[\w.-]*$", max_length=100)
+    project: Name = Field(default="*", description="One project's name, or `*` for all.")
+    run: Name = Field(default="*", description="A glob for the run's name or id.")
+    tags: list[Name] = Field(
+        default=[], max_length=limits.TAGS, description="The run must have them all."
+    )
+    layer: Name = Field(default="*", description="A name or a glob. Empty for the model itself.")
+    kind: RecordKind | None = None
+    tensor: Name = Field(default="*", description="A name or a glob, as of a metric.")
+    phase: Phase | None = None
+    field: FieldName = "mean"
+    above: float | None = None
+    below: float | None = None
+    ratio_above: float | None = Field(
+        default=None, gt=0, description="Against the series' own baseline."
+    )
+    ratio_below: float | None = Field(default=None, gt=0)
+    baseline_records: int = Field(
+        default=20, ge=1, le=10**9, description="How many it is the mean of."
+    )
+    absent: bool = Field(default=False, description="Fire when records stop coming, or never come.")
+    for_steps: int = Field(default=0, ge=0, le=limits.LARGEST_COUNT)
+    for_seconds: float = Field(default=0.0, ge=0)
+    severity: Severity = "warning"
+    advice: str = Field(default="", max_length=500, description="Ends the alert's message.")
+
+    @model_validator(mode="after")
+    def _has_one_condition(self) -> Self:
+        pairs = {
+            "above": (self.above, self.below),
+            "ratio_above": (self.ratio_above, self.ratio_below),
+        }
+        given = [name for name, pair in pairs.items() if pair != (None, None)]
+        if len(given) + self.absent != 1:
+            raise ValueError(
+                "give one condition: `above` or `below`, `ratio_above` or `ratio_below`, or `absent`"
+            )
+        for name, (above, below) in pairs.items():
+            if above is not None and below is not None and below > above:
+                raise ValueError(
+                    f"`{name}` is under `{name.replace('above', 'below')}`, so it would always fire"
+                )
+        if self.absent and not (self.for_steps or self.for_seconds):
+            raise ValueError("`absent` needs `for_steps` or `for_seconds`")
+        return self
+
+    def selects(self, name: SeriesName) -> bool:
+        is_named = matches(name.layer, self.layer) and matches(name.tensor, self.tensor)
+        is_kind = self.kind == name.kind or (self.kind is None and name.kind != "state")
+        return is_named and is_kind and self.phase in (None, name.phase)
 
 
-@dataclass(frozen=True)
-class Cleared:
-    step: int
-
-
-Finding = Firing | Cleared
-
-
-class Rule(Protocol):
-    """One instance follows one stream."""
-
-    name: ClassVar[str]
-
-    def __init__(self, state: bytes | None) -> None:
-        """Go on from an earlier `state()`, if there is one."""
-
-    def evaluate(self, window: Window) -> Iterable[Finding]: ...
-
-    def state(self) -> bytes:
-        """What must survive a restart. It is stored whenever it changes, so keep it small."""
+def matches(text: str, pattern: str) -> bool:
+    return text == pattern or fnmatchcase(text, pattern)

@@ -1,33 +1,123 @@
-"""Routes for alerts."""
+"""Routes that read, follow and acknowledge alerts."""
 
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
 from functools import cache
-from typing import Any
+from typing import Annotated, Any
 
-import msgspec
-from fastapi import APIRouter
+from fastapi import APIRouter, Depends, Header, HTTPException, Path, Request
+from fastapi.concurrency import run_in_threadpool
+from fastapi.sse import EventSourceResponse, ServerSentEvent
 
-from layerwatch_server._api import models
-from layerwatch_server._api.parameters import Name, ThePaging, TheStores, find_run
+from layerwatch_proto import limits
+from layerwatch_server._alerting import public
+from layerwatch_server._api import alert_models as models
+from layerwatch_server._api.models import Page
+from layerwatch_server._api.parameters import Count, Name, ThePaging, TheStores, find_run
+from layerwatch_server._delivery.muting import is_silenced
+from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.rows import AlertRow
 
 router = APIRouter(tags=["alerts"])
 
+_POLL_SECONDS = 0.1
+_EVENTS_AT_ONCE = 500
+Id = Annotated[int, Path(ge=0, le=limits.LARGEST_COUNT)]
 
-@router.get("/alerts", response_model=models.Page[models.Alert])
+
+@router.get("/alerts", response_model=Page[models.Alert])
 def list_alerts(
-    stores: TheStores, paging: ThePaging, run: Name = None, state: models.AlertState | None = None
+    stores: TheStores,
+    paging: ThePaging,
+    run: Name = None,
+    project: Name = None,
+    state: models.AlertState | None = None,
 ) -> Any:
     """Alerts of one run or of all, oldest first. Resolved ones stay listed."""
+    control = stores.control
     number = None if run is None else find_run(run, stores).number
     firing = None if state is None else state == "firing"
     (first,) = paging.position(0)
-    run_id = cache(stores.control.runs.id_of)
+    alerts = control.alerts.oldest(number, firing, project, first, paging.limit + 1)
+    return paging.page(alerts, lambda alert: alert.id, _Presenter(control).of_row)
 
-    def show(alert: AlertRow) -> dict[str, Any]:
-        return msgspec.structs.asdict(alert) | {
-            "run_id": run_id(alert.run),
-            "state": "firing" if alert.resolved is None else "resolved",
-        }
 
-    alerts = stores.control.alerts.oldest(number, firing, first, paging.limit + 1)
-    return paging.page(alerts, lambda alert: alert.id, show)
+def _first_event(
+    stores: TheStores,
+    after: Count = None,
+    last_event_id: Annotated[int | None, Header(ge=0, le=limits.LARGEST_COUNT)] = None,
+) -> int:
+    """A browser reconnects to the same address, so its header outranks the parameter."""
+    latest = stores.control.alerts.last_event()
+    return min(next(each for each in (last_event_id, after, latest) if each is not None), latest)
+
+
+@router.get("/alerts/events", response_class=EventSourceResponse)
+async def follow_alerts(
+    request: Request,
+    stores: TheStores,
+    cursor: Annotated[int, Depends(_first_event)],
+    run: Name = None,
+    project: Name = None,
+) -> AsyncIterator[ServerSentEvent]:
+    """Each change of an alert from now on, or from after the event `after` or `Last-Event-ID`."""
+
+    def poll(after: int) -> tuple[int, list[ServerSentEvent]]:
+        events, presenter = stores.control.alerts.events(after, _EVENTS_AT_ONCE), None
+        found = []
+        for event in events:
+            alert, presenter = json.loads(event.body), presenter or _Presenter(stores.control)
+            if run in (None, alert["run_id"]) and project in (None, alert["project"]):
+                # In ASCII, so that no reader takes a character of a name for a line's end.
+                data = json.dumps(presenter.of_alert(alert))
+                found.append(ServerSentEvent(raw_data=data, event=event.type, id=str(event.id)))
+        return events[-1].id if events else after, found
+
+    # This gives a reader that reconnects before the first event a place to go on from.
+    yield ServerSentEvent(id=str(cursor), retry=1000)
+    while not request.app.state.is_stopping():
+        before, (cursor, events) = cursor, await run_in_threadpool(poll, cursor)
+        for each in events:
+            yield each
+        if cursor == before:
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+@router.get("/alerts/{id}", response_model=models.Alert)
+def get_alert(id: Id, stores: TheStores) -> Any:
+    """One alert."""
+    return _Presenter(stores.control).of_row(_find(id, stores.control))
+
+
+@router.post("/alerts/{id}/acknowledge", response_model=models.Alert)
+def acknowledge_alert(id: Id, stores: TheStores, body: models.Acknowledgement | None = None) -> Any:
+    """Say that someone is on it. Destinations hear no more until it gets graver, or resolves."""
+    control, now = stores.control, time.time()
+    with control.transaction():
+        row = _find(id, control)
+        row.acknowledged, row.note = now, body.note if body else ""
+        control.alerts.save(row)
+        alert = public.of_row(row, control.runs.numbered(row.run))
+        control.alerts.add_event(id, "acknowledged", now, alert)
+    return _Presenter(control).of_alert(alert)
+
+
+def _find(alert: int, control: ControlStore) -> AlertRow:
+    row = control.alerts.find(alert)
+    if row is None:
+        raise HTTPException(404, f"there is no alert with the id {alert}")
+    return row
+
+
+class _Presenter:
+    def __init__(self, control: ControlStore) -> None:
+        self._run = cache(control.runs.numbered)
+        self._silences = control.silences.active(time.time())
+
+    def of_row(self, row: AlertRow) -> public.Json:
+        return self.of_alert(public.of_row(row, self._run(row.run)))
+
+    def of_alert(self, alert: public.Json) -> public.Json:
+        return alert | {"silenced": is_silenced(alert, self._silences)}

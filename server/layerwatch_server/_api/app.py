@@ -6,15 +6,27 @@ from fastapi import APIRouter, FastAPI
 from fastapi.responses import RedirectResponse
 
 from layerwatch_proto import limits
-from layerwatch_server._api import alerts, models, problems, records, runs
+from layerwatch_server._alerting.rulebook import Rulebook
+from layerwatch_server._api import alerts, delivery, models, problems, records, rules, runs
+from layerwatch_server._delivery.dispatch import Dispatch
 from layerwatch_server._ingest.health import IngestHealth
 from layerwatch_server._store.folder import Stores
 
+_LARGEST_BODY_BYTES = 1 << 20
 
-def create_app(stores: Stores, ingest: IngestHealth, instance: str) -> FastAPI:
+
+def create_app(
+    stores: Stores, rulebook: Rulebook, dispatch: Dispatch, ingest: IngestHealth, instance: str
+) -> FastAPI:
     # FastAPI's documentation pages load from a CDN, which clusters often cannot reach.
-    app = FastAPI(title="layerwatch", version=version("layerwatch"), docs_url=None, redoc_url=None)
-    app.state.stores = stores
+    app = FastAPI(
+        title="layerwatch",
+        version=version("layerwatch"),
+        docs_url=None,
+        redoc_url=None,
+        max_body_size=_LARGEST_BODY_BYTES,
+    )
+    app.state.stores, app.state.rulebook, app.state.dispatch = stores, rulebook, dispatch
     api = APIRouter(prefix="/api/v1", responses=problems.RESPONSES)
 
     @api.get("/health", tags=["server"])
@@ -28,6 +40,7 @@ def create_app(stores: Stores, ingest: IngestHealth, instance: str) -> FastAPI:
             parts_stored=ingest.parts_stored,
             refused=dict(ingest.refused),
             store_error=ingest.store_error,
+            config_error=ingest.config_error,
             rule_errors=dict(ingest.rule_errors),
         )
 
@@ -35,7 +48,7 @@ def create_app(stores: Stores, ingest: IngestHealth, instance: str) -> FastAPI:
     async def index() -> RedirectResponse:
         return RedirectResponse("api/v1/runs")
 
-    for routes in (runs, records, alerts):
+    for routes in (runs, records, alerts, rules, delivery):
         api.include_router(routes.router)
     app.include_router(api)
     problems.install(app)

@@ -6,10 +6,8 @@ from pydantic import BaseModel, Field
 
 from layerwatch_proto.messages import Mode, Phase, RecordKind
 from layerwatch_server._reading.history import State
-from layerwatch_server._store.rows import Severity
 
 _Item = TypeVar("_Item")
-AlertState = Literal["firing", "resolved"]
 
 
 class Page(BaseModel, Generic[_Item]):
@@ -34,6 +32,7 @@ class Health(BaseModel):
     parts_stored: int = Field(description="Since the server started.")
     refused: dict[str, int] = Field(description="Messages refused since then, by code.")
     store_error: str | None
+    config_error: str | None = Field(description="Why the configuration file is not in force.")
     rule_errors: dict[str, str] = Field(description="The last error of each rule that has failed.")
 
 
@@ -101,6 +100,7 @@ class TensorInfo(BaseModel):
 class ParameterInfo(TensorInfo):
     trainable: bool
     in_optimizer: bool
+    group: int | None = Field(description="The number of its parameter group.")
     tied_to: str | None = Field(description="The parameter's first name, if this is a later one.")
 
 
@@ -174,21 +174,5 @@ class Call(_Place):
     number: int = Field(description="Among its process's calls, from 0.")
     label: str | None
     reason: str
-    score: float | None = Field(description="How far it lay from recent calls. Null if non-finite.")
+    score: float | None = Field(description="From 1 on it is odd. Null if non-finite.")
     tensors: list[Statistics]
-
-
-class Alert(BaseModel):
-    id: int
-    run_id: str
-    attempt: int
-    rule: str
-    severity: Severity
-    state: AlertState
-    step: int = Field(description="Where it first fired.")
-    layer: str | None = Field(
-        description="The origin. Empty for the model's input, and null where none is shown."
-    )
-    message: str
-    fired: float
-    resolved: float | None

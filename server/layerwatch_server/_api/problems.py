@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from layerwatch_server._alerting.policy import PolicyError, explain
 from layerwatch_server._api.models import Problem
 
 _MEDIA_TYPE = "application/problem+json"
@@ -27,7 +28,13 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     def invalid(request: Request, error: RequestValidationError) -> Response:
-        return _problem(422, "; ".join(f"`{e['loc'][-1]}`: {e['msg']}" for e in error.errors()))
+        # The first part of a location says only whether it is the body, the query or the path.
+        faults = [{**each, "loc": each["loc"][1:] or each["loc"]} for each in error.errors()]
+        return _problem(422, explain(faults))
+
+    @app.exception_handler(PolicyError)
+    def wrong_rule(request: Request, error: PolicyError) -> Response:
+        return _problem(422, str(error))
 
     @app.exception_handler(Exception)
     def failed(request: Request, error: Exception) -> Response:
@@ -35,5 +42,7 @@ def install(app: FastAPI) -> None:
 
 
 def _problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+    # It may quote a request, whose JSON can hold a lone surrogate.
+    detail = detail.encode(errors="backslashreplace").decode()
     problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail)
     return Response(problem.model_dump_json(), status, headers, _MEDIA_TYPE)

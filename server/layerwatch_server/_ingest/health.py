@@ -1,4 +1,4 @@
-"""What ingest has done since the server started. One thread writes it, and the API reads it."""
+"""What the server has done since it started, for the API to read."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,4 +10,5 @@ class IngestHealth:
     refused: Counter[str] = field(default_factory=Counter)
     # Why the last commit failed, until one succeeds.
     store_error: str | None = None
+    config_error: str | None = None
     rule_errors: dict[str, str] = field(default_factory=dict)

@@ -15,13 +15,15 @@ from layerwatch_proto.messages import (
     ServerMessage,
     Welcome,
 )
-from layerwatch_server._alerting.engine import StreamRules
+from layerwatch_server._alerting.engine import Engine
+from layerwatch_server._alerting.rulebook import Rulebook
 from layerwatch_server._catalogue import Catalogue
 from layerwatch_server._ingest import writer
 from layerwatch_server._ingest.health import IngestHealth
 from layerwatch_server._ingest.registration import register
 from layerwatch_server._ingest.session import Accepted, Session
 from layerwatch_server._store.folder import Stores
+from layerwatch_server._store.rows import StreamRow
 
 logger = logging.getLogger("layerwatch_server")
 
@@ -35,9 +37,11 @@ _ROUTINE = ("unknown_stream", "out_of_order")
 class Intake:
     """Answers wait for `commit`, so nothing is acknowledged that is not stored."""
 
-    def __init__(self, stores: Stores, health: IngestHealth) -> None:
+    def __init__(self, stores: Stores, rulebook: Rulebook, health: IngestHealth) -> None:
         self._stores = stores
         self._health = health
+        self._engine = Engine(stores, rulebook, health.rule_errors)
+        self._has_revived = False
         self._sessions: dict[str, Session] = {}
         self._catalogues: weakref.WeakValueDictionary[int, Catalogue] = (
             weakref.WeakValueDictionary()
@@ -72,23 +76,35 @@ class Intake:
             self._health.parts_stored += sum(len(each.stored.parts) for each in self._accepted)
             self._health.store_error = None
         replies = self._replies
-        replies += [(s.peer, Ack(key, s.accepted_seq)) for key, s in self._to_acknowledge.items()]
+        for key, session in self._to_acknowledge.items():
+            replies.append((session.peer, Ack(key, session.accepted_seq, session.alerts.notes())))
         self._accepted, self._heard, self._to_acknowledge, self._replies = [], {}, {}, []
         return replies
 
-    def forget_idle(self, now: float) -> None:
-        self._sessions = {
-            key: session
-            for key, session in self._sessions.items()
-            if now - session.stream.last_seen < _FORGET_AFTER_SECONDS
-        }
+    def tick(self, now: float) -> None:
+        """Let the alerts see time pass, also for runs that have not come back since a restart."""
+        control = self._stores.control
+        if not self._has_revived:
+            for stream in control.runs.followed_streams():
+                self._session(stream, now)
+            self._has_revived = True
+        if not self._sessions:
+            return
+        with control.transaction():
+            for key, session in list(self._sessions.items()):
+                session.alerts.tick(now)
+                if now - max(session.stream.last_seen, session.opened) > _FORGET_AFTER_SECONDS:
+                    session.alerts.save(now)
+                    control.runs.stop_following(session.stream.number)
+                    del self._sessions[key]
 
     def _handle(self, peer: bytes, message: ClientMessage, now: float) -> None:
         key = message.stream
         if isinstance(message, Hello):
             self._greet(peer, message, now)
         session = self._sessions.get(key)
-        if session is None:
+        # A session that was revived for the alerts' sake has yet to be greeted.
+        if session is None or not (session.peer or isinstance(message, Hello)):
             raise ProtocolError("unknown_stream", "the stream must send a hello first")
         session.peer, session.stream.last_seen = peer, now
         self._heard[key] = session
@@ -101,16 +117,20 @@ class Intake:
         self._to_acknowledge[key] = session
 
     def _greet(self, peer: bytes, hello: Hello, now: float) -> None:
-        control = self._stores.control
-        stream = register(control, hello, now)
-        session = self._sessions.get(hello.stream)
-        if session is None:
+        session = self._session(register(self._stores.control, hello, now), now)
+        counts = (session.stream.attempt, session.accepted_seq, len(session.declared))
+        baselines = session.alerts.greet()
+        self._replies.append(
+            (peer, Welcome(hello.stream, *counts, baselines, session.alerts.baseline_error))
+        )
+
+    def _session(self, stream: StreamRow, now: float) -> Session:
+        if stream.key not in self._sessions:
             catalogue = self._catalogues.get(stream.run)
             if catalogue is None:
-                catalogue = Catalogue(control, stream.run, stream.attempt)
+                catalogue = Catalogue(self._stores.control, stream.run, stream.attempt)
                 self._catalogues[stream.run] = catalogue
-            rules = StreamRules(control, stream, catalogue, self._health.rule_errors)
+            alerts = self._engine.follow(stream, catalogue, now)
             stored_seq = self._stores.records.watermark(stream.number)
-            session = self._sessions[hello.stream] = Session(stream, catalogue, rules, stored_seq)
-        welcome = Welcome(hello.stream, stream.attempt, session.accepted_seq, len(session.declared))
-        self._replies.append((peer, welcome))
+            self._sessions[stream.key] = Session(stream, catalogue, alerts, stored_seq, now)
+        return self._sessions[stream.key]

@@ -3,12 +3,14 @@
 import logging
 import threading
 import time
+from functools import partial
 from typing import Self
 
 import zmq
 
 from layerwatch_proto import codec, limits
 from layerwatch_proto.errors import ProtocolError
+from layerwatch_server._alerting.rulebook import Rulebook
 from layerwatch_server._errors import StartupError, address_error
 from layerwatch_server._ingest.health import IngestHealth
 from layerwatch_server._ingest.intake import Intake
@@ -22,14 +24,16 @@ _GROUP_SECONDS = 0.25
 # Messages that ZeroMQ holds for each client. Past it, TCP makes the client wait.
 _QUEUED_PER_CLIENT = 64
 _DRAIN_SECONDS = 5.0
-_FORGET_EVERY_SECONDS = 60.0
+_TICK_SECONDS = 0.5
 
 
 class Listener:
-    def __init__(self, host: str, port: int, stores: Stores, health: IngestHealth) -> None:
-        self._stores = stores
+    def __init__(
+        self, host: str, port: int, stores: Stores, rulebook: Rulebook, health: IngestHealth
+    ) -> None:
+        self._new_intake = partial(Intake, stores, rulebook, health)
         self._health = health
-        self._intake = Intake(stores, health)
+        self._intake = self._new_intake()
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.ROUTER)
         self._socket.linger = 1000
@@ -44,6 +48,7 @@ class Listener:
             self._context.destroy(linger=0)
             raise StartupError(address_error(host, port, "--ingest-port", error.errno)) from None
         self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._ticked_at = 0.0
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="ingest")
 
@@ -57,13 +62,9 @@ class Listener:
         self._thread.join()
 
     def _run(self) -> None:
-        forgotten_at = time.monotonic()
         while not self._stopping.is_set():
-            if self._socket.poll(_IDLE_MILLISECONDS):
-                self._take_group()
-            if time.monotonic() - forgotten_at > _FORGET_EVERY_SECONDS:
-                forgotten_at = time.monotonic()
-                self._intake.forget_idle(time.time())
+            self._socket.poll(_IDLE_MILLISECONDS)
+            self._take_group()
         deadline = time.monotonic() + _DRAIN_SECONDS
         while time.monotonic() < deadline and self._socket.poll(0):
             self._take_group()
@@ -74,12 +75,15 @@ class Listener:
         try:
             self._receive_waiting()
             replies = self._intake.commit(time.time())
+            if time.monotonic() - self._ticked_at > _TICK_SECONDS:
+                self._ticked_at = time.monotonic()
+                self._intake.tick(time.time())
         except Exception as error:
             if self._health.store_error is None:
                 logger.exception("a commit failed; clients will send its batches again")
             self._health.store_error = f"{type(error).__name__}: {error}"[:500]
             # Memory may now be ahead of the disk. Every client greets again, and resends.
-            self._intake = Intake(self._stores, self._health)
+            self._intake = self._new_intake()
             return
         for peer, reply in replies:
             self._socket.send_multipart([peer, codec.encode(reply)])

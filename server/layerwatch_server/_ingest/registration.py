@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from layerwatch_proto import codec, limits
 from layerwatch_proto.errors import ProtocolError
 from layerwatch_proto.messages import Hello
-from layerwatch_server._alerting import incidents
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.rows import RunRow, StreamRow
 
@@ -30,7 +29,6 @@ def register(control: ControlStore, hello: Hello, now: float) -> StreamRow:
         number = control.runs.save(_updated(run, hello)) if run else control.runs.add(hello, now)
         attempt = _attempt(streams, hello)
         control.runs.add_stream(hello, number, attempt, now)
-        incidents.resolve_earlier_attempts(control, number, attempt, hello.start_step, now)
     return register(control, hello, now)
 
 

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
-from layerwatch_proto import limits
+from layerwatch_proto import limits, sketches
 from layerwatch_proto.columns import from_columns
 from layerwatch_proto.errors import ProtocolError
-from layerwatch_proto.messages import Batch, Declare, RefusalCode, Series
+from layerwatch_proto.messages import Batch, Declare, RefusalCode, Series, Sketch
 from layerwatch_proto.parts import Array, Parts
-from layerwatch_server._alerting.engine import StreamRules
+from layerwatch_server._alerting.engine import StreamAlerts
 from layerwatch_server._catalogue import Catalogue
 from layerwatch_server._store.records import ORIGIN, StoredParts
 from layerwatch_server._store.rows import SeriesName, StreamRow
@@ -27,16 +28,23 @@ class Accepted:
     batch: Batch
     stored: StoredParts
     calls: list[Parts]
+    sketches: list[Sketch]
 
 
 class Session:
     def __init__(
-        self, stream: StreamRow, catalogue: Catalogue, rules: StreamRules, stored_seq: int
+        self,
+        stream: StreamRow,
+        catalogue: Catalogue,
+        alerts: StreamAlerts,
+        stored_seq: int,
+        opened: float,
     ) -> None:
         self.stream = stream
         self.catalogue = catalogue
-        self.rules = rules
+        self.alerts = alerts
         self.accepted_seq = stored_seq
+        self.opened = opened
         # Where answers go. It changes when the client reconnects.
         self.peer = b""
         self.declared: Array = np.zeros(0, _DECLARED)
@@ -74,6 +82,7 @@ class Session:
         calls = [self._renumbered(call.parts)[0] for call in batch.calls]
         if not all(map(len, calls)):
             raise ProtocolError("malformed", "a call has no parts")
+        sketched = list(map(self._renumbered_sketch, batch.sketches))
         self.catalogue.describe(batch.layers)
         origins = np.zeros(len(parts), ORIGIN)
         origins["run"], origins["stream"] = self.stream.run, self.stream.number
@@ -81,15 +90,24 @@ class Session:
         for name in ("shard", "shards", "may_be_split"):
             origins[name] = declared[name]
         self.accepted_seq = batch.seq
-        return Accepted(self, batch, StoredParts(parts, origins), calls)
+        return Accepted(self, batch, StoredParts(parts, origins), calls, sketched)
 
     def _renumbered(self, columns: dict[str, bytes]) -> tuple[Parts, Array]:
         parts = from_columns(columns)
         series = parts.rows["series"]
-        if len(series) and series.max() >= len(self.declared):
-            # The declaration may have been lost, which a new greeting mends, unless it was refused.
-            code: RefusalCode = "over_limit" if self._was_declaring_refused else "out_of_order"
-            raise ProtocolError(code, f"series {series.max()} has not been declared")
+        if len(series):
+            self._require_declared(int(series.max()))
         declared = self.declared.take(series)
         parts.rows["series"] = declared["number"]
         return parts, declared
+
+    def _renumbered_sketch(self, sketch: Sketch) -> Sketch:
+        sketches.check(sketch)
+        self._require_declared(sketch.series)
+        return replace(sketch, series=int(self.declared["number"][sketch.series]))
+
+    def _require_declared(self, series: int) -> None:
+        if series >= len(self.declared):
+            # The declaration may have been lost, which a new greeting mends, unless it was refused.
+            code: RefusalCode = "over_limit" if self._was_declaring_refused else "out_of_order"
+            raise ProtocolError(code, f"series {series} has not been declared")

@@ -15,7 +15,7 @@ from layerwatch_proto.parts import Parts
 from layerwatch_server._ingest.session import Accepted, Session
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.folder import Stores
-from layerwatch_server._store.records import ORIGIN, StoredParts
+from layerwatch_server._store.records import ORIGIN, StoredParts, StoredSketches
 from layerwatch_server._store.rows import CallRow
 
 
@@ -24,15 +24,19 @@ def commit(
 ) -> None:
     with stores.control.transaction():
         for each in accepted:
-            if each.batch.seq > each.session.stream.seq:
+            if is_new := each.batch.seq > each.session.stream.seq:
                 _note(stores.control, each)
-                each.session.rules.evaluate(each.stored.parts, now)
+            each.session.alerts.evaluate(each.batch, each.stored, each.sketches, is_new, now)
         stores.control.runs.save_progress(session.stream for session in heard)
     if accepted:
         parts = Parts.concatenate([each.stored.parts for each in accepted])
         origins = np.concatenate([each.stored.origins for each in accepted], dtype=ORIGIN)
         watermarks = {each.session.stream.number: each.batch.seq for each in accepted}
-        stores.records.append(StoredParts(parts, origins), watermarks)
+        sketches = [
+            StoredSketches(a.session.stream.run, a.session.stream.number, a.batch.seq, a.sketches)
+            for a in accepted
+        ]
+        stores.records.append(StoredParts(parts, origins), sketches, watermarks)
 
 
 def _note(control: ControlStore, accepted: Accepted) -> None:

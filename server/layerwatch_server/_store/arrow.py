@@ -1,10 +1,13 @@
-"""Stored parts as Arrow tables and back, with no loop over rows."""
+"""Stored parts as Arrow tables and back, with no loop over their rows."""
 
+from collections.abc import Sequence
+
+import msgspec
 import numpy as np
 import pyarrow as pa
 
 from layerwatch_proto.parts import BUCKET, PART, Parts
-from layerwatch_server._store.records import ORIGIN, StoredParts
+from layerwatch_server._store.records import ORIGIN, StoredParts, StoredSketches
 
 _PART_COLUMNS = [name for name in PART.names or () if name != "buckets"]
 _ORIGIN_COLUMNS = ORIGIN.names or ()
@@ -18,6 +21,16 @@ def to_table(stored: StoredParts) -> pa.Table:
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(parts.buckets.tobytes())]
     histograms = pa.Array.from_buffers(pa.large_binary(), len(parts), buffers)
     return pa.table(columns | {"histogram": histograms})
+
+
+def of_sketches(batches: Sequence[StoredSketches]) -> pa.Table:
+    rows = [
+        (*batch[:3], position, sketch.series, sketch.step, msgspec.msgpack.encode(sketch))
+        for batch in batches
+        for position, sketch in enumerate(batch.sketches)
+    ]
+    names = ["run", "stream", "seq", "position", "series", "step", "sketch"]
+    return pa.table(list(zip(*rows, strict=True)), names=names)
 
 
 def from_table(table: pa.Table) -> StoredParts:

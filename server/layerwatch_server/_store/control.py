@@ -8,9 +8,10 @@ import msgspec
 
 from layerwatch_proto import limits
 from layerwatch_proto.messages import Gap, Hello, LayerInfo, Skip
+from layerwatch_server._store.control_alerts import Alerts, Deliveries, Policies, Silences
 from layerwatch_server._store.control_schema import MIGRATIONS
-from layerwatch_server._store.rows import AlertRow, CallRow, GapRow, RunRow, SeriesName, StreamRow
-from layerwatch_server._store.sqlite import Database
+from layerwatch_server._store.rows import CallRow, GapRow, RunRow, SeriesName, StreamRow
+from layerwatch_server._store.sqlite import Database, Tables
 
 
 class ControlStore:
@@ -21,22 +22,18 @@ class ControlStore:
         self.runs = _Runs(self._database)
         self.structure = _Structure(self._database)
         self.notes = _Notes(self._database)
-        self.alerts = _Alerts(self._database)
+        self.alerts = Alerts(self._database)
+        self.policies = Policies(self._database)
+        self.silences = Silences(self._database)
+        self.deliveries = Deliveries(self._database)
 
 
-class _Tables:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-
-
-class _Runs(_Tables):
+class _Runs(Tables):
     def find(self, run_id: str) -> RunRow | None:
         return next(iter(self._database.select(RunRow, "runs", "WHERE id = ?", run_id)), None)
 
-    def id_of(self, number: int) -> str:
-        return str(
-            self._database.execute("SELECT id FROM runs WHERE number = ?", number).fetchone()[0]
-        )
+    def numbered(self, number: int) -> RunRow:
+        return self._database.select(RunRow, "runs", "WHERE number = ?", number)[0]
 
     def newest(self, project: str | None, from_number: int, limit: int) -> list[RunRow]:
         rest = "WHERE number <= ?1 AND (?2 IS NULL OR project = ?2) ORDER BY number DESC LIMIT ?3"
@@ -61,18 +58,24 @@ class _Runs(_Tables):
         rest = "WHERE run = ? ORDER BY attempt, rank"
         return self._database.select(StreamRow, "streams", rest, run)
 
+    def followed_streams(self) -> list[StreamRow]:
+        return self._database.select(StreamRow, "streams", "WHERE outcome IS NULL AND is_followed")
+
+    def stop_following(self, stream: int) -> None:
+        self._database.execute("UPDATE streams SET is_followed = 0 WHERE number = ?", stream)
+
     def add_stream(self, hello: Hello, run: int, attempt: int, now: float) -> None:
         self._database.execute(
             """INSERT INTO streams (key, run, attempt, launch, rank, world_size, start_step,
-                environment, started, last_seen) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+                environment, started, last_seen, baseline) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
             *(hello.stream, run, attempt, hello.launch, hello.rank, hello.world_size),
-            *(hello.start_step, json.dumps(hello.environment), now, now),
+            *(hello.start_step, json.dumps(hello.environment), now, now, hello.baseline),
         )
 
     def save_progress(self, streams: Iterable[StreamRow]) -> None:
         self._database.execute_many(
             """UPDATE streams SET last_seen = ?, seq = ?, last_step = ?, skipped_steps = ?,
-                outcome = ?, detail = ? WHERE number = ?""",
+                outcome = ?, detail = ?, is_followed = 1 WHERE number = ?""",
             [
                 (s.last_seen, s.seq, s.last_step, s.skipped_steps, s.outcome, s.detail, s.number)
                 for s in streams
@@ -80,7 +83,7 @@ class _Runs(_Tables):
         )
 
 
-class _Structure(_Tables):
+class _Structure(Tables):
     def series(self, run: int) -> list[SeriesName]:
         """A series' number is its position here."""
         statement = "SELECT phase, layer, kind, tensor FROM series WHERE run = ? ORDER BY number"
@@ -116,7 +119,7 @@ class _Structure(_Tables):
         )
 
 
-class _Notes(_Tables):
+class _Notes(Tables):
     """What batches say besides their records."""
 
     def add_gaps(self, stream: int, gaps: Iterable[Gap]) -> None:
@@ -153,28 +156,3 @@ class _Notes(_Tables):
     def calls(self, run: int, label: str | None, from_id: int, limit: int) -> list[CallRow]:
         rest = "WHERE run = ?1 AND id >= ?2 AND (?3 IS NULL OR label = ?3) ORDER BY id LIMIT ?4"
         return self._database.select(CallRow, "calls", rest, run, from_id, label, limit)
-
-
-class _Alerts(_Tables):
-    def oldest(
-        self, run: int | None, firing: bool | None, from_id: int = 0, limit: int = -1
-    ) -> list[AlertRow]:
-        of_run = "?1 IS NULL" if run is None else "run = ?1"
-        rest = f"""WHERE {of_run} AND (?2 IS NULL OR (resolved IS NULL) = ?2) AND id >= ?3
-            ORDER BY id LIMIT ?4"""
-        return self._database.select(AlertRow, "alerts", rest, run, firing, from_id, limit)
-
-    def latest(self, run: int, attempt: int, rule: str) -> AlertRow | None:
-        rest = "WHERE run = ? AND attempt = ? AND rule = ? ORDER BY id DESC LIMIT 1"
-        return next(iter(self._database.select(AlertRow, "alerts", rest, run, attempt, rule)), None)
-
-    def save(self, alert: AlertRow) -> None:
-        self._database.save("alerts", alert)
-
-    def rule_state(self, stream: int, rule: str) -> bytes | None:
-        statement = "SELECT state FROM rule_states WHERE stream = ? AND rule = ?"
-        row = self._database.execute(statement, stream, rule).fetchone()
-        return bytes(row[0]) if row else None
-
-    def save_rule_state(self, stream: int, rule: str, state: bytes) -> None:
-        self._database.execute("REPLACE INTO rule_states VALUES (?, ?, ?)", stream, rule, state)

@@ -9,13 +9,15 @@ MIGRATIONS = [
     ) STRICT;
 
     -- One process's part in one attempt of a run. `seq` is the last batch noted in this database.
+    -- `is_followed` is 0 once it has been silent so long that the alerts have let go of it.
     CREATE TABLE streams (
         number INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT NOT NULL UNIQUE,
         run INTEGER NOT NULL REFERENCES runs, attempt INTEGER NOT NULL, launch TEXT,
         rank INTEGER NOT NULL, world_size INTEGER NOT NULL, start_step INTEGER NOT NULL,
         environment TEXT NOT NULL, started REAL NOT NULL, last_seen REAL NOT NULL,
         seq INTEGER NOT NULL DEFAULT 0, last_step INTEGER,
-        skipped_steps INTEGER NOT NULL DEFAULT 0, outcome TEXT, detail TEXT NOT NULL DEFAULT ''
+        skipped_steps INTEGER NOT NULL DEFAULT 0, outcome TEXT, detail TEXT NOT NULL DEFAULT '',
+        baseline TEXT, is_followed INTEGER NOT NULL DEFAULT 1
     ) STRICT;
     CREATE INDEX streams_by_run ON streams (run);
 
@@ -52,18 +54,49 @@ MIGRATIONS = [
     ) STRICT;
     CREATE INDEX calls_by_run ON calls (run);
 
-    -- `streams` lists those that still show the fault. `origin_step` is where `layer` was seen.
+    -- Both JSON: `findings` is what the engine needs to go on, and `shown` what the API says.
     CREATE TABLE alerts (
         id INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER NOT NULL REFERENCES runs,
-        attempt INTEGER NOT NULL, rule TEXT NOT NULL, severity TEXT NOT NULL,
-        step INTEGER NOT NULL, layer TEXT, message TEXT NOT NULL, origin_step INTEGER NOT NULL,
-        streams TEXT NOT NULL, fired REAL NOT NULL, resolved REAL, resolved_step INTEGER
+        attempt INTEGER NOT NULL, step INTEGER NOT NULL, findings TEXT NOT NULL,
+        shown TEXT NOT NULL, fired REAL NOT NULL, resolved REAL, acknowledged REAL,
+        note TEXT NOT NULL
     ) STRICT;
     CREATE INDEX alerts_by_run ON alerts (run);
 
-    CREATE TABLE rule_states (
-        stream INTEGER NOT NULL REFERENCES streams, rule TEXT NOT NULL, state BLOB NOT NULL,
-        PRIMARY KEY (stream, rule)
+    -- Each change of an alert, with the alert as it then was. It is also the destinations' outbox.
+    CREATE TABLE events (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, alert INTEGER NOT NULL REFERENCES alerts,
+        type TEXT NOT NULL, time REAL NOT NULL, body TEXT NOT NULL
     ) STRICT;
+    CREATE INDEX events_by_alert ON events (alert);
+
+    -- The detectors' state, as of some recent batch.
+    CREATE TABLE monitors (stream INTEGER PRIMARY KEY REFERENCES streams, state BLOB NOT NULL) STRICT;
+
+    -- What was set over HTTP. `kind` is "rule" or "detector", and `body` is JSON.
+    CREATE TABLE policies (
+        kind TEXT NOT NULL, project TEXT NOT NULL, name TEXT NOT NULL, body TEXT NOT NULL,
+        PRIMARY KEY (kind, project, name)
+    ) STRICT;
+
+    CREATE TABLE silences (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, project TEXT NOT NULL, run TEXT NOT NULL,
+        rule TEXT NOT NULL, layer TEXT NOT NULL, comment TEXT NOT NULL, created REAL NOT NULL,
+        until REAL NOT NULL
+    ) STRICT;
+
+    -- `cursor` is the last event considered, and `pending` the one that is being sent.
+    CREATE TABLE destinations (
+        name TEXT PRIMARY KEY, address_digest TEXT NOT NULL, cursor INTEGER NOT NULL,
+        pending INTEGER, attempts INTEGER NOT NULL, first_try REAL NOT NULL,
+        next_try REAL NOT NULL, delivered INTEGER NOT NULL, failed INTEGER NOT NULL,
+        last_error TEXT, is_gone INTEGER NOT NULL
+    ) STRICT;
+
+    -- The last event of each alert that a destination has been told of.
+    CREATE TABLE told (
+        destination TEXT NOT NULL, alert INTEGER NOT NULL, event INTEGER NOT NULL,
+        PRIMARY KEY (destination, alert)
+    ) STRICT, WITHOUT ROWID;
     """,
 ]

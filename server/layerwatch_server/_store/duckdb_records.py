@@ -1,14 +1,18 @@
 """Records in a DuckDB file."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import duckdb
+import msgspec
 import pyarrow as pa
 
+from layerwatch_proto.merge import run_starts
+from layerwatch_proto.messages import Sketch
+from layerwatch_proto.parts import Parts
 from layerwatch_server._errors import StartupError
 from layerwatch_server._store import arrow, migrations
-from layerwatch_server._store.records import Scan, StoredParts
+from layerwatch_server._store.records import Scan, StoredParts, StoredSketches
 
 # `parts` has no key or index, which would slow inserts, and holds no NaN or NULL number.
 _MIGRATIONS = [
@@ -21,6 +25,12 @@ _MIGRATIONS = [
         mean DOUBLE NOT NULL, spread DOUBLE NOT NULL, min DOUBLE NOT NULL, max DOUBLE NOT NULL,
         abs_mean DOUBLE NOT NULL, weight_l2 DOUBLE NOT NULL,
         histogram BLOB NOT NULL USING COMPRESSION zstd
+    );
+    -- `sketch` is a Sketch message as msgpack. `position` is its place in its batch.
+    CREATE TABLE sketches (
+        run INTEGER NOT NULL, stream INTEGER NOT NULL, seq BIGINT NOT NULL,
+        position INTEGER NOT NULL, series UINTEGER NOT NULL, step BIGINT NOT NULL,
+        sketch BLOB NOT NULL USING COMPRESSION zstd
     );
     CREATE TABLE watermarks (stream INTEGER PRIMARY KEY, seq BIGINT NOT NULL);
     """,
@@ -43,6 +53,12 @@ _READ = """
     SELECT {columns} FROM chosen SEMI JOIN keys USING (step, series)
     ORDER BY step, series, stream, seq
 """
+_OF_BATCHES = "WHERE stream = $stream AND seq > $after AND seq <= $last ORDER BY seq"
+# Rows are only ever appended, so `rowid` is the order in which they arrived.
+_REPLAY_PARTS = f"SELECT * REPLACE (''::BLOB AS histogram) FROM parts {_OF_BATCHES}, rowid"
+_REPLAY_SKETCHES = f"SELECT seq, sketch FROM sketches {_OF_BATCHES}, position"
+_REPLAYED_AT_ONCE = 64
+_decode_sketch = msgspec.msgpack.Decoder(Sketch).decode
 
 
 class DuckDBRecords:
@@ -57,7 +73,9 @@ class DuckDBRecords:
             self._database.close()
             raise
 
-    def append(self, stored: StoredParts, watermarks: Mapping[int, int]) -> None:
+    def append(
+        self, stored: StoredParts, sketches: Sequence[StoredSketches], watermarks: Mapping[int, int]
+    ) -> None:
         marks = pa.table({"stream": list(watermarks), "seq": list(watermarks.values())})
         # Closing a cursor rolls back whatever it has not committed.
         with self._database.cursor() as cursor:
@@ -65,6 +83,9 @@ class DuckDBRecords:
             if len(stored.parts):
                 cursor.register("arriving", arrow.to_table(stored))
                 cursor.execute("INSERT INTO parts BY NAME SELECT * FROM arriving")
+            if any(batch.sketches for batch in sketches):
+                cursor.register("sketched", arrow.of_sketches(sketches))
+                cursor.execute("INSERT INTO sketches BY NAME SELECT * FROM sketched")
             cursor.register("marks", marks)
             cursor.execute("INSERT OR REPLACE INTO watermarks SELECT * FROM marks")
             cursor.commit()
@@ -85,6 +106,28 @@ class DuckDBRecords:
             cursor.register("wanted_series", pa.table({"series": pa.array(scan.series, "uint32")}))
             table = cursor.sql(_READ.format(columns=columns), params=values).to_arrow_table()
         return arrow.from_table(table)
+
+    def replay(
+        self, stream: int, after_seq: int
+    ) -> Iterator[tuple[int, StoredParts, list[Sketch]]]:
+        for after in range(after_seq, self.watermark(stream), _REPLAYED_AT_ONCE):
+            values = {"stream": stream, "after": after, "last": after + _REPLAYED_AT_ONCE}
+            with self._database.cursor() as cursor:
+                stored = arrow.from_table(cursor.sql(_REPLAY_PARTS, params=values).to_arrow_table())
+                sketches: dict[int, list[Sketch]] = {}
+                for seq, sketch in cursor.execute(_REPLAY_SKETCHES, values).fetchall():
+                    sketches.setdefault(seq, []).append(_decode_sketch(sketch))
+            seqs = stored.origins["seq"]
+            for seq in sorted({*seqs[run_starts(seqs)].tolist(), *sketches}):
+                own = slice(*seqs.searchsorted([seq, seq + 1]))
+                parts = StoredParts(Parts(stored.parts.rows[own]), stored.origins[own])
+                yield seq, parts, sketches.get(seq, [])
+
+    def latest_sketches(self, stream: int, limit: int) -> list[Sketch]:
+        statement = "SELECT sketch FROM sketches WHERE stream = ? ORDER BY seq DESC, position DESC"
+        with self._database.cursor() as cursor:
+            rows = cursor.execute(f"{statement} LIMIT ?", [stream, limit]).fetchall()
+        return [_decode_sketch(sketch) for (sketch,) in reversed(rows)]
 
     def close(self) -> None:
         self._database.close()

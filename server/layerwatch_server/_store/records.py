@@ -1,11 +1,12 @@
 """The interface of a store of records."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from layerwatch_proto.messages import Sketch
 from layerwatch_proto.parts import Array, Parts
 
 # Where a part came from, and how it relates to other ranks' parts.
@@ -46,14 +47,33 @@ class Scan:
     histograms: bool
 
 
+class StoredSketches(NamedTuple):
+    """One batch's, with their run's series numbers."""
+
+    run: int
+    stream: int
+    seq: int
+    sketches: list[Sketch]
+
+
 class RecordStore(Protocol):
-    def append(self, stored: StoredParts, watermarks: Mapping[int, int]) -> None:
-        """Durably add the parts and each stream's last stored batch number, or do neither."""
+    def append(
+        self, stored: StoredParts, sketches: Sequence[StoredSketches], watermarks: Mapping[int, int]
+    ) -> None:
+        """Durably add these and each stream's last stored batch number, or add nothing."""
 
     def watermark(self, stream: int) -> int:
         """The number of the stream's last stored batch, or 0."""
 
     def read(self, scan: Scan) -> StoredParts:
         """All parts of the scan's first keys, sorted by key and then by stream."""
+
+    def replay(
+        self, stream: int, after_seq: int
+    ) -> Iterator[tuple[int, StoredParts, list[Sketch]]]:
+        """Each later batch's number, parts and sketches, as they arrived, without histograms."""
+
+    def latest_sketches(self, stream: int, limit: int) -> list[Sketch]:
+        """Oldest first."""
 
     def close(self) -> None: ...

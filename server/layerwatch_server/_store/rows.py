@@ -1,12 +1,10 @@
 """What the control store holds. Each class's fields are its table's columns."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from layerwatch_proto.messages import Kind, Mode, Outcome, Phase
-
-Severity = Literal["info", "warning", "critical"]
 
 
 class RunRow(Struct, frozen=True):
@@ -37,6 +35,7 @@ class StreamRow(Struct):
     skipped_steps: int
     outcome: Outcome | None
     detail: str
+    baseline: str | None
 
 
 class SeriesName(NamedTuple):
@@ -69,13 +68,43 @@ class AlertRow(Struct):
     id: int | None
     run: int
     attempt: int
-    rule: str
-    severity: Severity
     step: int
-    layer: str | None
-    message: str
-    origin_step: int
-    streams: str
+    findings: str
+    shown: str
     fired: float
     resolved: float | None = None
-    resolved_step: int | None = None
+    acknowledged: float | None = None
+    note: str = ""
+
+
+class EventRow(Struct, frozen=True):
+    id: int
+    alert: int
+    type: str
+    time: float
+    body: str
+
+
+class SilenceRow(Struct, frozen=True):
+    id: int | None
+    project: str
+    run: str
+    rule: str
+    layer: str
+    comment: str
+    created: float
+    until: float
+
+
+class DestinationRow(Struct):
+    name: str
+    address_digest: str
+    cursor: int
+    pending: int | None = None
+    attempts: int = 0
+    first_try: float = 0.0
+    next_try: float = 0.0
+    delivered: int = 0
+    failed: int = 0
+    last_error: str | None = None
+    is_gone: int = 0

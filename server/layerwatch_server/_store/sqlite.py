@@ -65,3 +65,10 @@ class Database:
             self._local.connection.execute("PRAGMA synchronous = FULL")
         connection: sqlite3.Connection = self._local.connection
         return connection
+
+
+class Tables:
+    """The statements about some of a database's tables."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database

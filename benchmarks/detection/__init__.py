@@ -1,0 +1,1 @@
+"""How well the alerts catch planted faults, and keep quiet on healthy runs."""

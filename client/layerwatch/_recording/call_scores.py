@@ -1,0 +1,140 @@
+"""Scores each call of a served model against its baseline, and sums the calls up in sketches.
+
+Odd calls and usual ones go into separate sketches, each with its first call's label, so the server
+can name the request at which a change began. Runs on the sender's thread.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from layerwatch._capture.observer import Moment
+from layerwatch._recording.features import Sketched
+from layerwatch._text import as_name
+from layerwatch_proto.merge import run_starts
+from layerwatch_proto.messages import Baseline, Series, Sketch
+from layerwatch_proto.parts import Array
+from layerwatch_proto.sketches import Summary
+
+# A sketch grows with the calls so far, up to a whole window, which bounds what is stored.
+_FEWEST_CALLS, _SHARE_OF_HISTORY = 32, 1 / 128
+_MEMORY_CALLS = 1_000_000
+_TRUSTED_CALLS = 200
+# Past this many changes between odd and usual, the rest of a window's calls are not told apart.
+_MOST_CHANGES = 64
+_MOST_AT_ONCE = 1024
+
+
+@dataclass
+class _Track:
+    reference: Summary | None = None
+    learnt: Summary | None = None
+    # The calls since the last sketch, the first of them, and whether they are odd.
+    open: Summary | None = None
+    first: Moment | None = None
+    is_odd: bool = False
+    changes: int = 0
+    closed: list[Sketch] = field(default_factory=list)
+
+    @property
+    def baseline(self) -> Summary | None:
+        is_young = self.learnt is None or self.learnt.calls < _TRUSTED_CALLS
+        return (self.reference if is_young else None) or self.learnt
+
+    @property
+    def sketch_calls(self) -> int:
+        return max(_FEWEST_CALLS, int(self.learnt.calls * _SHARE_OF_HISTORY) if self.learnt else 0)
+
+
+class CallScores:
+    def __init__(self, series: Sequence[Series]) -> None:
+        self._series = series
+        self._references: dict[tuple[str, str, str], Summary] = {}
+        self._tracks: dict[int, _Track] = {}
+
+    def use_baselines(self, baselines: Sequence[Baseline]) -> None:
+        self._references = {
+            (each.layer, each.kind, each.tensor): Summary.of_sketch(each.sketch)
+            for each in baselines
+        }
+
+    def add(self, groups: Sequence[Sketched]) -> dict[int, float]:
+        """The score of each request: that of its oddest tensor."""
+        found: dict[int, float] = {}
+        for group in groups:
+            track, name = (
+                self._tracks.setdefault(group.series, _Track()),
+                self._series[group.series],
+            )
+            track.reference = self._references.get((name.layer, name.kind, name.tensor))
+            for moment, score in zip(group.moments, self._scores(track, group), strict=True):
+                if moment.request is not None and score > found.get(moment.request.number, 0):
+                    found[moment.request.number] = score
+        return found
+
+    def release(self, current_window: int, also_open: bool) -> list[Sketch]:
+        found = []
+        for series, track in self._tracks.items():
+            is_over = track.first is not None and track.first.step < current_window
+            if also_open or is_over or (track.is_odd and track.changes < _MOST_CHANGES):
+                _close(track, series)
+            found += track.closed
+            track.closed = []
+        return sorted(found, key=lambda sketch: sketch.number or 0)
+
+    def _scores(self, track: _Track, group: Sketched) -> Iterator[float]:
+        steps, start = np.array([moment.step for moment in group.moments]), 0
+        while start < len(steps):
+            # The baseline learns between stretches, so they are short while it is young.
+            known = int(track.learnt.calls) if track.learnt else 0
+            end = start + min(max(known // 4, 8), track.sketch_calls, _MOST_AT_ONCE)
+            scores = _oddness(track.baseline, group, slice(start, end))
+            is_odd = scores >= 1
+            starts = run_starts(is_odd, steps[start:end]).tolist()
+            for first, last in zip(starts, [*starts[1:], len(scores)], strict=True):
+                summary = group.summary(slice(start + first, start + last))
+                _append(track, group.series, summary, group.moments[start + first], is_odd[first])
+            yield from scores.tolist()
+            start = end
+
+
+def _oddness(baseline: Summary | None, group: Sketched, calls: slice) -> Array:
+    shapes = group.shapes[calls]
+    if baseline is None or baseline.calls < 8:
+        return np.zeros(len(shapes))
+    if baseline.form != (group.dtype, shapes.shape[1]):
+        return np.ones(len(shapes))
+    noisiness = baseline.noisiness(shapes[:, 0], shapes.prod(axis=1))
+    scores = baseline.oddness(group.features[calls], noisiness)
+    is_fixed = np.equal(baseline.smallest, baseline.largest) & (baseline.calls >= _TRUSTED_CALLS)
+    is_larger = (is_fixed & (shapes > baseline.largest))[:, 1:].any(axis=1)
+    found: Array = np.maximum(scores, is_larger).clip(0, 1e200)
+    return found
+
+
+def _append(track: _Track, series: int, summary: Summary, first: Moment, is_odd: bool) -> None:
+    if not is_odd and (track.learnt is None or track.learnt.form == summary.form):
+        track.learnt = track.learnt.merged(summary, _MEMORY_CALLS) if track.learnt else summary
+    if track.first is not None and track.first.step != first.step:
+        _close(track, series)
+        track.changes = 0
+    if track.open is not None:
+        is_change = is_odd != track.is_odd and track.changes < _MOST_CHANGES
+        if is_change or track.open.form != summary.form:
+            track.changes += 1
+            _close(track, series)
+    if track.open is None:
+        track.open, track.first, track.is_odd = summary, first, is_odd
+    else:
+        track.open = track.open.merged(summary)
+    if track.open.calls >= track.sketch_calls:
+        _close(track, series)
+
+
+def _close(track: _Track, series: int) -> None:
+    if track.open is not None and track.first is not None and track.first.request is not None:
+        number, label = track.first.request
+        label = None if label is None else as_name(label)
+        track.closed.append(track.open.to_sketch(series, track.first.step, number, label))
+    track.open = None

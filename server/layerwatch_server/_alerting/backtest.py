@@ -1,0 +1,78 @@
+"""Replays a stored run through the same code as a live one, and stores nothing."""
+
+import heapq
+import json
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from itertools import groupby
+from operator import attrgetter, itemgetter
+
+from layerwatch_proto.messages import End
+from layerwatch_proto.parts import Parts
+from layerwatch_server._alerting import public
+from layerwatch_server._alerting.detector import Context
+from layerwatch_server._alerting.finding import Change
+from layerwatch_server._alerting.incidents import Incident, Incidents
+from layerwatch_server._alerting.inputs.reference import NoBaselineError, reference_levels
+from layerwatch_server._alerting.layout import Layout
+from layerwatch_server._alerting.monitor import Monitor
+from layerwatch_server._alerting.peers import Peers
+from layerwatch_server._alerting.policy import Policy
+from layerwatch_server._store.folder import Stores
+from layerwatch_server._store.records import StoredParts
+from layerwatch_server._store.rows import RunRow, StreamRow
+
+_MOST_ALERTS = 1000
+
+
+def backtest(
+    stores: Stores,
+    run: RunRow,
+    policy: Policy,
+    only: Collection[str] | None,
+    errors: dict[str, str],
+) -> list[public.Json]:
+    """The alerts that the policy would have raised, or with `only`, that those rules would have."""
+    chosen = policy.for_run(run.project, run.id, run.name, json.loads(run.tags))
+    chosen = {name: each for name, each in chosen.items() if only is None or name in only}
+    series, found = stores.control.structure.series(run.number), []
+    for attempt, streams in groupby(stores.control.runs.streams(run.number), attrgetter("attempt")):
+        layers = stores.control.structure.layers(run.number, attempt)
+        layout, peers = Layout(series, {layer.name: layer for layer in layers}), Peers()
+        replays = []
+        for stream in streams:
+            place = (run.mode, stream.start_step, stream.rank, stream.world_size)
+            monitor = Monitor(Context(layout, peers, *place), errors)
+            monitor.use(chosen)
+            if stream.baseline is not None:
+                with suppress(NoBaselineError):
+                    monitor.use_references(reference_levels(stores, stream.baseline, run.project))
+            replays.append(_replay(stores, stream, monitor))
+        incidents = Incidents([])
+        raised: dict[Incident | None, None] = {}
+        # Ranks take turns, so that they can be compared.
+        for _, stream, changes in heapq.merge(*replays, key=itemgetter(0)):
+            rank = stream.rank if stream.world_size > 1 else None
+            raised |= {incidents.apply(change, stream.number, rank): None for change in changes}
+            if len(raised) > _MOST_ALERTS:
+                break
+        found += [public.of_incident(each) | {"attempt": attempt} for each in raised if each]
+    return found[:_MOST_ALERTS]
+
+
+def _replay(
+    stores: Stores, stream: StreamRow, monitor: Monitor
+) -> Iterator[tuple[int, StreamRow, list[Change]]]:
+    """The records' own times stand in for those of their arrival."""
+    now, last = stream.started, None
+    for seq, last, sketches in stores.records.replay(stream.number, 0):
+        if len(times := last.parts.rows["time"]):
+            monitor.tick(float(times.min()), float(times.min()), now)
+            now = float(times.max())
+        monitor.feed(seq, last, sketches, None)
+        monitor.tick(now, now, now)
+        yield monitor.step, stream, monitor.take_changes()
+    if stream.outcome is not None:
+        nothing = StoredParts(Parts(), last.origins[:0] if last else Parts().rows)
+        monitor.feed(stream.seq, nothing, [], End(stream.outcome, stream.detail))
+        yield monitor.step, stream, monitor.take_changes()

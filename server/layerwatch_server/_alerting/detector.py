@@ -1,0 +1,123 @@
+"""The interface of a detector. Time and data are arguments, so a stored run can be replayed."""
+
+import math
+from dataclasses import dataclass, field
+from typing import ClassVar, Generic, TypeVar
+
+import msgspec
+from pydantic import BaseModel, ConfigDict, Field
+
+from layerwatch_proto.messages import End, Mode, Severity
+from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.finding import Change, Finding
+from layerwatch_server._alerting.inputs.track import Reading
+from layerwatch_server._alerting.layout import Layout
+from layerwatch_server._alerting.peers import Peers
+from layerwatch_server._alerting.progress import Progress
+from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.steps import Step
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, strict=True)
+
+    enabled: bool = True
+    severity: Severity | None = Field(
+        default=None, description="Replaces that of its warnings and worse."
+    )
+
+
+@dataclass
+class Context:
+    """What all of one stream's detectors share."""
+
+    layout: Layout
+    peers: Peers
+    mode: Mode = "train"
+    start_step: int = 0
+    rank: int = 0
+    world_size: int = 1
+    progress: Progress = field(default_factory=Progress)
+    changes: list[Change] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Clock:
+    now: float
+    # When the stream last spoke, and when it last sent records.
+    heard_at: float
+    progressed_at: float
+    step: int
+    # Of the step that is not known to be whole.
+    open_rows: Array
+
+
+SettingsT = TypeVar("SettingsT", bound=Settings)
+
+
+class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
+    """One instance follows one stream. Its fields are its state, which must stay bounded.
+
+    A subclass's docstring says what it means, for the API.
+    """
+
+    name: ClassVar[str]
+    defaults: ClassVar[Settings]
+    # The rules whose findings can cause this one's. None stands for any that harms training.
+    caused_by: ClassVar[tuple[str, ...] | None] = None
+    # Whether it can follow its cause by many steps, and whether its effects can follow it so.
+    can_lag: ClassVar[bool] = False
+    worsens: ClassVar[bool] = False
+    has_effects: ClassVar[bool] = True
+    modes: ClassVar[tuple[Mode, ...]] = ("train",)
+
+    findings: dict[str, Finding] = {}
+
+    @classmethod
+    def causes_of(cls, finding: Finding) -> tuple[str, ...] | None:
+        return cls.caused_by
+
+    def bind(self, rule: str, context: Context, settings: SettingsT) -> None:
+        self.rule = rule
+        self.context = context
+        self.layout = context.layout
+        self.progress = context.progress
+        self.settings = settings
+
+    def on_rows(self, rows: Array, origins: Array) -> None:
+        """Each batch's parts, in the order in which they were measured."""
+
+    def on_reading(self, reading: Reading) -> None:
+        """Each sketch of the model's inputs and outputs, beside its baseline."""
+
+    def on_step(self, step: Step) -> None:
+        """Each whole step."""
+
+    def on_sample(self, sample: Sample, step: Step) -> None:
+        """Each whole step of training whose layers were sampled and hold no NaN."""
+
+    def on_time(self, clock: Clock) -> None:
+        """After each batch, and every second."""
+
+    def on_end(self, end: End, step: int) -> None:
+        """The process has ended."""
+
+    def report(self, finding: Finding, key: str = "") -> None:
+        severity = "info" if finding.severity == "info" else self.settings.severity
+        finding = msgspec.structs.replace(
+            finding,
+            severity=severity or finding.severity,
+            observed=_as_json(finding.observed),
+            expected=_as_json(finding.expected),
+        )
+        if finding != self.findings.get(key):
+            self.findings[key] = finding
+            self.context.changes.append(Change(finding.step, self.rule, key, finding))
+
+    def clear(self, step: int, key: str = "") -> None:
+        if self.findings.pop(key, None) is not None:
+            self.context.changes.append(Change(step, self.rule, key, None))
+
+
+def _as_json(value: float | None) -> float | None:
+    return float(value) if value is not None and math.isfinite(value) else None

@@ -1,0 +1,76 @@
+"""Outputs that leave the range of their recent samples by a large factor."""
+
+from functools import partial
+
+import numpy as np
+from msgspec import field
+from pydantic import Field
+
+from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.detector import Detector, Settings
+from layerwatch_server._alerting.finding import Finding, quoted, times
+from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.steps import Step
+from layerwatch_server._alerting.streaks import Recent, Streaks
+
+# After this long, the new level is taken for the normal one.
+_ADAPT_STEPS = 300
+_FEWEST_ELEMENTS = 16
+
+
+class ActivationJumpSettings(Settings):
+    up: float = Field(
+        default=3.0, gt=1, description="How many times above the highest recent size."
+    )
+    down: float = Field(default=5.0, gt=1, description="How many times below the lowest.")
+
+
+class ActivationJump(Detector[ActivationJumpSettings]):
+    """A layer's output has suddenly become much larger or smaller."""
+
+    name = "activation_jump"
+    defaults = ActivationJumpSettings()
+
+    recent: Recent = field(default_factory=Recent)
+    streaks: Streaks = field(default_factory=Streaks)
+
+    def on_sample(self, sample: Sample, step: Step) -> None:
+        size, recent = sample.output.rms, self.recent.fit(len(sample.output.rms))
+        low, high = recent.low, recent.high
+        # A series that ranges widely, as a young adapter's does, must go that much farther.
+        slack = np.sqrt(high / low)
+        excess = (
+            np.fmax(size / (high * self.settings.up), low / (size * self.settings.down)) / slack
+        )
+        is_measured = (sample.output.numel >= _FEWEST_ELEMENTS) & (size > 0)
+        is_out = is_measured & (excess > 1)
+        samples = np.where(excess > 10, 1, 2) if self.progress.batch_share > 0.5 else 2
+        self.streaks.judge(self, sample, is_out, samples, partial(self._finding, sample, excess))
+        recent.forget(self.streaks.steps(sample, len(size)) > _ADAPT_STEPS)
+        if sample.is_remembered:
+            recent.add(size, is_measured & ~is_out)
+
+    def _finding(self, sample: Sample, excess: Array, columns: Array, since: int) -> Finding:
+        sites, size = self.layout.sites, sample.output.rms
+        usual = np.median(self.recent.values, axis=0)
+        change = np.abs(np.log(size / usual))
+        # The first layer to show a good part of the change, though it may not be far enough out.
+        first = sites.first(columns)
+        is_beyond = (size > 1.5 * self.recent.high) | (size < self.recent.low / 1.5)
+        column = sites.first(
+            np.flatnonzero(is_beyond & (size > 0) & (change >= change[first] / 2)).astype(int)
+            if is_beyond[first]
+            else columns
+        )
+        layer = sites.layer(column)
+        return Finding(
+            step=sample.step,
+            since=since,
+            layer=self.layout.origin(layer),
+            summary=f"The output of {quoted(layer)} became {times(size[column] / usual[column])} "
+            f"at step {since}{', and later layers followed' if len(columns) > 1 else ''}.",
+            advice="Check that layer's code and weights, and the code just before it.",
+            measure="root mean square",
+            observed=size[column],
+            expected=usual[column],
+        )

@@ -1,0 +1,75 @@
+"""Rectifier units that never fire. Healthy networks often lose half of theirs, but gradually."""
+
+from functools import partial
+
+import numpy as np
+from msgspec import field
+from pydantic import Field
+
+from layerwatch_proto import messages
+from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.detector import Detector, Settings
+from layerwatch_server._alerting.finding import Finding, quoted
+from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.steps import Step
+from layerwatch_server._alerting.streaks import Recent, Streaks, empty, widened
+
+
+class DeadSettings(Settings):
+    share: float = Field(default=0.95, gt=0, le=1, description="Of a layer's units.")
+    rise: float = Field(
+        default=0.35, gt=0, le=1, description="Or a rise of the share within three samples."
+    )
+
+
+class DeadUnits(Detector[DeadSettings]):
+    """Nearly all of a layer's units have died, or many have at once."""
+
+    name = "dead_units"
+    defaults = DeadSettings()
+    can_lag = True
+
+    recent: Recent = field(default_factory=Recent)
+    shares: Array = empty()
+    streaks: Streaks = field(default_factory=Streaks)
+
+    def on_sample(self, sample: Sample, step: Step) -> None:
+        output, sites = sample.output, self.layout.sites
+        # The client counts them less often than it may sample.
+        known = widened(self.shares, len(sites))
+        share = self.shares = np.where(sample.dead_share >= 0, sample.dead_share, known)
+        # Before a rectifier that is no module, outputs are negative and get no gradient.
+        is_negative = (output.mean < -1.5 * output.spread) & (output.numel > 1)
+        is_shut = is_negative & (sample.gradient.zero_share >= max(self.settings.share, 0.99))
+        is_shut &= np.roll((sites.role != messages.RECTIFIER)[np.argsort(sites.order)], -1)[
+            np.argsort(np.argsort(sites.order))
+        ]
+        is_shut &= (sample.top_gradient > 0) & (np.arange(len(sites)) != sample.top)
+        is_trained = sample.gradient.exists
+        # Many units die in the first steps of a sound training too, so a rise needs a history.
+        usual = self.recent.fit(len(sites)).high
+        has_risen = (share - usual >= self.settings.rise) & (share >= 0.5)
+        is_dead = is_trained & ((share >= self.settings.share) | has_risen | is_shut)
+        shown = np.where(is_shut, sample.gradient.zero_share, share)
+        self.streaks.judge(self, sample, is_dead, 3, partial(self._finding, sample, shown, usual))
+        if sample.is_remembered:
+            self.recent.add(share, (share >= 0) & ~is_dead)
+
+    def _finding(
+        self, sample: Sample, share: Array, usual: Array, columns: Array, since: int
+    ) -> Finding:
+        column = self.layout.sites.first(columns)
+        layer = self.layout.sites.layer(column)
+        return Finding(
+            step=sample.step,
+            since=since,
+            # A unit counts as dead only after it has been silent for a sample or two.
+            uncertainty=20,
+            layer=self.layout.origin(layer),
+            summary=f"{share[column]:.0%} of the units of {quoted(layer)} have been dead since step "
+            f"{since}{f', as have many in {len(columns) - 1} more' if len(columns) > 1 else ''}.",
+            advice="Check the bias and the weights before it, and lower the learning rate.",
+            measure="share of dead units",
+            observed=share[column],
+            expected=usual[column],
+        )

@@ -1,0 +1,63 @@
+"""A change so slow that the baseline has followed it."""
+
+import numpy as np
+from pydantic import Field
+
+from layerwatch_server._alerting.detector import Detector, Settings
+from layerwatch_server._alerting.finding import Finding
+from layerwatch_server._alerting.inputs.account import account, subject
+from layerwatch_server._alerting.inputs.track import Reading
+
+
+class DriftSettings(Settings):
+    sigmas: float = Field(
+        default=8.0, ge=3, description="How far beyond chance a feature must move."
+    )
+    effect: float = Field(
+        default=0.6, gt=0, description="And how far, in deviations between single items."
+    )
+
+
+class InputDrift(Detector[DriftSettings]):
+    """The inputs have slowly moved away from what they were at first."""
+
+    name = "input_drift"
+    defaults = DriftSettings()
+    caused_by = ("input_form", "repeated_input", "input_shift", "odd_input")
+    can_lag = worsens = True
+    modes = ("train", "serve")
+
+    streaks: dict[str, int] = {}
+
+    def on_reading(self, reading: Reading) -> None:
+        track, key = reading.track, reading.key
+        anchor, recent = track.anchor, track.recent
+        if reading.name.kind != "input" or reading.stretch is None or self.layout.roots > 1:
+            return
+        # A reference never moves, so against one, drift shows as a shift.
+        if anchor is None or recent is None or track.reference or track.excursions.are_suspect:
+            self.streaks[key] = 0
+            return
+        deviation = recent.mean - anchor.summary.mean
+        sigmas = np.abs(anchor.sigmas(deviation, recent.calls, recent)) / self.settings.sigmas
+        excess = np.minimum(sigmas, anchor.effect(deviation) / self.settings.effect).max()
+        # After a shift has ended, the recent mean takes a while to come back. A stretch does not.
+        latest = anchor.effect(reading.stretch.summary.mean - anchor.summary.mean).max()
+        is_away = excess >= 1 and latest >= self.settings.effect / 2
+        self.streaks[key] = self.streaks.get(key, 0) + 1 if is_away else 0
+        if excess < 0.5:
+            self.clear(reading.step, key)
+        elif self.streaks[key] >= 3 and key not in self.findings:
+            told, mark = account(recent.mean, anchor.summary), reading.stretch.first
+            finding = Finding(
+                step=reading.step,
+                since=mark.step,
+                layer="",
+                label=mark.label,
+                summary=f"{subject(reading)} has drifted, and by {mark} is {told.state}.",
+                advice=told.advice,
+                measure=told.measure,
+                observed=told.observed,
+                expected=told.expected,
+            )
+            self.report(finding, key)

@@ -1,0 +1,71 @@
+"""A new dtype or number of dimensions, or a new size of a dimension that had been fixed."""
+
+from layerwatch_server._alerting.detector import Detector, Settings
+from layerwatch_server._alerting.finding import Finding
+from layerwatch_server._alerting.inputs.account import subject
+from layerwatch_server._alerting.inputs.track import Reading, Stretch, extended
+
+_TRUSTED_WARM_UPS = 4
+
+
+class InputForm(Detector[Settings]):
+    """An input's dtype or shape has changed. The first dimension, the batch, is free to."""
+
+    name = "input_form"
+    defaults = Settings()
+    caused_by = ()
+    modes = ("train", "serve")
+
+    # By input: its shape as it has always been, with -1 for a dimension that varies.
+    shapes: dict[str, list[int]] = {}
+    changed: dict[str, Stretch] = {}
+    quiet: dict[str, int] = {}
+
+    def on_reading(self, reading: Reading) -> None:
+        baseline, key, pace = reading.baseline, reading.key, reading.track.pace
+        if reading.name.kind != "input" or reading.is_validation or baseline is None:
+            return
+        summary = reading.calls.summary
+        if key not in self.shapes:
+            pairs = zip(baseline.smallest[1:], baseline.largest[1:], strict=True)
+            self.shapes[key] = [-1, *(low if low == high else -1 for low, high in pairs)]
+        shape = self.shapes[key]
+        sizes = zip(shape, summary.smallest, summary.largest, strict=False)
+        moved = {
+            axis: high > size
+            for axis, (size, low, high) in enumerate(sizes)
+            if size >= 0 and not low == high == size
+        }
+        if reading.is_foreign or (moved and summary.form == baseline.form):
+            self.quiet[key] = 0
+            changed = self.changed[key] = extended(self.changed.get(key), reading.calls)
+            # A last, short batch or a short sequence is usual. Growing is not.
+            is_trusted = (
+                reading.track.reference or reading.track.length >= _TRUSTED_WARM_UPS * pace.warm_up
+            )
+            has_lasted = changed.length >= pace.stretch
+            if reading.is_foreign or (is_trusted and (has_lasted or any(moved.values()))):
+                self._fire(reading, changed, baseline.dtype)
+            elif not is_trusted:
+                self.shapes[key] = [-1 if axis in moved else n for axis, n in enumerate(shape)]
+        else:
+            self.changed.pop(key, None)
+            self.quiet[key] = self.quiet.get(key, 0) + reading.calls.length
+            if self.quiet[key] >= 5 * pace.stretch:
+                self.clear(reading.step, key)
+
+    def _fire(self, reading: Reading, changed: Stretch, usual_dtype: str) -> None:
+        if reading.key in self.findings:
+            return
+        summary, mark = reading.calls.summary, changed.first
+        usual = ", ".join("*" if size < 0 else str(size) for size in self.shapes[reading.key])
+        finding = Finding(
+            step=reading.step,
+            since=mark.step,
+            layer="",
+            label=mark.label,
+            summary=f"{subject(reading)} became {summary.dtype} {list(summary.largest)} at {mark}, "
+            f"after {usual_dtype} [{usual}].",
+            advice="Check the preprocessing, and the order of the dimensions.",
+        )
+        self.report(finding, reading.key)

@@ -1,0 +1,70 @@
+"""One value of a loss, far above the rest. It must also undo a real part of the progress."""
+
+from pydantic import Field
+
+from layerwatch_server._alerting.detector import Detector, Settings
+from layerwatch_server._alerting.finding import Finding, number
+from layerwatch_server._alerting.losses import Loss
+from layerwatch_server._alerting.steps import Step
+
+_FEWEST_VALUES = 30
+_QUIET_STEPS = 50
+
+
+class LossSpikeSettings(Settings):
+    sigmas: float = Field(
+        default=8.0, gt=0, description="Above the recent level, against its noise."
+    )
+    setback: float = Field(default=0.5, ge=0, description="And as a share of the progress so far.")
+
+
+class LossSpike(Detector[LossSpikeSettings]):
+    """The loss has leapt up for a step or more."""
+
+    name = "loss_spike"
+    defaults = LossSpikeSettings()
+    can_lag = True
+
+    spiked_at: dict[str, int] = {}
+
+    def on_step(self, step: Step) -> None:
+        for name, value in self.progress.current_losses.items():
+            loss = self.progress.losses.by_name.get(name)
+            if loss is None or loss.count < _FEWEST_VALUES:
+                continue
+            if value - loss.level > self.settings.sigmas * loss.noise and self._is_spike(
+                loss, value, step
+            ):
+                self.spiked_at[name] = step.number
+                if name not in self.findings:
+                    self.report(_finding(loss, value, step.number), name)
+            elif name in self.findings and step.number - self.spiked_at[name] > _QUIET_STEPS:
+                self.clear(step.number, name)
+
+    def _is_spike(self, loss: Loss, value: float, step: Step) -> bool:
+        progress = self.progress
+        excess = (value - loss.level) * progress.batch_share
+        # Where no fall has been seen, as after a resume, only the noise gives a scale.
+        has_fallen = loss.progress > 0.3 * abs(loss.first)
+        least = max(
+            self.settings.sigmas * loss.noise,
+            (2 if has_fallen else 4) * max(loss.excesses),
+            self.settings.setback * loss.progress,
+            0.3 * abs(loss.level),
+        )
+        if loss is not progress.losses.main:
+            # One term of several, or one player's loss, may rise while the whole improves.
+            return excess > 10 * max(least, abs(loss.first))
+        return excess > least * (2 if progress.was_disturbed(step.number) else 1)
+
+
+def _finding(loss: Loss, value: float, step: int) -> Finding:
+    return Finding(
+        step=step,
+        since=step,
+        summary=f"`{loss.name}` leapt to {number(value)} at step {step}, from about {number(loss.level)}.",
+        advice="Check that step's batch and targets, and the learning rate.",
+        measure=loss.name,
+        observed=value,
+        expected=loss.level,
+    )

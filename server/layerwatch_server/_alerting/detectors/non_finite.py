@@ -1,0 +1,185 @@
+"""NaN or infinite values, and where they arose.
+
+Not reported: gradients under a loss scaler, which overflow by design; masks of zeros and
+infinities; and values that a series has had from its first record, such as infinite logits or a
+table's missing entries, so long as they do no harm.
+"""
+
+import numpy as np
+from msgspec.structs import replace
+
+from layerwatch_proto.merge import run_starts
+from layerwatch_proto.messages import FINITE_INPUTS, LOSS_SCALE, Severity
+from layerwatch_proto.parts import PART, Array, is_nonfinite
+from layerwatch_server._alerting.detector import Detector, Settings
+from layerwatch_server._alerting.finding import Finding
+from layerwatch_server._alerting.nonfinite_origin import Evidence, Sighting, diagnose
+from layerwatch_server._alerting.streaks import empty, widened
+from layerwatch_server._store.rows import SeriesName
+
+_GRADIENT_KINDS = ("grad_input", "grad_output", "param_grad")
+_BLOW_UPS = (
+    "steady_growth", "update_ratio", "piling_gradients", "exploding_gradients", "loss_divergence",
+)  # fmt: skip
+# Evidence is gathered for this many rows of a step, which bounds its memory.
+_MOST_ROWS = 200_000
+
+
+class NonFinite(Detector[Settings]):
+    """A tensor or a logged value holds NaN or infinity."""
+
+    name = "non_finite"
+    defaults = Settings()
+    can_lag = True
+    modes = ("train", "serve")
+
+    # By series: whether this stream has sent it.
+    seen: Array = empty()
+    usual: set[int] = set()
+    faulty: set[int] = set()
+    first_step: int | None = None
+
+    @classmethod
+    def causes_of(cls, finding: Finding) -> tuple[str, ...] | None:
+        """A proven origin is a cause of its own, unless values have been heading for an overflow."""
+        return None if finding.layer is None else _BLOW_UPS
+
+    def __post_init__(self) -> None:
+        # The rows of the latest step, which the next batch may continue, and of the one before.
+        self._current: Array | None = None
+        self._previous: Array | None = None
+
+    def on_rows(self, rows: Array, origins: Array) -> None:
+        self._learn_new_series(rows)
+        if not self.faulty and not is_nonfinite(rows).any():
+            # The usual case costs no loop over steps.
+            steps = rows["step"]
+            self._remember(rows[steps == steps[-1] - 1])
+            self._remember(rows[steps == steps[-1]])
+            return
+        rows = rows[np.argsort(rows["step"], kind="stable")]
+        for step_rows in np.split(rows, run_starts(rows["step"])[1:]):
+            self._judge(step_rows)
+
+    def _learn_new_series(self, rows: Array) -> None:
+        self.seen = widened(self.seen, len(self.layout.series), 0)
+        fresh = rows[self.seen[rows["series"]] == 0]
+        if not len(fresh):
+            return
+        self.seen[fresh["series"]] = 1
+        firsts = fresh[np.unique(fresh["series"], return_index=True)[1]]
+        for row in firsts[is_nonfinite(firsts)]:
+            if self._may_be_usual(self.layout.series[row["series"]], bool(row["nans"])):
+                self.usual.add(int(row["series"]) * 2 + bool(row["nans"]))
+
+    def _remember(self, rows: Array) -> Array:
+        """Add rows of one step to the evidence, and return all that is known of that step."""
+        if not len(rows):
+            return rows
+        current = self._current
+        if current is not None and current["step"][0] == rows["step"][0]:
+            rows = (
+                np.concatenate([current, rows], dtype=PART)
+                if len(current) < _MOST_ROWS
+                else current
+            )
+        else:
+            self._previous = current
+        self._current = rows
+        return rows
+
+    def _judge(self, new_rows: Array) -> None:
+        step = int(new_rows["step"][0])
+        rows = self._remember(new_rows)
+        if not (self.faulty or step == self.first_step or is_nonfinite(new_rows).any()):
+            return
+        evidence = self._evidence(rows)
+        faults = evidence.faults()
+        self.faulty.difference_update(rows["series"].tolist())
+        self.faulty.update(fault.series for fault in faults)
+        if faults:
+            self._report(step, evidence)
+        elif not self.faulty:
+            self.first_step = None
+            self.clear(step)
+
+    def _report(self, step: int, evidence: Evidence) -> None:
+        if self.first_step is None:
+            self.first_step = step
+        layer, summary, advice = diagnose(evidence, self.layout.layers, self.first_step)
+        severity, known = _severity(evidence), self.findings.get("")
+        if known is not None and step != known.step and (known.layer is not None or layer is None):
+            # Later steps show effects. They can only make the incident graver.
+            self.report(replace(known, severity="critical") if severity == "critical" else known)
+            return
+        first = evidence.faults()[0]
+        finding = Finding(
+            step=step,
+            since=self.first_step,
+            severity=severity,
+            layer=layer,
+            summary=summary,
+            advice=advice,
+            measure="non-finite values",
+            observed=first.nans + first.infs,
+            expected=0.0,
+        )
+        self.report(finding)
+
+    def _evidence(self, rows: Array) -> Evidence:
+        usual = self.usual
+        names = [self.layout.series[number] for number in rows["series"].tolist()]
+        facts: dict[tuple[str, str], float] = {}
+        for name, value in zip(names, rows["max"].tolist(), strict=True):
+            if name.kind == "state":
+                facts[name.layer, name.tensor] = max(facts.get((name.layer, name.tensor), 0), value)
+        # A scale below 1 has been lowered in vain, so it is not what overflows.
+        is_scaled = facts.get(("", LOSS_SCALE), 0) >= 1
+        columns = (rows["series"], rows["nans"], rows["infs"], is_nonfinite(rows))
+        sightings = []
+        for name, number, nans, infs, is_bad in zip(
+            names, *(c.tolist() for c in columns), strict=True
+        ):
+            if name.kind == "state" or (is_scaled and name.kind in _GRADIENT_KINDS):
+                continue
+            is_usual = number * 2 + 1 in usual or (not nans and number * 2 in usual)
+            sightings.append(Sighting(number, name, nans, infs * is_bad, is_bad and is_usual))
+        step = int(rows["step"][0])
+        return Evidence(
+            step,
+            sightings,
+            had_finite_inputs={
+                layer: was > 0 for (layer, fact), was in facts.items() if fact == FINITE_INPUTS
+            },
+            follows_clean_gradients=step == self.context.start_step or self._was_clean(step - 1),
+        )
+
+    def _was_clean(self, step: int) -> bool:
+        rows = self._previous
+        if rows is None or rows["step"][0] != step or is_nonfinite(rows).any():
+            return False
+        return any(self.layout.series[n].kind == "param_grad" for n in rows["series"].tolist())
+
+    def _may_be_usual(self, name: SeriesName, has_nans: bool) -> bool:
+        if has_nans:
+            layer = self.layout.layers.get(name.layer)
+            return name.kind == "input" and (layer.root if layer else not name.layer)
+        return name.kind in ("input", "output", "param") or (
+            name.kind == "metric" and not _is_loss(name)
+        )
+
+
+def _is_loss(name: SeriesName) -> bool:
+    text = name.tensor.lower()
+    return "loss" in text and "best" not in text
+
+
+def _severity(evidence: Evidence) -> Severity:
+    """A side metric, or infinities that go nowhere, need not mean that the training is lost."""
+    for fault in evidence.faults():
+        if fault.name.kind == "metric":
+            if _is_loss(fault.name):
+                return "critical"
+        elif fault.nans or fault.name.kind not in ("input", "output"):
+            return "critical"
+    return "warning"

@@ -1,0 +1,72 @@
+"""A validation loss that climbs while the training loss does not."""
+
+import math
+
+from msgspec import Struct
+from pydantic import Field
+
+from layerwatch_server._alerting.detector import Detector, Settings
+from layerwatch_server._alerting.finding import Finding, number
+from layerwatch_server._alerting.losses import Loss, loss_kind
+from layerwatch_server._alerting.steps import Step
+
+_MOST_LOSSES = 16
+
+
+class OverfittingSettings(Settings):
+    rise: float = Field(default=0.25, gt=0, description="Above its best value, as a share of that.")
+    validations: int = Field(default=3, ge=1, description="For how many validations running.")
+
+
+class _Course(Struct):
+    recent: list[float] = []
+    best: float = math.inf
+    best_step: int = 0
+    training_then: float = math.inf
+    worse: list[int] = []
+
+
+class Overfitting(Detector[OverfittingSettings]):
+    """The validation loss has risen well above its best, while the training loss has fallen."""
+
+    name = "overfitting"
+    defaults = OverfittingSettings()
+    caused_by = ("repeated_input", "input_shift", "validation_skew", "eval_mode", "loss_divergence")
+    can_lag = True
+    has_effects = False
+
+    courses: dict[str, _Course] = {}
+
+    def on_step(self, step: Step) -> None:
+        training = self.progress.losses.main
+        for name, value in step.metrics.items():
+            if training is None or loss_kind(name) != "validation":
+                continue
+            if name in self.courses or len(self.courses) < _MOST_LOSSES:
+                self._judge(
+                    name, value, self.courses.setdefault(name, _Course()), training, step.number
+                )
+
+    def _judge(self, name: str, value: float, course: _Course, training: Loss, step: int) -> None:
+        # One lucky validation is no level to be held to.
+        course.recent = [*course.recent[-1:], value]
+        if (level := sum(course.recent) / len(course.recent)) < course.best:
+            course.best, course.best_step, course.training_then = level, step, training.level
+        # Near zero, a rise by a quarter is nothing.
+        least = max(self.settings.rise * abs(course.best), 0.08 * training.progress)
+        is_worse = value - course.best > least and training.level < min(course.training_then, value)
+        course.worse = [*course.worse, step][: self.settings.validations] if is_worse else []
+        if value - course.best < least / 2:
+            self.clear(step, name)
+        elif len(course.worse) == self.settings.validations and name not in self.findings:
+            finding = Finding(
+                step=step,
+                since=course.worse[0],
+                summary=f"`{name}` has risen to {number(value)} from {number(course.best)} at step "
+                f"{course.best_step}, while `{training.name}` fell to {number(training.level)}.",
+                advice="Stop early, regularise more, or use more data.",
+                measure=name,
+                observed=value,
+                expected=course.best,
+            )
+            self.report(finding, name)

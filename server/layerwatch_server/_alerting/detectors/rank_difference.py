@@ -1,0 +1,151 @@
+"""Compares the ranks of a distributed run with each other."""
+
+import math
+from functools import partial
+from statistics import median
+
+import numpy as np
+from msgspec.structs import replace
+from pydantic import Field
+
+from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.detector import Detector, Settings
+from layerwatch_server._alerting.finding import Finding, and_others, quoted, times
+from layerwatch_server._alerting.layout import Slot
+from layerwatch_server._alerting.peers import Meeting
+from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.steps import Step
+from layerwatch_server._alerting.streaks import empty, widened
+
+_MEETINGS = 4
+_MEETINGS_TO_CLEAR = 3
+
+
+class RankSettings(Settings):
+    factor: float = Field(
+        default=3.0, gt=1, description="How many times an input or a loss must differ."
+    )
+
+
+class RankDifference(Detector[RankSettings]):
+    """Replicas' weights differ, one rank's data or loss stand out, or all ranks get the same data."""
+
+    name = "rank_difference"
+    defaults = RankSettings()
+    caused_by = ("input_shift", "odd_input", "repeated_input", "input_form")
+    worsens = True
+
+    # By series: into how many shards it is split, or NaN if that is not known.
+    shards: Array = empty()
+    agreements: dict[str, int] = {}
+
+    def on_rows(self, rows: Array, origins: Array) -> None:
+        if self.context.world_size > 1:
+            self.shards = widened(self.shards, len(self.layout.slot)).copy()
+            self.shards[rows["series"]] = np.where(
+                origins["may_be_split"], np.nan, origins["shards"]
+            )
+
+    def on_sample(self, sample: Sample, step: Step) -> None:
+        context, layout = self.context, self.layout
+        if context.world_size == 1:
+            return
+        shards = widened(self.shards, len(layout.slot))
+        weights = np.full(len(layout.weights), np.nan)
+        replicated = layout.column[(layout.slot == Slot.PARAM) & (shards == 1)]
+        weights[replicated] = sample.param.l2[replicated] + sample.param.mean[replicated]
+        meeting = context.peers.meet(sample.step, context.rank, weights)
+        width = min(len(weights), len(meeting.weights))
+        ours, theirs = weights[:width], meeting.weights[:width]
+        if len(differing := np.flatnonzero(abs(ours - theirs) > 1e-6 * abs(theirs))):
+            meeting.differing[context.rank] = differing
+        if step.input_numel and shards[step.input_series] == context.world_size:
+            meeting.inputs[context.rank] = step.input_rms
+        if (loss := self.progress.losses.main) is not None and loss.level > 0.05 * loss.first:
+            meeting.losses[context.rank] = loss.level
+        if len(meeting.arrived) == context.world_size:
+            context.peers.adjourn(sample.step)
+            self._conclude(meeting, sample.step)
+        self._follow(sample.step)
+
+    def _conclude(self, meeting: Meeting, step: int) -> None:
+        verdicts = {
+            "weights": self._of_weights(meeting, step),
+            "input": self._of_outlier(meeting.inputs, "input's size", "", step),
+            "loss": self._of_outlier(meeting.losses, "loss", None, step),
+            "same data": self._of_same_data(meeting, step),
+        }
+        for key, finding in verdicts.items():
+            streak = self.context.peers.streaks.get(key, [])
+            self.context.peers.streaks[key] = [*streak, finding][:_MEETINGS] if finding else []
+
+    def _follow(self, step: int) -> None:
+        """Whichever rank arrives last draws the conclusions, and all take them up."""
+        for key, streak in self.context.peers.streaks.items():
+            self.agreements[key] = 0 if streak else self.agreements.get(key, 0) + 1
+            if len(streak) == _MEETINGS and key not in self.findings:
+                self.report(replace(streak[0], step=streak[-1].step), key)
+            elif self.agreements[key] >= _MEETINGS_TO_CLEAR:
+                self.clear(step, key)
+
+    def _of_weights(self, meeting: Meeting, step: int) -> Finding | None:
+        if not meeting.differing:
+            return None
+        odd, others = sorted(meeting.differing), len(meeting.arrived) - 1
+        columns = meeting.differing[odd[0]]
+        names = [self.layout.weights.layer(column) for column in columns.tolist()]
+        if len(odd) == others > 1 and all(
+            map(partial(np.array_equal, columns), meeting.differing.values())
+        ):
+            who = f"of rank {meeting.rank} have differed from those of the others"
+        else:
+            who = "of ranks {} and {} have differed".format(*sorted([meeting.rank, odd[0]]))
+        first = self.layout.weights.names[self.layout.weights.first(columns)]
+        return Finding(
+            step=step,
+            since=step,
+            layer=self.layout.common_layer(names),
+            summary=f"The weights {who} since step {step}, in {quoted(*first)}"
+            f"{and_others(len(columns), 'parameter')}.",
+            advice="Check that the model is called through its DDP wrapper, outside `no_sync`, "
+            "and that all ranks clip, skip and step alike.",
+        )
+
+    def _of_outlier(
+        self, values: dict[int, float], what: str, layer: str | None, step: int
+    ) -> Finding | None:
+        if len(values) < self.context.world_size or min(values.values()) <= 0:
+            return None
+        # Of two ranks, the second is taken for the odd one.
+        usual = median(values.values()) if len(values) > 2 else values[min(values)]
+        rank = max(values, key=lambda each: abs(math.log(values[each] / usual)))
+        if 1 / self.settings.factor < values[rank] / usual < self.settings.factor:
+            return None
+        return Finding(
+            step=step,
+            since=step,
+            layer=layer,
+            summary=f"The {what} on rank {rank} has been {times(values[rank] / usual)} than on the "
+            f"other ranks since step {step}.",
+            advice="Check that rank's shard of the data, and its device.",
+            measure=what,
+            observed=values[rank],
+            expected=usual,
+        )
+
+    def _of_same_data(self, meeting: Meeting, step: int) -> Finding | None:
+        peers, sizes = self.context.peers, set(meeting.inputs.values())
+        if len(meeting.inputs) < self.context.world_size or len(sizes) > 1:
+            return None
+        # An input such as a mask or a position is the same everywhere, and at every step.
+        (size,), last = sizes, peers.last_input
+        peers.last_input = size
+        if size == last:
+            return None
+        return Finding(
+            step=step,
+            since=step,
+            layer="",
+            summary=f"All ranks have had the same batches since step {step}.",
+            advice="Give each rank its own data, as with a `DistributedSampler`.",
+        )

@@ -1,0 +1,95 @@
+"""A loss that has never fallen. One that has fallen and levelled off is a finished training."""
+
+import math
+
+import numpy as np
+from pydantic import Field
+
+from layerwatch_server._alerting.detector import Detector, Settings
+from layerwatch_server._alerting.finding import Finding, number
+from layerwatch_server._alerting.losses import Loss
+from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.steps import Step
+
+# The first values show the outputs being calibrated, which is not learning.
+_SETTLING_STEPS = 25
+_FEWEST_VALUES = 30
+# Below this update ratio, a flat loss may only be slow.
+_BRISK_RATIO = 3e-4
+
+
+class StalledSettings(Settings):
+    steps: int = Field(
+        default=90, ge=50, description="How long it may stay at chance under brisk updates."
+    )
+    long_steps: int = Field(default=1000, ge=50, description="How long it may stay flat otherwise.")
+
+
+class StalledLoss(Detector[StalledSettings]):
+    """The loss is no better than guessing, or than it was at the start."""
+
+    name = "stalled_loss"
+    defaults = StalledSettings()
+    can_lag = True
+    has_effects = False
+
+    # Sums for a least-squares line through the loss: of 1, x, y, xx, xy and yy.
+    sums: tuple[float, ...] = (0.0,) * 6
+    is_brisk: bool = False
+    has_learnt: bool = False
+
+    def on_sample(self, sample: Sample, step: Step) -> None:
+        ratios = sample.update.ratio[self.layout.is_matrix & (sample.update.ratio >= 0)]
+        self.is_brisk = bool(
+            len(ratios) and not self.has_learnt and np.median(ratios) > _BRISK_RATIO
+        )
+
+    def on_step(self, step: Step) -> None:
+        loss, age = self.progress.losses.main, step.number
+        if self.has_learnt or self.context.start_step or loss is None or age < _SETTLING_STEPS:
+            return
+        if (value := self.progress.current_losses.get(loss.name)) is None:
+            return
+        terms = (1, age, value, age * age, age * value, value * value)
+        self.sums = tuple(total + term for total, term in zip(self.sums, terms, strict=True))
+        if self.sums[0] < _FEWEST_VALUES or age < self.settings.steps:
+            return
+        mean, chance = self.sums[2] / self.sums[0], self._chance()
+        is_at_chance = chance is not None and 0.985 < mean / chance < 1.1
+        is_falling = self._trend() < -3.5
+        if not is_at_chance and (is_falling or loss.level < loss.first - 0.1 * abs(loss.first)):
+            self.has_learnt = True
+            self.clear(age)
+        elif not is_falling and not self.findings:
+            is_warming_up = any(r.rose_within(50, age) for r in self.progress.rates.values())
+            is_plain = is_at_chance and self.is_brisk and not is_warming_up
+            if is_plain or age >= self.settings.long_steps:
+                self.report(_finding(loss, mean, chance if is_at_chance else None, age))
+
+    def _trend(self) -> float:
+        """The slope, in standard errors."""
+        count, x, y, xx, xy, yy = self.sums
+        spread_x, spread_y = xx - x * x / count, yy - y * y / count
+        if not spread_x * spread_y > 0:
+            return 0.0
+        correlation = (xy - x * y / count) / math.sqrt(spread_x * spread_y)
+        return correlation * math.sqrt((count - 2) / max(1 - correlation**2, 1e-12))
+
+    def _chance(self) -> float | None:
+        """The cross-entropy of guessing evenly among the classes that the model outputs."""
+        outputs = (each for a in self.layout.layers.values() if a.root for each in a.outputs)
+        widths = [each.shape[-1] for each in outputs if each.shape and len(each.shape) > 1]
+        return math.log(max(widths[0], 2)) if widths else None
+
+
+def _finding(loss: Loss, mean: float, chance: float | None, step: int) -> Finding:
+    guessing = "" if chance is None else ", which is what guessing gives"
+    return Finding(
+        step=step,
+        since=0,
+        severity="info" if chance is None else "warning",
+        summary=f"`{loss.name}` has not fallen in {step} steps, and stays at {number(mean)}{guessing}.",
+        advice="Check that the targets belong to the inputs, and the learning rate.",
+        measure=loss.name,
+        observed=mean,
+    )

@@ -1,0 +1,47 @@
+"""Parameters that get gradients, but belong to no optimizer."""
+
+from functools import partial
+
+from msgspec import field
+
+from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.detector import Detector, Settings
+from layerwatch_server._alerting.finding import Finding, and_others, quoted
+from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.steps import Step
+from layerwatch_server._alerting.streaks import Streaks, empty, widened
+
+
+class UnoptimizedParameters(Detector[Settings]):
+    """Trainable parameters are missing from the optimizer, and never change."""
+
+    name = "unoptimized_parameters"
+    defaults = Settings()
+    caused_by = ()
+
+    norms: Array = empty()
+    streaks: Streaks = field(default_factory=Streaks)
+
+    def on_sample(self, sample: Sample, step: Step) -> None:
+        # If they change, an optimizer that `watch` was not given holds them.
+        is_still = widened(self.norms, len(sample.param.l2)) == sample.param.l2
+        self.norms = sample.param.l2.copy()
+        describe = partial(self._finding, sample)
+        self.streaks.judge(self, sample, sample.is_unoptimized & is_still, 3, describe)
+
+    def _finding(self, sample: Sample, columns: Array, since: int) -> Finding:
+        weights = self.layout.weights
+        names = [weights.layer(column) for column in columns.tolist()]
+        first = weights.names[weights.first(columns)]
+        return Finding(
+            step=sample.step,
+            since=since,
+            uncertainty=sample.gap,
+            layer=self.layout.common_layer(names) or self.layout.origin(first[0]),
+            summary=f"{quoted(*first)}{and_others(len(columns), 'parameter')} got gradients "
+            f"without being in the optimizer, and did not change, since step {since}.",
+            advice="Build the optimizer after the model is complete, or freeze them with "
+            "`requires_grad_(False)`.",
+            measure="update ratio",
+            observed=0.0,
+        )

@@ -1,0 +1,95 @@
+"""Weights that change between two samples by far more than the optimizer accounts for."""
+
+from functools import partial
+
+import numpy as np
+from msgspec import field
+from pydantic import Field
+
+from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.detector import Detector, Settings
+from layerwatch_server._alerting.finding import Finding, and_others, number, quoted
+from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.steps import Step
+from layerwatch_server._alerting.streaks import Recent, Streaks, empty, widened
+
+_FAINTEST = 1e-3
+_FEWEST_SAMPLES = 3
+
+
+class WeightJumpSettings(Settings):
+    share: float = Field(
+        default=0.25, gt=0, description="The least change, against the weight's size."
+    )
+    factor: float = Field(
+        default=10.0, gt=1, description="And against its recent changes and updates."
+    )
+
+
+class WeightJump(Detector[WeightJumpSettings]):
+    """Something other than the optimizer has rescaled, shifted or replaced a parameter."""
+
+    name = "weight_jump"
+    defaults = WeightJumpSettings()
+    caused_by = (
+        "update_ratio",
+        "loss_divergence",
+        "steady_growth",
+        "piling_gradients",
+        "input_shift",
+        "odd_input",
+        "poor_initialization",
+    )
+
+    means: Array = empty()
+    spreads: Array = empty()
+    # How fast each has changed of late, for each step, and how many samples it has had.
+    paces: Recent = field(default_factory=Recent)
+    streaks: Streaks = field(default_factory=Streaks)
+
+    def on_sample(self, sample: Sample, step: Step) -> None:
+        param, width = sample.param, len(sample.param.rms)
+        means, spreads = widened(self.means, width), widened(self.spreads, width)
+        change, before = (
+            np.hypot(param.mean - means, param.spread - spreads),
+            np.hypot(means, spreads),
+        )
+        paces, gap = self.paces.fit(width).values, max(sample.gap, 1)
+        is_known = (paces >= 0).sum(axis=0) >= _FEWEST_SAMPLES
+        explained = np.fmax(
+            self.settings.factor * np.fmax.reduce(paces) * max(gap, 10), 2 * sample.update.rms * gap
+        )
+        has_jumped = (
+            is_known
+            & (change > np.fmax(explained, self.settings.share * before))
+            & (change > _FAINTEST)
+        )
+        # One that was frozen at zero has just begun to train.
+        has_jumped &= (before > 0) | (change > 100 * _FAINTEST)
+        describe = partial(self._finding, sample, before, change)
+        self.streaks.judge(self, sample, has_jumped, 1, describe)
+        if sample.is_remembered:
+            self.paces.add(change / gap, (change >= 0) & ~has_jumped)
+        self.means = np.where(param.exists, param.mean, means)
+        self.spreads = np.where(param.exists, param.spread, spreads)
+
+    def _finding(
+        self, sample: Sample, before: Array, change: Array, columns: Array, since: int
+    ) -> Finding:
+        weights, after = self.layout.weights, sample.param.rms
+        excess = change[columns] / np.maximum(before[columns], 0.01)
+        worst = int(columns[excess.argmax()])
+        # The others may have been dragged along by the gradients that it caused.
+        main = columns[excess > excess.max() / 3]
+        return Finding(
+            step=sample.step,
+            since=since,
+            layer=self.layout.common_layer([weights.layer(each) for each in main.tolist()]),
+            summary=f"{quoted(*weights.names[worst])}{and_others(len(columns), 'parameter')} jumped "
+            f"between steps {since - sample.gap} and {since}, from a size of "
+            f"{number(before[worst])} to {number(after[worst])}.",
+            advice="Check for code that loads, resets or rescales weights, and for one huge update.",
+            measure="root mean square",
+            observed=after[worst],
+            expected=before[worst],
+        )

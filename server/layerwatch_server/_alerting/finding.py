@@ -1,0 +1,63 @@
+"""What a detector reports."""
+
+import math
+
+from msgspec import Struct
+
+from layerwatch_proto.messages import Severity
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    """A fault that is present."""
+
+    # The step of the evidence, and the first that showed the fault.
+    step: int
+    since: int
+    summary: str
+    advice: str
+    severity: Severity = "warning"
+    layer: str | None = None
+    # The onset may lie this many steps before `since`, between two samples.
+    uncertainty: int = 0
+    # What `observed` and `expected` are values of.
+    measure: str | None = None
+    observed: float | None = None
+    expected: float | None = None
+    # Of the request, in serving.
+    label: str | None = None
+
+    @property
+    def earliest(self) -> int:
+        return self.since - self.uncertainty
+
+
+class Change(Struct, frozen=True):
+    """A rule's finding under this key is new, is better known, or with None is over."""
+
+    step: int
+    rule: str
+    key: str
+    finding: Finding | None
+
+
+def number(value: float) -> str:
+    if 1000 <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    return f"{value:.3g}"
+
+
+def times(ratio: float) -> str:
+    """As in "255 times larger"."""
+    if not 0 < ratio < math.inf:
+        return "zero" if ratio == 0 else "far larger"
+    return f"{number(ratio)} times larger" if ratio >= 1 else f"{number(1 / ratio)} times smaller"
+
+
+def quoted(layer: str, member: str | None = None) -> str:
+    path = layer if member is None else f"{layer}.{member}".removeprefix(".")
+    return f"`{path}`" if path else "the model"
+
+
+def and_others(count: int, noun: str) -> str:
+    """`count` includes the one that has been named."""
+    return f" and {count - 1} other {noun}{'s' * (count > 2)}" if count > 1 else ""

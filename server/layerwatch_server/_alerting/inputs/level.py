@@ -1,0 +1,55 @@
+"""Where the features of healthy calls lie on average, and how far a stretch of calls has moved."""
+
+import numpy as np
+from msgspec import Struct, field
+
+from layerwatch_proto import sketches
+from layerwatch_proto.parts import Array
+from layerwatch_proto.sketches import FEATURES, Summary
+
+# The level follows the stream over about this many stretches.
+_MEMORY = 200
+
+
+def zeros() -> Array:
+    return np.zeros(FEATURES)
+
+
+class Level(Struct):
+    summary: Summary
+    stretches: int = 0
+    # How much the means of stretches vary beyond what independent calls would. Consecutive
+    # batches of a text, or a day's requests, are alike.
+    wander: Array = field(default_factory=zeros)
+
+    def learn(self, stretch: Summary) -> None:
+        self.stretches += 1
+        chance = self.summary.variance * self._noisiness(stretch) ** 2 / stretch.calls
+        excess = (stretch.mean - self.summary.mean) ** 2 - chance
+        self.wander = self.wander + (excess - self.wander) / min(self.stretches, _MEMORY)
+        self.summary = self.summary.merged(stretch, _MEMORY * stretch.calls)
+
+    def sigmas(self, deviation: Array, calls: float | Array, like: Summary) -> Array:
+        """A mean's deviation over so many calls of that size, against what chance would give."""
+        summary = self.summary
+        chance = summary.variance * (self._noisiness(like) ** 2 / calls + 1 / summary.calls)
+        youth = 1 + 5 / max(self.stretches, 1)
+        found: Array = deviation / np.sqrt((chance + np.maximum(self.wander, 0)) * youth + 1e-60)
+        return found
+
+    def effect(self, deviation: Array) -> Array:
+        """Its size against the differences between single items. 0 for what depends on a batch."""
+        summary = self.summary
+        floors = np.full(FEATURES, 0.05 * summary.unit)
+        floors[sketches.ZEROS], floors[sketches.LOG_LENGTH] = 0.03, 0.3
+        if sketches.holds_ids(summary.dtype):
+            floors[sketches.ROUGHNESS], floors[sketches.HALVES[0]] = 0.05, 0.01
+        floors[sketches.SPREAD : sketches.PATTERN.start] = np.inf
+        between_items = np.sqrt(summary.variance * summary.items)
+        # A batch's items share their length.
+        between_items[sketches.LOG_LENGTH] /= np.sqrt(summary.items)
+        found: Array = np.abs(deviation) / np.maximum(between_items, floors)
+        return found
+
+    def _noisiness(self, like: Summary) -> float:
+        return float(self.summary.noisiness(like.items, like.numel))

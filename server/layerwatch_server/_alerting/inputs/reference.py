@@ -1,0 +1,61 @@
+"""Baselines from another run, such as the training of the model that is served."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from layerwatch_proto.messages import Sketch
+from layerwatch_proto.sketches import Summary
+from layerwatch_server._alerting.inputs.level import Level
+from layerwatch_server._alerting.inputs.track import Track
+from layerwatch_server._store.folder import Stores
+from layerwatch_server._store.rows import SeriesName
+
+TrackKey = tuple[str, str, str]
+_FEWEST_VALIDATION_ITEMS = 256
+_MOST_SKETCHES, _MOST_STREAMS = 4000, 8
+
+
+def key_of(name: SeriesName) -> TrackKey:
+    """A model that trained in one mode is served in the other."""
+    return name.layer, name.kind, name.tensor
+
+
+class NoBaselineError(Exception):
+    """Why a run cannot serve as the reference."""
+
+
+def reference_levels(stores: Stores, run_id: str, project: str) -> dict[TrackKey, Level]:
+    """Learnt from the latest sketches of the run's lowest rank."""
+    run = stores.control.runs.find(run_id)
+    if run is None or run.project != project:
+        raise NoBaselineError(f"the project {project!r} has no run {run_id!r} to use as `baseline`")
+    series = stores.control.structure.series(run.number)
+    streams = stores.control.runs.streams(run.number)
+    for stream in sorted(streams, key=lambda each: (-each.attempt, each.rank))[:_MOST_STREAMS]:
+        sketches = stores.records.latest_sketches(stream.number, _MOST_SKETCHES)
+        if levels := _learn(sketches, series, run.mode == "serve"):
+            return levels
+    raise NoBaselineError(f"the run {run_id!r} has too few inputs to use as `baseline`")
+
+
+def _learn(
+    sketches: Iterable[Sketch], series: Sequence[SeriesName], is_serving: bool
+) -> dict[TrackKey, Level]:
+    tracks: dict[TrackKey, Track] = {}
+    validation: dict[TrackKey, Summary] = {}
+    for sketch in sketches:
+        name = series[sketch.series]
+        key = key_of(name)
+        with np.errstate(all="ignore"):
+            reading = tracks.setdefault(key, Track(is_serving)).read(name, "", sketch)
+        if sketch.validation:
+            summary, known = reading.calls.summary, validation.get(key)
+            validation[key] = known.merged(summary) if known else summary
+    levels = {key: t.own for key, t in tracks.items() if t.own and t.length >= t.pace.warm_up}
+    for key, level in levels.items():
+        # Augmentation moves training batches away from real inputs, which validation shows.
+        if (seen := validation.get(key)) and seen.calls * seen.items >= _FEWEST_VALIDATION_ITEMS:
+            gap = seen.mean - level.summary.mean
+            level.wander = np.maximum(level.wander, (gap / 3) ** 2)
+    return levels

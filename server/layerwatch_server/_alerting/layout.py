@@ -1,0 +1,162 @@
+"""A run's series, arranged in columns so that a detector handles all layers at once.
+
+A site is one output of a layer, with its gradient. A weight is one parameter, with its gradient
+and its update. Columns are only ever appended, so a detector's state stays aligned with them.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import IntEnum
+
+import numpy as np
+
+from layerwatch_proto import messages
+from layerwatch_proto.messages import LayerInfo
+from layerwatch_proto.parts import Array
+from layerwatch_server._store.rows import SeriesName
+
+
+class Slot(IntEnum):
+    """Where a series' rows go."""
+
+    OUTPUT, GRADIENT, DEAD_UNITS = 0, 1, 2
+    PARAM, PARAM_GRAD, UPDATE, NO_GRADIENT, UNOPTIMIZED = 3, 4, 5, 6, 7
+    # Numbers about a whole step.
+    METRIC, FACT, INPUT = 8, 9, 10
+    NONE = 11
+
+
+_SITE_KINDS = {"output": Slot.OUTPUT, "grad_output": Slot.GRADIENT}
+_WEIGHT_KINDS = {"param": Slot.PARAM, "param_grad": Slot.PARAM_GRAD, "update": Slot.UPDATE}
+_WEIGHT_FACTS = {
+    messages.NO_GRADIENT_PREFIX: Slot.NO_GRADIENT,
+    messages.UNOPTIMIZED_PREFIX: Slot.UNOPTIMIZED,
+}
+
+
+class Columns:
+    """Sites or weights, each with its layer's place in the order of execution and its role."""
+
+    def __init__(self) -> None:
+        self.names: list[tuple[str, str]] = []
+        self.order: Array = np.zeros(0)
+        self.role: Array = np.zeros(0, object)
+        self.is_root: Array = np.zeros(0, bool)
+        self._numbers: dict[tuple[str, str], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def number(self, layer: str, tensor: str) -> int:
+        if (layer, tensor) not in self._numbers:
+            self._numbers[layer, tensor] = len(self.names)
+            self.names.append((layer, tensor))
+        return self._numbers[layer, tensor]
+
+    def layer(self, column: int) -> str:
+        return self.names[column][0]
+
+    def first(self, columns: Array) -> int:
+        return int(columns[self.order[columns].argmin()])
+
+    def last(self, columns: Array) -> int:
+        return int(columns[self.order[columns].argmax()])
+
+    def describe(self, layers: Mapping[str, LayerInfo], orders: Mapping[str, float]) -> None:
+        infos = [layers.get(layer) for layer, _ in self.names]
+        self.order = np.array([orders.get(layer, np.inf) for layer, _ in self.names], float)
+        self.role = np.array([info.role if info else "" for info in infos], object)
+        self.is_root = np.array([bool(info and info.root) for info in infos], bool)
+
+
+class Layout:
+    def __init__(self, series: Sequence[SeriesName], layers: Mapping[str, LayerInfo]) -> None:
+        """Both keep growing. `refresh` catches up with them."""
+        self.series = series
+        self.layers = layers
+        self.sites, self.weights = Columns(), Columns()
+        # By series.
+        self.slot: Array = np.zeros(0, np.int8)
+        self.column: Array = np.zeros(0, np.int64)
+        self.is_eval: Array = np.zeros(0, bool)
+        self._is_stale = True
+        self.refresh()
+
+    def note_changed_layers(self) -> None:
+        self._is_stale = True
+
+    def refresh(self) -> None:
+        if new := self.series[len(self.slot) :]:
+            slots, columns = zip(*map(self._place, new), strict=True)
+            self.slot = np.concatenate([self.slot, slots], dtype=np.int8, casting="unsafe")
+            self.column = np.concatenate([self.column, columns])
+            self.is_eval = np.concatenate([self.is_eval, [name.phase == "eval" for name in new]])
+        if new or self._is_stale:
+            self._is_stale = False
+            self._describe()
+
+    def origin(self, layer: str) -> str | None:
+        """The empty name is kept for the model's input."""
+        return layer or None
+
+    def common_layer(self, names: Sequence[str]) -> str | None:
+        """The innermost layer that holds all of these, unless that is the whole model."""
+        return next((a for a in lineage(names[0]) if a and all(holds(a, n) for n in names)), None)
+
+    def _place(self, name: SeriesName) -> tuple[Slot, int]:
+        _, layer, kind, tensor = name
+        if kind in _SITE_KINDS:
+            return _SITE_KINDS[kind], self.sites.number(layer, tensor)
+        if kind in _WEIGHT_KINDS:
+            return _WEIGHT_KINDS[kind], self.weights.number(layer, tensor)
+        if kind == "state":
+            if tensor == messages.DEAD_UNITS:
+                return Slot.DEAD_UNITS, self.sites.number(layer, "0")
+            for prefix, slot in _WEIGHT_FACTS.items():
+                if tensor.startswith(prefix):
+                    return slot, self.weights.number(layer, tensor.removeprefix(prefix))
+            return (Slot.NONE if layer else Slot.FACT), 0
+        if kind == "input":
+            info = self.layers.get(layer)
+            return (Slot.INPUT if (info.root if info else not layer) else Slot.NONE), 0
+        return (Slot.METRIC if kind == "metric" else Slot.NONE), 0
+
+    def _describe(self) -> None:
+        layers = self.layers
+        ends = {name: float(a.order) for name, a in layers.items() if a.order is not None}
+        self.sites.describe(layers, ends)
+        # A container's own parameter, such as a position embedding, may be used before its layers.
+        starts = dict(ends)
+        for name, order in ends.items():
+            for outer in lineage(name)[1:]:
+                starts[outer] = min(starts.get(outer, order), order)
+        # A layer whose weights another borrows, as attention does, runs with that one.
+        for name in layers.keys() - starts.keys():
+            parent = name.rpartition(".")[0]
+            if parent in ends and starts[parent] == ends[parent]:
+                starts[name] = ends[parent]
+        self.weights.describe(layers, starts)
+
+        described = {(name, p.name): p for name, a in layers.items() for p in a.parameters}
+        infos = [described.get(name) for name in self.weights.names]
+        shapes = [(info.shape if info else None) or [] for info in infos]
+        # Biases and gains are too few or too faint to judge as a layer's main weight is.
+        self.is_matrix = np.array([sum(n > 1 for n in shape) > 1 for shape in shapes], bool)
+        self.fan_in = np.array([math.prod(shape[1:]) for shape in shapes], float)
+        self.group = np.array([-1 if not i or i.group is None else i.group for i in infos], int)
+        site_of = {layer: site for site, (layer, _) in reversed(list(enumerate(self.sites.names)))}
+        self.site_of_weight = np.array([site_of.get(a, -1) for a, _ in self.weights.names], int)
+        self.has_modal_layers = any(layer.role == messages.MODAL for layer in layers.values())
+        self.roots = sum(layer.root for layer in layers.values())
+
+
+def lineage(layer: str) -> list[str]:
+    """The layer, and those around it from the inside out."""
+    names = [layer]
+    while names[-1]:
+        names.append(names[-1].rpartition(".")[0])
+    return names
+
+
+def holds(outer: str, inner: str) -> bool:
+    return not outer or inner == outer or inner.startswith(f"{outer}.")

@@ -1,0 +1,195 @@
+"""Runs the detectors on one stream. It knows no clock and no store, so it can replay a run."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from layerwatch_proto import limits
+from layerwatch_proto.messages import Baseline, End, Sketch
+from layerwatch_server._alerting import state_codec
+from layerwatch_server._alerting.detector import Clock, Context, Detector, Settings
+from layerwatch_server._alerting.detectors import DETECTORS
+from layerwatch_server._alerting.finding import Change
+from layerwatch_server._alerting.inputs.level import Level
+from layerwatch_server._alerting.inputs.reference import TrackKey, key_of
+from layerwatch_server._alerting.inputs.track import Track
+from layerwatch_server._alerting.progress import Progress
+from layerwatch_server._alerting.rule import Rule
+from layerwatch_server._alerting.steps import Step, StepCutter
+from layerwatch_server._alerting.user_rule import UserRule
+from layerwatch_server._store.records import StoredParts
+
+logger = logging.getLogger("layerwatch_server")
+
+_HOOKS = ("on_rows", "on_reading", "on_step", "on_sample", "on_time", "on_end")
+# Errors of what the detectors share are kept under this name.
+ENGINE = "engine"
+
+
+class _State(msgspec.Struct):
+    # The last batch that it has seen.
+    seq: int = 0
+    step: int = 0
+    cutter: StepCutter = msgspec.field(default_factory=StepCutter)
+    progress: Progress = msgspec.field(default_factory=Progress)
+    references: list[tuple[TrackKey, Level]] = []
+    tracks: list[tuple[TrackKey, Track]] = []
+    detectors: dict[str, bytes] = {}
+
+
+class Monitor:
+    def __init__(
+        self, context: Context, errors: dict[str, str], saved: bytes | None = None
+    ) -> None:
+        """State that another version saved, and that cannot be read, is learnt anew."""
+        self._state = _State(step=context.start_step)
+        if saved is not None:
+            with contextlib.suppress(msgspec.DecodeError):
+                self._state = state_codec.decode(saved, _State)
+        context.progress = self._state.progress
+        self._context = context
+        self._errors = errors
+        self._tracks = dict(self._state.tracks)
+        self._detectors: dict[str, Detector[Any]] = {}
+        self._listeners: dict[str, list[tuple[str, Callable[..., None]]]] = {}
+
+    @property
+    def seq(self) -> int:
+        return self._state.seq
+
+    @property
+    def step(self) -> int:
+        return self._state.step
+
+    def use(self, chosen: Mapping[str, Settings]) -> None:
+        """Run these detectors and rules from now on. The findings of any others are over."""
+        earlier, self._detectors = self._detectors, {}
+        for name, settings in chosen.items():
+            kind = UserRule if isinstance(settings, Rule) else DETECTORS[name]
+            if self._context.mode in kind.modes:
+                detector = self._revived(name, kind, earlier.get(name), settings)
+                detector.bind(name, self._context, settings)
+                self._detectors[name] = detector
+        self._state.detectors = {}
+        for name, detector in earlier.items():
+            for key in list(detector.findings) if self._detectors.get(name) is not detector else ():
+                detector.clear(self.step, key)
+        self._listeners = {
+            hook: [
+                (name, getattr(detector, hook))
+                for name, detector in self._detectors.items()
+                if getattr(type(detector), hook) is not getattr(Detector, hook)
+            ]
+            for hook in _HOOKS
+        }
+
+    def use_references(self, levels: Mapping[TrackKey, Level]) -> None:
+        self._state.references = list(levels.items())[: limits.SKETCHED_TENSORS]
+
+    def baselines(self) -> list[Baseline]:
+        return [
+            Baseline(layer, kind, tensor, level.summary.to_sketch(0, 0))  # type: ignore[arg-type]
+            for (layer, kind, tensor), level in self._state.references
+        ]
+
+    def feed(
+        self, seq: int, stored: StoredParts, sketches: Sequence[Sketch], end: End | None
+    ) -> None:
+        """Steps and sketches are seen in the order of their steps, however they were batched."""
+        rows, state = stored.parts.rows, self._state
+        state.seq = seq
+        waiting = sorted(sketches, key=attrgetter("step"))[::-1]
+        with self._guarded():
+            self._context.layout.refresh()
+            if len(rows):
+                state.step = max(state.step, int(rows["step"].max()))
+                self._tell("on_rows", rows, stored.origins)
+            for step in state.cutter.add(rows, self._context.layout, end is not None):
+                while waiting and waiting[-1].step <= step.number:
+                    self._read(waiting.pop())
+                self._take(step)
+            while waiting:
+                self._read(waiting.pop())
+        if end is not None:
+            self._tell("on_end", end, state.step)
+
+    def tick(self, now: float, heard_at: float, progressed_at: float) -> None:
+        with self._guarded():
+            open_rows = self._state.cutter.open_rows
+            self._tell("on_time", Clock(now, heard_at, progressed_at, self.step, open_rows))
+
+    def take_changes(self) -> list[Change]:
+        changes, self._context.changes = self._context.changes, []
+        return sorted(changes, key=attrgetter("step"))
+
+    def findings(self) -> list[Change]:
+        """All that are present."""
+        return [
+            Change(finding.step, name, key, finding)
+            for name, detector in self._detectors.items()
+            for key, finding in detector.findings.items()
+        ]
+
+    def save(self) -> bytes:
+        detectors = {name: state_codec.encode(each) for name, each in self._detectors.items()}
+        tracks = list(self._tracks.items())
+        return state_codec.encode(
+            msgspec.structs.replace(self._state, detectors=detectors, tracks=tracks)
+        )
+
+    def _revived(
+        self, name: str, kind: type[Detector[Any]], live: Detector[Any] | None, settings: Settings
+    ) -> Detector[Any]:
+        if live is None and name in self._state.detectors:
+            with contextlib.suppress(msgspec.DecodeError):
+                live = state_codec.decode(self._state.detectors[name], kind)
+        if not isinstance(settings, Rule):
+            return live or kind()
+        definition = settings.model_dump_json()
+        is_same = isinstance(live, UserRule) and live.definition == definition
+        return live if live is not None and is_same else UserRule(definition=definition)
+
+    def _take(self, step: Step) -> None:
+        progress = self._context.progress
+        progress.begin(step, self._context.layout)
+        if step.sample is not None and not step.sample.is_ruined:
+            self._tell("on_sample", step.sample, step)
+        self._tell("on_step", step)
+        progress.end(step)
+
+    def _read(self, sketch: Sketch) -> None:
+        name = self._context.layout.series[sketch.series]
+        key = key_of(name)
+        if key not in self._tracks:
+            if len(self._tracks) >= limits.SKETCHED_TENSORS:
+                return
+            reference = dict(self._state.references).get(key)
+            self._tracks[key] = Track(self._context.mode == "serve", reference)
+        self._tell("on_reading", self._tracks[key].read(name, "/".join(key), sketch))
+
+    def _tell(self, hook: str, *arguments: object) -> None:
+        for name, listener in self._listeners[hook]:
+            try:
+                listener(*arguments)
+            except Exception as error:
+                keep_error(self._errors, name, error)
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            # NaN stands for what was not measured, and every comparison with it is false.
+            with np.errstate(all="ignore"):
+                yield
+        except Exception as error:
+            keep_error(self._errors, ENGINE, error)
+
+
+def keep_error(errors: dict[str, str], name: str, error: Exception) -> None:
+    if name not in errors:
+        logger.error("%s failed; ingest and the other rules go on", name, exc_info=error)
+    errors[name] = f"{type(error).__name__}: {error}"[:500]

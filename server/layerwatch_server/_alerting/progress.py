@@ -1,0 +1,74 @@
+"""What is known of a training as a whole, and explains away much that looks alarming."""
+
+import numpy as np
+from msgspec import Struct, field
+
+from layerwatch_proto.messages import LEARNING_RATE_PREFIX
+from layerwatch_server._alerting.layout import Layout
+from layerwatch_server._alerting.losses import Losses, loss_kind
+from layerwatch_server._alerting.rates import Rate
+from layerwatch_server._alerting.steps import Step
+
+_MOST_GROUPS = 4096
+
+
+class Progress(Struct):
+    """While detectors see a step, `losses` ends with the one before."""
+
+    losses: Losses = field(default_factory=Losses)
+    # This step's training losses. The model's own `loss` output stands in for a logged one.
+    current_losses: dict[str, float] = {}
+    rates: dict[int, Rate] = {}
+    # This step's batch as a share of the usual one, at most 1. A small batch is noisy.
+    batch_share: float = 1.0
+    usual_batch: float = 0.0
+    # When the set of parameters with gradients last grew, as on unfreezing.
+    trained_weights: int = 0
+    unfrozen_at: int | None = None
+    highest_top_gradient: float = 0.0
+    recent_top_gradients: list[float] = []
+
+    def begin(self, step: Step, layout: Layout) -> None:
+        self.current_losses = {
+            name: value
+            for name, value in step.metrics.items()
+            if loss_kind(name) in ("main", "other")
+        }
+        if step.input_numel:
+            usual = self.usual_batch or step.input_numel
+            self.batch_share = min(step.input_numel / usual, 1.0)
+            self.usual_batch = usual + 0.05 * (step.input_numel - usual)
+        for name, value in step.facts.items():
+            group = name.removeprefix(LEARNING_RATE_PREFIX)
+            if group != name and group.isdecimal() and int(group) < _MOST_GROUPS:
+                self.rates.setdefault(int(group), Rate(value, value)).move_to(value, step.number)
+        if (sample := step.sample) is not None:
+            trained = int(sample.param_grad.exists.sum())
+            if trained > self.trained_weights > 0:
+                self.unfrozen_at = step.number
+            self.trained_weights = max(trained, self.trained_weights)
+            for site in np.flatnonzero(layout.sites.is_root & (sample.output.numel > 0)).tolist():
+                if layout.sites.names[site][1] == "loss":
+                    self.current_losses.setdefault("output loss", float(sample.output.mean[site]))
+
+    def end(self, step: Step) -> None:
+        for name, value in self.current_losses.items():
+            self.losses.add(name, value, self.batch_share)
+        if step.sample is not None and step.sample.is_remembered and step.sample.top_gradient > 0:
+            self.highest_top_gradient = max(self.highest_top_gradient, step.sample.top_gradient)
+            self.recent_top_gradients = [*self.recent_top_gradients[-7:], step.sample.top_gradient]
+
+    @property
+    def has_converged(self) -> bool:
+        """The data are fitted so well that gradients and updates may fade to nothing."""
+        if (loss := self.losses.main) is not None:
+            return loss.first > 0 and 0 <= loss.level < 0.01 * loss.first
+        recent = self.recent_top_gradients
+        return bool(recent) and min(recent) < 0.02 * self.highest_top_gradient
+
+    def was_disturbed(self, step: int, within: int = 100) -> bool:
+        """By a warm restart, a warm-up or unfreezing, after which a loss may rise for a while."""
+        rates = self.rates.values()
+        has_leapt = any(r.leapt_at is not None and step - r.leapt_at <= within for r in rates)
+        was_unfrozen = self.unfrozen_at is not None and step - self.unfrozen_at <= within
+        return was_unfrozen or (not has_leapt and any(r.rose_within(within, step) for r in rates))

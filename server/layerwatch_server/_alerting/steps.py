@@ -1,0 +1,97 @@
+"""Cuts a stream's rows into whole steps. A step is whole once a later one has begun."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec import Struct
+
+from layerwatch_proto.merge import merge, run_starts
+from layerwatch_proto.parts import PART, Array, Parts
+from layerwatch_server._alerting.layout import Layout, Slot
+from layerwatch_server._alerting.sample import Sample
+
+# Histories take a sample only this often, so that they span as many steps however dense they are.
+REMEMBERED_EVERY = 10
+
+
+@dataclass
+class Step:
+    number: int
+    # One merged row for each series.
+    rows: Array
+    # The finite ones of the logged values, and the `state` series of the whole model.
+    metrics: dict[str, float] = field(default_factory=dict)
+    facts: dict[str, float] = field(default_factory=dict)
+    # Of the first input of training calls.
+    input_numel: int = 0
+    input_rms: float = 0.0
+    input_series: int = -1
+    trains_in_eval_mode: bool = False
+    sample: Sample | None = None
+
+
+class StepCutter(Struct):
+    open: bytes = b""
+    last_closed: int = -1
+    last_sampled: int | None = None
+    last_remembered: int | None = None
+    is_eval: bool = False
+
+    @property
+    def open_rows(self) -> Array:
+        return np.frombuffer(self.open, PART)
+
+    def add(self, rows: Array, layout: Layout, is_last: bool) -> Iterator[Step]:
+        """Rows of steps that have been closed come too late, and are passed over."""
+        rows = np.concatenate([self.open_rows, rows[rows["step"] > self.last_closed]], dtype=PART)
+        if not len(rows):
+            return
+        rows = rows.take(np.lexsort((rows["series"], rows["step"])))
+        rows = merge(Parts(rows), run_starts(rows["step"], rows["series"])).rows
+        starts = run_starts(rows["step"])
+        end = len(rows) if is_last else starts[-1]
+        self.open = rows[end:].tobytes()
+        if end:
+            self.last_closed = int(rows["step"][end - 1])
+            yield from self._steps(rows[:end], starts[starts < end], layout)
+
+    def _steps(self, rows: Array, starts: Array, layout: Layout) -> Iterator[Step]:
+        slots = layout.slot[rows["series"]]
+        is_finite = rows["nans"] + rows["infs"] == 0
+        of_step = np.flatnonzero((slots >= Slot.METRIC) & (slots < Slot.NONE) & is_finite)
+        scalars = rows[["series", "numel", "mean", "spread", "min"]][of_step].tolist()
+        edges = np.searchsorted(of_step, [*starts, len(rows)]).tolist()
+        has_layers = np.logical_or.reduceat(slots < Slot.METRIC, starts).tolist()
+        bounds = [*starts.tolist(), len(rows)]
+        for index, number in enumerate(rows["step"][starts].tolist()):
+            step = Step(number, rows[bounds[index] : bounds[index + 1]])
+            if has_layers[index]:
+                step.sample = self._sample(step, layout)
+            step.trains_in_eval_mode = self.is_eval
+            for series, numel, mean, spread, least in scalars[edges[index] : edges[index + 1]]:
+                name = layout.series[series]
+                if name.kind == "metric":
+                    step.metrics[name.tensor] = mean
+                elif name.kind == "state":
+                    step.facts[name.tensor] = least
+                elif not step.input_numel and (name.phase == "eval") == self.is_eval:
+                    step.input_numel, step.input_series = numel, series
+                    step.input_rms = abs(complex(mean, spread))
+            yield step
+
+    def _sample(self, step: Step, layout: Layout) -> Sample | None:
+        """Without validation passes. The parameters' rows show in which mode the model trains."""
+        slots, is_eval = layout.slot[step.rows["series"]], layout.is_eval[step.rows["series"]]
+        of_weights = (slots >= Slot.PARAM) & (slots < Slot.METRIC)
+        if of_weights.any():
+            self.is_eval = bool(is_eval[of_weights].all())
+        rows = step.rows[(slots < Slot.METRIC) & (is_eval == self.is_eval)]
+        if not len(rows) or (self.is_eval and not of_weights.any()):
+            return None
+        sample = Sample(layout, step.number, rows, self.last_sampled)
+        last = self.last_remembered
+        sample.is_remembered = last is None or step.number - last >= REMEMBERED_EVERY
+        self.last_sampled = step.number
+        self.last_remembered = step.number if sample.is_remembered else last
+        return sample

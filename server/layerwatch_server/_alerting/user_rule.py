@@ -1,0 +1,190 @@
+"""Evaluates a user's own rule: thresholds, ratios to a baseline, and absence."""
+
+import numpy as np
+from msgspec import field
+
+from layerwatch_proto.parts import Array, finite_count, l2, sample_std
+from layerwatch_server._alerting.detector import Clock, Detector
+from layerwatch_server._alerting.finding import Finding, and_others, number, quoted
+from layerwatch_server._alerting.rule import FieldName, Rule
+from layerwatch_server._alerting.steps import Step
+from layerwatch_server._alerting.streaks import widened
+
+# These are measured once a step, so they can be judged before the step is known to be over.
+_WHOLE_AT_ONCE = ("metric", "param", "param_grad", "update")
+_IDLE_SECONDS = 2.0
+
+
+class UserRule(Detector[Rule]):
+    modes = ("train", "serve")
+
+    # The rule that this state belongs to.
+    definition: str = ""
+    # By series: the step and the time since which it has met the condition, or for an absence, of
+    # its last record; and its baseline, with the number of records in that.
+    state: Array = field(default_factory=lambda: np.zeros((4, 0)))
+    began: tuple[int, float] | None = None
+    has_ended: bool = False
+
+    def __post_init__(self) -> None:
+        self._selected = np.zeros(0, bool)
+        self._is_whole = np.zeros(0, bool)
+
+    def on_step(self, step: Step) -> None:
+        self._fit()
+        rows = step.rows[self._selected[step.rows["series"]]]
+        if self.settings.absent:
+            self.state[0, rows["series"]] = step.number
+            self._judge_absence(step.number, None)
+        elif len(rows):
+            self._judge(rows, is_final=True)
+
+    def on_time(self, clock: Clock) -> None:
+        self._fit()
+        rows = clock.open_rows[self._selected[clock.open_rows["series"]]]
+        if self.settings.absent and not self.has_ended:
+            self._judge_silence(rows, clock)
+        elif not self.settings.absent:
+            is_idle = clock.now - clock.progressed_at > _IDLE_SECONDS
+            if len(rows := rows[self._is_whole[rows["series"]] | is_idle]):
+                self._judge(rows, is_final=False)
+
+    def on_end(self, end: object, step: int) -> None:
+        self.has_ended = True
+
+    def _fit(self) -> None:
+        if new := self.layout.series[len(self._selected) :]:
+            self._selected = np.append(self._selected, [self.settings.selects(n) for n in new])
+            self._is_whole = np.append(self._is_whole, [n.kind in _WHOLE_AT_ONCE for n in new])
+            self.state = widened(self.state, len(self._selected))
+
+    def _judge(self, rows: Array, is_final: bool) -> None:
+        rule, series, step = self.settings, rows["series"], int(rows["step"][0])
+        state = self.state if is_final else self.state.copy()
+        since, since_time, baseline, count = state[:, series]
+        values = measured = _values(rows, rule.field)
+        above, below = rule.above, rule.below
+        if (above, below) == (None, None):
+            values = np.where(count >= rule.baseline_records, values / baseline, np.nan)
+            above, below = rule.ratio_above, rule.ratio_below
+        is_above = values > (np.inf if above is None else above)
+        is_met = is_above | (values < (-np.inf if below is None else below))
+        state[0, series] = since = np.where(is_met, np.fmin(since, step), np.nan)
+        state[1, series] = since_time = np.where(is_met, np.fmin(since_time, rows["time"]), np.nan)
+        # The baseline does not learn what the rule reports.
+        learns = np.isfinite(measured) & ~is_met
+        count, known = np.nan_to_num(count) + learns, np.nan_to_num(baseline)
+        learnt = known + (measured - known) / np.minimum(count, rule.baseline_records)
+        state[2, series], state[3, series] = np.where(learns, learnt, baseline), count
+
+        has_lasted = (step - since >= rule.for_steps) & (
+            rows["time"] - since_time >= rule.for_seconds
+        )
+        if has_lasted.any() and not self.findings:
+            first = self._first(series[has_lasted])
+            at = int(np.flatnonzero(series == first)[0])
+            limit = float((above if is_above[at] else below) or 0)
+            relation = "above" if is_above[at] else "below"
+            is_ratio = values is not measured
+            bound = (
+                f"{number(limit)} times its baseline of {number(baseline[at])}"
+                if is_ratio
+                else number(limit)
+            )
+            what = (
+                f"{rule.field} of {self._title(first)}{and_others(int(has_lasted.sum()), 'record')}"
+            )
+            summary = f"The {what} was {number(measured[at])} at step {step}, {relation} {bound}."
+            expected = baseline[at] if is_ratio else limit
+            self._fire(step, int(since[at]), first, summary, (rule.field, measured[at], expected))
+        elif is_final and not (state[0] >= 0).any():
+            self.clear(step)
+
+    def _judge_silence(self, open_rows: Array, clock: Clock) -> None:
+        self.began = self.began or (self.context.start_step, clock.now)
+        # Records' own times are by the client's clock, so arrivals are timed here.
+        self.state[0, open_rows["series"]] = open_rows["step"]
+        has_news = (self.state[0] >= 0) & (self.state[0] != self.state[2])
+        self.state[1, has_news], self.state[2] = clock.now, self.state[0]
+        self._judge_absence(clock.step, clock.now)
+
+    def _judge_absence(self, step: int, now: float | None) -> None:
+        rule = self.settings
+        if now is None and rule.for_seconds:
+            return
+        series = np.flatnonzero(self.state[0] >= 0)
+        last, last_time = (
+            self.state[:2, series]
+            if len(series)
+            else np.array([self.began or (self.context.start_step, 0.0)]).T
+        )
+        is_absent = step - last > rule.for_steps if rule.for_steps else np.ones(len(last), bool)
+        if now is not None and rule.for_seconds:
+            is_absent &= now - last_time > rule.for_seconds
+        if not is_absent.any():
+            self.clear(step)
+        elif not self.findings:
+            since, first = (
+                int(last[is_absent].min()),
+                self._first(series[is_absent]) if len(series) else None,
+            )
+            what = "what the rule selects" if first is None else self._title(first)
+            summary = f"There has been no record of {what} since step {since}."
+            self._fire(
+                step,
+                since,
+                first,
+                summary,
+                ("steps without a record", step - since, rule.for_steps),
+            )
+
+    def _first(self, series: Array) -> int:
+        """In the order of execution."""
+
+        def order(number: int) -> float:
+            info = self.layout.layers.get(self.layout.series[number].layer)
+            return np.inf if info is None or info.order is None else info.order
+
+        first: int = min(series.tolist(), key=order)
+        return first
+
+    def _title(self, series: int) -> str:
+        name = self.layout.series[series]
+        if name.kind == "metric":
+            return f"`{name.tensor}`"
+        return f"the {name.kind} `{name.tensor}` of {quoted(name.layer)}"
+
+    def _fire(
+        self,
+        step: int,
+        since: int,
+        series: int | None,
+        summary: str,
+        values: tuple[str, float, float],
+    ) -> None:
+        name = None if series is None else self.layout.series[series]
+        finding = Finding(
+            step=step,
+            since=since,
+            severity=self.settings.severity,
+            layer=name.layer if name and (name.layer or name.kind == "input") else None,
+            summary=summary,
+            advice=self.settings.advice,
+            measure=values[0],
+            observed=values[1],
+            expected=values[2],
+        )
+        self.report(finding)
+
+
+def _values(rows: Array, name: FieldName) -> Array:
+    """NaN where the API has null."""
+    if name in ("numel", "zeros", "nans", "infs"):
+        return rows[name].astype(float)
+    if name == "zero_share":
+        return np.where(rows["numel"] > 0, rows["zeros"] / rows["numel"], np.nan)
+    if name == "ratio":
+        values = np.where(rows["weight_l2"] > 0, l2(rows) / rows["weight_l2"], np.nan)
+    else:
+        values = sample_std(rows) if name == "std" else l2(rows) if name == "l2" else rows[name]
+    return np.where(finite_count(rows) > 0, values, np.nan)

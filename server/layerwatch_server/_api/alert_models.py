@@ -1,0 +1,110 @@
+"""The shapes of requests and answers about alerts."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from layerwatch_proto.messages import Severity
+from layerwatch_server._alerting.rule import Name, Rule
+
+AlertState = Literal["firing", "resolved"]
+_YEAR_SECONDS = 366 * 86_400
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
+
+
+class Effect(BaseModel):
+    """One detector's finding."""
+
+    rule: str
+    severity: Severity
+    state: AlertState
+    step: int = Field(description="Where it first fired.")
+    since: int = Field(description="The first step that showed the fault.")
+    layer: str | None = Field(
+        description="The origin. Empty for the model's input, and null where none is shown."
+    )
+    message: str
+    measure: str | None = Field(description="What `observed` and `expected` are values of.")
+    observed: float | None
+    expected: float | None
+    label: str | None = Field(description="In serving, that of the first request concerned.")
+    rank: int | None = Field(description="Whose evidence this is. Null with one process.")
+
+
+class Incident(Effect):
+    attempt: int
+    advice: str = Field(description="What to check. The message ends with it.")
+    resolved_step: int | None
+    effects: list[Effect] = Field(description="The other findings with the same cause.")
+
+
+class Alert(Incident):
+    id: int
+    run_id: str
+    run_name: str
+    project: str
+    fired: float
+    resolved: float | None
+    acknowledged: float | None
+    note: str = Field(description="From whoever acknowledged it.")
+    silenced: bool
+
+
+class Acknowledgement(_Request):
+    note: str = Field(default="", max_length=2000)
+
+
+class _Matchers(BaseModel):
+    project: Name = Field(default="*", description="One project's name, or `*` for all.")
+    run: Name = Field(default="*", description="A glob for the run's name or id.")
+    rule: Name = "*"
+    layer: Name = "*"
+    comment: str = Field(default="", max_length=2000)
+
+
+class NewSilence(_Matchers, _Request):
+    seconds: float = Field(gt=0, le=_YEAR_SECONDS)
+
+
+class Silence(_Matchers):
+    id: int
+    created: float
+    until: float
+
+
+class RuleInForce(Rule):
+    source: Literal["file", "api"]
+
+
+class Detector(BaseModel):
+    name: str
+    description: str
+    settings: dict[str, Any] = Field(description="Those in force for the project.")
+    settings_schema: dict[str, Any] = Field(description="As JSON Schema.")
+
+
+class Backtest(_Request):
+    """With neither field, it replays all that is in force. Otherwise, only what is given."""
+
+    rules: list[Rule] = Field(default=[], max_length=100)
+    detectors: dict[str, dict[str, Any]] = Field(default={}, description="Settings, by detector.")
+
+
+class BacktestResult(BaseModel):
+    items: list[Incident]
+    next: None = None
+    rule_errors: dict[str, str]
+
+
+class Destination(BaseModel):
+    """Its address is not shown, since that is often a secret."""
+
+    name: str
+    type: str
+    state: Literal["ok", "retrying", "gone"]
+    delivered: int
+    failed: int = Field(description="Events that were given up.")
+    last_error: str | None

@@ -1,0 +1,131 @@
+"""The configuration file: rules, detectors' settings and destinations. Changes apply at once."""
+
+import logging
+import threading
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from layerwatch_server._alerting import policy
+from layerwatch_server._alerting.policy import ALL_PROJECTS, Policy
+from layerwatch_server._alerting.rule import Rule
+from layerwatch_server._alerting.rulebook import MOST_RULES, Rulebook
+from layerwatch_server._delivery.dispatch import NOTIFIERS, Dispatch
+from layerwatch_server._delivery.notifier import Destination, Notifier
+from layerwatch_server._errors import StartupError
+from layerwatch_server._ingest.health import IngestHealth
+
+logger = logging.getLogger("layerwatch_server")
+
+_LARGEST_BYTES = 1 << 20
+_POLL_SECONDS = 0.5
+
+
+class _Project(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    detectors: dict[str, dict[str, Any]] = {}
+
+
+class _File(_Project):
+    public_url: str | None = Field(default=None, pattern=r"^https?://[^\s|<>]+$")
+    projects: dict[str, _Project] = {}
+    rules: list[Rule] = Field(default=[], max_length=MOST_RULES)
+    destinations: list[Destination] = Field(default=[], max_length=100)
+
+
+class _ConfigError(Exception):
+    pass
+
+
+@contextmanager
+def following(
+    path: Path | None, rulebook: Rulebook, dispatch: Dispatch, health: IngestHealth
+) -> Iterator[None]:
+    """A wrong file stops the server from starting. Later, what is in force stays so."""
+    stopping = threading.Event()
+
+    def apply(content: bytes) -> None:
+        rules, notifiers, public_url = _parse(content)
+        rulebook.use_file(rules)
+        dispatch.use(notifiers, public_url)
+
+    def follow(path: Path, applied: bytes) -> None:
+        seen = applied
+        while not stopping.wait(_POLL_SECONDS):
+            try:
+                # An editor may empty the file before it writes, so it must hold still first.
+                seen, earlier = _read(path), seen
+                if seen == earlier != applied:
+                    apply(seen)
+                    applied = seen
+                    logger.info("applied %s", path)
+                if seen == applied:
+                    health.config_error = None
+            except Exception as error:
+                if str(error) != health.config_error:
+                    logger.error("%s is refused, and the rules in force stay: %r", path, str(error))
+                health.config_error = str(error)
+
+    if path is not None:
+        try:
+            apply(content := _read(path))
+        except _ConfigError as error:
+            raise StartupError(f"{path}: {error}") from None
+        threading.Thread(target=follow, args=(path, content), name="config", daemon=True).start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        dispatch.use([], None)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_LARGEST_BYTES + 1)
+    except OSError as error:
+        raise _ConfigError(f"it cannot be read: {error.strerror}") from None
+    if len(content) > _LARGEST_BYTES:
+        raise _ConfigError("it is over 1 MiB")
+    return content
+
+
+def _parse(content: bytes) -> tuple[Policy, list[Notifier], str | None]:
+    try:
+        file = _File.model_validate(tomllib.loads(content.decode("utf-8-sig")))
+        projects = {ALL_PROJECTS: file, **file.projects}
+        tunings = {
+            (p, name): each for p, own in projects.items() for name, each in own.detectors.items()
+        }
+        for (_, detector), tuning in tunings.items():
+            policy.tuned(detector, tuning)
+        rules = Policy(policy.keyed(file.rules), tunings)
+    except UnicodeDecodeError:
+        raise _ConfigError("it is not UTF-8 text: save it in that encoding") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise _ConfigError(f"it is not TOML: {error}") from None
+    except ValidationError as error:
+        raise _ConfigError(policy.explain(error.errors())) from None
+    except policy.PolicyError as error:
+        raise _ConfigError(str(error)) from None
+    if len({each.name for each in file.destinations}) < len(file.destinations):
+        raise _ConfigError("`name`: two destinations have the same")
+    return (
+        rules,
+        list(map(_notifier, file.destinations)),
+        file.public_url and file.public_url.rstrip("/"),
+    )
+
+
+def _notifier(destination: Destination) -> Notifier:
+    try:
+        if destination.type not in NOTIFIERS:
+            raise ValueError(f"`type` must be one of {', '.join(NOTIFIERS)}")
+        return NOTIFIERS[destination.type](destination)
+    except ValueError as error:
+        raise _ConfigError(f"destination {destination.name!r}: {error}") from None

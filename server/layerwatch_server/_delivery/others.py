@@ -1,0 +1,39 @@
+"""Email, and the many other services that Apprise reaches."""
+
+import logging
+
+from layerwatch_server._delivery.notifier import (
+    DeliveryError,
+    Destination,
+    Notice,
+    Notifier,
+    headline,
+    one_line,
+)
+
+# Some services make mentions or links of these even when they are escaped.
+_DEFUSED = str.maketrans({"<": "\u2039", ">": "\u203a", "@": "@\u200b", "]": "]\u200b"})
+
+
+class AppriseNotifier(Notifier):
+    def __init__(self, destination: Destination) -> None:
+        import apprise
+
+        super().__init__(destination)
+        # Its log lines can hold the address.
+        logging.getLogger("apprise").setLevel(logging.CRITICAL)
+        self._apprise = apprise.Apprise(asset=apprise.AppriseAsset(async_mode=False))
+        if not self._apprise.add(destination.url):
+            raise ValueError("`url` is not an address that Apprise knows, such as mailto://...")
+
+    def send(self, notice: Notice) -> None:
+        import apprise
+
+        body = one_line(notice.alert["message"]).translate(_DEFUSED)
+        is_sent = self._apprise.notify(
+            body=f"{body}\n\n{notice.link}" if notice.link else body,
+            title=headline(notice).translate(_DEFUSED),
+            body_format=apprise.NotifyFormat.TEXT,
+        )
+        if not is_sent:
+            raise DeliveryError("Apprise could not deliver it")

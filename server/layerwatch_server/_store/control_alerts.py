@@ -1,0 +1,111 @@
+"""The control database's tables for alerts, their rules, and their delivery."""
+
+import json
+
+from layerwatch_server._store.rows import AlertRow, DestinationRow, EventRow, SilenceRow
+from layerwatch_server._store.sqlite import Tables
+
+
+class Alerts(Tables):
+    def oldest(
+        self,
+        run: int | None,
+        firing: bool | None,
+        project: str | None = None,
+        from_id: int = 0,
+        limit: int = -1,
+    ) -> list[AlertRow]:
+        of_run = "?1 IS NULL" if run is None else "run = ?1"
+        rest = f"""WHERE {of_run} AND (?2 IS NULL OR (resolved IS NULL) = ?2) AND id >= ?4
+            AND (?3 IS NULL OR run IN (SELECT number FROM runs WHERE project = ?3))
+            ORDER BY id LIMIT ?5"""
+        return self._database.select(AlertRow, "alerts", rest, run, firing, project, from_id, limit)
+
+    def latest(self, run: int, attempt: int, limit: int) -> list[AlertRow]:
+        """Oldest first. Those that fire are chosen before any others."""
+        rest = "WHERE run = ? AND attempt = ? ORDER BY resolved IS NULL DESC, id DESC LIMIT ?"
+        rows = self._database.select(AlertRow, "alerts", rest, run, attempt, limit)
+        return sorted(rows, key=lambda row: row.id or 0)
+
+    def find(self, alert: int) -> AlertRow | None:
+        return next(iter(self._database.select(AlertRow, "alerts", "WHERE id = ?", alert)), None)
+
+    def save(self, alert: AlertRow) -> int:
+        return self._database.save("alerts", alert)
+
+    def add_event(self, alert: int, event_type: str, time: float, body: object) -> None:
+        statement = "INSERT INTO events (alert, type, time, body) VALUES (?, ?, ?, ?)"
+        self._database.execute(statement, alert, event_type, time, json.dumps(body))
+
+    def events(self, after: int, limit: int, alert: int | None = None) -> list[EventRow]:
+        of_alert = "?3 IS NULL" if alert is None else "alert = ?3"
+        rest = f"WHERE id > ?1 AND {of_alert} ORDER BY id LIMIT ?2"
+        return self._database.select(EventRow, "events", rest, after, limit, alert)
+
+    def last_event(self) -> int:
+        return int(self._database.execute("SELECT ifnull(max(id), 0) FROM events").fetchone()[0])
+
+    def firing_events(self, seen_since: float, up_to: int) -> list[EventRow]:
+        """The latest of each alert that fires, in a run that has been heard from since then."""
+        rest = """WHERE id IN (
+            SELECT (SELECT max(id) FROM events WHERE alert = alerts.id) FROM alerts
+            WHERE resolved IS NULL
+                AND EXISTS (SELECT 1 FROM streams WHERE run = alerts.run AND last_seen >= ?)
+        ) AND id <= ? ORDER BY id"""
+        return self._database.select(EventRow, "events", rest, seen_since, up_to)
+
+    def monitor(self, stream: int) -> bytes | None:
+        row = self._database.execute(
+            "SELECT state FROM monitors WHERE stream = ?", stream
+        ).fetchone()
+        return bytes(row[0]) if row else None
+
+    def save_monitor(self, stream: int, state: bytes) -> None:
+        self._database.execute("REPLACE INTO monitors VALUES (?, ?)", stream, state)
+
+    def drop_monitor(self, stream: int) -> None:
+        self._database.execute("DELETE FROM monitors WHERE stream = ?", stream)
+
+
+class Policies(Tables):
+    def all(self, kind: str) -> list[tuple[tuple[str, str], str]]:
+        statement = "SELECT project, name, body FROM policies WHERE kind = ?"
+        return [((p, name), body) for p, name, body in self._database.execute(statement, kind)]
+
+    def put(self, kind: str, project: str, name: str, body: str) -> None:
+        self._database.execute(
+            "REPLACE INTO policies VALUES (?, ?, ?, ?)", kind, project, name, body
+        )
+
+    def remove(self, kind: str, project: str, name: str) -> bool:
+        statement = "DELETE FROM policies WHERE kind = ? AND project = ? AND name = ?"
+        return self._database.execute(statement, kind, project, name).rowcount > 0
+
+
+class Silences(Tables):
+    def active(self, now: float) -> list[SilenceRow]:
+        return self._database.select(SilenceRow, "silences", "WHERE until > ? ORDER BY id", now)
+
+    def add(self, silence: SilenceRow) -> int:
+        return self._database.save("silences", silence)
+
+    def end(self, silence: int, now: float) -> bool:
+        statement = "UPDATE silences SET until = ?1 WHERE id = ?2 AND until > ?1"
+        return self._database.execute(statement, now, silence).rowcount > 0
+
+
+class Deliveries(Tables):
+    def destination(self, name: str) -> DestinationRow | None:
+        rows = self._database.select(DestinationRow, "destinations", "WHERE name = ?", name)
+        return next(iter(rows), None)
+
+    def save(self, destination: DestinationRow) -> None:
+        self._database.save("destinations", destination)
+
+    def told(self, destination: str, alert: int) -> EventRow | None:
+        rest = "WHERE id = (SELECT event FROM told WHERE destination = ? AND alert = ?)"
+        return next(iter(self._database.select(EventRow, "events", rest, destination, alert)), None)
+
+    def note_told(self, destination: str, event: EventRow) -> None:
+        statement = "REPLACE INTO told VALUES (?, ?, ?)"
+        self._database.execute(statement, destination, event.alert, event.id)
