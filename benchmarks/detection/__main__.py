@@ -1,4 +1,4 @@
-"""Trains real models with planted faults and without, through a real server, and scores its alerts."""
+"""Trains real models, with planted faults and without, and scores a real server's alerts."""
 
 import argparse
 import multiprocessing

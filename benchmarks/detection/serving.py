@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import layerwatch
 from benchmarks.detection import data
@@ -80,7 +80,7 @@ class Service:
         self,
         run: layerwatch.Run,
         numbers: range,
-        change: Callable[[Tensor], Tensor] = nn.Identity(),
+        change: Callable[[Tensor], Tensor] = lambda x: x,
     ) -> None:
         with torch.inference_mode():
             for start in range(0, len(numbers), _AT_ONCE):

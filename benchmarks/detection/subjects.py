@@ -141,7 +141,9 @@ TUNING = {
     ),
 }  # fmt: skip
 HELD_OUT = {
-    "deep mlp/fashion": Subject("fashion", _deep_mlp, partial(_SGD, lr=0.03), 64, "fc2", "act2", "act3"),
+    "deep mlp/fashion": Subject(
+        "fashion", _deep_mlp, partial(_SGD, lr=0.03), 64, "fc2", "act2", "act3"
+    ),
     "resnet/digits": Subject(
         "digits", _resnet, partial(_AdamW, lr=2e-3), 32, "blocks.1.conv1", "blocks.1.act"
     ),

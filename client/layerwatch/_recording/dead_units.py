@@ -31,7 +31,7 @@ class DeadUnits:
     def share(self, probe: UnitProbe, values: Array) -> float:
         grid, key = probe.grid, (probe.site, probe.grid.width)
         is_silent = (np.abs(values.reshape(grid.units, -1)) < _FAINTEST).all(axis=1)
-        silences = (self._silences.get(key, 0) + grid.reads) * is_silent
+        silences = np.where(is_silent, self._silences.get(key, 0) + grid.reads, 0)
         if len(self._silences) == _MOST_WIDTHS:
             self._silences.clear()
         self._silences[key] = silences

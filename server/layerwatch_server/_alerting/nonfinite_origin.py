@@ -89,7 +89,7 @@ def _in_forward(evidence: Evidence, layers: Layers) -> Diagnosis | None:
             return (
                 layer,
                 f"`{layer}` turned finite inputs and parameters into {_values(fault)}.",
-                "Check it for a division by zero, an overflow, or a logarithm or root out of range.",
+                "Check it for a division by zero, an overflow, or a log or root out of range.",
             )
     if evidence.faults("param"):
         return None

@@ -55,7 +55,8 @@ class Rule(Settings):
         given = [name for name, pair in pairs.items() if pair != (None, None)]
         if len(given) + self.absent != 1:
             raise ValueError(
-                "give one condition: `above` or `below`, `ratio_above` or `ratio_below`, or `absent`"
+                "give one condition: `above` or `below`, `ratio_above` or `ratio_below`, "
+                "or `absent`"
             )
         for name, (above, below) in pairs.items():
             if above is not None and below is not None and below > above:

@@ -67,7 +67,8 @@ class _Runs(Tables):
     def add_stream(self, hello: Hello, run: int, attempt: int, now: float) -> None:
         self._database.execute(
             """INSERT INTO streams (key, run, attempt, launch, rank, world_size, start_step,
-                environment, started, last_seen, baseline) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+                environment, started, last_seen, baseline)
+                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
             *(hello.stream, run, attempt, hello.launch, hello.rank, hello.world_size),
             *(hello.start_step, json.dumps(hello.environment), now, now, hello.baseline),
         )

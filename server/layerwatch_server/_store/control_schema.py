@@ -71,7 +71,9 @@ MIGRATIONS = [
     CREATE INDEX events_by_alert ON events (alert);
 
     -- The detectors' state, as of some recent batch.
-    CREATE TABLE monitors (stream INTEGER PRIMARY KEY REFERENCES streams, state BLOB NOT NULL) STRICT;
+    CREATE TABLE monitors (
+        stream INTEGER PRIMARY KEY REFERENCES streams, state BLOB NOT NULL
+    ) STRICT;
 
     -- What was set over HTTP. `kind` is "rule" or "detector", and `body` is JSON.
     CREATE TABLE policies (

@@ -57,11 +57,8 @@ class ActivationJump(Detector[ActivationJumpSettings]):
         # The first layer to show a good part of the change, though it may not be far enough out.
         first = sites.first(columns)
         is_beyond = (size > 1.5 * self.recent.high) | (size < self.recent.low / 1.5)
-        column = sites.first(
-            np.flatnonzero(is_beyond & (size > 0) & (change >= change[first] / 2)).astype(int)
-            if is_beyond[first]
-            else columns
-        )
+        alike = np.flatnonzero(is_beyond & (size > 0) & (change >= change[first] / 2))
+        column = sites.first(np.append(alike, first))
         layer = sites.layer(column)
         return Finding(
             step=sample.step,

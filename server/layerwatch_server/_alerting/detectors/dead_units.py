@@ -41,9 +41,8 @@ class DeadUnits(Detector[DeadSettings]):
         # Before a rectifier that is no module, outputs are negative and get no gradient.
         is_negative = (output.mean < -1.5 * output.spread) & (output.numel > 1)
         is_shut = is_negative & (sample.gradient.zero_share >= max(self.settings.share, 0.99))
-        is_shut &= np.roll((sites.role != messages.RECTIFIER)[np.argsort(sites.order)], -1)[
-            np.argsort(np.argsort(sites.order))
-        ]
+        ordered = np.argsort(sites.order)
+        is_shut[ordered[:-1]] &= sites.role[ordered[1:]] != messages.RECTIFIER
         is_shut &= (sample.top_gradient > 0) & (np.arange(len(sites)) != sample.top)
         is_trained = sample.gradient.exists
         # Many units die in the first steps of a sound training too, so a rise needs a history.
@@ -60,14 +59,15 @@ class DeadUnits(Detector[DeadSettings]):
     ) -> Finding:
         column = self.layout.sites.first(columns)
         layer = self.layout.sites.layer(column)
+        more = f", as have many in {len(columns) - 1} more" if len(columns) > 1 else ""
         return Finding(
             step=sample.step,
             since=since,
             # A unit counts as dead only after it has been silent for a sample or two.
             uncertainty=20,
             layer=self.layout.origin(layer),
-            summary=f"{share[column]:.0%} of the units of {quoted(layer)} have been dead since step "
-            f"{since}{f', as have many in {len(columns) - 1} more' if len(columns) > 1 else ''}.",
+            summary=f"{share[column]:.0%} of the units of {quoted(layer)} have been dead since "
+            f"step {since}{more}.",
             advice="Check the bias and the weights before it, and lower the learning rate.",
             measure="share of dead units",
             observed=share[column],

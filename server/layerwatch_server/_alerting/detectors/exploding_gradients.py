@@ -48,12 +48,13 @@ class ExplodingGradients(Detector[ExplodingSettings]):
         later = gain[(sites.order > sites.order[last]) & (gain > 0)]
         is_one_layer = len(later) and gain[last] / later.max() > worst**0.6
         layer = self.shift.blame(self.layout, sample, last) if is_one_layer else None
+        where = f"at {quoted(layer)}" if layer else "layer by layer"
         return Finding(
             step=sample.step,
             since=since,
             layer=layer,
-            summary=f"Since step {since}, gradients swell {f'at {quoted(layer)}' if layer else 'layer by layer'}, "
-            f"and end {times(worst)} than at the output.",
+            summary=f"Since step {since}, gradients swell {where}, and end {times(worst)} than "
+            "at the output.",
             advice="Check the scale of the weights, and add normalisation or clipping.",
             measure="gradient norm against the output's",
             observed=worst,

@@ -91,7 +91,8 @@ def _spike(what: str, step: int, since: int, value: float, highest: float) -> Fi
     return Finding(
         step=step,
         since=since,
-        summary=f"{what} was {number(value)} at step {since}, {times(value / highest)} than ever before.",
+        summary=f"{what} was {number(value)} at step {since}, {times(value / highest)} than "
+        "ever before.",
         advice="Check that step's batch and targets, and how the loss is scaled.",
         measure="gradient norm",
         observed=value,

@@ -77,8 +77,8 @@ class LossDivergence(Detector[DivergenceSettings]):
                 step=known.step if known else step,
                 since=rise.since,
                 severity="critical" if is_lost else "warning",
-                summary=f"`{loss.name}` has risen from {number(rise.best)} to {number(level)} since "
-                f"step {rise.since}.",
+                summary=f"`{loss.name}` has risen from {number(rise.best)} to {number(level)} "
+                f"since step {rise.since}.",
                 advice="Check the targets and the learning rate, and resume from before that step.",
                 measure=loss.name,
                 observed=level,

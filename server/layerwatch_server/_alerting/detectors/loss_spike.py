@@ -62,7 +62,8 @@ def _finding(loss: Loss, value: float, step: int) -> Finding:
     return Finding(
         step=step,
         since=step,
-        summary=f"`{loss.name}` leapt to {number(value)} at step {step}, from about {number(loss.level)}.",
+        summary=f"`{loss.name}` leapt to {number(value)} at step {step}, from about "
+        f"{number(loss.level)}.",
         advice="Check that step's batch and targets, and the learning rate.",
         measure=loss.name,
         observed=value,

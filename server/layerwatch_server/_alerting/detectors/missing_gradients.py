@@ -6,6 +6,7 @@ import numpy as np
 from msgspec import field
 
 from layerwatch_proto import messages
+from layerwatch_proto.messages import Severity
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, quoted
@@ -70,29 +71,32 @@ class MissingGradients(Detector[Settings]):
         self.streaks.judge(self, sample, is_missing, samples, partial(self._finding, sample))
 
     def _finding(self, sample: Sample, columns: Array, since: int) -> Finding:
-        weights = self.layout.weights
         layer, following = self._stop(sample, columns)
-        count = len({weights.layer(column) for column in columns.tolist()})
-        nothing = "no gradient" if sample.lacks_gradient[columns].any() else "gradients of zeros"
-        summary = f"Gradients stop at {quoted(layer)} since step {since}: {count} layer{'s' * (count > 1)} with weights got {nothing}."
-        advice = "Check for `detach`, `no_grad`, `.data`, a rounding or a product with zero there."
+        severity: Severity = "warning"
         if not (sample.param_grad.rms > 0).any() and not sample.top_gradient > 0:
             layer, summary = "", f"No layer has had a gradient since step {since}."
-            advice = "Check that the loss depends on the output, and that `backward` comes before `step` and after `zero_grad`."
-        is_spare = (
-            bool(layer)
-            and not self.present[columns].any()
-            and self._is_side_branch(columns, following)
-        )
+            advice = (
+                "Check that the loss depends on the output, and that `backward` comes before "
+                "`step` and after `zero_grad`."
+            )
+        elif layer and not self.present[columns].any() and self._is_side_branch(columns, following):
+            severity, summary = "info", f"The output of {quoted(layer)} does not reach the loss."
+            advice = "Remove or freeze it, unless the loss should use it."
+        else:
+            count = len({self.layout.weights.layer(column) for column in columns.tolist()})
+            got = "no gradient" if sample.lacks_gradient[columns].any() else "gradients of zeros"
+            summary = (
+                f"Gradients stop at {quoted(layer)} since step {since}: {count} "
+                f"layer{'s' * (count > 1)} with weights got {got}."
+            )
+            advice = "Check for `detach`, `no_grad`, `.data`, a rounding or a product with zero."
         return Finding(
             step=sample.step,
             since=since,
-            severity="info" if is_spare else "warning",
+            severity=severity,
             layer=self.layout.origin(layer),
-            summary=f"The output of {quoted(layer)} does not reach the loss."
-            if is_spare
-            else summary,
-            advice="Remove or freeze it, unless the loss should use it." if is_spare else advice,
+            summary=summary,
+            advice=advice,
             measure="gradient norm",
             observed=0.0,
         )
@@ -115,11 +119,8 @@ class MissingGradients(Detector[Settings]):
         # A block that ends there, and has no gradient anywhere inside, is the better name.
         for outer in lineage(layer)[1:-1]:
             inside = np.array([holds(outer, name) for name, _ in sites.names], bool)
-            if (
-                (inside & flows).any()
-                or layout.layers.get(outer, None) is None
-                or layout.layers[outer].order is None
-            ):
+            info = layout.layers.get(outer)
+            if (inside & flows).any() or info is None or info.order is None:
                 break
             layer = outer
         return layer, None if following is None else sites.layer(following)

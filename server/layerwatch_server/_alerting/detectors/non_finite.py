@@ -41,7 +41,7 @@ class NonFinite(Detector[Settings]):
 
     @classmethod
     def causes_of(cls, finding: Finding) -> tuple[str, ...] | None:
-        """A proven origin is a cause of its own, unless values have been heading for an overflow."""
+        """A proven origin is a cause of its own, unless values were heading for an overflow."""
         return None if finding.layer is None else _BLOW_UPS
 
     def __post_init__(self) -> None:

@@ -28,7 +28,7 @@ class RankSettings(Settings):
 
 
 class RankDifference(Detector[RankSettings]):
-    """Replicas' weights differ, one rank's data or loss stand out, or all ranks get the same data."""
+    """Replicas' weights differ, one rank's data or loss stand out, or all get the same data."""
 
     name = "rank_difference"
     defaults = RankSettings()

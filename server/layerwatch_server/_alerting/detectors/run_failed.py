@@ -15,11 +15,12 @@ class RunFailed(Detector[Settings]):
 
     def on_end(self, end: End, step: int) -> None:
         if end.outcome == "failed" and not end.detail.startswith("KeyboardInterrupt"):
+            cause = end.detail[:500].rstrip(".") or "no cause was given"
             finding = Finding(
                 step=step,
                 since=step,
                 severity="critical",
-                summary=f"The run failed at step {step}: {end.detail[:500].rstrip('.') or 'no cause was given'}.",
+                summary=f"The run failed at step {step}: {cause}.",
                 advice="Its own log has the traceback.",
             )
             self.report(finding)

@@ -62,8 +62,8 @@ class SaturatedUnits(Detector[SaturationSettings]):
             step=sample.step,
             since=since,
             layer=self.layout.origin(layer),
-            summary=f"{quoted(layer)}{and_others(len(columns), 'layer')} saturated at step {since}, "
-            "and passes little gradient.",
+            summary=f"{quoted(layer)}{and_others(len(columns), 'layer')} saturated at step "
+            f"{since}, and passes little gradient.",
             advice="Check the scale of the weights and the inputs before it.",
             measure="mean square output, scaled to 1",
             observed=level[column],

@@ -88,7 +88,8 @@ def _finding(loss: Loss, mean: float, chance: float | None, step: int) -> Findin
         step=step,
         since=0,
         severity="info" if chance is None else "warning",
-        summary=f"`{loss.name}` has not fallen in {step} steps, and stays at {number(mean)}{guessing}.",
+        summary=f"`{loss.name}` has not fallen in {step} steps, and stays at "
+        f"{number(mean)}{guessing}.",
         advice="Check that the targets belong to the inputs, and the learning rate.",
         measure=loss.name,
         observed=mean,

@@ -1,4 +1,4 @@
-"""Growth that does not slow down. Healthy weights and activations grow too, but ever more slowly."""
+"""Growth that does not slow down. Healthy weights and activations grow too, ever more slowly."""
 
 import math
 from functools import partial
@@ -25,7 +25,7 @@ class GrowthSettings(Settings):
 
 
 class SteadyGrowth(Detector[GrowthSettings]):
-    """Weights or activations grow exponentially, or have grown huge, while the loss gains little."""
+    """Weights or activations keep growing exponentially, or have grown huge."""
 
     name = "steady_growth"
     defaults = GrowthSettings()

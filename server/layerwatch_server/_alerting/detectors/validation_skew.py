@@ -45,7 +45,8 @@ class ValidationSkew(Detector[SkewSettings]):
                 step=reading.step,
                 since=reading.step,
                 layer="",
-                summary=f"{subject(reading)} was {told.state} in validation at step {reading.step}.",
+                summary=f"{subject(reading)} was {told.state} in validation at step "
+                f"{reading.step}.",
                 advice="Check that validation data are normalised as training data are.",
                 measure=told.measure,
                 observed=told.observed,

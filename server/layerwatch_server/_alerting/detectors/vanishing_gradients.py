@@ -77,12 +77,13 @@ class VanishingGradients(Detector[VanishingSettings]):
             if is_one_layer
             else None
         )
+        where = f"at {quoted(layer)}" if layer else "layer by layer"
         return Finding(
             step=sample.step,
             since=since,
             layer=layer,
-            summary=f"Since step {since}, gradients fade {f'at {quoted(layer)}' if layer else 'layer by layer'}, "
-            f"and those up to {quoted(sites.layer(last))} are at least {times(gain[last])} than at the output.",
+            summary=f"Since step {since}, gradients fade {where}, and those up to "
+            f"{quoted(sites.layer(last))} are at least {times(gain[last])} than at the output.",
             advice="Check the activations and the scale of the weights, or add skip connections.",
             measure="gradient norm against the output's",
             observed=gain[first],

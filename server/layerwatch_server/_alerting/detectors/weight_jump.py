@@ -85,10 +85,10 @@ class WeightJump(Detector[WeightJumpSettings]):
             step=sample.step,
             since=since,
             layer=self.layout.common_layer([weights.layer(each) for each in main.tolist()]),
-            summary=f"{quoted(*weights.names[worst])}{and_others(len(columns), 'parameter')} jumped "
-            f"between steps {since - sample.gap} and {since}, from a size of "
+            summary=f"{quoted(*weights.names[worst])}{and_others(len(columns), 'parameter')} "
+            f"jumped between steps {since - sample.gap} and {since}, from a size of "
             f"{number(before[worst])} to {number(after[worst])}.",
-            advice="Check for code that loads, resets or rescales weights, and for one huge update.",
+            advice="Check for code that loads, resets or rescales weights, and for a huge update.",
             measure="root mean square",
             observed=after[worst],
             expected=before[worst],

@@ -4,6 +4,7 @@ A baseline must not learn the anomaly that it reports. So odd calls are never le
 others only in stretches, once the stream has shown that they did not begin a change.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -228,6 +229,6 @@ def _are_comparable(summary: Summary, baseline: Summary) -> bool:
 
 def _oddness(summary: Summary, baseline: Summary) -> tuple[float, Array]:
     extremes = np.array([summary.low, summary.high] if summary.calls > 1 else [summary.mean])
-    noisiness = baseline.noisiness(summary.smallest[0] or 1, max(np.prod(summary.smallest), 1))
+    noisiness = baseline.noisiness(summary.smallest[0] or 1, math.prod(summary.smallest) or 1)
     scores = baseline.oddness(extremes, np.full(len(extremes), noisiness))
     return float(scores.max()), extremes[scores.argmax()]
