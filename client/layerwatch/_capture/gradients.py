@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from layerwatch._capture.layers import Site
+from layerwatch._capture.layers import Layer, Site
 from layerwatch._capture.observer import Moment
 from layerwatch._capture.walk import Named
+from layerwatch_proto.messages import DETACHED
 
 Deliver = Callable[[Site, str, Tensor, Moment], None]
 Skip = Callable[[Site, str, str], None]
@@ -25,11 +26,15 @@ class GradientHooks:
         self._skip = skip
         self._on_leaves: list[RemovableHandle] = []
         self._checked_views: set[tuple[Site, str]] = set()
+        # Of the latest output. Where that changes, the graph may have been cut.
+        self._was_on_graph = False
 
     def attach(self, site: Site, tensors: Named, moment: Moment) -> None:
+        is_on_graph = False
         for name, tensor in tensors:
             if not tensor.requires_grad:
                 continue
+            is_on_graph = True
             node = tensor.grad_fn
             if node is None:
                 self._attach_to_leaf(site, name, tensor, moment)
@@ -37,6 +42,11 @@ class GradientHooks:
             node.register_prehook(partial(self._on_node, site, name, moment, tensor.output_nr))
             if (site, name) not in self._checked_views:
                 self._check_view(site, name, tensor)
+        if site.kind == "grad_output":
+            if not is_on_graph and (self._was_on_graph or _is_trainable(site.layer)):
+                for observer in moment.plan[site]:
+                    observer.fact(DETACHED, 1.0, moment, site.layer)
+            self._was_on_graph = is_on_graph
 
     def release_leaves(self) -> None:
         """A leaf outlives the graph, so its hook has to be taken off."""
@@ -72,6 +82,10 @@ class GradientHooks:
         base.grad_fn.register_prehook(
             lambda _: None if reached else self._skip(site, name, _LOST_VIEW)
         )
+
+
+def _is_trainable(layer: Layer) -> bool:
+    return any(parameter.requires_grad for _, parameter in layer.own_parameters())
 
 
 def _is_inner_derivative() -> bool:

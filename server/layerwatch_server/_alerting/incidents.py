@@ -13,6 +13,8 @@ from layerwatch_server._alerting.finding import Change, Finding
 _REOPEN_STEPS = 100
 # Onsets this close are simultaneous, and an effect follows its cause within the other.
 _TOGETHER_STEPS, _LAG_STEPS = 15, 300
+# A finding that began later than this after the first cannot be its cause.
+_AT_ONCE_STEPS = 3
 _MOST_FINDINGS, _MOST_RESOLVED = 64, 100
 _PRECEDENCE = {name: place for place, name in enumerate(DETECTORS)}
 
@@ -55,7 +57,7 @@ class Incident(Struct, eq=False):
     def lead(self) -> Held:
         """Of the findings that nothing preceded, the most basic. The others are its effects."""
         onset = min(held.finding.since for held in self.findings)
-        first = [h for h in self.findings if h.finding.earliest <= onset + _TOGETHER_STEPS]
+        first = [h for h in self.findings if h.finding.earliest <= onset + _AT_ONCE_STEPS]
         return min(first, key=lambda held: (_PRECEDENCE.get(held.rule, 0), held.finding.since))
 
     @property

@@ -19,15 +19,16 @@ from layerwatch_server._store.rows import SeriesName
 class Slot(IntEnum):
     """Where a series' rows go."""
 
-    OUTPUT, GRADIENT, DEAD_UNITS = 0, 1, 2
-    PARAM, PARAM_GRAD, UPDATE, NO_GRADIENT, UNOPTIMIZED = 3, 4, 5, 6, 7
+    OUTPUT, GRADIENT, DEAD_UNITS, DETACHED = range(4)
+    PARAM, PARAM_GRAD, UPDATE, NO_GRADIENT, UNOPTIMIZED = range(4, 9)
     # Numbers about a whole step.
-    METRIC, FACT, INPUT = 8, 9, 10
-    NONE = 11
+    METRIC, FACT, INPUT = range(9, 12)
+    NONE = 12
 
 
 _SITE_KINDS = {"output": Slot.OUTPUT, "grad_output": Slot.GRADIENT}
 _WEIGHT_KINDS = {"param": Slot.PARAM, "param_grad": Slot.PARAM_GRAD, "update": Slot.UPDATE}
+_SITE_FACTS = {messages.DEAD_UNITS: Slot.DEAD_UNITS, messages.DETACHED: Slot.DETACHED}
 _WEIGHT_FACTS = {
     messages.NO_GRADIENT_PREFIX: Slot.NO_GRADIENT,
     messages.UNOPTIMIZED_PREFIX: Slot.UNOPTIMIZED,
@@ -110,8 +111,8 @@ class Layout:
         if kind in _WEIGHT_KINDS:
             return _WEIGHT_KINDS[kind], self.weights.number(layer, tensor)
         if kind == "state":
-            if tensor == messages.DEAD_UNITS:
-                return Slot.DEAD_UNITS, self.sites.number(layer, "0")
+            if tensor in _SITE_FACTS:
+                return _SITE_FACTS[tensor], self.sites.number(layer, "0")
             for prefix, slot in _WEIGHT_FACTS.items():
                 if tensor.startswith(prefix):
                     return slot, self.weights.number(layer, tensor.removeprefix(prefix))

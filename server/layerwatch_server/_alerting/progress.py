@@ -66,9 +66,18 @@ class Progress(Struct):
         recent = self.recent_top_gradients
         return bool(recent) and min(recent) < 0.02 * self.highest_top_gradient
 
+    @property
+    def has_learnt(self) -> bool:
+        """The loss has fallen a long way, and has not come back."""
+        loss = self.losses.main
+        return loss is not None and loss.level < loss.first - abs(loss.first) / 2
+
     def was_disturbed(self, step: int, within: int = 100) -> bool:
         """By a warm restart, a warm-up or unfreezing, after which a loss may rise for a while."""
         rates = self.rates.values()
         has_leapt = any(r.leapt_at is not None and step - r.leapt_at <= within for r in rates)
-        was_unfrozen = self.unfrozen_at is not None and step - self.unfrozen_at <= within
-        return was_unfrozen or (not has_leapt and any(r.rose_within(within, step) for r in rates))
+        has_risen = not has_leapt and any(r.rose_within(within, step) for r in rates)
+        return has_risen or self.was_unfrozen(step, within)
+
+    def was_unfrozen(self, step: int, within: int = 100) -> bool:
+        return self.unfrozen_at is not None and step - self.unfrozen_at <= within

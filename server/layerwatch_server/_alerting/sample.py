@@ -52,6 +52,7 @@ class Sample:
         self.output = Table(*tables[:, Slot.OUTPUT, :sites])
         self.gradient = Table(*tables[:, Slot.GRADIENT, :sites])
         self.dead_share = Table(*tables[:, Slot.DEAD_UNITS, :sites]).mean
+        self.is_detached = Table(*tables[:, Slot.DETACHED, :sites]).exists
         self.param = Table(*tables[:, Slot.PARAM, :weights])
         self.param_grad = Table(*tables[:, Slot.PARAM_GRAD, :weights])
         self.update = Table(*tables[:, Slot.UPDATE, :weights])

@@ -3,6 +3,7 @@
 from typing import Any
 
 from layerwatch_server._alerting.detector import Detector
+from layerwatch_server._alerting.detectors.activation_growth import ActivationGrowth
 from layerwatch_server._alerting.detectors.activation_jump import ActivationJump
 from layerwatch_server._alerting.detectors.dead_units import DeadUnits
 from layerwatch_server._alerting.detectors.eval_mode import EvalMode
@@ -28,12 +29,12 @@ from layerwatch_server._alerting.detectors.run_lost import RunLost
 from layerwatch_server._alerting.detectors.run_stalled import RunStalled
 from layerwatch_server._alerting.detectors.saturated_units import SaturatedUnits
 from layerwatch_server._alerting.detectors.stalled_loss import StalledLoss
-from layerwatch_server._alerting.detectors.steady_growth import SteadyGrowth
 from layerwatch_server._alerting.detectors.stuck_parameters import StuckParameters
 from layerwatch_server._alerting.detectors.unoptimized_parameters import UnoptimizedParameters
 from layerwatch_server._alerting.detectors.update_ratio import UpdateRatio
 from layerwatch_server._alerting.detectors.validation_skew import ValidationSkew
 from layerwatch_server._alerting.detectors.vanishing_gradients import VanishingGradients
+from layerwatch_server._alerting.detectors.weight_growth import WeightGrowth
 from layerwatch_server._alerting.detectors.weight_jump import WeightJump
 
 # Causes come before their effects: of findings that begin together, the first here leads.
@@ -55,13 +56,14 @@ DETECTORS: dict[str, type[Detector[Any]]] = {
         PoorInitialization,
         UpdateRatio,
         WeightJump,
-        SteadyGrowth,
+        WeightGrowth,
         ActivationJump,
         SaturatedUnits,
         DeadUnits,
         MissingGradients,
         VanishingGradients,
         ExplodingGradients,
+        ActivationGrowth,
         LossScaleCollapse,
         StuckParameters,
         GradientSpike,

@@ -11,11 +11,12 @@ from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, quoted, times
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
-from layerwatch_server._alerting.streaks import Recent, Streaks
+from layerwatch_server._alerting.streaks import Recent, Streaks, empty, widened
 
 # After this long, the new level is taken for the normal one.
 _ADAPT_STEPS = 300
 _FEWEST_ELEMENTS = 16
+_SLACK_AFTER_UNFREEZING = 5
 
 
 class ActivationJumpSettings(Settings):
@@ -32,6 +33,8 @@ class ActivationJump(Detector[ActivationJumpSettings]):
     defaults = ActivationJumpSettings()
 
     recent: Recent = field(default_factory=Recent)
+    # Their sizes at the last sample that was in range.
+    weights: Array = empty()
     streaks: Streaks = field(default_factory=Streaks)
 
     def on_sample(self, sample: Sample, step: Step) -> None:
@@ -39,12 +42,16 @@ class ActivationJump(Detector[ActivationJumpSettings]):
         low, high = recent.low, recent.high
         # A series that ranges widely, as a young adapter's does, must go that much farther.
         slack = np.sqrt(high / low)
+        if self.progress.was_unfrozen(sample.step):
+            slack *= _SLACK_AFTER_UNFREEZING
         excess = (
             np.fmax(size / (high * self.settings.up), low / (size * self.settings.down)) / slack
         )
         is_measured = (sample.output.numel >= _FEWEST_ELEMENTS) & (size > 0)
         is_out = is_measured & (excess > 1)
         samples = np.where(excess > 10, 1, 2) if self.progress.batch_share > 0.5 else 2
+        weights = sample.param.rms
+        self.weights = widened(self.weights, len(weights)) if is_out.any() else weights.copy()
         self.streaks.judge(self, sample, is_out, samples, partial(self._finding, sample, excess))
         recent.forget(self.streaks.steps(sample, len(size)) > _ADAPT_STEPS)
         if sample.is_remembered:
@@ -60,10 +67,12 @@ class ActivationJump(Detector[ActivationJumpSettings]):
         alike = np.flatnonzero(is_beyond & (size > 0) & (change >= change[first] / 2))
         column = sites.first(np.append(alike, first))
         layer = sites.layer(column)
+        # Once updates have thrown all weights off, the first layer changes whatever the cause.
+        is_blown_up = np.nanmedian(np.append(sample.param.rms / self.weights, 1)) > 1.5
         return Finding(
             step=sample.step,
             since=since,
-            layer=self.layout.origin(layer),
+            layer=None if is_blown_up else self.layout.origin(layer),
             summary=f"The output of {quoted(layer)} became {times(size[column] / usual[column])} "
             f"at step {since}{', and later layers followed' if len(columns) > 1 else ''}.",
             advice="Check that layer's code and weights, and the code just before it.",

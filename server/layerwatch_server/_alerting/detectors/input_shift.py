@@ -74,6 +74,7 @@ class InputShift(Detector[ShiftSettings]):
             Finding(
                 step=reading.step,
                 since=since.step,
+                uncertainty=0 if track.is_serving or track.odd else track.pace.stretch,
                 layer="" if self.kind == "input" else None,
                 label=since.label,
                 summary=f"{subject(reading)} has been {told.state} since {since}.{against}",

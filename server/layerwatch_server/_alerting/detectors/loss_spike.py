@@ -7,7 +7,7 @@ from layerwatch_server._alerting.finding import Finding, number
 from layerwatch_server._alerting.losses import Loss
 from layerwatch_server._alerting.steps import Step
 
-_FEWEST_VALUES = 30
+_FEWEST_VALUES, _RECENT_VALUES = 30, 64
 _QUIET_STEPS = 50
 
 
@@ -52,6 +52,9 @@ class LossSpike(Detector[LossSpikeSettings]):
             self.settings.setback * loss.progress,
             0.3 * abs(loss.level),
         )
+        # Where the loss has only just been, as under mixup, is no spike.
+        if value <= max(loss.values[-_RECENT_VALUES:]):
+            return False
         if loss is not progress.losses.main:
             # One term of several, or one player's loss, may rise while the whole improves.
             return excess > 10 * max(least, abs(loss.first))

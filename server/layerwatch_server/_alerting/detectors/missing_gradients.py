@@ -38,7 +38,8 @@ class MissingGradients(Detector[Settings]):
         "odd_input",
         "repeated_input",
         "vanishing_gradients",
-        "steady_growth",
+        "weight_growth",
+        "activation_growth",
         "piling_gradients",
     )
     worsens = True
@@ -113,9 +114,9 @@ class MissingGradients(Detector[Settings]):
         following = sites.first(later) if len(later) else None
         end = np.inf if following is None else sites.order[following]
         between = np.flatnonzero(ran & (sites.order > weights.order[last]) & (sites.order < end))
-        layer = (
-            sites.layer(sites.last(between)) if len(between) and len(cut) else weights.layer(last)
-        )
+        layer = weights.layer(last)
+        if len(cut):
+            layer = self._last_on_graph(sample, layer, between[np.argsort(sites.order[between])])
         # A block that ends there, and has no gradient anywhere inside, is the better name.
         for outer in lineage(layer)[1:-1]:
             inside = np.array([holds(outer, name) for name, _ in sites.names], bool)
@@ -124,6 +125,16 @@ class MissingGradients(Detector[Settings]):
                 break
             layer = outer
         return layer, None if following is None else sites.layer(following)
+
+    def _last_on_graph(self, sample: Sample, layer: str, later: Array) -> str:
+        """Or the layer that left the graph, if it is one that can."""
+        sites = self.layout.sites
+        detached = {sites.layer(site) for site in np.flatnonzero(sample.is_detached).tolist()}
+        for site in later.tolist() if layer not in detached else ():
+            if sites.layer(site) in detached:
+                return sites.layer(site) if sites.role[site] == messages.CUSTOM else layer
+            layer = sites.layer(site)
+        return layer
 
     def _is_side_branch(self, columns: Array, following: str | None) -> bool:
         """Such as a pooler or a second head, which no later layer takes its input from."""

@@ -19,7 +19,8 @@ from layerwatch_server._store.rows import SeriesName
 
 _GRADIENT_KINDS = ("grad_input", "grad_output", "param_grad")
 _BLOW_UPS = (
-    "steady_growth", "update_ratio", "piling_gradients", "exploding_gradients", "loss_divergence",
+    "weight_growth", "activation_growth", "update_ratio", "piling_gradients",
+    "exploding_gradients", "loss_divergence",
 )  # fmt: skip
 # Evidence is gathered for this many rows of a step, which bounds its memory.
 _MOST_ROWS = 200_000

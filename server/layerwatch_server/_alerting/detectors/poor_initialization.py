@@ -75,9 +75,9 @@ class PoorInitialization(Detector[InitializationSettings]):
     def _too_large(self, sample: Sample, step: Step, columns: Array) -> Finding | None:
         param, weights, sites = sample.param, self.layout.weights, self.layout.sites
         shape, peak = param.abs_mean / param.rms, np.fmax(param.max, -param.min) / param.rms
-        is_random = (
-            (shape > _RANDOM_ABS_MEAN[0]) & (shape < _RANDOM_ABS_MEAN[1]) & (peak < _RANDOM_PEAK)
-        )
+        least, most = _RANDOM_ABS_MEAN
+        chance = param.numel**-0.5 / 2
+        is_random = (shape > least - chance) & (shape < most + chance) & (peak < _RANDOM_PEAK)
         drawn = columns[param.rms[columns] > 0]
         if not len(drawn) or is_random[drawn].mean() < 0.8:
             return None

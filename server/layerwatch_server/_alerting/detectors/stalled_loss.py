@@ -60,7 +60,8 @@ class StalledLoss(Detector[StalledSettings]):
         if not is_at_chance and (is_falling or loss.level < loss.first - 0.1 * abs(loss.first)):
             self.has_learnt = True
             self.clear(age)
-        elif not is_falling and not self.findings:
+        # A fall from above to the level of guessing is no learning.
+        elif not self.findings and (not is_falling or loss.level > (chance or math.inf)):
             is_warming_up = any(r.rose_within(50, age) for r in self.progress.rates.values())
             is_plain = is_at_chance and self.is_brisk and not is_warming_up
             if is_plain or age >= self.settings.long_steps:

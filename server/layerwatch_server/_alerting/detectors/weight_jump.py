@@ -34,7 +34,8 @@ class WeightJump(Detector[WeightJumpSettings]):
     caused_by = (
         "update_ratio",
         "loss_divergence",
-        "steady_growth",
+        "weight_growth",
+        "activation_growth",
         "piling_gradients",
         "input_shift",
         "odd_input",
