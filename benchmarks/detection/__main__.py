@@ -15,12 +15,12 @@ from rich.progress import track
 
 import layerwatch
 from benchmarks.detection import report, serving, thresholds
-from benchmarks.detection.cases import Case, cases
+from benchmarks.detection.cases import OTHER_TASKS, Case, cases
 from benchmarks.detection.subjects import HELD_OUT, TUNING
 from layerwatch import _local_server
 from layerwatch_server._store.folder import open_folder
 
-_SETS = {"tuning": TUNING, "held out": HELD_OUT}
+_SETS = {"tuning": [*TUNING], "held out": [*HELD_OUT], OTHER_TASKS: [OTHER_TASKS]}
 
 
 def main() -> None:
@@ -68,7 +68,7 @@ def _quieten() -> None:
 
 
 def _train(name: str, server: str, options: argparse.Namespace) -> dict[Case, str]:
-    chosen = list(cases(list(_SETS[name]), options.seed, not options.plain))
+    chosen = list(cases(_SETS[name], options.seed, not options.plain))
     context = multiprocessing.get_context("fork")
     with ProcessPoolExecutor(options.processes, context) as pool:
         runs = pool.map(partial(Case.train, server=server, text=options.text), chosen)

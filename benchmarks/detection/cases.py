@@ -4,14 +4,20 @@ import random
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+import torch
+
+import layerwatch
 from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.healthy import HEALTHY
+from benchmarks.detection.other_tasks import TASKS
 from benchmarks.detection.subjects import SUBJECTS
 from benchmarks.detection.trial import Trial
 
 WITHIN_STEPS = 100
+OTHER_TASKS = "other tasks"
 _HEALTHY_STEPS = 500
 Alarm = tuple[int, str | None]
 
@@ -37,6 +43,10 @@ class Case:
 
     def train(self, server: str, text: Path | None = None, **options: object) -> str | None:
         """The run's id, or None if the case does not apply."""
+        options |= {"server": server, "name": f"{self.subject}: {self.name}"}
+        if self.subject == OTHER_TASKS:
+            torch.manual_seed(self.seed)
+            return TASKS[self.name](partial(layerwatch.watch, **options)).id
         steps = _HEALTHY_STEPS if self.onset is None else self.onset + WITHIN_STEPS + 1
         trial = Trial(SUBJECTS[self.subject], self.seed, steps, text)
         if self.onset is not None:
@@ -44,7 +54,7 @@ class Case:
             FAULTS[self.name].plant(trial, self.size)
         elif HEALTHY[self.name](trial) is False:
             return None
-        return trial.train(server=server, name=f"{self.subject}: {self.name}", **options)
+        return trial.train(**options)
 
     def false_alarms(self, alarms: Sequence[Alarm]) -> list[Alarm]:
         return [alarm for alarm in alarms if self.onset is None or alarm[0] < self.onset]
@@ -55,6 +65,9 @@ class Case:
 
 def cases(subjects: Sequence[str], seed: int, all_sizes: bool = True) -> Iterator[Case]:
     for subject in subjects:
+        if subject == OTHER_TASKS:
+            yield from (Case(subject, name, seed) for name in TASKS)
+            continue
         for name, fault in FAULTS.items():
             draw = random.Random(zlib.crc32(f"{subject} {name} {seed}".encode()))
             sizes = fault.sizes if all_sizes else fault.sizes[:1]

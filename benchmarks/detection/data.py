@@ -37,11 +37,16 @@ def fashion() -> Pairs:
 
 
 @cache
-def text(path: Path | None) -> Pairs:
-    """Windows of ASCII characters, and the next of each. By default, Python's own help pages."""
+def characters(path: Path | None) -> torch.Tensor:
+    """In ASCII. By default, Python's own help pages."""
     prose = path.read_text(encoding="utf-8") if path else "".join(topics.values())
-    ids = torch.tensor(list(prose.encode("ascii", "ignore")))
-    windows = ids.unfold(0, CONTEXT + 1, CONTEXT // 2)
+    return torch.tensor(list(prose.encode("ascii", "ignore")))
+
+
+@cache
+def text(path: Path | None) -> Pairs:
+    """Windows of characters, and the next of each."""
+    windows = characters(path).unfold(0, CONTEXT + 1, CONTEXT // 2)
     windows = windows[np.random.default_rng(0).permutation(len(windows))]
     return windows[:, :-1], windows[:, 1:]
 

@@ -36,8 +36,9 @@ def assert_is_the_demo(output):
     text = " ".join(output.split())
     assert re.search(r"healthy, at step 250 \(final held-out accuracy 9\d\.\d%\)", text)
     assert re.search(r"compress [\d.]+ [\d.]+ 0% 0% [1-9]\d%", text)
-    assert text.count("ALERT") == 1
+    assert text.count("ALERT") == 2
     assert "ALERT critical, non_finite, layer compress: At step 250" in text
+    assert re.search(r"input_shift, input: .* 1[56][.\d]* times larger .* since step 250", text)
 
 
 def test_the_wheel(tmp_path):

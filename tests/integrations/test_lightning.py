@@ -125,3 +125,24 @@ def test_ddp(server, client):
     assert [stream["state"] for stream in client.run("lightning-ddp")["streams"]] == [
         "finished"
     ] * 2
+
+
+def test_an_alert_on_one_rank_stops_all_at_the_same_step(server, client):
+    source = """
+        import sys, lightning.pytorch as package
+        from tests.integrations.test_lightning import LayerwatchCallback, fit, module_of
+        callback = LayerwatchCallback(server=sys.argv[1], every=5, id="stopped", stop_on="warning")
+
+        class Fault(package.Callback):
+            def on_train_batch_start(self, trainer, *rest):
+                if trainer.global_rank == 1 and trainer.global_step == 6:
+                    callback.run.log(accuracy=float("nan"))
+                    callback.run.flush()
+
+        callbacks = [callback, Fault()]
+        fit(package, module_of(package), callbacks, max_epochs=9, devices=2, strategy="ddp_fork")
+    """
+    ports = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    finish(script(source, server.address, env=os.environ | ports | {"OMP_NUM_THREADS": "1"}))
+    for rank in (0, 1):
+        assert steps_of(client.records("stopped", tensor="loss", rank=rank))[-1] == 9

@@ -3,7 +3,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.state import AcceleratorState, GradientState
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 from layerwatch.integrations.transformers import LayerwatchCallback
 from tests.support.reference import seeded
@@ -71,6 +71,19 @@ def test_accumulation_validation_and_a_resume(server, client, tmp_path, notices)
     assert steps_of(client.records(run["id"], phase="eval")) == [2, 5]
     assert steps_of(client.records(run["id"], tensor="eval_loss")) == [2, 5]
     assert notices.warnings == []
+
+
+@pytest.mark.parametrize(("options", "steps"), [({"stop_on": "critical"}, 4), ({}, 6)])
+def test_an_alert_stops_the_trainer_only_if_asked(server, tmp_path, options, steps):
+    callback = LayerwatchCallback(server=server.address, every=2, **options)
+
+    class Fault(TrainerCallback):
+        def on_step_begin(self, args, state, control, **context):
+            if state.global_step == 2:
+                callback.run.log(aux_loss=float("nan"))
+                assert callback.run.flush()
+
+    assert trainer_of(tmp_path, [callback, Fault()]).train().global_step == steps
 
 
 def test_an_accelerated_optimizer_brings_its_scaler(watch, client, notices):

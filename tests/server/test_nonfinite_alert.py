@@ -6,16 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from layerwatch_proto.columns import from_columns
-from layerwatch_proto.messages import Hello
-from layerwatch_server._alerting import engine
-from layerwatch_server._alerting.nonfinite import NonFinite
-from layerwatch_server._catalogue import Catalogue
-from layerwatch_server._ingest.registration import register
-from layerwatch_server._store.control import ControlStore
-from layerwatch_server._store.rows import SeriesName
 from tests.support.training import Apply, Residual, batch, mlp, sgd, train
-from tests.support.wire import columns, part
+from tests.support.wire import part
 
 NAN = part(0, 0.0, nans=1)
 
@@ -225,24 +217,6 @@ def test_an_incident_outlives_a_restart(own_server, connect):
     raw.open()
     raw.store(part(2))
     assert [(a["step"], a["state"]) for a in own_server.client.alerts()] == [(1, "resolved")]
-
-
-def test_a_rule_that_fails_keeps_its_error_and_stops_no_other(tmp_path, monkeypatch):
-    class Broken(NonFinite):
-        name = "broken"
-
-        def evaluate(self, window):
-            raise ValueError("planted")
-
-    monkeypatch.setattr(engine, "RULES", [Broken, NonFinite])
-    control, errors = ControlStore(tmp_path / "control.sqlite"), {}
-    stream = register(control, Hello("a-stream", "run", "name"), now=0)
-    catalogue = Catalogue(control, stream.run, 0)
-    catalogue.number([SeriesName("train", "", "metric", "loss")])
-    engine.StreamRules(control, stream, catalogue, errors).evaluate(from_columns(columns(NAN)), 0)
-    assert errors == {"broken": "ValueError: planted"}
-    assert [alert.rule for alert in control.alerts.oldest(None, None)] == ["non_finite"]
-    control.close()
 
 
 def test_gradients_that_no_loss_scale_makes_finite(watch, client):

@@ -31,7 +31,8 @@ def serve_command(data, port=0, ingest_port=0):
 class Server:
     """It keeps its ports over a restart."""
 
-    def __init__(self, data):
+    def __init__(self, data, config=None):
+        self.config = config
         self.data = data
         self.log = data.with_suffix(".log")
         self.port, self.ingest_port = free_port(), free_port()
@@ -43,6 +44,7 @@ class Server:
     def start(self, **options):
         with self.log.open("ab") as log:
             command = serve_command(self.data, self.port, self.ingest_port)
+            command += ["--config", str(self.config)] if self.config else []
             self.process = subprocess.Popen(command, stdout=log, stderr=log, **options)
         wait_for(self._is_up)
         return self

@@ -16,7 +16,7 @@ from rich.text import Text
 
 import layerwatch
 from layerwatch import _local_server
-from layerwatch._demo.training import FAULT_STEP, STEPS, Trained, train
+from layerwatch._demo.training import FAULT_STEP, RUNS, STEPS, Trained, train
 
 # Each column's heading, and the kind, tensor and field that it shows.
 _COLUMNS = {
@@ -32,14 +32,14 @@ _COLUMNS = {
 
 def run_demo() -> None:
     console = Console(highlight=False)
-    # These would make the two runs one, and the server must stop however the demo does.
+    # These would make the runs one, and the server must stop however the demo does.
     os.environ.pop("LAYERWATCH_RUN_ID", None)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     with tempfile.TemporaryDirectory(prefix="layerwatch-demo-") as folder:
         process, server = _local_server.start(Path(folder, "data"), Path(folder, "server.log"))
         try:
             console.print(f"Started a server at {server.url}")
-            runs = _train_both(console, server.ingest)
+            runs = _train_all(console, server.ingest)
             with layerwatch.Client(server.url) as client:
                 _report(console, client, runs)
             if sys.stdout.isatty():
@@ -55,23 +55,25 @@ def run_demo() -> None:
             process.wait()
 
 
-def _train_both(console: Console, address: str) -> dict[str, Trained]:
+def _train_all(console: Console, address: str) -> dict[str, Trained]:
     runs = {}
     with Progress(console=console) as progress:
-        for name in ("healthy", "faulty"):
+        for name in RUNS:
             task = progress.add_task(f"Training the {name} network", total=STEPS)
-            runs[name] = train(name, address, name == "faulty", partial(progress.advance, task))
+            runs[name] = train(name, address, partial(progress.advance, task))
     return runs
 
 
 def _report(console: Console, client: layerwatch.Client, runs: dict[str, Trained]) -> None:
-    console.print(f"\nIn the faulty run, `compress` loses its offset at step {FAULT_STEP}.")
     for name, run in runs.items():
+        if RUNS[name]:
+            console.print(f"\nIn the {name} run, {RUNS[name]} at step {FAULT_STEP}.")
         title = f"{name}, at step {FAULT_STEP} (final held-out accuracy {run.accuracy:.1%})"
         console.print("", _layer_table(client, run.run_id, title))
         alerts = client.alerts(run.run_id)
         for alert in alerts:
-            heading = f"ALERT {alert['severity']}, {alert['rule']}, layer {alert['layer']}: "
+            origin = {"": ", input", None: ""}.get(alert["layer"], f", layer {alert['layer']}")
+            heading = f"ALERT {alert['severity']}, {alert['rule']}{origin}: "
             console.print(Text.assemble((heading, "bold red"), alert["message"]))
         if not alerts:
             console.print("No alerts.", style="green")

@@ -1,4 +1,4 @@
-"""Two small networks on scikit-learn's handwritten digits."""
+"""A small network on scikit-learn's handwritten digits."""
 
 from collections import OrderedDict
 from collections.abc import Callable
@@ -12,6 +12,12 @@ import layerwatch
 
 STEPS = 400
 FAULT_STEP = 250
+# Each run's name, and what goes wrong in it.
+RUNS = {
+    "healthy": None,
+    "faulty": "`compress` loses its offset",
+    "misfed": "the loader stops dividing its pixels by 16",
+}
 _BATCH = 64
 _HELD_OUT = 360
 
@@ -33,7 +39,7 @@ class Trained:
     accuracy: float
 
 
-def train(name: str, server: str, has_fault: bool, on_step: Callable[[], None]) -> Trained:
+def train(name: str, server: str, on_step: Callable[[], None]) -> Trained:
     torch.manual_seed(0)
     digits, order = load_digits(), torch.randperm(1797)
     images = torch.tensor(digits.images, dtype=torch.float32)[order, None] / 16
@@ -51,15 +57,16 @@ def train(name: str, server: str, has_fault: bool, on_step: Callable[[], None]) 
         )
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    config = {"lr": 3e-3, "batch": _BATCH, "fault_step": FAULT_STEP if has_fault else None}
+    config = {"lr": 3e-3, "batch": _BATCH, "fault_step": FAULT_STEP if RUNS[name] else None}
     with layerwatch.watch(
         model, optimizer, name=name, project="demo", server=server, config=config
     ) as run:
         for step in range(STEPS):
-            if has_fault and step == FAULT_STEP:
+            if name == "faulty" and step == FAULT_STEP:
                 compress.offset = 0.0
+            scale = 16 if name == "misfed" and step >= FAULT_STEP else 1
             batch = torch.randint(_HELD_OUT, len(images), (_BATCH,))
-            loss = nn.functional.cross_entropy(model(images[batch]), labels[batch])
+            loss = nn.functional.cross_entropy(model(scale * images[batch]), labels[batch])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
