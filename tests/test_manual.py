@@ -7,7 +7,12 @@ import pytest
 import typer.main
 
 import layerwatch
+from layerwatch_server._alerting.detectors import DETECTORS
+from layerwatch_server._alerting.rule import Rule
+from layerwatch_server._api.alert_models import Alert
 from layerwatch_server._cli import app
+from layerwatch_server._config import _parse
+from layerwatch_server._delivery.notifier import Destination
 from tests.support.training import ROOT
 
 
@@ -24,6 +29,26 @@ def test_every_flag_and_variable_is_documented():
     options = typer.main.get_command(app).commands["serve"].params
     names = {name for option in options for name in (*option.opts, option.envvar)}
     assert names <= quoted_in("server.md")
+
+
+@pytest.mark.parametrize("name", DETECTORS)
+def test_every_detector_is_documented_with_its_defaults(name):
+    (row,) = re.findall(rf"^\| `{name}` .*", (ROOT / "docs/detectors.md").read_text(), re.MULTILINE)
+    stated = re.findall(r"`(\w+)` ([\d.e-]+)", row.split("|")[4])
+    defaults = DETECTORS[name].defaults.model_dump(exclude={"enabled", "severity"})
+    assert {setting: float(value) for setting, value in stated} == defaults
+
+
+def test_every_field_of_alerts_rules_and_destinations_is_documented():
+    fields = {*Alert.model_fields, *Rule.model_fields, *Destination.model_fields}
+    assert fields <= quoted_in("alerts.md")
+
+
+def test_the_example_of_a_configuration_file_is_valid(monkeypatch):
+    monkeypatch.setenv("SLACK_WEBHOOK", "https://example.org/hook")
+    (example,) = re.findall(r"```toml(.*?)```", (ROOT / "docs/alerts.md").read_text(), re.DOTALL)
+    policy, notifiers, _ = _parse(example.encode())
+    assert (len(policy.rules), len(policy.tunings), len(notifiers)) == (1, 2, 1)
 
 
 @pytest.mark.parametrize(

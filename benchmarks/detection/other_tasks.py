@@ -207,6 +207,18 @@ def lstm_reading_in_order(watch: Watch) -> layerwatch.Run:
     return fit(watch, model, RMSprop(model.parameters(), 5e-3), loss)
 
 
+@task
+def text_read_in_order(watch: Watch) -> layerwatch.Run:
+    model = _Recurrent()
+    pieces = iter(data.characters(None)[: 8 * 33 * STEPS].view(STEPS, 8, 33).transpose(1, 2))
+
+    def loss() -> Tensor:
+        ids = next(pieces)
+        return functional.cross_entropy(model(ids[:-1], None)[0].flatten(0, 1), ids[1:].flatten())
+
+    return fit(watch, model, Adam(model.parameters(), 5e-3), loss)
+
+
 class _Experts(nn.Module):
     def __init__(self) -> None:
         super().__init__()

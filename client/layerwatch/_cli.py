@@ -16,7 +16,7 @@ def _commands() -> None:
 
 @app.command()
 def demo() -> None:
-    """Train a healthy and a faulty network against a temporary server, and show what it saw."""
+    """Train a healthy and two faulty networks against a temporary server, and show what it saw."""
     extras.require("demo", "the demo")
     from layerwatch._demo.show import run_demo
 

@@ -236,7 +236,7 @@ def test_a_step_that_follows_a_skipped_one_is_sampled(watch, read):
     assert steps_of(read(run, layer="head", kind="grad_output")) == [0, 3, 6]
 
 
-def test_layers_inside_control_flow_are_passed_by(watch, read):
+def test_layers_inside_control_flow_are_passed_by(watch, read, client):
     class Branching(Residual):
         def forward(self, x):
             return self.head(torch.cond(x.sum() > 0, self.blocks[0], self.blocks[1], (x,)))
@@ -246,6 +246,19 @@ def test_layers_inside_control_flow_are_passed_by(watch, read):
     run = watch(model, optimizer)
     train(traced(whole)(model), optimizer, 2)
     assert sites_of(read(run, kind="grad_output")) == {("head", "grad_output")}
+    assert list(client.run(run.id)["skipped"]) == [
+        "inside compiled control flow, such as torch.cond"
+    ]
+
+
+def test_a_graph_borrowed_from_an_unwatched_copy_gives_one_warning(watch, notices):
+    model = Residual()
+    average, optimizer = copy.deepcopy(model), sgd(model)
+    watch(model, optimizer, every=1)
+    train(traced(each_block)(average), sgd(average), 1, inputs=with_gradient)
+    train(traced(each_block)(model), optimizer, 2, inputs=with_gradient)
+    (warning,) = notices.warnings
+    assert "skip_nnmodule_hook_guards" in warning
 
 
 def test_a_pass_without_gradients_stays_in_the_step_just_taken(watch, read):

@@ -66,7 +66,7 @@ def test_records_are_free_of_the_scale_across_overflows(watch, client, fused, un
 
 
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_scaler_that_was_not_given_is_found_with_one_warning(watch, read, notices, fused):
+def test_a_scaler_that_was_not_given_is_found_with_one_warning(watch, read, client, notices, fused):
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
     run = watch(model, optimizer, every=1)
@@ -76,6 +76,7 @@ def test_a_scaler_that_was_not_given_is_found_with_one_warning(watch, read, noti
     assert steps_of(read(run, kind="update")) == [0, 1, 2, 4, 5, 6, 7]
     assert all(record["l2"] < 10 for record in read(run, kind="param_grad"))
     assert all(record["l2"] < 10 for record in read(run, kind="grad_output", min_step=4))
+    assert client.steps(run.id)[0]["loss_scale"] == 1024
 
 
 def test_autocast_with_a_scaler_is_bit_identical(watch, read):
@@ -97,10 +98,12 @@ def test_autocast_with_a_scaler_is_bit_identical(watch, read):
     assert steps_of(read(run, kind="output")) == list(range(8))
 
 
-def test_a_disabled_scaler_changes_nothing(watch, read, client):
+@pytest.mark.parametrize("is_given", [True, False])
+def test_a_disabled_scaler_changes_nothing(watch, read, client, notices, is_given):
     model = mlp()
     optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", enabled=False)
-    run = watch(model, optimizer, scaler=scaler, every=1)
+    run = watch(model, optimizer, scaler=scaler if is_given else None, every=1)
     scaled_training(model, optimizer, scaler, overflows=())
+    assert notices.warnings == []
     assert steps_of(read(run, kind="update")) == list(range(8))
     assert {step["loss_scale"] for step in client.steps(run.id)} == {None}

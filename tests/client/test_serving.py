@@ -41,14 +41,16 @@ def test_a_window_keeps_its_odd_calls_whole(watch, client):
     with watch(model, mode="serve", window=3600) as run:
         serve(model, run, requests)
     calls = {call["label"]: call for call in client.calls(run.id)}
-    assert len(calls) == 5
+    reasons = sorted(call["reason"] for call in calls.values())
+    assert reasons == [*["extreme"] * 4, "non-finite", "odd", "odd"]
     assert (calls["usual 200"]["reason"], calls["usual 200"]["score"]) == ("non-finite", None)
     extreme = sorted((c for c in calls.values() if c["score"]), key=lambda call: -call["score"])
     assert [call["label"] for call in extreme[:2]] == ["usual 77", "usual 333"]
     for label, call in calls.items():
         assert_matches(call["tensors"][0], reference(requests[label]))
         assert_matches(call["tensors"][1], reference(model(requests[label])))
-    assert [(alert["layer"], alert["step"]) for alert in client.alerts(run.id)] == [("", 0)]
+    alerts = {(a["rule"], a["layer"], a["step"], a["label"]) for a in client.alerts(run.id)}
+    assert alerts == {("non_finite", "", 0, "usual 200"), ("odd_input", "", 0, "usual 77")}
 
 
 def test_windows_follow_the_clock_and_close_by_themselves(watch, read, client):

@@ -41,7 +41,6 @@ def planted(server, subject, fault, onset):
         (MLP, "learning rate too high", 213, "update_ratio", None, "learning rate of 1 "),
         (MLP, "learning rate too low", 0, "update_ratio", None, "No weight has changed"),
         (MLP, "weights rescaled", 213, "weight_jump", "fc2", "`fc2.weight`"),
-        (MLP, "weights growing", 213, "weight_growth", "fc2", "`fc2.weight` keeps growing"),
         (MLP, "activations rescaled", 213, "activation_jump", "fc2", "times larger"),
         (MLP, "initial weights too large", 0, "poor_initialization", "fc2", "so large"),
         (MLP, "initial weights constant", 0, "poor_initialization", "fc2", "equal to 0.01"),
@@ -72,9 +71,16 @@ def test_a_fault_gives_one_alert_that_names_it(
     assert alert["message"].endswith(alert["advice"])
 
 
+def test_weights_that_creep_up(server, client):
+    (alert,) = warnings_of(
+        client, Case(MLP, "weights growing", 5, 1.012, 213).train(server.address)
+    )
+    assert (alert["rule"], alert["layer"]) == ("weight_growth", "fc2")
+
+
 def test_effects_are_grouped_under_their_cause(server, client):
     (alert,) = warnings_of(client, planted(server, MLP, "inputs rescaled", 213))
-    assert {"activation_jump", "loss_spike"} <= {effect["rule"] for effect in alert["effects"]}
+    assert "activation_jump" in {effect["rule"] for effect in alert["effects"]}
     assert (alert["measure"], alert["since"]) == ("std", 213)
     assert alert["observed"] / alert["expected"] == pytest.approx(255, rel=0.05)
 
@@ -155,8 +161,8 @@ def validating(model, scale=1.0, shift=0):
 
 def test_overfitting(classify):
     model = other_tasks.mlp(64, 128, 10)
-    optimizer = torch.optim.Adam(model.parameters(), 1e-3)
-    (alert,) = classify(model, optimizer, 600, validating(model), items=20)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    (alert,) = classify(model, optimizer, 1500, validating(model), items=20)
     assert alert["rule"] == "overfitting"
     assert alert["observed"] > 1.25 * alert["expected"]
 

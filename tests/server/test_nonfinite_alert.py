@@ -140,7 +140,7 @@ def test_an_optimizer_that_makes_them(alerts_of):
 
 def test_later_evidence_fills_in_the_layer_and_the_alert_resolves(watch, client):
     model = nn.Sequential(nn.Linear(8, 8), Apply(torch.tanh))
-    run, seen = watch(model), []
+    run, seen = watch(model, dense_steps=0), []
     for step in range(41):
         model[1].function = torch.log if 13 <= step < 25 else torch.tanh
         run.log(loss=model(batch()).sum())
@@ -172,6 +172,7 @@ def test_masks_and_values_that_were_always_there_are_normal(watch, client):
         for step in range(8):
             mask = torch.zeros(8).index_fill(0, torch.tensor([7]), -math.inf if step > 2 else 0)
             loss = model(batch(step).log(), mask).softmax(1)[:, 1].sum()
+            optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             run.log(loss=loss, best_loss=math.inf)

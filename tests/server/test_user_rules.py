@@ -45,7 +45,8 @@ def own(alerts):
         ({"below": 0, "above": 5}, [1, -1, 6, 1, 1], [(1, "blocks.1", 3)]),
         ({"above": 5, "for_steps": 2}, [6, 6, 1, 6, 6, 6, 6], [(5, "blocks.1", None)]),
         ({"above": 5, "for_seconds": 2.5}, [6] * 6, [(3, "blocks.1", None)]),
-        ({"ratio_above": 3, "baseline_records": 4}, [1, 9, 2, 4, 11, 99, 99], [(5, "blocks.1", None)]),
+        ({"ratio_above": 3, "baseline_records": 4},
+         [1, 9, 2, 4, 11, 99, 99], [(5, "blocks.1", None)]),
         ({"ratio_below": 0.5, "baseline_records": 2}, [4, 4, *[1] * 50], [(2, "blocks.1", None)]),
         ({"field": "l2", "above": 5}, [-6, 1, 1], [(0, "blocks.1", 1)]),
         ({"field": "std", "below": 1}, [1, 1], []),
@@ -84,7 +85,8 @@ def test_a_metric_is_judged_without_waiting_for_the_next_step(client, raw, proje
 
 @pytest.mark.parametrize(
     ("selection", "fires"),
-    [({"run": "r*", "tags": ["big"]}, True), ({"run": "x*"}, False), ({"tags": ["big", "b"]}, False)],
+    [({"run": "r*", "tags": ["big"]}, True), ({"run": "x*"}, False),
+     ({"tags": ["big", "b"]}, False)],
 )  # fmt: skip
 def test_a_rule_selects_runs(client, raw, project, selection, fires):
     client.put_rule("mine", project=project, **TOO_HIGH, **selection)

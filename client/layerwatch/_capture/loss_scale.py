@@ -37,11 +37,11 @@ class LossScale:
 
 
 def calling_scaler() -> GradScaler | None:
-    """The scaler whose `step` led to this call, if any did."""
+    """The enabled scaler whose `step` led to this call, if any did."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code is GradScaler.step.__code__:
             scaler: GradScaler = frame.f_locals["self"]
-            return scaler
+            return scaler if scaler.is_enabled() else None
         frame = frame.f_back
     return None

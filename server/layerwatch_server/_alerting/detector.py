@@ -1,13 +1,14 @@
 """The interface of a detector. Time and data are arguments, so a stored run can be replayed."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
 import msgspec
 from pydantic import BaseModel, ConfigDict, Field
 
-from layerwatch_proto.messages import End, Mode, Severity
+from layerwatch_proto.messages import End, Mode, OddCall, Severity
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.finding import Change, Finding
 from layerwatch_server._alerting.inputs.track import Reading
@@ -39,6 +40,11 @@ class Context:
     world_size: int = 1
     progress: Progress = field(default_factory=Progress)
     changes: list[Change] = field(default_factory=list)
+
+    @property
+    def do_inputs_move(self) -> bool:
+        """By themselves. One model's input may be the output of another, which is learning."""
+        return self.layout.roots > 1 or self.progress.is_sequential
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,9 @@ class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
 
     def on_rows(self, rows: Array, origins: Array) -> None:
         """Each batch's parts, in the order in which they were measured."""
+
+    def on_calls(self, calls: Sequence[OddCall]) -> None:
+        """The served calls that a batch kept whole. A replay does not have them."""
 
     def on_reading(self, reading: Reading) -> None:
         """Each sketch of the model's inputs and outputs, beside its baseline."""

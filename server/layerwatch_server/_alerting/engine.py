@@ -112,6 +112,7 @@ class StreamAlerts:
             self._reconcile(now)
         self._follow_policy()
         self._monitor.feed(batch.seq, stored, sketches, batch.end)
+        self._monitor.name_calls(batch.calls)
         self._progressed_at = now if len(stored.parts) else self._progressed_at
         if not is_new:
             return

@@ -27,6 +27,10 @@ class Growth(Struct):
         found: Array = np.log(self.sizes.last / self.sizes.values[0])
         return found
 
+    @property
+    def is_learning(self) -> bool:
+        return self.losses[-1] < self.losses[0] - 0.15 * abs(self.losses[0])
+
     def add(self, sample: Sample, sizes: Array, context: Context) -> None:
         loss = context.progress.losses.main
         self.steps = [*self.steps[-7:], sample.step]
@@ -38,8 +42,8 @@ class Growth(Struct):
         step, first, last = self.steps[-1], self.losses[0], self.losses[-1]
         has_settled = step - context.start_step >= _SETTLING_STEPS or last > first
         is_judged = has_settled and not context.progress.was_disturbed(step, 70)
-        is_learning = last < first - 0.15 * abs(first)
-        return self.is_steady(factor**_PATIENCE_IF_LEARNING if is_learning else factor) & is_judged
+        power = _PATIENCE_IF_LEARNING if self.is_learning else 1
+        return self.is_steady(factor**power) & is_judged
 
     def is_steady(self, factor: float) -> Array:
         """Over all of the history, without one leap, and about as fast at its end as at first."""

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from layerwatch_proto import limits
-from layerwatch_proto.messages import Baseline, End, Sketch
+from layerwatch_proto.messages import Baseline, End, OddCall, Sketch
 from layerwatch_server._alerting import state_codec
 from layerwatch_server._alerting.detector import Clock, Context, Detector, Settings
 from layerwatch_server._alerting.detectors import DETECTORS
@@ -26,7 +26,7 @@ from layerwatch_server._store.records import StoredParts
 
 logger = logging.getLogger("layerwatch_server")
 
-_HOOKS = ("on_rows", "on_reading", "on_step", "on_sample", "on_time", "on_end")
+_HOOKS = ("on_rows", "on_calls", "on_reading", "on_step", "on_sample", "on_time", "on_end")
 # Errors of what the detectors share are kept under this name.
 ENGINE = "engine"
 
@@ -118,6 +118,9 @@ class Monitor:
         if end is not None:
             self._tell("on_end", end, state.step)
 
+    def name_calls(self, calls: Sequence[OddCall]) -> None:
+        self._tell("on_calls", calls)
+
     def tick(self, now: float, heard_at: float, progressed_at: float) -> None:
         with self._guarded():
             open_rows = self._state.cutter.open_rows
@@ -170,7 +173,10 @@ class Monitor:
                 return
             reference = dict(self._state.references).get(key)
             self._tracks[key] = Track(self._context.mode == "serve", reference)
-        self._tell("on_reading", self._tracks[key].read(name, "/".join(key), sketch))
+        reading = self._tracks[key].read(name, "/".join(key), sketch)
+        orders = (track.order for track in self._tracks.values())
+        self._context.progress.is_sequential = any(order.is_sequential for order in orders)
+        self._tell("on_reading", reading)
 
     def _tell(self, hook: str, *arguments: object) -> None:
         for name, listener in self._listeners[hook]:

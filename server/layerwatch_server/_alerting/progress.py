@@ -22,6 +22,8 @@ class Progress(Struct):
     # This step's batch as a share of the usual one, at most 1. A small batch is noisy.
     batch_share: float = 1.0
     usual_batch: float = 0.0
+    # Each batch follows from the last, as an agent's observations do.
+    is_sequential: bool = False
     # When the set of parameters with gradients last grew, as on unfreezing.
     trained_weights: int = 0
     unfrozen_at: int | None = None

@@ -12,20 +12,12 @@ from layerwatch_server._delivery.dispatch import Dispatch
 from layerwatch_server._ingest.health import IngestHealth
 from layerwatch_server._store.folder import Stores
 
-_LARGEST_BODY_BYTES = 1 << 20
-
 
 def create_app(
     stores: Stores, rulebook: Rulebook, dispatch: Dispatch, ingest: IngestHealth, instance: str
 ) -> FastAPI:
     # FastAPI's documentation pages load from a CDN, which clusters often cannot reach.
-    app = FastAPI(
-        title="layerwatch",
-        version=version("layerwatch"),
-        docs_url=None,
-        redoc_url=None,
-        max_body_size=_LARGEST_BODY_BYTES,
-    )
+    app = FastAPI(title="layerwatch", version=version("layerwatch"), docs_url=None, redoc_url=None)
     app.state.stores, app.state.rulebook, app.state.dispatch = stores, rulebook, dispatch
     api = APIRouter(prefix="/api/v1", responses=problems.RESPONSES)
 

@@ -6,12 +6,16 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from layerwatch_server._alerting.policy import PolicyError, explain
 from layerwatch_server._api.models import Problem
 
 _MEDIA_TYPE = "application/problem+json"
+_LARGEST_BODY_BYTES = 1 << 20
 
 RESPONSES: dict[int | str, dict[str, Any]] = {
     "4XX": {
@@ -22,6 +26,8 @@ RESPONSES: dict[int | str, dict[str, Any]] = {
 
 
 def install(app: FastAPI) -> None:
+    app.add_middleware(_limit_bodies)
+
     @app.exception_handler(HTTPException)
     def refused(request: Request, error: HTTPException) -> Response:
         return _problem(error.status_code, error.detail, error.headers)
@@ -39,6 +45,19 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(Exception)
     def failed(request: Request, error: Exception) -> Response:
         return _problem(500, "the server failed to answer; its log has the cause")
+
+
+def _limit_bodies(app: ASGIApp) -> ASGIApp:
+    """Starlette's limit answers in plain text if the request states its length."""
+    limited = RequestBodyLimitMiddleware(app, _LARGEST_BODY_BYTES)
+
+    async def check(scope: Scope, receive: Receive, send: Send) -> None:
+        length = Headers(scope=scope).get("content-length", 0) if scope["type"] == "http" else 0
+        is_too_long = int(length) > _LARGEST_BODY_BYTES
+        answer = _problem(413, "a request's body is at most 1 MiB") if is_too_long else limited
+        await answer(scope, receive, send)
+
+    return check
 
 
 def _problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:

@@ -40,7 +40,9 @@ class ActivationGrowth(Detector[ActivationGrowthSettings]):
         self.growth.add(sample, np.where(sample.output.numel > 1, sizes, np.nan), self.context)
         early = widened(self.early, len(sizes))
         self.early = np.where(early > 0, early, recent.high)
-        grows = self.growth.is_alarming(self.settings.factor, self.context) & (sizes > 3)
+        grows = self.growth.is_alarming(self.settings.factor, self.context)
+        # Logits grow from nothing to about 10 as a model becomes sure.
+        grows &= sizes > (30 if self.growth.is_learning else 3)
         is_huge = (sizes > self.settings.size) & (recent.low > _LEAST_GROWTH_IF_LARGE * self.early)
         # A model that learns to predict large values needs large activations.
         is_huge &= not self.progress.has_learnt

@@ -32,7 +32,7 @@ class InputDrift(Detector[DriftSettings]):
     def on_reading(self, reading: Reading) -> None:
         track, key = reading.track, reading.key
         anchor, recent = track.anchor, track.recent
-        if reading.name.kind != "input" or reading.stretch is None or self.layout.roots > 1:
+        if reading.name.kind != "input" or reading.stretch is None or self.context.do_inputs_move:
             return
         # A reference never moves, so against one, drift shows as a shift.
         if anchor is None or recent is None or track.reference or track.excursions.are_suspect:
@@ -40,7 +40,8 @@ class InputDrift(Detector[DriftSettings]):
             return
         deviation = recent.mean - anchor.summary.mean
         sigmas = np.abs(anchor.sigmas(deviation, recent.calls, recent)) / self.settings.sigmas
-        excess = np.minimum(sigmas, anchor.effect(deviation) / self.settings.effect).max()
+        effect = anchor.effect(deviation) / track.leeway
+        excess = np.minimum(sigmas, effect / self.settings.effect).max()
         # After a shift has ended, the recent mean takes a while to come back. A stretch does not.
         latest = anchor.effect(reading.stretch.summary.mean - anchor.summary.mean).max()
         is_away = excess >= 1 and latest >= self.settings.effect / 2

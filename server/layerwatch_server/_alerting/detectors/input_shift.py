@@ -45,17 +45,18 @@ class InputShift(Detector[ShiftSettings]):
         if reading.name.kind != self.kind or reading.is_validation or reading.baseline is None:
             return
         track, key = reading.track, reading.key
-        has_one_model = self.layout.roots <= 1
+        is_steady = not self.context.do_inputs_move
         if track.odd is not None:
             self.usual_stretches[key] = 0
-            is_gross = has_one_model or reading.oddness >= 10
+            is_gross = is_steady or reading.oddness >= 10
             if track.odd.length >= track.pace.stretch // 2 and is_gross:
                 self._fire(reading, track.odd.first, track.odd.summary.mean)
         elif reading.stretch is not None and track.level is not None:
             moves, settings = track.excursions, self.settings
-            has_moved = (moves.sigmas >= settings.sigmas) & (moves.effect >= settings.effect)
+            has_moved = moves.effect >= settings.effect * track.leeway
+            has_moved &= moves.sigmas >= settings.sigmas
             has_lasted = has_moved & (moves.length >= 3 * track.pace.stretch)
-            if has_lasted.any() and has_one_model:
+            if has_lasted.any() and is_steady:
                 feature = int(np.argmax(moves.sigmas * has_lasted))
                 self._fire(reading, moves.began(feature), reading.stretch.summary.mean)
             usual = 0 if moves.are_suspect else self.usual_stretches.get(key, 0) + 1

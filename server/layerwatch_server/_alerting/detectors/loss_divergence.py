@@ -58,6 +58,10 @@ class LossDivergence(Detector[DivergenceSettings]):
         setback = self.settings.setback * (2.5 if self.progress.was_disturbed(step.number) else 1)
         least = max(setback * loss.progress, 3 * noise, 0.15 * abs(best))
         has_blown_up = level > 5 * loss.first > 0 and level > 5 * best
+        # A policy gradient's loss wanders about zero, and says nothing of progress.
+        is_surrogate = min(loss.values) < 0 < max(loss.values) and loss.progress < 10 * noise
+        if is_surrogate or self.progress.is_sequential:
+            least, has_blown_up = max(least, 5 * abs(loss.first), 30 * noise), False
         if level - best > least or has_blown_up:
             self.rise = rise = rise or _Rise(self.steps[0], best, noise)
             rise.values += 1

@@ -55,6 +55,8 @@ class LossSpike(Detector[LossSpikeSettings]):
         # Where the loss has only just been, as under mixup, is no spike.
         if value <= max(loss.values[-_RECENT_VALUES:]):
             return False
+        if progress.is_sequential and value < 3 * abs(loss.first):
+            return False
         if loss is not progress.losses.main:
             # One term of several, or one player's loss, may rise while the whole improves.
             return excess > 10 * max(least, abs(loss.first))

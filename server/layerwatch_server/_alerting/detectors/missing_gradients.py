@@ -121,7 +121,9 @@ class MissingGradients(Detector[Settings]):
         for outer in lineage(layer)[1:-1]:
             inside = np.array([holds(outer, name) for name, _ in sites.names], bool)
             info = layout.layers.get(outer)
-            if (inside & flows).any() or info is None or info.order is None:
+            inside &= np.array([name != outer for name, _ in sites.names], bool)
+            is_cut_inside = (inside & (flows | sample.is_detached)).any()
+            if is_cut_inside or info is None or info.order is None:
                 break
             layer = outer
         return layer, None if following is None else sites.layer(following)

@@ -5,11 +5,13 @@ infinities; and values that a series has had from its first record, such as infi
 table's missing entries, so long as they do no harm.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from msgspec.structs import replace
 
 from layerwatch_proto.merge import run_starts
-from layerwatch_proto.messages import FINITE_INPUTS, LOSS_SCALE, Severity
+from layerwatch_proto.messages import FINITE_INPUTS, LOSS_SCALE, OddCall, Severity
 from layerwatch_proto.parts import PART, Array, is_nonfinite
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding
@@ -24,6 +26,8 @@ _BLOW_UPS = (
 )  # fmt: skip
 # Evidence is gathered for this many rows of a step, which bounds its memory.
 _MOST_ROWS = 200_000
+# Overflows go unreported for up to this long, while a scaler halves its scale to no effect.
+_HALVING_STEPS = 50
 
 
 class NonFinite(Detector[Settings]):
@@ -39,6 +43,7 @@ class NonFinite(Detector[Settings]):
     usual: set[int] = set()
     faulty: set[int] = set()
     first_step: int | None = None
+    label: str | None = None
 
     @classmethod
     def causes_of(cls, finding: Finding) -> tuple[str, ...] | None:
@@ -61,6 +66,18 @@ class NonFinite(Detector[Settings]):
         rows = rows[np.argsort(rows["step"], kind="stable")]
         for step_rows in np.split(rows, run_starts(rows["step"])[1:]):
             self._judge(step_rows)
+
+    def on_calls(self, calls: Sequence[OddCall]) -> None:
+        labels = [call.label for call in calls if call.reason == "non-finite" and call.label]
+        if labels and self.label is None and (known := self.findings.get("")):
+            self.label = labels[0]
+            self.report(self._labelled(known))
+
+    def _labelled(self, finding: Finding) -> Finding:
+        if self.label is None:
+            return finding
+        summary = f"{finding.summary} The first such request was `{self.label}`."
+        return replace(finding, summary=summary, label=self.label)
 
     def _learn_new_series(self, rows: Array) -> None:
         self.seen = widened(self.seen, len(self.layout.series), 0)
@@ -101,7 +118,7 @@ class NonFinite(Detector[Settings]):
         if faults:
             self._report(step, evidence)
         elif not self.faulty:
-            self.first_step = None
+            self.first_step = self.label = None
             self.clear(step)
 
     def _report(self, step: int, evidence: Evidence) -> None:
@@ -117,6 +134,7 @@ class NonFinite(Detector[Settings]):
         finding = Finding(
             step=step,
             since=self.first_step,
+            uncertainty=_HALVING_STEPS if self._has_scale_collapsed() else 0,
             severity=severity,
             layer=layer,
             summary=summary,
@@ -125,7 +143,12 @@ class NonFinite(Detector[Settings]):
             observed=first.nans + first.infs,
             expected=0.0,
         )
-        self.report(finding)
+        self.report(self._labelled(finding))
+
+    def _has_scale_collapsed(self) -> bool:
+        rows = self._current
+        low = [] if rows is None else rows["series"][rows["max"] < 1].tolist()
+        return any(self.layout.series[n][1:] == ("", "state", LOSS_SCALE) for n in low)
 
     def _evidence(self, rows: Array) -> Evidence:
         usual = self.usual

@@ -35,8 +35,7 @@ class OddInput(Detector[OddInputSettings]):
         if reading.name.kind != "input" or reading.is_validation:
             return
         key = reading.key
-        # One model's input may be another's output, which changes as that one learns.
-        margin = self.settings.margin * (10 if self.layout.roots > 1 else 1)
+        margin = self.settings.margin * (10 if self.context.do_inputs_move else 1)
         if reading.oddness >= margin:
             self.quiet[key] = 0
             self._add(reading)

@@ -16,6 +16,8 @@ _SETTLING_STEPS = 25
 _FEWEST_VALUES = 30
 # Below this update ratio, a flat loss may only be slow.
 _BRISK_RATIO = 3e-4
+# A loss that is on its way down may yet pass the level of guessing, so it needs this much more.
+_IF_FALLING = 10
 
 
 class StalledSettings(Settings):
@@ -35,14 +37,12 @@ class StalledLoss(Detector[StalledSettings]):
 
     # Sums for a least-squares line through the loss: of 1, x, y, xx, xy and yy.
     sums: tuple[float, ...] = (0.0,) * 6
-    is_brisk: bool = False
+    ratio: float = 0.0
     has_learnt: bool = False
 
     def on_sample(self, sample: Sample, step: Step) -> None:
         ratios = sample.update.ratio[self.layout.is_matrix & (sample.update.ratio >= 0)]
-        self.is_brisk = bool(
-            len(ratios) and not self.has_learnt and np.median(ratios) > _BRISK_RATIO
-        )
+        self.ratio = float(np.median(ratios)) if len(ratios) and not self.has_learnt else 0.0
 
     def on_step(self, step: Step) -> None:
         loss, age = self.progress.losses.main, step.number
@@ -63,7 +63,8 @@ class StalledLoss(Detector[StalledSettings]):
         # A fall from above to the level of guessing is no learning.
         elif not self.findings and (not is_falling or loss.level > (chance or math.inf)):
             is_warming_up = any(r.rose_within(50, age) for r in self.progress.rates.values())
-            is_plain = is_at_chance and self.is_brisk and not is_warming_up
+            is_brisk = self.ratio > _BRISK_RATIO * (_IF_FALLING if is_falling else 1)
+            is_plain = is_at_chance and is_brisk and not is_warming_up
             if is_plain or age >= self.settings.long_steps:
                 self.report(_finding(loss, mean, chance if is_at_chance else None, age))
 

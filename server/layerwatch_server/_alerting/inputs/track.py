@@ -16,6 +16,7 @@ from layerwatch_proto.messages import Sketch
 from layerwatch_proto.parts import Array
 from layerwatch_proto.sketches import Summary
 from layerwatch_server._alerting.inputs.level import Level, zeros
+from layerwatch_server._alerting.inputs.order import Order
 from layerwatch_server._store.rows import SeriesName
 
 
@@ -33,6 +34,7 @@ _FEWEST_CALLS, _FEWEST_STRETCHES = 8, 3
 _LEANING_SIGMAS, _SUSPECT_SIGMAS, _SUSPECT_EFFECT = 2.0, 5.0, 0.25
 _MOST_HELD, _MOST_MARKS, _MOST_FORMS = 4, 64, 16
 _RECENT_STRETCHES = 4
+_TEXT_LEEWAY = 3.0
 
 
 class Mark(Struct, frozen=True):
@@ -141,6 +143,7 @@ class Track(Struct):
     excursions: Excursions = field(default_factory=Excursions)
     # The latest calls, while all of them are odd.
     odd: Stretch | None = None
+    order: Order = field(default_factory=Order)
 
     @property
     def pace(self) -> Pace:
@@ -156,6 +159,12 @@ class Track(Struct):
         is_ready = self.own is not None and self.own.stretches >= _FEWEST_STRETCHES
         return self.reference or (self.own if is_ready else None)
 
+    @property
+    def leeway(self) -> float:
+        """A corpus that is read in order changes its subject, and with it its ids."""
+        is_text = self.own is not None and sketches.holds_ids(self.own.summary.dtype)
+        return _TEXT_LEEWAY if is_text and not self.is_serving else 1.0
+
     def read(self, name: SeriesName, key: str, sketch: Sketch) -> Reading:
         summary, mark = Summary.of_sketch(sketch), Mark(sketch.step, sketch.number, sketch.label)
         calls = Stretch(mark, summary, sketch.calls if self.is_serving else 1)
@@ -170,6 +179,8 @@ class Track(Struct):
         is_odd = reading.oddness >= 1
         self.odd = extended(self.odd, calls) if is_odd else None
         if not is_odd:
+            if not self.is_serving and name.kind == "input":
+                self.order.add(summary.mean)
             reading.stretch = self._take(calls, reading.is_foreign)
         return reading
 
