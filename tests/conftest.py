@@ -29,12 +29,16 @@ def _isolated(monkeypatch, tmp_path):
 class _Notices(logging.Handler):
     def __init__(self):
         super().__init__()
-        self.warnings, self.errors = [], []
+        self.warnings, self.errors, self.alerts = [], [], []
 
     def emit(self, record):
-        (self.errors if record.levelno >= logging.ERROR else self.warnings).append(
-            self.format(record)
-        )
+        text = self.format(record)
+        if record.levelno >= logging.ERROR:
+            self.errors.append(text)
+        else:
+            (self.alerts if re.match(r"layerwatch: \w+ alert ", text) else self.warnings).append(
+                text
+            )
 
 
 @pytest.fixture(autouse=True)

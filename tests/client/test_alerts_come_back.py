@@ -21,7 +21,7 @@ def test_a_warning_a_callback_and_should_stop(watch, client, notices):
     (alert,) = client.alerts(run.id)
     assert [each.severity for each in heard] == ["warning", "critical"]
     assert heard[1] == layerwatch.Alert(**{name: alert[name] for name in vars(heard[1])})
-    said = [text for text in notices.warnings if "alert non_finite" in text]
+    said = [text for text in notices.alerts if "alert non_finite" in text]
     assert len(said) == 2
     assert "\x1b" not in "".join(said)
     assert sum("ZeroDivisionError" in text for text in notices.warnings) == 2

@@ -398,7 +398,7 @@ def test_closed_runs_leave_no_thread(watch):
 
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(NumbaKernel, "_scan"), (NumbaKernel, "gather"), (NumbaKernel, "collect"), (Page, "to_parts")],
+    [(NumbaKernel, "_scan"), (NumbaKernel, "gather"), (NumbaKernel, "collect"), (Page, "convert")],
 )
 def test_an_internal_error_warns_once_and_never_reaches_the_loop(
     watch, client, notices, monkeypatch, owner, method

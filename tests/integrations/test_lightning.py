@@ -92,7 +92,7 @@ def test_training_is_unchanged_and_the_scaler_is_found(server, client, notices):
     assert {step["loss_scale"] for step in client.steps(callback.run.id)} == {64}
     inputs = client.records(callback.run.id, kind="input", phase="train")
     assert [(r["step"], r["tensor"]) for r in inputs] == [(step, "batch") for step in range(1, 6)]
-    assert notices.warnings == []
+    assert notices.warnings == notices.alerts == []
 
 
 def test_an_exception_fails_the_run(server, client):

@@ -70,7 +70,7 @@ def test_accumulation_validation_and_a_resume(server, client, tmp_path, notices)
     ] == logged
     assert steps_of(client.records(run["id"], phase="eval")) == [2, 5]
     assert steps_of(client.records(run["id"], tensor="eval_loss")) == [2, 5]
-    assert notices.warnings == []
+    assert notices.warnings == notices.alerts == []
 
 
 @pytest.mark.parametrize(("options", "steps"), [({"stop_on": "critical"}, 4), ({}, 6)])
@@ -99,4 +99,4 @@ def test_an_accelerated_optimizer_brings_its_scaler(watch, client, notices):
         (8, True),
         (4, False),
     ]
-    assert notices.warnings == []
+    assert notices.warnings == notices.alerts == []

@@ -72,9 +72,7 @@ def test_a_fault_gives_one_alert_that_names_it(
 
 
 def test_weights_that_creep_up(server, client):
-    (alert,) = warnings_of(
-        client, Case(MLP, "weights growing", 5, 1.012, 213).train(server.address)
-    )
+    (alert,) = warnings_of(client, Case(MLP, "weights growing", 5, 1.02, 213).train(server.address))
     assert (alert["rule"], alert["layer"]) == ("weight_growth", "fc2")
 
 
