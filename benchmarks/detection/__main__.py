@@ -28,6 +28,7 @@ def main() -> None:
     parser.add_argument("--sets", nargs="*", choices=_SETS, default=list(_SETS))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plain", action="store_true", help="only each fault's first size")
+    parser.add_argument("--healthy", action="store_true", help="no faults, for false alarms")
     parser.add_argument("--requests", type=int, default=3_000_000, help="0 leaves serving out")
     parser.add_argument("--text", type=Path, help="to train on, instead of Python's help pages")
     parser.add_argument("--processes", type=int, default=2)
@@ -57,7 +58,9 @@ def main() -> None:
                 for name, own in runs.items()
             }
     if ours:
-        print("", *report.summary(ours | fixed), "", *report.smallest_caught(ours), "", sep="\n")
+        print("", *report.summary(ours | fixed), "", sep="\n")
+    if faulty := {n: own for n, own in ours.items() if any(c.onset is not None for c in own)}:
+        print(*report.smallest_caught(faulty), "", sep="\n")
     for results in ours.values():
         print(*report.mistakes(results), sep="\n")
 
@@ -69,6 +72,7 @@ def _quieten() -> None:
 
 def _train(name: str, server: str, options: argparse.Namespace) -> dict[Case, str]:
     chosen = list(cases(_SETS[name], options.seed, not options.plain))
+    chosen = [case for case in chosen if case.onset is None or not options.healthy]
     context = multiprocessing.get_context("fork")
     with ProcessPoolExecutor(options.processes, context) as pool:
         runs = pool.map(partial(Case.train, server=server, text=options.text), chosen)

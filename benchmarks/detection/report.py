@@ -65,7 +65,8 @@ def _scores(results: Results) -> dict[str, str]:
 
 
 def _share(outcomes: Sequence[bool]) -> str:
-    return f"{sum(outcomes) / max(len(outcomes), 1):.0%} ({sum(outcomes)} of {len(outcomes)})"
+    count = sum(outcomes)
+    return f"{count / len(outcomes):.0%} ({count} of {len(outcomes)})" if outcomes else ""
 
 
 def _heading(*names: str) -> Iterator[str]:

@@ -55,8 +55,10 @@ class GradientSpike(Detector[GradientSpikeSettings]):
         is_spike = (norms > self.settings.factor * highest) & (samples >= _FEWEST_SAMPLES)
         # Layers that have just been unfrozen have no history.
         is_spike &= np.array([False, True, False]) | (self.progress.unfrozen_at != sample.step)
+        # A few samples have not shown how far one hard batch can reach.
+        needed = np.where(norms > 3 * self.settings.factor * highest, 1, 3)
         self.streaks.judge(
-            self, sample, is_spike, 1, partial(self._finding, sample, norms, highest)
+            self, sample, is_spike, needed, partial(self._finding, sample, norms, highest)
         )
         is_learnt = ~is_spike | (self.streaks.steps(sample, 3) > 300)
         self.highest = np.where(is_learnt, np.fmax(highest, norms), highest)

@@ -54,7 +54,7 @@ class LossDivergence(Detector[DivergenceSettings]):
             if rise
             else min(loss.best, loss.first + 3 * loss.noise, loss.first + abs(loss.first) / 2)
         )
-        noise = rise.noise if rise else self.noises[0]
+        noise = rise.noise if rise else next(filter(None, self.noises), 0.0)
         setback = self.settings.setback * (2.5 if self.progress.was_disturbed(step.number) else 1)
         least = max(setback * loss.progress, 3 * noise, 0.15 * abs(best))
         has_blown_up = level > 5 * loss.first > 0 and level > 5 * best
@@ -65,7 +65,9 @@ class LossDivergence(Detector[DivergenceSettings]):
         if level - best > least or has_blown_up:
             self.rise = rise = rise or _Rise(self.steps[0], best, noise)
             rise.values += 1
-            if rise.values >= self.settings.values:
+            # A modest setback, as from one bad batch, often mends itself.
+            is_modest = level - best < 2 * least and not has_blown_up
+            if rise.values >= self.settings.values * (3 if is_modest else 1):
                 self._fire(loss, level, rise, step.number)
         elif level - best < least / 2 or not self.findings:
             self.rise = None

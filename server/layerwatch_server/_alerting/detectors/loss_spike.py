@@ -7,7 +7,7 @@ from layerwatch_server._alerting.finding import Finding, number
 from layerwatch_server._alerting.losses import Loss
 from layerwatch_server._alerting.steps import Step
 
-_FEWEST_VALUES, _RECENT_VALUES = 30, 64
+_FEWEST_VALUES, _RECENT_VALUES, _YOUNG_VALUES = 30, 64, 128
 _QUIET_STEPS = 50
 
 
@@ -44,16 +44,17 @@ class LossSpike(Detector[LossSpikeSettings]):
     def _is_spike(self, loss: Loss, value: float, step: Step) -> bool:
         progress = self.progress
         excess = (value - loss.level) * progress.batch_share
-        # Where no fall has been seen, as after a resume, only the noise gives a scale.
-        has_fallen = loss.progress > 0.3 * abs(loss.first)
         least = max(
             self.settings.sigmas * loss.noise,
-            (2 if has_fallen else 4) * max(loss.excesses),
+            4 * max(loss.excesses),
             self.settings.setback * loss.progress,
             0.3 * abs(loss.level),
         )
         # Where the loss has only just been, as under mixup, is no spike.
         if value <= max(loss.values[-_RECENT_VALUES:]):
+            return False
+        # Nor is a young training's stumble back to about where it began.
+        if loss.count < _YOUNG_VALUES and value < loss.first + abs(loss.first) / 2:
             return False
         if progress.is_sequential and value < 3 * abs(loss.first):
             return False
