@@ -1,6 +1,7 @@
 import logging
 import os
 import re
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -86,6 +87,15 @@ def watch(server, notices):
     yield start
     for run in runs:
         run.close(timeout=2)
+
+
+@pytest.fixture
+def offline(notices):
+    """`layerwatch.watch` without a server, closed after the test."""
+    with ExitStack() as runs:
+        yield lambda *args, **options: runs.enter_context(
+            layerwatch.watch(*args, server=False, **options)
+        )
 
 
 @pytest.fixture

@@ -6,21 +6,40 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from layerwatch_proto import extras as _extras
 
 if _TYPE_CHECKING:
+    from layerwatch import checks
     from layerwatch._alerts import Alert
+    from layerwatch._checks.error import CheckError
+    from layerwatch._model_check.check import check_model
     from layerwatch._query import Client, QueryError
     from layerwatch._run import Run
+    from layerwatch._taps.statistic import Statistic
     from layerwatch._watch import watch
 
-__all__ = ["Alert", "Client", "QueryError", "Run", "watch"]
+__all__ = [
+    "Alert",
+    "CheckError",
+    "Client",
+    "QueryError",
+    "Run",
+    "Statistic",
+    "check_model",
+    "checks",
+    "watch",
+]
 
 # Loaded on first use, so that querying needs no torch, and training no HTTP client.
 _HOMES = {
     "Alert": "_alerts",
+    "CheckError": "_checks.error",
     "Client": "_query",
     "QueryError": "_query",
     "Run": "_run",
+    "Statistic": "_taps.statistic",
+    "check_model": "_model_check.check",
+    "checks": "checks",
     "watch": "_watch",
 }
+_WITHOUT_TORCH = ("_alerts", "_checks.error", "_query")
 
 
 def __getattr__(name: str) -> object:
@@ -28,9 +47,10 @@ def __getattr__(name: str) -> object:
         return _import_module("importlib.metadata").version("layerwatch")
     if name not in _HOMES:
         raise AttributeError(f"module 'layerwatch' has no attribute {name!r}")
-    if _HOMES[name] in ("_run", "_watch"):
+    if _HOMES[name] not in _WITHOUT_TORCH:
         _extras.require("torch", f"layerwatch.{name}")
-    value = globals()[name] = getattr(_import_module(f"layerwatch.{_HOMES[name]}"), name)
+    home = _import_module(f"layerwatch.{_HOMES[name]}")
+    value = globals()[name] = home if name == _HOMES[name] else getattr(home, name)
     return value
 
 

@@ -1,12 +1,11 @@
 """Alerts that come back from the server to the watched process."""
 
-import threading
-import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from layerwatch._notices import logger, one_line
+from layerwatch._worker import Worker
 from layerwatch_proto.messages import SEVERITIES, AlertNote, Severity
 
 _MOST_REMEMBERED = 1000
@@ -41,9 +40,7 @@ class Inbox:
         self._stop_level = SEVERITIES.index(stop_on)
         self._on_warning = on_warning
         self._levels: dict[int, int] = {}
-        self._waiting: deque[Alert] = deque(maxlen=_MOST_REMEMBERED)
-        self._lock = threading.Lock()
-        self._caller: threading.Thread | None = None
+        self._worker = Worker("layerwatch-alerts", _MOST_REMEMBERED)
 
     def receive(self, note: AlertNote) -> None:
         """The server repeats itself after a reconnection. Only a new or graver alert is news."""
@@ -63,34 +60,18 @@ class Inbox:
             self._on_warning()
         if self._callbacks:
             facts = (note.rule, note.severity, note.step, note.layer, note.message)
-            self._call_back(Alert(note.id, self._run_id, *facts))
+            self._worker.submit(partial(self._call_back, Alert(note.id, self._run_id, *facts)), 1)
 
     def wait_for_callbacks(self, deadline: float | None) -> None:
-        caller = self._caller
-        if caller is not None and caller is not threading.current_thread():
-            caller.join(None if deadline is None else max(deadline - time.monotonic(), 0))
+        self._worker.wait(deadline)
 
     def _call_back(self, alert: Alert) -> None:
-        with self._lock:
-            self._waiting.append(alert)
-            if self._caller is None:
-                caller = threading.Thread(target=self._drain, name="layerwatch-alerts", daemon=True)
-                caller.start()
-                self._caller = caller
-
-    def _drain(self) -> None:
-        while True:
-            with self._lock:
-                if not self._waiting:
-                    self._caller = None
-                    return
-                alert = self._waiting.popleft()
-            for callback in self._callbacks:
-                try:
-                    callback(alert)
-                # Even `sys.exit` would end only this thread, and with it all later callbacks.
-                except BaseException:
-                    logger.warning("layerwatch: an `on_alert` callback failed", exc_info=True)
+        for callback in self._callbacks:
+            try:
+                callback(alert)
+            # Even `sys.exit` would end only this thread, and with it all later callbacks.
+            except BaseException:
+                logger.warning("layerwatch: an `on_alert` callback failed", exc_info=True)
 
 
 def _printable(text: str) -> str:

@@ -14,6 +14,8 @@ _SIGTERM_SECONDS = 3.0
 
 
 class OpenRun(Protocol):
+    _has_server: bool
+
     def _end(self, end: End, timeout: float = ...) -> None: ...
     def _abandon(self) -> None: ...
     def _is_recording_here(self) -> bool: ...
@@ -24,17 +26,18 @@ _runs: dict[OpenRun, object] = {}
 
 
 def register(run: OpenRun) -> None:
-    if not _runs:
+    # Only a server needs to hear of SIGTERM, and hearing it takes a socket.
+    if run._has_server and not any(each._has_server for each in _runs):
         _sigterm.install()
-        # A multiprocessing child leaves through os._exit, which skips atexit.
-        if multiprocessing.parent_process() is not None:
-            multiprocessing.util.Finalize(None, _end_at_exit, exitpriority=100)
+    # A multiprocessing child leaves through os._exit, which skips atexit.
+    if not _runs and multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, _end_at_exit, exitpriority=100)
     _runs[run] = getattr(sys, "last_value", None)
 
 
 def unregister(run: OpenRun) -> None:
     _runs.pop(run, None)
-    if not _runs:
+    if run._has_server and not any(each._has_server for each in _runs):
         _sigterm.uninstall()
 
 

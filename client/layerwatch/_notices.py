@@ -1,10 +1,23 @@
 """What layerwatch tells the user. It logs, because a filter can make `warnings.warn` raise."""
 
 import logging
+from typing import TypeVar
 
 logger = logging.getLogger("layerwatch")
 
 _MOST_TOPICS = 100
+_DELIBERATE = "_layerwatch_deliberate"
+_Error = TypeVar("_Error", bound=Exception)
+
+
+def deliberate(error: _Error) -> _Error:
+    """Mark an error that the user asked for, so that the guard lets it through."""
+    vars(error)[_DELIBERATE] = True
+    return error
+
+
+def is_deliberate(error: Exception) -> bool:
+    return _DELIBERATE in vars(error)
 
 
 class Notices:
@@ -19,6 +32,8 @@ class Notices:
 
     def internal_error(self, error: Exception) -> None:
         """The one guard's report. The project's tests fail on any record at this level."""
+        if is_deliberate(error):
+            raise error
         if self._is_new("internal error"):
             logger.error(
                 "layerwatch: an internal error cost some records; your program is unaffected. "

@@ -6,16 +6,18 @@ import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, SupportsIndex
 
 import torch
 from torch.optim import Optimizer
 
-from layerwatch._text import as_name
+from layerwatch._text import as_name, require_among
 from layerwatch_proto import limits
-from layerwatch_proto.messages import RUN_ID_PATTERN, SEVERITIES, Severity
+from layerwatch_proto.messages import RECORD_KINDS, RUN_ID_PATTERN, SEVERITIES, Severity
 
 DEFAULT_SERVER = f"tcp://127.0.0.1:{limits.DEFAULT_INGEST_PORT}"
+_SAMPLED_KINDS = [kind for kind in RECORD_KINDS if kind not in ("metric", "statistic")]
 _ADDRESS = re.compile(r"tcp://(\w[\w.-]*|\[[0-9a-fA-F:.]+\]):(\d{1,5})", re.ASCII)
 
 
@@ -70,13 +72,38 @@ def severity(argument: str, value: Any) -> Severity:
     return SEVERITIES[SEVERITIES.index(value)]
 
 
-def callbacks(value: Any) -> list[Callable[..., object]]:
+def listed(argument: str, value: Any, kind: Any = Callable) -> list[Any]:
+    """None, one of a kind, or several."""
     if value is None:
         return []
-    found = list(value) if isinstance(value, Iterable) and not callable(value) else [value]
-    if not all(map(callable, found)):
-        raise TypeError(f"`on_alert` takes a function or a list of them, not {value!r}")
+    is_one = isinstance(value, kind | str) or not isinstance(value, Iterable)
+    found = [value] if is_one else list(value)
+    for each in found:
+        if not isinstance(each, kind):
+            wanted = "what `layerwatch.checks` makes" if argument == "checks" else "functions"
+            raise TypeError(f"`{argument}` takes {wanted}, not {each!r}")
     return found
+
+
+def function_name(function: object, given: str | None) -> str:
+    if not callable(function):
+        raise TypeError(f"a function is needed, not {function!r}")
+    own = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    return name("name", own.strip("<>") if given is None else given)
+
+
+def intervals(value: object) -> dict[str, int]:
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f'`kinds_every` must be a dict such as {{"param": 100}}, not {value!r}')
+    for kind in value or ():
+        require_among("kinds_every", kind, _SAMPLED_KINDS)
+    return {kind: whole_number("kinds_every", n, 1) for kind, n in (value or {}).items()}
+
+
+def folder(argument: str, value: object) -> Path | None:
+    if not isinstance(value, str | os.PathLike | None) or value == "":
+        raise TypeError(f"`{argument}` must be a folder's path, not {value!r}")
+    return None if value is None else Path(value)
 
 
 def server(value: object) -> str | None:

@@ -5,9 +5,13 @@ import os
 import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Self
 from urllib.parse import quote
 
+from layerwatch._tensorboard import TensorBoardWriter
 from layerwatch_proto import limits
 
 # httpx imports rich, which draws from the global generator that a training script has seeded.
@@ -86,6 +90,25 @@ class Client:
         filters |= {"attempt": attempt, "min_step": min_step, "max_step": max_step}
         path = _path(run_id, "/records")
         return list(self._items(path, **filters, histograms=histograms, limit=_RECORDS_PER_PAGE))
+
+    def to_tensorboard(
+        self,
+        run_id: str,
+        folder: str | os.PathLike[str],
+        *,
+        layer: str | None = None,
+        kind: str | None = None,
+    ) -> int:
+        """Write a stored run's scalars and histograms for TensorBoard, and count its records."""
+        path, count = _path(run_id, "/records"), 0
+        # A wrong run or kind is refused before any file is made.
+        self._get(path, layer=layer, kind=kind, limit=1)
+        records = self._items(path, layer=layer, kind=kind, limit=_RECORDS_PER_PAGE)
+        with closing(TensorBoardWriter(folder)) as write:
+            for _, group in groupby(records, itemgetter("step")):
+                write(of_step := list(group))
+                count += len(of_step)
+        return count
 
     def steps(self, run_id: str, *, attempt: int | None = None) -> list[Json]:
         """Learning rates and the loss scale at sampled steps, and the steps that were skipped."""

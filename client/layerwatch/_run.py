@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import TracebackType
-from typing import Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import torch
 
@@ -13,13 +13,21 @@ from layerwatch import _lifecycle, _options, _values
 from layerwatch._alerts import Inbox
 from layerwatch._capture.capture import Capture
 from layerwatch._capture.timeline_of_windows import current_label
+from layerwatch._checks.check import Checks
+from layerwatch._identity import Identity
+from layerwatch._local.readers import Readers
 from layerwatch._notices import Notices, one_line
 from layerwatch._recording.journal import Journal
 from layerwatch._recording.recorder import Recorder
+from layerwatch._transport.offline import Offline
 from layerwatch._transport.sender import Sender
 from layerwatch_proto.messages import End
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 _CLOSE_SECONDS = 10.0
+_CATCH_UP_SECONDS = 60.0
 _Function = TypeVar("_Function")
 
 
@@ -32,23 +40,27 @@ class Run:
 
     def __init__(
         self,
-        id: str,
-        name: str,
+        identity: Identity,
         capture: Capture,
         recorder: Recorder,
         journal: Journal,
-        sender: Sender | None,
+        sender: Sender | Offline,
         inbox: Inbox,
+        readers: Readers,
+        checks: Checks,
         notices: Notices,
     ) -> None:
-        self._id = id
-        self._name = name
+        self._id = identity.id
+        self._name = identity.name
         self._capture = capture
         self._timeline = capture.timeline
         self._recorder = recorder
         self._journal = journal
         self._sender = sender
+        self._has_server = isinstance(sender, Sender)
         self._inbox = inbox
+        self._readers = readers
+        self._checks = checks
         self._notices = notices
         self._is_open = True
         self._is_stored = False
@@ -84,8 +96,6 @@ class Run:
         if values is not None and not isinstance(values, Mapping):
             self._refuse("", f"it takes a dict or keywords, not a {type(values).__name__}")
             values = None
-        if self._sender is None:
-            return
         try:
             moment = self._timeline.metric_moment()
             for group in (values or {}, named):
@@ -109,12 +119,26 @@ class Run:
         finally:
             current_label.reset(token)
 
+    def dataframe(self, layer: str | None = None, kind: str | None = None) -> "DataFrame":
+        """This process's records of a uniform sample of at most `kept_steps` steps, one a row.
+
+        `layer` is a name or a glob. It needs no server, and works after `close` too.
+        """
+        self._catch_up()
+        return self._readers.frames.records(layer, kind)
+
+    def summary(self, layer: str | None = None, kind: str | None = None) -> "DataFrame":
+        """A row for each series, with its averages, extremes and counts over all steps so far."""
+        self._catch_up()
+        return self._readers.frames.summary(layer, kind)
+
     def flush(self, timeout: float | None = 30.0) -> bool:
         """Wait for the server to store everything so far, and say whether it did in time."""
         if not self._is_open:
             return self._is_stored
         deadline = None if timeout is None else time.monotonic() + timeout
-        is_stored = self._sender is None or self._sender.flush(self._seal(), timeout)
+        is_stored = self._sender.flush(self._seal(), timeout)
+        self._readers.wait(deadline)
         self._inbox.wait_for_callbacks(deadline)
         return is_stored
 
@@ -156,8 +180,15 @@ class Run:
         if was_open:
             sender, step = self._sender, self._timeline.last_step
             deadline = time.monotonic() + timeout
-            self._is_stored = sender is None or sender.close(self._seal(), end, step, timeout)
+            self._is_stored = sender.close(self._seal(), end, step, timeout)
+            self._readers.close(deadline)
             self._inbox.wait_for_callbacks(deadline)
+            if end.outcome == "finished" and step is not None:
+                self._checks.warn_of_idle()
+
+    def _catch_up(self) -> None:
+        if self._is_open and not self._sender.catch_up(self._seal(), _CATCH_UP_SECONDS):
+            self._notices.warn("behind", "a data frame lacks records that a device has yet to send")
 
     def _seal(self) -> int:
         try:

@@ -1,6 +1,8 @@
-"""Users' text, made fit for the wire."""
+"""Users' text, made fit for the wire and for messages."""
 
 import hashlib
+from collections.abc import Collection
+from difflib import get_close_matches
 
 from layerwatch_proto import limits
 
@@ -17,3 +19,18 @@ def as_name(text: str) -> str:
     if len(name) <= limits.NAME_CHARS:
         return name
     return f"{name[: limits.NAME_CHARS - 9]}~{hashlib.sha256(encoded).hexdigest()[:8]}"
+
+
+def nearest(wrong: object, names: Collection[str]) -> str:
+    """The end of a sentence that refuses a name."""
+    close = get_close_matches(str(wrong), names, cutoff=0.4) or [n for n in names if n][:3]
+    return f"; the nearest are {', '.join(map(repr, close))}" if close else ""
+
+
+def require_among(argument: str, value: object, names: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in names:
+        raise ValueError(f"`{argument}`: {value!r} is not known{nearest(value, names)}")
+
+
+def quoted(layer: str) -> str:
+    return f"`{layer}`" if layer else "the model"

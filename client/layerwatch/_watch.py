@@ -1,28 +1,30 @@
 """`watch`: checks its arguments, and puts capture, recording and transport together."""
 
+import os
 import secrets
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from layerwatch import _identity, _local_server, _options, _values
+from layerwatch import _identity, _local_server, _options, _subscriptions, _values
 from layerwatch._alerts import Alert, Inbox
+from layerwatch._capture import granularity
 from layerwatch._capture.capture import Capture
-from layerwatch._capture.late_hooks import LateHooksCheck
-from layerwatch._capture.layers import Layer, Site, find_layers
+from layerwatch._capture.layers import Layer, find_layers
 from layerwatch._capture.loss_scale import LossScale
-from layerwatch._capture.observer import Subscription
 from layerwatch._capture.schedule import Schedule
 from layerwatch._capture.selection import Patterns, Selection
-from layerwatch._capture.surgery import SurgeryCheck
 from layerwatch._capture.timeline import Timeline
 from layerwatch._capture.timeline_of_calls import TimelineOfCalls
 from layerwatch._capture.timeline_of_updates import TimelineOfUpdates
 from layerwatch._capture.timeline_of_windows import TimelineOfWindows
+from layerwatch._checks.check import Check, Checks
+from layerwatch._local.listeners import Listener
+from layerwatch._local.readers import Readers
 from layerwatch._notices import Notices, one_line
 from layerwatch._recording.harvester import Harvester
 from layerwatch._recording.journal import Journal
@@ -31,10 +33,20 @@ from layerwatch._recording.placement import Placements
 from layerwatch._recording.recorder import Recorder
 from layerwatch._recording.survey import Survey
 from layerwatch._run import Run
+from layerwatch._taps import statistic
+from layerwatch._taps.statistic import Statistic
+from layerwatch._taps.tap import Host
+from layerwatch._tensorboard import TensorBoardWriter
+from layerwatch._text import as_name
+from layerwatch._transport.offline import Offline
 from layerwatch._transport.sender import Sender
 from layerwatch_proto.messages import Hello, Mode, Severity
 
 _runs_by_root: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
+
+
+class Beside(dict[str, nn.Module]):
+    """A model whose run neither closes another run of it, nor is closed by one."""
 
 
 def watch(
@@ -63,6 +75,14 @@ def watch(
     on_alert: Callable[[Alert], object] | Iterable[Callable[[Alert], object]] = (),
     stop_on: Severity = "critical",
     dense_steps: int = 50,
+    kinds_every: Mapping[str, int] | None = None,
+    units: Patterns | None = None,
+    output_names: granularity.OutputNames | None = None,
+    checks: Check | Iterable[Check] = (),
+    statistics: Statistic | Callable[..., Any] | Iterable[Statistic | Callable[..., Any]] = (),
+    listeners: Listener | Iterable[Listener] = (),
+    tensorboard: str | os.PathLike[str] | None = None,
+    kept_steps: int = 1000,
 ) -> Run:
     """Record a model's per-layer statistics, and stream them to a layerwatch server.
 
@@ -99,6 +119,15 @@ def watch(
             on a thread of their own.
         stop_on: The least severity that sets `run.should_stop`.
         dense_steps: How many steps in a row are sampled after a warning or worse.
+        kinds_every: Intervals that replace `every` for some kinds, as in `{"param": 100}`.
+        units: Modules to treat as leaves, in the same forms as `layers`.
+        output_names: Names for layers' outputs, as in `{"lstm": ["sequence", "state"]}`.
+        checks: What the functions of `layerwatch.checks` make.
+        statistics: `layerwatch.Statistic`s, or bare functions of each layer's output.
+        listeners: Functions that get each step's records as a list of dicts, on a thread of
+            their own.
+        tensorboard: A folder, in which to write scalars and histograms for TensorBoard.
+        kept_steps: The most steps that `run.dataframe()` holds.
 
     Raises:
         TypeError, ValueError: For a wrong argument. Nothing is hooked then.
@@ -108,43 +137,59 @@ def watch(
     optimizers = _options.optimizers(optimizer)
     if mode not in get_args(Mode):
         raise ValueError(f'`mode` must be "train" or "serve", not {mode!r}')
-    if mode == "serve" and (optimizers or layers is not None or kinds is not None):
-        raise ValueError('mode="serve" takes no `optimizer`, `layers` or `kinds`')
+    if mode == "serve" and (optimizers or layers is not None or kinds is not None or kinds_every):
+        raise ValueError('mode="serve" takes no `optimizer`, `layers`, `kinds` or `kinds_every`')
     if token is not None and not isinstance(token, str):
         raise TypeError(f"`token` must be a string, not {type(token).__name__}")
     if mode == "serve":
         layers, kinds = [layer.name for layer in found if layer.is_root], ("input", "output")
+    granularity.apply(found, units, output_names)
     selection = Selection(found, layers, exclude, kinds)
     every = _options.whole_number("every", every, 1)
     inputs_every = _options.whole_number("inputs_every", inputs_every, 1)
     histograms_every = 10 * every if histograms_every is None else histograms_every
     histograms_every = _options.whole_number("histograms_every", histograms_every, 0)
+    kinds_every = _options.intervals(kinds_every)
+    kept_steps = _options.whole_number("kept_steps", kept_steps, 1)
+    listeners = _options.listed("listeners", listeners)
+    tensorboard = _options.folder("tensorboard", tensorboard)
     start_step = _options.whole_number("start_step", start_step, 0)
     queue_bytes = _options.whole_number("queue_bytes", queue_bytes, 1)
     window = _options.seconds("window", window)
     dense_steps = _options.whole_number("dense_steps", dense_steps, 0)
     baseline = None if baseline is None else _options.run_id(baseline, "baseline")
-    callbacks, stop_on = _options.callbacks(on_alert), _options.severity("stop_on", stop_on)
+    callbacks, stop_on = (
+        _options.listed("on_alert", on_alert),
+        _options.severity("stop_on", stop_on),
+    )
     loss_scale = LossScale(_options.scaler(scaler, optimizer))
     project, tags = _options.name("project", project), _options.tags(tags)
     id, name = _options.run_id(id), None if name is None else _options.name("name", name)
     config_text = _values.config_json(config, _config_refusal(notices))
     address = _options.server(server)
-    if address == "local":
-        address = _local_server.ingest_address()
 
-    _close_earlier_runs(found)
     identity = _identity.identify(id, name)
     journal, survey = Journal(), Survey(found, selection)
     placements = Placements(found, identity.rank, identity.world_size)
     recorder = Recorder(Ledger(journal, placements, histograms_every))
-    subscriptions = _subscriptions(recorder, survey, selection, every, inputs_every)
+    intervals = (every, inputs_every) if mode == "train" else (1, 1)
+    subscriptions = _subscriptions.for_records(recorder, survey, selection, *intervals, kinds_every)
     if mode == "train":
-        surgery = SurgeryCheck(found, recorder, notices)
-        subscriptions.append(Subscription(surgery, surgery.wants, every, every))
-        check = LateHooksCheck(found, selection, notices)
-        subscriptions.append(Subscription(check, check.wants, every, every))
-    schedule = Schedule(subscriptions if address else ())
+        subscriptions += _subscriptions.for_blind_spots(found, recorder, selection, every, notices)
+    host = Host(found, loss_scale, notices)
+    subscriptions += statistic.subscribe(statistics, host, recorder, every)
+    # Last, so that the tensor on which a check raises has been recorded.
+    checking = Checks(checks, host, journal.note_check)
+    schedule = Schedule(subscriptions + checking.subscriptions)
+
+    if address == "local":
+        address = _local_server.ingest_address()
+    board = None
+    if tensorboard is not None:
+        own = f"rank-{identity.rank}" if identity.world_size > 1 else ""
+        board = TensorBoardWriter(tensorboard / own, start_step)
+    if not isinstance(model, Beside):
+        _close_earlier_runs(found)
     survey.on_layer_known = schedule.refresh
     basics = (found, schedule, start_step, loss_scale)
     timeline: Timeline
@@ -160,8 +205,16 @@ def watch(
         schedule.dense_steps_wanted = dense_steps
 
     inbox = Inbox(identity.id, callbacks, stop_on, sample_densely)
-    sender = None
-    if address is not None:
+    names = [as_name(layer.name) for layer in found]
+    sizes = (kept_steps, identity.rank, queue_bytes)
+    readers = Readers(journal.series, names, listeners, board, *sizes, notices)
+    is_serving = mode == "serve"
+    harvester = Harvester(journal, survey, lambda: timeline.step, notices, is_serving, readers.add)
+    kernel = _prepare_kernel(journal, found)
+    sender: Sender | Offline
+    if address is None:
+        sender = Offline(harvester, inbox.receive, notices)
+    else:
         survey.describe_parameters()
         hello = Hello(
             stream=secrets.token_hex(16),
@@ -175,35 +228,16 @@ def watch(
             launch=identity.launch,
             rank=identity.rank,
             world_size=identity.world_size,
-            environment=_identity.environment() | {"kernel": _prepare_kernel(journal, found)},
+            environment=_identity.environment() | {"kernel": kernel},
             baseline=baseline,
         )
-        harvester = Harvester(journal, survey, lambda: timeline.step, notices, mode == "serve")
         sender = Sender(address, hello, harvester, queue_bytes, inbox.receive, notices)
-        journal.on_backlog = sender.hurry
+    journal.on_backlog = sender.hurry
     capture = Capture(found, timeline, notices)
-    run = Run(identity.id, identity.name, capture, recorder, journal, sender, inbox, notices)
-    _remember(run, found)
+    run = Run(identity, capture, recorder, journal, sender, inbox, readers, checking, notices)
+    if not isinstance(model, Beside):
+        _remember(run, found)
     return run
-
-
-def _subscriptions(
-    recorder: Recorder, survey: Survey, selection: Selection, every: int, inputs_every: int
-) -> list[Subscription]:
-    def is_model_input(site: Site) -> bool:
-        return site.layer.is_root and site.kind == "input"
-
-    return [
-        Subscription(recorder, lambda s: s in selection and not is_model_input(s), every, every),
-        Subscription(
-            recorder,
-            lambda s: s in selection and is_model_input(s),
-            inputs_every,
-            every,
-            reaches_layers=False,
-        ),
-        Subscription(survey, survey.wants, every, every),
-    ]
 
 
 def _prepare_kernel(journal: Journal, layers: list[Layer]) -> str:

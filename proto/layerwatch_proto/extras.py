@@ -7,6 +7,8 @@ _MODULES = {
     "server": ("duckdb", "fastapi", "pyarrow", "uvicorn"),
     "demo": ("torch", "sklearn", "duckdb", "fastapi", "pyarrow", "uvicorn"),
     "lightning": ("pytorch_lightning",),
+    "pandas": ("pandas",),
+    "tensorboard": ("tensorboard",),
     "transformers": ("transformers", "accelerate"),
 }
 

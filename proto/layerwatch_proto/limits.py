@@ -12,6 +12,7 @@ NAME_CHARS = 512
 RUN_ID_CHARS = 128
 TEXT_CHARS = 2000
 TAGS = 64
+CHECKS = 256
 DIMENSIONS = 16
 # Of a stream's inputs and outputs. Further ones have records only.
 SKETCHED_TENSORS = 32

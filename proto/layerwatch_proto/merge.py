@@ -39,6 +39,17 @@ def merge(parts: Parts, starts: Array) -> Parts:
     return Parts(merged, buckets)
 
 
+def merge_by(parts: Parts, *keys: Array) -> Parts:
+    """One part for each combination of the keys, in the order in which they first appear."""
+    if len(parts) < 2:
+        return parts
+    order = np.lexsort(keys[::-1])
+    starts = run_starts(*(key[order] for key in keys))
+    if len(starts) == len(parts):
+        return parts
+    return merge(parts.take(order), starts).take(np.argsort(order[starts]))
+
+
 def _merge_moments(rows: Array, starts: Array, groups: Array, merged: Array) -> None:
     count, total = finite_count(rows), finite_count(merged)
     share = count / np.maximum(total, 1)[groups]

@@ -8,8 +8,9 @@ from layerwatch_proto import limits
 
 Phase = Literal["train", "eval"]
 RecordKind = Literal[
-    "input", "output", "grad_input", "grad_output", "param", "param_grad", "update", "metric"
-]
+    "input", "output", "grad_input", "grad_output", "param", "param_grad", "update",
+    "metric", "statistic",
+]  # fmt: skip
 # A `state` series is a fact about a step. It travels and is stored like a record.
 Kind = Literal[RecordKind, "state"]
 RECORD_KINDS: tuple[RecordKind, ...] = get_args(RecordKind)
@@ -44,6 +45,9 @@ RECTIFIER, TANH, SIGMOID, EMBEDDING, NORM = "rectifier", "tanh", "sigmoid", "emb
 MODAL = "modal"
 # A leaf without parameters, of a class that is not torch's.
 CUSTOM = "custom"
+
+# The rule of the alerts that checks raise.
+CHECK_FAILED = "check_failed"
 
 # An id is one segment of a URL: no slash, no control character, and not dots alone.
 RUN_ID_PATTERN = r"\A(?!\.+\Z)[^/\x00-\x1f\x7f]+\Z"
@@ -158,6 +162,17 @@ class Baseline(Struct, frozen=True):
     sketch: Sketch
 
 
+class CheckNote(Struct, frozen=True):
+    """One of the user's checks has begun to fail, or has passed again for a while."""
+
+    check: Name
+    state: Literal["firing", "resolved"]
+    step: Count
+    severity: Severity = "warning"
+    layer: Name | None = None
+    message: Text = ""
+
+
 class AlertNote(Struct, frozen=True):
     id: int
     rule: str
@@ -208,6 +223,7 @@ class Batch(_Message, frozen=True):
     skips: list[Skip] = []
     calls: list[OddCall] = []
     sketches: list[Sketch] = []
+    checks: list[CheckNote] = []
     step: Count | None = None
     end: End | None = None
 

@@ -1,10 +1,14 @@
 """One model's hooks, and the passes that go through them."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
 
+from layerwatch._capture.calls import Call
 from layerwatch._capture.gradients import GradientHooks
 from layerwatch._capture.layer_hooks import LayerHooks
 from layerwatch._capture.layers import Layer, Site
@@ -17,6 +21,17 @@ from layerwatch_proto.messages import RecordKind
 
 _CALL_KINDS: tuple[RecordKind, ...] = ("input", "output", "grad_input", "grad_output")
 _UNOBSERVED = Moment(0, "train", 0.0, Plan(()))
+# Keys only grow. Captures whose keys are below this see nothing.
+_first_heard_key = ContextVar("layerwatch_first_heard_key", default=0)
+
+
+@contextmanager
+def earlier_captures_muted() -> Iterator[None]:
+    token = _first_heard_key.set(new_key())
+    try:
+        yield
+    finally:
+        _first_heard_key.reset(token)
 
 
 class _Thread(threading.local):
@@ -24,11 +39,13 @@ class _Thread(threading.local):
 
     moment: Moment | None = None
     entry: Layer | None = None
+    # The innermost call that an observer follows.
+    call: Call | None = None
     # In an unsampled pass of the whole model, the layers' hooks read this and return.
     is_quiet = False
 
     def leave(self) -> None:
-        self.moment, self.entry, self.is_quiet = None, None, False
+        self.moment, self.entry, self.call, self.is_quiet = None, None, None, False
 
 
 class Capture:
@@ -45,12 +62,12 @@ class Capture:
         timeline.on_step_end = self.thread.leave
         self._is_active = True
         self._hooks: dict[Layer, ModuleHooks] = {}
-        key = new_key()
+        self._key = new_key()
         for layer in layers:
-            self._hook(layer, key)
+            self._hook(layer)
 
     def begin_pass(self, layer: Layer, gradients_enabled: bool | None) -> Moment:
-        if not self._is_active or _is_only_tracing():
+        if not self._is_active or self._key < _first_heard_key.get() or _is_only_tracing():
             moment = _UNOBSERVED
         elif torch._C._current_graph_task_id() != -1:
             moment = self.timeline.recomputation(layer)
@@ -61,7 +78,7 @@ class Capture:
             if gradients_enabled:
                 self.has_trained_through_root |= layer.is_root
                 self._begin_training_pass(moment)
-        self.thread.moment, self.thread.entry = moment, layer
+        self.thread.moment, self.thread.entry, self.thread.call = moment, layer, None
         self.thread.is_quiet = layer.is_root and not moment.plan.is_sampled
         return moment
 
@@ -122,16 +139,16 @@ class Capture:
         self.gradient_hooks.release_leaves()
         self.timeline.unhook()
 
-    def _hook(self, layer: Layer, key: int) -> None:
+    def _hook(self, layer: Layer) -> None:
         module = layer.module()
         wanted = any(self.schedule.ever_wants(layer.sites[kind]) for kind in _CALL_KINDS)
-        if module is None or not (wanted or layer.is_root):
+        if module is None or not (wanted or layer.is_root or self.schedule.ever_follows(layer)):
             return
-        if isinstance(layer.parent and layer.parent.module(), torch.jit.ScriptModule):
+        if layer.parent is not None and layer.parent.is_scripted:
             self.skip(layer.sites["output"], "", "inside a TorchScript module")
             return
         hooks = LayerHooks(layer, self)
-        self._hooks[layer] = ModuleHooks(module, key, hooks.before, hooks.after)
+        self._hooks[layer] = ModuleHooks(module, self._key, hooks.before, hooks.after)
 
     def _begin_training_pass(self, moment: Moment) -> None:
         previous, self.last_training_moment = self.last_training_moment, moment

@@ -57,7 +57,7 @@ class GradientHooks:
         self, site: Site, name: str, moment: Moment, index: int, gradients: tuple[Tensor, ...]
     ) -> None:
         gradient = gradients[index]
-        if gradient is not None and not _is_inner_derivative():
+        if gradient is not None and not is_inner_derivative():
             self._deliver(site, name, gradient, moment)
 
     def _attach_to_leaf(self, site: Site, name: str, leaf: Tensor, moment: Moment) -> None:
@@ -65,7 +65,7 @@ class GradientHooks:
 
         def once(gradient: Tensor) -> None:
             nonlocal pending
-            if pending and not _is_inner_derivative():
+            if pending and not is_inner_derivative():
                 pending = False
                 self._on_node(site, name, moment, 0, (gradient,))
 
@@ -88,6 +88,6 @@ def _is_trainable(layer: Layer) -> bool:
     return any(parameter.requires_grad for _, parameter in layer.own_parameters())
 
 
-def _is_inner_derivative() -> bool:
+def is_inner_derivative() -> bool:
     """`autograd.grad(create_graph=True)` computes a term of the loss, not the loss's gradient."""
     return torch.is_grad_enabled() and not torch.autograd._is_checkpoint_valid()

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from layerwatch._capture import compiled
+from layerwatch._capture.calls import Call
 from layerwatch._capture.layers import Layer
 from layerwatch._capture.observer import Arguments, Moment
 from layerwatch._capture.walk import MOST_TENSORS, Named, named_inputs, named_outputs
@@ -26,6 +27,7 @@ class LayerHooks:
         self._thread = capture.thread
         self._input, self._grad_input = layer.sites["input"], layer.sites["grad_input"]
         self._output, self._grad_output = layer.sites["output"], layer.sites["grad_output"]
+        self._is_followed = capture.schedule.ever_follows(layer)
         # Traced code reads only what follows, which never changes.
         self._number = compiled.register(self)
         self._token = compiled.token_for(self._number)
@@ -66,12 +68,28 @@ class LayerHooks:
             moment = self._capture.begin_pass(self._layer, gradients)
         if moment.plan[self._input] or moment.plan[self._grad_input]:
             self._hand_over("input", self._layer.inputs(args, kwargs), moment, (args, kwargs))
+        if self._is_followed:
+            self._begin_call(args, kwargs, moment, is_traced=gradients is not None)
+
+    def _begin_call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], moment: Moment, is_traced: bool
+    ) -> None:
+        layer, thread = self._layer, self._thread
+        if (followers := moment.plan.followers(layer)) and not _in_transform():
+            inputs = layer.inputs(args, kwargs)[:MOST_TENSORS]
+            facts = (args, kwargs, inputs, is_traced, moment.plan.is_repeat)
+            call = thread.call = Call(layer, moment, followers, thread.call, *facts)
+            for observer in followers:
+                observer.call_began(call)
 
     def _leave(self, call: Arguments, output: Any) -> None:
         layer, thread = self._layer, self._thread
         moment = thread.moment
         if moment is None:
             return
+        whole = thread.call if self._is_followed else None
+        if whole is not None and whole.layer is layer:
+            thread.call = whole.parent
         try:
             # The hook also runs, with no output, when `forward` raises.
             if output is None:
@@ -79,7 +97,11 @@ class LayerHooks:
             if not layer.has_run and moment.plan.is_sampled:
                 self._capture.note_first_run(layer)
             if moment.plan[self._output] or moment.plan[self._grad_output]:
-                self._hand_over("output", named_outputs(output), moment, call)
+                self._hand_over("output", layer.outputs(output), moment, call)
+            if whole is not None and whole.layer is layer:
+                whole.output, whole.outputs = output, layer.outputs(output)[:MOST_TENSORS]
+                for observer in whole.followers:
+                    observer.call_ended(whole)
         finally:
             if thread.entry is layer:
                 self._capture.end_pass(layer, output, traced=call is None)
@@ -137,8 +159,10 @@ class LayerHooks:
             elif event == "output":
                 self._leave(None, dict(tensors))
             elif event == site.kind:
+                name, gradient = tensors[0]
+                name = self._layer.output_name(name) if event == "grad_output" else name
                 if capture.last_training_moment is not None:
-                    capture.deliver_gradient(site, *tensors[0], capture.last_training_moment)
+                    capture.deliver_gradient(site, name, gradient, capture.last_training_moment)
             elif self._thread.moment is not None and self._thread.moment.plan[site]:
                 for name, _ in tensors:
                     capture.skip(site, name, "tensor subclass inside torch.compile")

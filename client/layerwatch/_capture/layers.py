@@ -6,17 +6,23 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from layerwatch._capture.roles import role_of
-from layerwatch._capture.walk import Named, named_inputs
+from layerwatch._capture.walk import Named, named_inputs, named_outputs
 from layerwatch_proto.messages import RECORD_KINDS, RecordKind
 
 # The one child that each wrapper holds: torch.compile, FSDP and checkpointing.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+class Proxy:
+    """Stands for a module, without being one."""
+
+    _proxied: Any
 
 
 @dataclass(eq=False, frozen=True)
@@ -51,14 +57,34 @@ class Layer:
         ) and not self.computes_weight
         # Whether it never calls its children. None until its first call shows that.
         self.is_atomic: bool | None = None
+        self.is_inside_unit = False
         self.has_run = False
+        self.output_names: dict[str, str] = {}
 
     @property
     def is_root(self) -> bool:
         return self.parent is None
 
+    @property
+    def is_scripted(self) -> bool:
+        return issubclass(self.module_type, jit.ScriptModule)
+
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Named:
         return named_inputs(self.argument_names, self.rest_name, args, kwargs)
+
+    def outputs(self, output: Any) -> Named:
+        found = named_outputs(output)
+        return [(self.output_name(n), t) for n, t in found] if self.output_names else found
+
+    def output_name(self, default: str) -> str:
+        head, dot, rest = default.partition(".")
+        return self.output_names.get(default) or self.output_names.get(head, head) + dot + rest
+
+    def treat_as_unit(self) -> None:
+        """Only the parameters of the layers inside it are still seen."""
+        self.is_atomic = True
+        for inner in self.descendants():
+            inner.is_callable, inner.is_inside_unit = False, True
 
     def own_parameters(self) -> Named:
         """Read afresh, since FSDP, lazy modules and `to` replace them; and with no side effects."""
@@ -66,6 +92,14 @@ class Layer:
         if module is None:
             return []
         return [(name, value) for name, value in module._parameters.items() if value is not None]
+
+    def all_parameters(self) -> Named:
+        """Those of the layers inside it too, named from here."""
+        return [
+            (f"{each.name[len(self.name) :]}.{name}".removeprefix("."), parameter)
+            for each in (self, *self.descendants())
+            for name, parameter in each.own_parameters()
+        ]
 
     def descendants(self) -> Iterator["Layer"]:
         for child in self.children:
@@ -125,6 +159,8 @@ def _visit(
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
+    if isinstance(module, Proxy):
+        return unwrapped(module._proxied)
     for key in ("module",) if isinstance(module, _PARALLEL) else _WRAPPED:
         if key in module._modules and (inner := module._modules[key]) is not None:
             return unwrapped(inner)

@@ -21,6 +21,10 @@ class LossScale:
     def value(self) -> Tensor | None:
         return self.scaler._scale if self.scaler else None
 
+    def overflows_by_design(self) -> bool:
+        """A scale below 1 has been lowered in vain. Only checks ask, since this waits."""
+        return self.scaler is not None and (self.value is None or self.value.item() >= 1)
+
     def was_stepped(self, other_optimizers: Collection[int]) -> bool:
         """Whether the scaler has dealt with the last optimizer, and updated, since last asked.
 

@@ -1,11 +1,12 @@
 """What capture tells its observers, and how they say what they want."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from layerwatch._capture.calls import Call
 from layerwatch._capture.layers import Layer, Site, Weight
 from layerwatch._capture.walk import Named
 from layerwatch_proto.messages import Phase
@@ -31,8 +32,17 @@ class Request(NamedTuple):
 class Observer:
     """Called on the host's own thread, while each tensor is valid. It must not keep one."""
 
+    # Only the recorder takes facts, and samples densely after an alert.
+    is_recorder = False
+
     def activations(self, site: Site, tensors: Named, moment: "Moment", call: Arguments) -> None:
         """A layer's inputs before it runs, or its outputs after."""
+
+    def call_began(self, call: Call) -> None:
+        """A layer that the subscription follows is about to run."""
+
+    def call_ended(self, call: Call) -> None:
+        """It has returned something other than None."""
 
     def gradient(
         self, site: Site, name: str, tensor: Tensor, moment: "Moment", loss_scale: Tensor | None
@@ -77,6 +87,8 @@ class Subscription:
     validation_every: int
     # False if it wants only the model's inputs, which a compiled graph always reports.
     reaches_layers: bool = True
+    # The layers whose calls it wants whole.
+    follows: Set[Layer] = frozenset()
 
 
 class Plan(dict[Site, tuple[Observer, ...]]):
@@ -84,8 +96,13 @@ class Plan(dict[Site, tuple[Observer, ...]]):
 
     def __init__(self, due: Sequence[Subscription], kinds: frozenset[str] | None = None) -> None:
         self.is_sampled = any(each.reaches_layers for each in due)
+        self.is_recorded = any(each.reaches_layers and each.observer.is_recorder for each in due)
+        self.is_repeat = kinds is not None
         self._due = due
         self._kinds = kinds
+
+    def followers(self, layer: Layer) -> tuple[Observer, ...]:
+        return tuple(each.observer for each in self._due if layer in each.follows)
 
     def __missing__(self, site: Site) -> tuple[Observer, ...]:
         wanted = self._kinds is None or site.kind in self._kinds

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from layerwatch._capture.layers import Site
+from layerwatch._capture.layers import Layer, Site
 from layerwatch._capture.observer import Plan, Subscription
 
 _GRADIENT_KINDS = frozenset({"grad_input", "grad_output"})
@@ -19,7 +19,11 @@ class Schedule:
 
     def for_step(self, step: int, gradients_only: bool = False) -> Plan:
         is_dense = step in self._dense
-        due = [each for each in self._subscriptions if is_dense or step % each.every == 0]
+        due = [
+            each
+            for each in self._subscriptions
+            if step % each.every == 0 or (is_dense and each.observer.is_recorder)
+        ]
         return self._plan(due, gradients_only)
 
     def advance(self, upcoming: int) -> None:
@@ -34,6 +38,9 @@ class Schedule:
 
     def ever_wants(self, site: Site) -> bool:
         return any(each.wants(site) for each in self._subscriptions)
+
+    def ever_follows(self, layer: Layer) -> bool:
+        return any(layer in each.follows for each in self._subscriptions)
 
     def refresh(self) -> None:
         """Ask the subscriptions again what they want."""

@@ -1,12 +1,12 @@
 """Which sites the arguments `layers`, `exclude` and `kinds` choose."""
 
 from collections.abc import Callable, Collection, Iterable
-from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
 from torch import nn
 
 from layerwatch._capture.layers import Layer, Site
+from layerwatch._text import nearest, require_among
 from layerwatch_proto.messages import RECORD_KINDS
 
 Pattern = str | type[nn.Module] | Callable[[str, nn.Module], bool]
@@ -24,14 +24,14 @@ class Selection:
         exclude: Patterns | None = None,
         kinds: str | Iterable[str] | None = None,
     ) -> None:
-        self._chosen = None if layers is None else _matching(model, layers, "layers")
-        self._excluded = set() if exclude is None else _matching(model, exclude, "exclude")
-        self._kinds = None if kinds is None else _checked_kinds(kinds)
+        self._chosen = None if layers is None else matching(model, layers, "layers")
+        self._excluded = set() if exclude is None else matching(model, exclude, "exclude")
+        self._kinds = None if kinds is None else checked_kinds(kinds, RECORD_KINDS)
 
     def __contains__(self, site: Site) -> bool:
         """A layer that may turn out to be atomic counts, until its first call shows otherwise."""
         layer, kind = site.layer, site.kind
-        if layer in self._excluded or kind == "metric":
+        if layer in self._excluded or kind in ("metric", "statistic"):
             return False
         if kind not in PARAMETER_KINDS and not layer.is_callable:
             return False
@@ -48,7 +48,7 @@ class Selection:
         return layer.is_root and (kind == "output" or self._kinds is not None)
 
 
-def _matching(model: list[Layer], patterns: Patterns, argument: str) -> set[Layer]:
+def matching(model: list[Layer], patterns: Patterns, argument: str) -> set[Layer]:
     if isinstance(patterns, str | nn.Module) or not isinstance(patterns, Iterable):
         patterns = [patterns]
     names = {layer.name: layer for layer in model}
@@ -67,8 +67,8 @@ def _matching(model: list[Layer], patterns: Patterns, argument: str) -> set[Laye
                 f"`{argument}` takes names, globs, module classes or a function of "
                 f"(name, module), not {type(pattern).__name__}"
             )
-    if count and not found and argument == "layers":
-        raise ValueError("`layers` matches no module of the model")
+    if count and not found and argument != "exclude":
+        raise ValueError(f"`{argument}` matches no module of the model")
     return found
 
 
@@ -77,17 +77,12 @@ def _named(names: dict[str, Layer], pattern: str, argument: str) -> set[Layer]:
         return {names[pattern]}
     found = {layer for name, layer in names.items() if fnmatchcase(name, pattern)}
     if not found:
-        raise ValueError(f"`{argument}`: no layer matches {pattern!r}{_hint(pattern, names)}")
+        raise ValueError(f"`{argument}`: no layer matches {pattern!r}{nearest(pattern, names)}")
     return found
 
 
-def _checked_kinds(kinds: str | Iterable[str]) -> frozenset[str]:
-    chosen = frozenset([kinds] if isinstance(kinds, str) else kinds)
-    for kind in chosen.difference(RECORD_KINDS):
-        raise ValueError(f"`kinds`: {kind!r} is not one of {', '.join(RECORD_KINDS)}")
-    return chosen
-
-
-def _hint(wrong: str, names: Collection[str]) -> str:
-    nearest = get_close_matches(wrong, names, cutoff=0.4) or list(names)[1:4]
-    return f"; the nearest are {', '.join(map(repr, nearest))}" if nearest else ""
+def checked_kinds(kinds: str | Iterable[str], known: Collection[str]) -> frozenset[str]:
+    chosen = [kinds] if isinstance(kinds, str) else list(kinds)
+    for kind in chosen:
+        require_among("kinds", kind, known)
+    return frozenset(chosen)

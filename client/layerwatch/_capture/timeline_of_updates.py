@@ -13,7 +13,7 @@ from layerwatch._capture.layers import Layer, Weight
 from layerwatch._capture.loss_scale import calling_scaler
 from layerwatch._capture.observer import Moment, Scaling
 from layerwatch._capture.timeline import Timeline, by_observer, phase_of
-from layerwatch._notices import Notices
+from layerwatch._notices import Notices, is_deliberate
 from layerwatch_proto.messages import LEARNING_RATE_PREFIX, LOSS_SCALE, SKIPPED
 
 _StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -123,7 +123,7 @@ class TimelineOfUpdates(Timeline):
         self.schedule.advance(self.clock.upcoming)
         self._arm_for(self.clock.upcoming)
         self._audit.stop_watching_for_carry()
-        if self.switches.training:
+        if self.schedule.for_step(self.clock.upcoming).is_recorded:
             self._audit.watch_for_carry(self._alive())
         self._pause()
 
@@ -143,6 +143,8 @@ class TimelineOfUpdates(Timeline):
                 return args, kwargs | {"closure": self._watched(closure, optimizer, update)}
             self._before_update(optimizer, update)
         except Exception as error:
+            if is_deliberate(error):
+                del self._updates[id(optimizer)]
             self._notices.internal_error(error)
         return None
 
@@ -187,9 +189,13 @@ class TimelineOfUpdates(Timeline):
                 self._fact(LOSS_SCALE, self.loss_scale.value, moment)
         weights = self._observe_parameters(id(optimizer), moment)
         optimized = self.parameter_groups().keys()
-        for observer, chosen in by_observer(weights, "param_grad", moment):
+        takers = by_observer(weights, "param_grad", moment)
+        if not any(observer.is_recorder for observer, _ in takers):
+            self._audit.recheck_gradientless()
+        # The recorder comes first, so that a check which raises leaves its evidence.
+        for observer, chosen in sorted(takers, key=lambda taker: not taker[0].is_recorder):
             observer.parameter_gradients(chosen, moment, scaling)
-            for layer, fact in self._audit.facts(chosen, optimized):
+            for layer, fact in self._audit.facts(chosen, optimized) if observer.is_recorder else ():
                 observer.fact(fact, 1.0, moment, layer)
         updated = self._updated_here(weights, optimized, moment)
         for observer, chosen in by_observer(updated, "update", moment):
@@ -225,7 +231,7 @@ class TimelineOfUpdates(Timeline):
             }
             last = self._last_id
             weights = [w for w in weights if owners.get(id(w.parameter), last) == optimizer_id]
-        if optimizer_id == self._last_id:
+        if optimizer_id == self._last_id and moment.plan.is_recorded:
             for index, group in enumerate(self._groups()):
                 if group.get("lr") is not None:
                     self._fact(f"{LEARNING_RATE_PREFIX}{index}", group["lr"], moment)

@@ -28,7 +28,7 @@ class TimelineOfWindows(Timeline):
 
     def begin_pass(self, layer: Layer, gradients_enabled: bool) -> Moment:
         request = Request(next(self._calls), current_label.get())
-        plan = self.schedule.for_step(0)
+        plan = self.schedule.for_step(request.number)
         return Moment(self.step, phase_of(layer), time.time(), plan, request=request)
 
     def end_pass(self, layer: Layer, moment: Moment, output: Any, traced: bool) -> None:

@@ -29,16 +29,16 @@ def named_inputs(
     return found
 
 
-def named_outputs(output: Any) -> Named:
+def named_outputs(output: Any, joint: str = ".") -> Named:
     if isinstance(output, Tensor):
         return [("0", output)]
     found: Named = []
     for key, value in _members(output):
-        _walk(value, key, found, 1)
+        _walk(value, key, found, 1, joint)
     return found
 
 
-def _walk(value: Any, name: str, found: Named, depth: int) -> None:
+def _walk(value: Any, name: str, found: Named, depth: int, joint: str = ".") -> None:
     # One tensor past the limit is kept, which shows that there were more.
     if len(found) > MOST_TENSORS:
         return
@@ -46,7 +46,7 @@ def _walk(value: Any, name: str, found: Named, depth: int) -> None:
         found.append((name, value))
     elif value is not None and depth < _DEEPEST:
         for key, member in _members(value):
-            _walk(member, f"{name}.{key}", found, depth + 1)
+            _walk(member, f"{name}{joint}{key}", found, depth + 1, joint)
 
 
 def _members(value: Any) -> list[tuple[str, Any]]:

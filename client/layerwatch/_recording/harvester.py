@@ -12,7 +12,7 @@ from layerwatch._recording.journal import Journal
 from layerwatch._recording.odd_calls import OddCalls
 from layerwatch._recording.survey import Survey
 from layerwatch._transport.harvest import Harvest
-from layerwatch_proto.merge import merge, run_starts
+from layerwatch_proto.merge import merge_by
 from layerwatch_proto.messages import Baseline
 from layerwatch_proto.parts import Parts
 
@@ -25,6 +25,7 @@ class Harvester:
         current_step: Callable[[], int],
         notices: Notices,
         is_serving: bool,
+        keep: Callable[[Parts, bool], None],
     ) -> None:
         self.series = journal.series
         self._journal = journal
@@ -32,6 +33,7 @@ class Harvester:
         self._current_step = current_step
         self._notices = notices
         self._is_serving = is_serving
+        self._keep = keep
         self._dead_units = DeadUnits()
         self._scores = CallScores(journal.series)
         self._odd_calls = OddCalls()
@@ -64,20 +66,12 @@ class Harvester:
             calls, sketches = [], [sketch for group in sketched for sketch in by_step(group)]
         gaps, skips = self._journal.take_losses()
         layers = self._survey.take_changes()
-        return Harvest(mark, _merged_by_step(parts), layers, gaps, skips, calls, sketches)
-
-
-def _merged_by_step(parts: Parts) -> Parts:
-    """Merge the calls within a step, keeping the order in which things were first measured.
-
-    Non-finite parts stay apart from finite ones, since their order shows where such values arose.
-    """
-    if len(parts) < 2:
-        return parts
-    rows = parts.rows
-    keys = (rows["nans"] + rows["infs"] > 0, rows["series"], rows["step"])
-    order = np.lexsort(keys)
-    starts = run_starts(*(key[order] for key in keys))
-    if len(starts) == len(parts):
-        return parts
-    return merge(parts.take(order), starts).take(np.argsort(order[starts]))
+        rows = parts.rows
+        # Non-finite parts stay apart, since their order shows where such values arose.
+        parts = merge_by(parts, rows["step"], rows["series"], rows["nans"] + rows["infs"] > 0)
+        try:
+            self._keep(parts, is_flush)
+        except Exception as error:
+            self._notices.internal_error(error)
+        checks = self._journal.take_checks()
+        return Harvest(mark, parts, layers, gaps, skips, calls, sketches, checks)

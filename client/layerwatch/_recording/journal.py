@@ -8,7 +8,7 @@ from layerwatch._recording.meter import Meter
 from layerwatch._recording.page import ENTRY_WIDTH, Page
 from layerwatch._text import as_name
 from layerwatch_proto import limits
-from layerwatch_proto.messages import Gap, RecordKind, Series, Skip
+from layerwatch_proto.messages import CheckNote, Gap, RecordKind, Series, Skip
 
 # Sizes count numbers held, of which an entry takes about this many with its row.
 _NUMBERS_PER_ENTRY = 32
@@ -33,6 +33,7 @@ class Journal:
         self._taken = 0
         self._spent: list[Page] = []
         self._gaps: list[Gap] = []
+        self._checks: list[CheckNote] = []
         self._skips: Counter[tuple[str, str, RecordKind, str]] = Counter()
 
     def add_series(self, series: Series) -> int | None:
@@ -44,6 +45,16 @@ class Journal:
     def skip(self, reason: str, layer: str, kind: RecordKind, tensor: str) -> None:
         with self.lock:
             self._skips[reason, layer, kind, tensor] += 1
+
+    def note_check(self, note: CheckNote) -> None:
+        with self.lock:
+            self._checks.append(note)
+        self.on_backlog()
+
+    def take_checks(self) -> list[CheckNote]:
+        with self.lock:
+            notes, self._checks = self._checks, []
+        return notes
 
     def seal_if_full(self) -> None:
         entries = len(self.page.entries) // ENTRY_WIDTH

@@ -12,6 +12,8 @@ from layerwatch._recording.placement import Placement, Placements
 from layerwatch._text import as_name
 from layerwatch_proto.messages import Kind, Series
 
+_NUMBERS = ("metric", "statistic", "state")
+
 
 class Ledger:
     def __init__(self, journal: Journal, placements: Placements, histograms_every: int) -> None:
@@ -25,7 +27,7 @@ class Ledger:
         self, layer: Layer | None, kind: Kind, name: str, value: float | Tensor, moment: Moment
     ) -> list[int]:
         """Measure a value and enter it, or count it as skipped. Returns its tickets."""
-        with_sample = kind not in ("metric", "state") and self.has_histograms(moment)
+        with_sample = kind not in _NUMBERS and self.has_histograms(moment)
         # A hook runs with cold caches, where each call costs microseconds. This is the usual case.
         if type(value) is Tensor and not with_sample and moment.request is None:
             known = self._numbers.get((layer, kind, name, moment.phase, None))

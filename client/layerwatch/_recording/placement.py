@@ -31,7 +31,7 @@ class Placements:
     def of_plain(self, kind: Kind) -> Placement:
         if kind in PARAMETER_KINDS or self._world_size == 1:
             return _REPLICATED
-        if kind in ("metric", "state"):
+        if kind in ("metric", "statistic", "state"):
             # Any number of ranks may log a metric.
             return Placement(self._rank, 0)
         group = self._tensor_parallel_ranks

@@ -22,6 +22,8 @@ _Measured = tuple[weakref.ref[Tensor], int, Moment, Page, list[int]]
 
 
 class Recorder(Observer):
+    is_recorder = True
+
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._journal = ledger.journal
@@ -82,6 +84,11 @@ class Recorder(Observer):
     def metric(self, name: str, value: float | Tensor, moment: Moment) -> None:
         with self._journal.lock:
             self._ledger.record(None, "metric", name, value, moment)
+            self._journal.seal_if_full()
+
+    def statistic(self, layer: Layer, name: str, value: float | Tensor, moment: Moment) -> None:
+        with self._journal.lock:
+            self._ledger.record(layer, "statistic", name, value, moment)
             self._journal.seal_if_full()
 
     def skipped(self, site: Site, name: str, reason: str) -> None:

@@ -4,8 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from layerwatch_proto.messages import Baseline, Gap, LayerInfo, OddCall, Series, Sketch, Skip
+from layerwatch_proto.messages import (
+    Baseline,
+    CheckNote,
+    Gap,
+    LayerInfo,
+    OddCall,
+    Series,
+    Sketch,
+    Skip,
+)
 from layerwatch_proto.parts import Parts
+
+# Taking many steps at once keeps the harvesting thread's share of the GIL small.
+HARVEST_SECONDS = 1.0
+# While a flush waits for results from a device.
+POLL_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
@@ -18,6 +32,7 @@ class Harvest:
     skips: list[Skip]
     calls: list[OddCall]
     sketches: list[Sketch]
+    checks: list[CheckNote]
 
 
 class Source(Protocol):

@@ -13,7 +13,7 @@ import numpy as np
 from layerwatch._transport.harvest import Harvest
 from layerwatch_proto import codec, limits
 from layerwatch_proto.columns import to_columns
-from layerwatch_proto.messages import Batch, End, Gap, LayerInfo, RecordKind, Skip
+from layerwatch_proto.messages import Batch, CheckNote, End, Gap, LayerInfo, RecordKind, Skip
 from layerwatch_proto.parts import BUCKET, PART, Parts
 
 _BATCH_BYTES = 1 << 20
@@ -50,11 +50,12 @@ class Outbox:
         # These wait for room in a form that does not grow with the length of an outage.
         self._layers: dict[str, LayerInfo] = {}
         self._gaps: dict[str, Gap] = {}
+        self._checks: dict[tuple[str, str], CheckNote] = {}
         self._skips: Counter[tuple[str, str, RecordKind, str]] = Counter()
 
     @property
     def has_unnumbered(self) -> bool:
-        return bool(self._layers or self._gaps or self._skips)
+        return bool(self._layers or self._gaps or self._skips or self._checks)
 
     @property
     def records(self) -> int:
@@ -69,6 +70,9 @@ class Outbox:
             self._skips[skip.reason, names[0], skip.kind, names[1]] += skip.count
         for gap in harvest.gaps:
             self._note(gap)
+        for note in harvest.checks:
+            self._checks.pop((note.check, note.state), None)
+            self._checks[note.check, note.state] = note
         if self._has_room():
             self._number_notes()
         sketches = sorted(harvest.sketches, key=_step_of)
@@ -145,7 +149,9 @@ class Outbox:
             self._append(skips=skips)
         if self._gaps:
             self._append(gaps=list(self._gaps.values()))
-        self._layers, self._gaps, self._skips = {}, {}, Counter()
+        for checks in in_messages(list(self._checks.values())):
+            self._append(checks=checks)
+        self._layers, self._gaps, self._checks, self._skips = {}, {}, {}, Counter()
 
     def _append(self, span: tuple[int, int, int] = (0, 0, 0), **content: Any) -> None:
         batch = Batch(self._stream, self.last_seq + 1, step=self._step, **content)

@@ -10,21 +10,21 @@ from collections.abc import Callable
 import zmq
 
 from layerwatch._notices import Notices
-from layerwatch._transport.harvest import Source
+from layerwatch._transport.harvest import HARVEST_SECONDS, POLL_SECONDS, Source
 from layerwatch._transport.link import Link
 from layerwatch._transport.outbox import Outbox
 from layerwatch_proto.messages import AlertNote, End, Gap, Hello
 
-# Taking many steps at once keeps the thread's share of the GIL small.
-_HARVEST_SECONDS = 1.0
-_FLUSH_POLL_SECONDS = 0.01
 # How long `close` waits for a server that has never answered.
 _NEVER_REACHED_SECONDS = 3.0
 
 
 class _Flush:
-    def __init__(self, mark: int, ending: tuple[End, int | None] | None = None) -> None:
+    def __init__(
+        self, mark: int, ending: tuple[End, int | None] | None = None, needs_server: bool = True
+    ) -> None:
         self.mark = mark
+        self.needs_server = needs_server
         self.ending = ending
         self.seq: int | None = None
         self.done = threading.Event()
@@ -57,11 +57,11 @@ class Sender:
 
     def flush(self, mark: int, timeout: float | None) -> bool:
         """Wait until the server has stored the source up to this mark."""
-        request = self._request(_Flush(mark))
-        try:
-            return request.done.wait(timeout)
-        finally:
-            request.is_abandoned = True
+        return self._await(_Flush(mark), timeout)
+
+    def catch_up(self, mark: int, timeout: float) -> bool:
+        """Wait only until the source has been read up to this mark."""
+        return self._await(_Flush(mark, needs_server=False), timeout)
 
     def hurry(self) -> None:
         """Harvest now, since the source is filling up."""
@@ -88,6 +88,12 @@ class Sender:
             )
         return request.done.is_set()
 
+    def _await(self, request: _Flush, timeout: float | None) -> bool:
+        try:
+            return self._request(request).done.wait(timeout)
+        finally:
+            request.is_abandoned = True
+
     def _request(self, request: _Flush) -> _Flush:
         self._requests.append(request)
         self._ring()
@@ -105,25 +111,28 @@ class Sender:
                     self._flushes.append(self._requests.popleft())
                 now = time.monotonic()
                 is_flush = any(flush.seq is None for flush in self._flushes)
-                if is_flush or self._is_hurried or now - harvested_at >= _HARVEST_SECONDS:
+                if is_flush or self._is_hurried or now - harvested_at >= HARVEST_SECONDS:
                     harvested_at, self._is_hurried = now, False
-                    self._harvest(is_flush)
+                    self._harvest()
                 self._link.exchange(now)
                 self._settle_flushes()
-                due = harvested_at + _HARVEST_SECONDS - time.monotonic()
-                self._wait(_FLUSH_POLL_SECONDS if is_flush else due)
+                due = harvested_at + HARVEST_SECONDS - time.monotonic()
+                self._wait(POLL_SECONDS if is_flush else due)
             except Exception as error:
                 self._notices.internal_error(error)
-                time.sleep(_HARVEST_SECONDS)
+                time.sleep(HARVEST_SECONDS)
         self._link.close()
         self._bell.close()
         self._ear.close()
 
-    def _harvest(self, is_flush: bool) -> None:
-        harvest = self._source.harvest(is_flush)
+    def _harvest(self) -> None:
+        waiting = [flush for flush in self._flushes if flush.seq is None]
+        harvest = self._source.harvest(any(flush.needs_server for flush in waiting))
         self._outbox.add(harvest)
-        for flush in self._flushes:
-            if flush.seq is None and harvest.mark >= flush.mark:
+        for flush in waiting:
+            if harvest.mark >= flush.mark:
+                if not flush.needs_server:
+                    flush.done.set()
                 if flush.ending:
                     self._outbox.finish(*flush.ending)
                 if not self._outbox.has_unnumbered:

@@ -1,28 +1,16 @@
 """layerwatch for Lightning, under either of its names."""
 
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor, nn
 
 import layerwatch
-from layerwatch.integrations import _shared
-from layerwatch_proto import extras as _extras
-
-_extras.require("lightning", __name__)
+from layerwatch.integrations import _lightning, _shared
 
 __all__ = ["LayerwatchCallback"]
 
-# Each package has a `Callback` of its own, and accepts no other.
-_CALLBACKS: list[Any] = [
-    import_module(name).Callback
-    for name in ("lightning.pytorch", "pytorch_lightning")
-    if find_spec(name.partition(".")[0])
-]
 
-
-class LayerwatchCallback(*_CALLBACKS):  # type: ignore[misc]
+class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
     """Watches the module during `fit`, and logs what the module logs.
 
     Keyword arguments go to `layerwatch.watch`. Checkpoints hold the run's id, so a training that

@@ -8,7 +8,7 @@ from typing import ClassVar, Generic, TypeVar
 import msgspec
 from pydantic import BaseModel, ConfigDict, Field
 
-from layerwatch_proto.messages import End, Mode, OddCall, Severity
+from layerwatch_proto.messages import CheckNote, End, Mode, OddCall, Severity
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.finding import Change, Finding
 from layerwatch_server._alerting.inputs.track import Reading
@@ -75,6 +75,8 @@ class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
     can_lag: ClassVar[bool] = False
     worsens: ClassVar[bool] = False
     has_effects: ClassVar[bool] = True
+    # Whether its own findings are one incident if they begin together.
+    has_one_cause: ClassVar[bool] = True
     modes: ClassVar[tuple[Mode, ...]] = ("train",)
 
     findings: dict[str, Finding] = {}
@@ -95,6 +97,9 @@ class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
 
     def on_calls(self, calls: Sequence[OddCall]) -> None:
         """The served calls that a batch kept whole. A replay does not have them."""
+
+    def on_checks(self, notes: Sequence[CheckNote]) -> None:
+        """What the client's checks report. A replay does not have it."""
 
     def on_reading(self, reading: Reading) -> None:
         """Each sketch of the model's inputs and outputs, beside its baseline."""

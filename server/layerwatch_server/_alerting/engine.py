@@ -112,16 +112,19 @@ class StreamAlerts:
             self._reconcile(now)
         self._follow_policy()
         self._monitor.feed(batch.seq, stored, sketches, batch.end)
-        self._monitor.name_calls(batch.calls)
+        self._monitor.take_notes(batch)
         self._progressed_at = now if len(stored.parts) else self._progressed_at
         if not is_new:
             return
         self._monitor.tick(now, now, self._progressed_at)
         self._attempt.apply(self._monitor.take_changes(), self._stream, now)
+        is_due = (
+            now - self._saved_at > _SAVE_SECONDS or batch.seq - self._saved_seq >= _SAVE_BATCHES
+        )
         if batch.end is not None:
             self._has_ended = True
             self._states.drop_monitor(self._stream.number)
-        elif now - self._saved_at > _SAVE_SECONDS or batch.seq - self._saved_seq >= _SAVE_BATCHES:
+        elif is_due or batch.checks:
             self.save(now)
 
     def tick(self, now: float) -> None:

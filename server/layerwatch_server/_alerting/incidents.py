@@ -142,7 +142,7 @@ def _explains(cause: Held, effect: Held) -> bool:
         return False
     is_together = second.earliest <= first.since + _TOGETHER_STEPS
     if cause.rule == effect.rule:
-        return is_together
+        return is_together and kind.has_one_cause
     causes = kind.causes_of(second)
     if not (source.has_effects if causes is None else cause.rule in causes):
         return False

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from layerwatch_proto import limits
-from layerwatch_proto.messages import Baseline, End, OddCall, Sketch
+from layerwatch_proto.messages import Baseline, Batch, End, Sketch
 from layerwatch_server._alerting import state_codec
 from layerwatch_server._alerting.detector import Clock, Context, Detector, Settings
 from layerwatch_server._alerting.detectors import DETECTORS
@@ -26,7 +26,7 @@ from layerwatch_server._store.records import StoredParts
 
 logger = logging.getLogger("layerwatch_server")
 
-_HOOKS = ("on_rows", "on_calls", "on_reading", "on_step", "on_sample", "on_time", "on_end")
+_HOOKS = tuple(name for name in vars(Detector) if name.startswith("on_"))
 # Errors of what the detectors share are kept under this name.
 ENGINE = "engine"
 
@@ -118,8 +118,10 @@ class Monitor:
         if end is not None:
             self._tell("on_end", end, state.step)
 
-    def name_calls(self, calls: Sequence[OddCall]) -> None:
-        self._tell("on_calls", calls)
+    def take_notes(self, batch: Batch) -> None:
+        """What only a live batch has."""
+        self._tell("on_calls", batch.calls)
+        self._tell("on_checks", batch.checks)
 
     def tick(self, now: float, heard_at: float, progressed_at: float) -> None:
         with self._guarded():

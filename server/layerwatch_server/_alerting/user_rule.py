@@ -3,7 +3,8 @@
 import numpy as np
 from msgspec import field
 
-from layerwatch_proto.parts import Array, finite_count, l2, sample_std
+from layerwatch_proto.fields import measures
+from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Clock, Detector
 from layerwatch_server._alerting.finding import Finding, and_others, number, quoted
 from layerwatch_server._alerting.rule import FieldName, Rule
@@ -183,8 +184,4 @@ def _values(rows: Array, name: FieldName) -> Array:
         return rows[name].astype(float)
     if name == "zero_share":
         return np.where(rows["numel"] > 0, rows["zeros"] / rows["numel"], np.nan)
-    if name == "ratio":
-        values = np.where(rows["weight_l2"] > 0, l2(rows) / rows["weight_l2"], np.nan)
-    else:
-        values = sample_std(rows) if name == "std" else l2(rows) if name == "l2" else rows[name]
-    return np.where(finite_count(rows) > 0, values, np.nan)
+    return measures(rows)[name]

@@ -7,10 +7,10 @@ from fastapi import APIRouter, Query
 
 from layerwatch_proto import limits
 from layerwatch_proto.columns import from_columns
+from layerwatch_proto.fields import public_fields
 from layerwatch_proto.messages import Phase, RecordKind
 from layerwatch_server._api import models
 from layerwatch_server._api.parameters import Count, Name, ThePaging, TheRun, TheStores
-from layerwatch_server._reading.fields import public_fields
 from layerwatch_server._reading.records import RunReader, Span
 from layerwatch_server._store.rows import CallRow
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from layerwatch_proto.fields import public_fields
 from layerwatch_proto.merge import run_starts
 from layerwatch_proto.messages import LEARNING_RATE_PREFIX, LOSS_SCALE, SKIPPED
 from layerwatch_server._reading import history
-from layerwatch_server._reading.fields import public_fields
 from layerwatch_server._reading.ranks import merge_ranks
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.records import Scan

@@ -5,6 +5,7 @@ from typing import Any
 from layerwatch_server._alerting.detector import Detector
 from layerwatch_server._alerting.detectors.activation_growth import ActivationGrowth
 from layerwatch_server._alerting.detectors.activation_jump import ActivationJump
+from layerwatch_server._alerting.detectors.check_failed import CheckFailed
 from layerwatch_server._alerting.detectors.dead_units import DeadUnits
 from layerwatch_server._alerting.detectors.eval_mode import EvalMode
 from layerwatch_server._alerting.detectors.exploding_gradients import ExplodingGradients
@@ -41,6 +42,7 @@ from layerwatch_server._alerting.detectors.weight_jump import WeightJump
 DETECTORS: dict[str, type[Detector[Any]]] = {
     detector.name: detector
     for detector in (
+        CheckFailed,
         NonFinite,
         InputForm,
         RepeatedInput,

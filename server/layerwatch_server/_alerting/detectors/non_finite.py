@@ -164,7 +164,7 @@ class NonFinite(Detector[Settings]):
         for name, number, nans, infs, is_bad in zip(
             names, *(c.tolist() for c in columns), strict=True
         ):
-            if name.kind == "state" or (is_scaled and name.kind in _GRADIENT_KINDS):
+            if name.kind in ("state", "statistic") or (is_scaled and name.kind in _GRADIENT_KINDS):
                 continue
             is_usual = number * 2 + 1 in usual or (not nans and number * 2 in usual)
             sightings.append(Sighting(number, name, nans, infs * is_bad, is_bad and is_usual))

@@ -1,35 +1,44 @@
-"""The public fields of merged parts, as JSON can hold them."""
+"""The public fields of merged parts, as the API and the client's own readers show them."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from layerwatch_proto import histogram
 from layerwatch_proto.parts import COUNTS, Array, Parts, finite_count, l2, sample_std
-from layerwatch_server._store.rows import SeriesName
+
+NAMES = ("phase", "layer", "kind", "tensor")
+MEASURES = ("mean", "std", "min", "max", "abs_mean", "l2", "ratio")
+names_of = attrgetter(*NAMES)
 
 
-def public_fields(parts: Parts, series: Sequence[SeriesName]) -> list[dict[str, Any]]:
-    rows = parts.rows
-    has_values = finite_count(rows) > 0
-    norms = l2(rows)
+def measures(rows: Array) -> dict[str, Array]:
+    """NaN where one is not defined."""
+    has_values, norms = finite_count(rows) > 0, l2(rows)
     with np.errstate(all="ignore"):
-        ratios = norms / rows["weight_l2"]
-    moments = {name: rows[name] for name in ("mean", "min", "max", "abs_mean")}
-    moments |= {"std": sample_std(rows), "l2": norms, "ratio": ratios}
+        derived = {"std": sample_std(rows), "l2": norms, "ratio": norms / rows["weight_l2"]}
+    columns = {name: derived[name] if name in derived else rows[name] for name in MEASURES}
+    return {name: np.where(has_values & np.isfinite(v), v, np.nan) for name, v in columns.items()}
+
+
+def public_fields(parts: Parts, series: Sequence[object]) -> list[dict[str, Any]]:
+    """As JSON can hold them. Each of `series` has the attributes in NAMES."""
+    rows = parts.rows
     columns = {name: rows[name].tolist() for name in ("step", "time", *COUNTS)}
-    columns |= {name: _or_null(values, has_values) for name, values in moments.items()}
+    columns |= {name: _or_null(values) for name, values in measures(rows).items()}
     columns["histogram"] = _histograms(parts)
+    keys = (*NAMES, *columns)
     return [
-        dict(zip(columns, values, strict=True)) | series[number]._asdict()
+        dict(zip(keys, (*names_of(series[number]), *values), strict=True))
         for number, *values in zip(rows["series"].tolist(), *columns.values(), strict=True)
     ]
 
 
-def _or_null(values: Array, is_defined: Array) -> list[float | None]:
+def _or_null(values: Array) -> list[float | None]:
     nullable = values.astype(object)
-    nullable[~(is_defined & np.isfinite(values))] = None
+    nullable[np.isnan(values)] = None
     listed: list[float | None] = nullable.tolist()
     return listed
 

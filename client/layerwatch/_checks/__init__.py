@@ -1,0 +1,1 @@
+"""Checks that run in the watched process."""

@@ -1,0 +1,134 @@
+"""A check as the user describes it, and what follows when it fails."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple, get_args
+
+from layerwatch import _options
+from layerwatch._capture.observer import Moment, Subscription
+from layerwatch._checks.error import CheckError
+from layerwatch._notices import Notices, deliberate, one_line
+from layerwatch._taps.tap import Host, Tap
+from layerwatch._taps.target import Target, Where
+from layerwatch._text import as_name, as_text, require_among
+from layerwatch_proto import limits
+from layerwatch_proto.messages import CheckNote, Severity
+
+Action = Literal["raise", "warn", "alert"]
+
+_SEVERITIES: dict[Action, Severity] = {"raise": "critical", "alert": "warning", "warn": "info"}
+# So that a check which fails now and then is one alert.
+_QUIET_STEPS = 30
+
+
+class Failure(NamedTuple):
+    account: str
+    layer: str | None = None
+    kind: str | None = None
+    tensor: str | None = None
+    saved: Path | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Check:
+    """Made by the functions of `layerwatch.checks`. It has no state, so runs can share one."""
+
+    name: str
+    action: Action
+    _where: Where
+    _tap: "Callable[[Host, Target, Outcomes], Tap]"
+
+    def __post_init__(self) -> None:
+        require_among("action", self.action, get_args(Action))
+
+    def __repr__(self) -> str:
+        return f"<layerwatch check {self.name!r}>"
+
+
+class Outcomes:
+    """Of one check in one run."""
+
+    def __init__(
+        self, name: str, action: Action, tell: Callable[[CheckNote], None], notices: Notices
+    ) -> None:
+        self.title = f"the check `{name}`"
+        self.has_run = False
+        self._name = name
+        self._action = action
+        self._tell = tell
+        self._notices = notices
+        self._failed_at: int | None = None
+        self._clean_since: int | None = None
+
+    @property
+    def is_heard(self) -> bool:
+        """Whether a failure now would reach the user, and not just prolong an alert."""
+        return self._action == "raise" or self._failed_at is None
+
+    def passed(self, moment: Moment) -> None:
+        self.has_run = True
+        if self._failed_at in (None, moment.step):
+            return
+        if self._clean_since is None:
+            self._clean_since = moment.step
+        elif abs(moment.step - self._clean_since) >= _QUIET_STEPS:
+            self._tell(CheckNote(self._name, "resolved", self._clean_since))
+            self._failed_at = self._clean_since = None
+
+    def failed(self, moment: Moment, describe: Callable[[], Failure]) -> None:
+        is_heard, is_new = self.is_heard, self._failed_at is None
+        self.has_run, self._failed_at, self._clean_since = True, moment.step, None
+        if not is_heard:
+            return
+        account, layer, kind, tensor, saved = describe()
+        message = one_line(f"The check `{self._name}` failed {_when(moment)}: {account}", 1500)
+        if is_new:
+            # An alert keeps the empty name for the model's input.
+            origin = as_name(layer) if layer else layer if kind == "input" else None
+            facts = (_SEVERITIES[self._action], origin, as_text(message))
+            self._tell(CheckNote(self._name, "firing", moment.step, *facts))
+        if self._action == "warn":
+            self._notices.warn(f"{self.title} {layer}", message)
+        elif self._action == "raise":
+            place = {"layer": layer, "kind": kind, "tensor": tensor}
+            error = CheckError(message, check=self._name, step=moment.step, saved=saved, **place)
+            raise deliberate(error)
+
+
+class Checks:
+    """All of a run's."""
+
+    def __init__(self, given: object, host: Host, tell: Callable[[CheckNote], None]) -> None:
+        checks: list[Check] = _options.listed("checks", given, Check)
+        if len(checks) > limits.CHECKS:
+            raise ValueError(f"`checks` takes at most {limits.CHECKS} checks")
+        self.subscriptions: list[Subscription] = []
+        self._outcomes: list[Outcomes] = []
+        self._notices = host.notices
+        names: Counter[str] = Counter()
+        for check in checks:
+            names[check.name] += 1
+            name = check.name if names[check.name] == 1 else f"{check.name} {names[check.name]}"
+            outcomes = Outcomes(as_name(name), check.action, tell, host.notices)
+            tap = check._tap(host, Target(host.layers, check._where), outcomes)
+            self.subscriptions.append(tap.subscription(check._where.every or 1))
+            # A run without a backward pass leaves nothing for a check of gradients to see.
+            if not check._where.kinds <= {"grad_input", "grad_output", "backward"}:
+                self._outcomes.append(outcomes)
+
+    def warn_of_idle(self) -> None:
+        for outcomes in self._outcomes:
+            if not outcomes.has_run:
+                said = (
+                    f"{outcomes.title} saw no tensor: look at its `layers`, `kinds` and `tensors`"
+                )
+                self._notices.warn(f"{outcomes.title} idle", one_line(said))
+
+
+def _when(moment: Moment) -> str:
+    request = moment.request
+    if request is None:
+        return f"at step {moment.step}" + " in validation" * moment.is_validation
+    return f"at call {request.number}" + ("" if request.label is None else f" (`{request.label}`)")

@@ -1,0 +1,199 @@
+"""Stops at the first module, forward or backward, that makes non-finite values."""
+
+import weakref
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from layerwatch._capture.backward import LEAF, Gradients, next_node_number, nodes_since
+from layerwatch._capture.calls import Call
+from layerwatch._capture.layers import Weight
+from layerwatch._capture.observer import Moment, Scaling, Subscription
+from layerwatch._checks import replay
+from layerwatch._checks.check import Failure, Outcomes
+from layerwatch._checks.judges import SCALER_HINT
+from layerwatch._checks.offenders import nonfinite
+from layerwatch._checks.provenance import Frame, Harm, Origin, Provenance
+from layerwatch._kernels.pieces import UnmeasurableError
+from layerwatch._recording.at_once import measure
+from layerwatch._taps.tap import Host, Seen, Tap
+from layerwatch._taps.target import Target
+from layerwatch._text import quoted
+
+
+@dataclass
+class _Pass:
+    moment: Moment
+    provenance: Provenance = field(default_factory=Provenance)
+    # From each of these node numbers on, the code of that call was running.
+    starts: list[int] = field(default_factory=list)
+    owners: list[Frame | None] = field(default_factory=list)
+    has_tripped: bool = False
+
+    def hand_to(self, frame: Frame | None) -> None:
+        self.starts.append(next_node_number())
+        self.owners.append(frame)
+
+    def owner(self, node: Any) -> Frame | None:
+        number = node._sequence_nr()
+        is_ours = self.starts[0] <= number < LEAF
+        return self.owners[bisect_right(self.starts, number) - 1] if is_ours else None
+
+
+class NanGuard(Tap):
+    def __init__(self, folder: Path | None, host: Host, target: Target, outcomes: Outcomes) -> None:
+        super().__init__(outcomes.title, host, target)
+        self._folder = folder
+        self._outcomes = outcomes
+        # An overflow in half precision, which a scaler that `watch` was not given may yet skip.
+        self._suspected: Harm | None = None
+
+    def subscription(self, every: int) -> Subscription:
+        roots = {layer for layer in self.host.layers if layer.is_root}
+        return replace(super().subscription(every), follows=self.target.called | roots)
+
+    def call_began(self, call: Call) -> None:
+        if call.is_repeat:
+            return
+        outer = call.parent
+        while outer is not None and self not in outer.notes:
+            outer = outer.parent
+        whole, parent = (_Pass(call.moment), None) if outer is None else outer.notes[self]
+        frame = Frame(call.layer, parent, None if self._folder is None else replay.taken(call))
+        call.notes[self] = whole, frame
+        whole.hand_to(frame)
+        self._inspect(whole, frame, partial(whole.provenance.enter, frame, call.inputs))
+
+    def call_ended(self, call: Call) -> None:
+        if self not in call.notes:
+            return
+        whole, frame = call.notes[self]
+        whole.hand_to(frame.parent)
+        self._inspect(whole, frame, partial(whole.provenance.leave, frame, call.outputs))
+        if frame.parent is None and not whole.has_tripped:
+            self._outcomes.passed(call.moment)
+            if not self.host.loss_scale.overflows_by_design():
+                self._watch_backward(whole, frame, call)
+
+    def parameter_gradients(
+        self, weights: Sequence[Weight], moment: Moment, scaling: Scaling
+    ) -> None:
+        """The last defence. Layers come last first, as in the backward pass."""
+        try:
+            if not self.host.loss_scale.overflows_by_design():
+                super().parameter_gradients(weights[::-1], moment, scaling)
+        finally:
+            self._suspected = None
+
+    def tensor(self, seen: Seen) -> None:
+        if _is_finite(seen.raw):
+            return
+        harm, layer = self._suspected, seen.site.layer.name
+        if harm is not None:
+            self._trip(seen.moment, Harm(harm.origin, harm.account + SCALER_HINT))
+            return
+        account = (
+            f"the gradient of `{seen.name}` in {quoted(layer)} {nonfinite(seen.raw)}. No layer was "
+            "seen to make them: look at other terms of the loss, at clipping, and at compiled code."
+        )
+        failure = Failure(account, None, "param_grad", f"{layer}.{seen.name}".removeprefix("."))
+        self._outcomes.failed(seen.moment, lambda: failure)
+
+    def _inspect(self, whole: _Pass, frame: Frame, look: "partial[Harm | None]") -> None:
+        try:
+            harm = None if whole.has_tripped else look()
+        except UnmeasurableError as error:
+            self.cannot_see(frame.layer, error)
+            return
+        if harm is not None:
+            whole.has_tripped = True
+            self._trip(whole.moment, harm)
+
+    def _watch_backward(self, whole: _Pass, root: Frame, call: Call) -> None:
+        """Only gradients that leave a call's own code are read: the rest it may still clean."""
+        for name, tensor in call.outputs:
+            if (node := tensor.grad_fn) is not None:
+                arrive = partial(
+                    self.guarded, self._on_arrival, whole, root, name, tensor.output_nr
+                )
+                node.register_prehook(arrive)
+        for node in nodes_since(whole.starts[0], call.outputs):
+            owner = whole.owner(node)
+            exits = [
+                (index, getattr(following, "variable", None))
+                for index, (following, _) in enumerate(node.next_functions)
+                if following is not None and whole.owner(following) is not owner
+            ]
+            if exits and owner is not None:
+                leaves = [(i, None if leaf is None else weakref.ref(leaf)) for i, leaf in exits]
+                node.register_hook(partial(self.guarded, self._on_exit, whole, owner, leaves))
+
+    def _on_arrival(
+        self, whole: _Pass, root: Frame, name: str, index: int, gradients: Gradients
+    ) -> None:
+        gradient = gradients[index]
+        if gradient is None or whole.has_tripped or _is_finite(gradient):
+            return
+        said = f"the gradient of the output `{name}` of {quoted(root.layer.name)}"
+        said += f" {nonfinite(gradient)}."
+        account = f"the loss, or the code between it and the model, is at fault: {said}"
+        self._in_backward(whole, root, Origin(root, "grad_output", name, account), said)
+
+    def _on_exit(
+        self,
+        whole: _Pass,
+        frame: Frame,
+        exits: list[tuple[int, weakref.ref[Tensor] | None]],
+        gradients: Gradients,
+        _: Gradients,
+    ) -> None:
+        for index, leaf in () if whole.has_tripped else exits:
+            gradient = gradients[index]
+            if gradient is None or _is_finite(gradient):
+                continue
+            own = [n for n, p in frame.layer.all_parameters() if leaf is not None and p is leaf()]
+            subject = f"the gradient of its `{own[0]}`" if own else "the gradient that it passes on"
+            said = (
+                f"the backward pass of {quoted(frame.layer.name)} made non-finite values from "
+                f"finite ones: {subject} {nonfinite(gradient)}."
+            )
+            kind, name = ("param_grad", own[0]) if own else ("grad_input", "")
+            self._in_backward(whole, frame, Origin(frame, kind, name, said), said)
+            return
+
+    def _in_backward(self, whole: _Pass, frame: Frame, origin: Origin, said: str) -> None:
+        whole.has_tripped, taint = True, frame.taint
+        harm = Harm(origin, origin.account)
+        if taint is not None:
+            harm = Harm(taint, f"{taint.account} After that, {said}")
+        if whole.provenance.has_half_precision and self.host.loss_scale.scaler is None:
+            self._suspected = harm
+        else:
+            self._trip(whole.moment, harm)
+
+    def _trip(self, moment: Moment, harm: Harm) -> None:
+        def describe() -> Failure:
+            (frame, kind, tensor, _), account, path = harm.origin, harm.account, None
+            if self._folder is not None and frame.replay is not None:
+                try:
+                    path = replay.save(frame.replay, frame.layer, moment.step, self._folder)
+                    account += f" The call is saved in {path}."
+                except Exception as error:
+                    account += f" The call could not be saved: {error}"
+            layer = None if kind == "grad_output" else frame.layer.name
+            return Failure(account, layer, kind, tensor or None, path)
+
+        self._outcomes.failed(moment, describe)
+
+
+def _is_finite(gradient: Tensor) -> bool:
+    try:
+        found = measure(gradient)
+    except UnmeasurableError:
+        return True
+    return found.finite == found.numel

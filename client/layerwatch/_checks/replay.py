@@ -1,0 +1,48 @@
+"""Saves one call of a layer, so that it can be run again by itself."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from layerwatch._capture.calls import Call
+from layerwatch._capture.layers import Layer
+from layerwatch._taps.tap import unobtrusive
+
+
+def taken(call: Call) -> dict[str, Any]:
+    """Copies, since the call or a later one may overwrite its inputs."""
+    with unobtrusive():
+        args, kwargs = tree_map_only(Tensor, _copy, (call.args, call.kwargs))
+        gpus = {tensor.device for _, tensor in call.inputs if tensor.is_cuda}
+        states = {"cpu": torch.get_rng_state()} | {
+            str(device): torch.cuda.get_rng_state(device) for device in gpus
+        }
+    return {"args": args, "kwargs": kwargs, "random_states": states}
+
+
+def save(call: dict[str, Any], layer: Layer, step: int, folder: Path) -> Path:
+    module = layer.module()
+    with unobtrusive():
+        # `state_dict` would gather shards, and wait for ranks that never come.
+        weights = {name: _copy(parameter) for name, parameter in layer.all_parameters()}
+        buffers = {} if module is None else {n: _copy(b) for n, b in module.named_buffers()}
+    facts = {"layer": layer.name, "step": step, "training": bool(module and module.training)}
+    folder.mkdir(parents=True, exist_ok=True)
+    # Ranks and runs may share the folder.
+    descriptor, name = tempfile.mkstemp(".pt", f"step-{step}-", folder)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            torch.save(facts | call | {"state": weights | buffers}, file)
+    except BaseException:
+        Path(name).unlink()
+        raise
+    return Path(name)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)

@@ -1,0 +1,1 @@
+"""`check_model`: one batch through a model, to see what is wrong before training."""
