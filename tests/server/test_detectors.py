@@ -105,7 +105,33 @@ def test_a_sound_training_that_looks_alarming(server, client, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", other_tasks.TASKS)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(MLP, "adapters on a trained model", 4200098192),
+        Case("cnn/fashion", "ragged last batch", 4031020503),
+        Case("cnn/fashion", "resumed", 2173239782),
+        Case("deep mlp/fashion", "mixup on some batches", 1070944180),
+        Case("deep mlp/fashion", "one full batch", 1475745644),
+        Case("resnet/digits", "head first then all", 3775970033),
+        Case("post-norm transformer/text", "a layer dropped by chance", 3977998492),
+        Case(OTHER_TASKS, "one item at a time", 7),
+        Case(OTHER_TASKS, "table with heavy tails", 7),
+    ],
+    ids=lambda case: case.name,
+)
+def test_a_sound_training_may_stumble(server, client, case):
+    assert warnings_of(client, case.train(server.address)) == []
+
+
+@pytest.mark.full
+def test_a_corpus_in_order_alerts_only_on_its_tables(server, client):
+    alerts = warnings_of(client, Case(OTHER_TASKS, "text read in order", 5).train(server.address))
+    assert {"repeated ids" in alert["message"] for alert in alerts} == {True}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", [name for name in other_tasks.TASKS if "text read" not in name])
 def test_other_sound_tasks(server, client, name):
     assert warnings_of(client, Case(OTHER_TASKS, name, 5).train(server.address)) == []
 

@@ -49,6 +49,8 @@ class ActivationJump(Detector[ActivationJumpSettings]):
         )
         is_measured = (sample.output.numel >= _FEWEST_ELEMENTS) & (size > 0)
         is_out = is_measured & (excess > 1)
+        # After a layer that is dropped, or dead, only biases are left.
+        is_out &= (size > low) | ~(sample.output.zero_share == 1).any()
         samples = np.where(excess > 10, 1, 2) if self.progress.batch_share > 0.5 else 2
         weights = sample.param.rms
         self.weights = widened(self.weights, len(weights)) if is_out.any() else weights.copy()

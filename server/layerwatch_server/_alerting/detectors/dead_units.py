@@ -44,7 +44,12 @@ class DeadUnits(Detector[DeadSettings]):
         ordered = np.argsort(sites.order)
         is_shut[ordered[:-1]] &= sites.role[ordered[1:]] != messages.RECTIFIER
         is_shut &= (sample.top_gradient > 0) & (np.arange(len(sites)) != sample.top)
-        is_trained = sample.gradient.exists
+        # Zeros from positive inputs are not the rectifier's work: the layer has been dropped.
+        is_dropped = np.zeros(len(sites), bool)
+        earlier, later = ordered[:-1], ordered[1:]
+        is_dropped[later] = (output.zero_share[later] == 1) & (output.max[earlier] > 0)
+        is_dropped[later] &= output.numel[later] == output.numel[earlier]
+        is_trained = sample.gradient.exists & ~is_dropped
         # Many units die in the first steps of a sound training too, so a rise needs a history.
         usual = self.recent.fit(len(sites)).high
         has_risen = (share - usual >= self.settings.rise) & (share >= 0.5)

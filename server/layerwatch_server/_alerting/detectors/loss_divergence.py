@@ -45,15 +45,14 @@ class LossDivergence(Detector[DivergenceSettings]):
             return
         self.steps = [*self.steps[-_RECENT // 2 :], step.number]
         self.noises = [*self.noises[-3 * _RECENT :], loss.noise]
-        if loss.count < _RECENT:
+        # A trained model's losses vary widely, and its first may be a lucky one.
+        is_resumed = self.context.start_step > 0
+        if loss.count < (3 * _RECENT if is_resumed else _RECENT):
             return
         level, rise = median(loss.values[-_RECENT:]), self.rise
         # A loss that rises from its first step has never had a good level.
-        best = (
-            rise.best
-            if rise
-            else min(loss.best, loss.first + 3 * loss.noise, loss.first + abs(loss.first) / 2)
-        )
+        start = loss.first + min(3 * loss.noise, abs(loss.first) / 2)
+        best = rise.best if rise else loss.best if is_resumed else min(loss.best, start)
         noise = rise.noise if rise else next(filter(None, self.noises), 0.0)
         setback = self.settings.setback * (2.5 if self.progress.was_disturbed(step.number) else 1)
         least = max(setback * loss.progress, 3 * noise, 0.15 * abs(best))
