@@ -30,11 +30,16 @@ import layerwatch
 from benchmarks import harness
 from benchmarks.peers import PEERS, AfterStep
 from benchmarks.workloads import WORKLOADS, Workload
+from layerwatch import checks
 
 DEFAULTS, EVERY_STEP = "layerwatch, defaults", "layerwatch, every step"
 _INTERVALS = {DEFAULTS: 10, EVERY_STEP: 1}
+_CHECKS = {
+    "defaults and the finite check": checks.finite,
+    "defaults and the NaN guard": checks.nan_guard,
+}
 _CYCLE, _ROUND = 10, 100
-_PEER_TURNS = 12
+_PEER_TURNS, _CHECK_CYCLES = 12, 10
 _SHORTEST_CHECK_SECONDS = 4
 
 
@@ -56,11 +61,11 @@ class Arm:
 
 
 @contextmanager
-def watched(workload: Workload, every: int) -> Iterator[Arm]:
+def watched(workload: Workload, every: int = 10, **options: object) -> Iterator[Arm]:
     with (
         harness.live_server() as (server, process),
         layerwatch.watch(
-            workload.model, workload.optimizer, server=server.ingest, every=every
+            workload.model, workload.optimizer, server=server.ingest, every=every, **options
         ) as run,
     ):
         gate, wait = threading.Lock(), run._sender._wait
@@ -147,6 +152,13 @@ def measure(build: Callable[[], Workload], options: argparse.Namespace) -> dict:
     results = {name: harness.added(cycles[name], cycles["bare"]) for name in _INTERVALS}
     for name, every in _INTERVALS.items():
         results[name] |= inside_share(probe.workload, every)
+    for name, check in _CHECKS.items():
+        with watched(warmed().workload, checks=check()) as arm:
+            times = take_turns({"bare": probe, name: arm}, _CHECK_CYCLES * _CYCLE // turn, turn)
+        paired = (
+            np.reshape(times[each], (_CHECK_CYCLES, -1)).sum(axis=1) for each in (name, "bare")
+        )
+        results[name] = harness.added(*map(list, paired))
     for name in options.peers:
         workload = warmed().workload
         with (

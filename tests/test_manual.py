@@ -13,7 +13,7 @@ from layerwatch_server._api.alert_models import Alert
 from layerwatch_server._cli import app
 from layerwatch_server._config import _parse
 from layerwatch_server._delivery.notifier import Destination
-from tests.support.training import ROOT
+from tests.support.training import ROOT, Residual, batch, sgd, train
 
 
 def quoted_in(page):
@@ -23,6 +23,22 @@ def quoted_in(page):
 def test_every_argument_and_member_is_documented():
     members = {name for name in vars(layerwatch.Run) if not name.startswith("_")}
     assert {*inspect.signature(layerwatch.watch).parameters, *members} <= quoted_in("watching.md")
+
+
+def test_every_check_is_documented():
+    assert set(layerwatch.checks.__all__) <= quoted_in("checks.md")
+
+
+@pytest.mark.parametrize("page", ["checks.md", "in-process.md"])
+def test_the_examples_of_a_page_run(page, server, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LAYERWATCH_SERVER", server.address)
+    names = {"layerwatch": layerwatch, "model": (model := Residual()), "optimizer": sgd(model)}
+    names |= {"batch": batch(), "train": train}
+    for example in re.findall(r"```python(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
+        exec(example, names)
+    names["run"].close()
+    assert "blocks.1.fc" in capsys.readouterr().out
 
 
 def test_every_flag_and_variable_is_documented():
