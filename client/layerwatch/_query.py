@@ -12,6 +12,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from layerwatch._tensorboard import TensorBoardWriter
+from layerwatch._text import nearest
 from layerwatch_proto import limits
 
 # httpx imports rich, which draws from the global generator that a training script has seeded.
@@ -101,8 +102,10 @@ class Client:
     ) -> int:
         """Write a stored run's scalars and histograms for TensorBoard, and count its records."""
         path, count = _path(run_id, "/records"), 0
-        # A wrong run or kind is refused before any file is made.
-        self._get(path, layer=layer, kind=kind, limit=1)
+        # A wrong run, kind or layer is refused before any file is made.
+        if not self._get(path, layer=layer, kind=kind, limit=1)["items"] and layer is not None:
+            hint = nearest(layer, [each["name"] for each in self.layers(run_id)])
+            raise ValueError(f"`layer`: no record matches {layer!r}{hint}")
         records = self._items(path, layer=layer, kind=kind, limit=_RECORDS_PER_PAGE)
         with closing(TensorBoardWriter(folder)) as write:
             for _, group in groupby(records, itemgetter("step")):

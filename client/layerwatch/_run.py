@@ -13,7 +13,6 @@ from layerwatch import _lifecycle, _options, _values
 from layerwatch._alerts import Inbox
 from layerwatch._capture.capture import Capture
 from layerwatch._capture.timeline_of_windows import current_label
-from layerwatch._checks.check import Checks
 from layerwatch._identity import Identity
 from layerwatch._local.readers import Readers
 from layerwatch._notices import Notices, one_line
@@ -47,7 +46,6 @@ class Run:
         sender: Sender | Offline,
         inbox: Inbox,
         readers: Readers,
-        checks: Checks,
         notices: Notices,
     ) -> None:
         self._id = identity.id
@@ -60,7 +58,6 @@ class Run:
         self._has_server = isinstance(sender, Sender)
         self._inbox = inbox
         self._readers = readers
-        self._checks = checks
         self._notices = notices
         self._is_open = True
         self._is_stored = False
@@ -183,8 +180,8 @@ class Run:
             self._is_stored = sender.close(self._seal(), end, step, timeout)
             self._readers.close(deadline)
             self._inbox.wait_for_callbacks(deadline)
-            if end.outcome == "finished" and step is not None:
-                self._checks.warn_of_idle()
+            for observer in self._capture.schedule.observers:
+                observer.closed()
 
     def _catch_up(self) -> None:
         if self._is_open and not self._sender.catch_up(self._seal(), _CATCH_UP_SECONDS):

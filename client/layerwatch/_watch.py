@@ -22,7 +22,8 @@ from layerwatch._capture.timeline import Timeline
 from layerwatch._capture.timeline_of_calls import TimelineOfCalls
 from layerwatch._capture.timeline_of_updates import TimelineOfUpdates
 from layerwatch._capture.timeline_of_windows import TimelineOfWindows
-from layerwatch._checks.check import Check, Checks
+from layerwatch._checks import check
+from layerwatch._checks.check import Check
 from layerwatch._local.listeners import Listener
 from layerwatch._local.readers import Readers
 from layerwatch._notices import Notices, one_line
@@ -179,8 +180,7 @@ def watch(
     host = Host(found, loss_scale, notices)
     subscriptions += statistic.subscribe(statistics, host, recorder, every)
     # Last, so that the tensor on which a check raises has been recorded.
-    checking = Checks(checks, host, journal.note_check)
-    schedule = Schedule(subscriptions + checking.subscriptions)
+    schedule = Schedule(subscriptions + check.subscribe(checks, host, journal.note_check))
 
     if address == "local":
         address = _local_server.ingest_address()
@@ -234,7 +234,7 @@ def watch(
         sender = Sender(address, hello, harvester, queue_bytes, inbox.receive, notices)
     journal.on_backlog = sender.hurry
     capture = Capture(found, timeline, notices)
-    run = Run(identity, capture, recorder, journal, sender, inbox, readers, checking, notices)
+    run = Run(identity, capture, recorder, journal, sender, inbox, readers, notices)
     if not isinstance(model, Beside):
         _remember(run, found)
     return run

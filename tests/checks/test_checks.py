@@ -66,6 +66,8 @@ def test_training_goes_on_after_a_caught_error(offline):
         (checks.in_range(0, 9), [0, 9], [10, -1], r"2 of 2 values .*: 10 at \[0\], -1 at \[1\]"),
         (checks.in_range(1), [], [False], "0 at"),
         (checks.finite(), [0.0, -math.inf], [1.0, -math.inf], "-inf at"),
+        (checks.finite(), [], [0.0, math.inf], "inf at"),
+        (checks.custom(torch.sum), [1.0], [math.nan], "1 NaN"),
         (checks.finite(), [1j], [complex(0, math.nan)], "nanj"),
         (checks.shape([None, 2]), [[1, 2]], [[1]], r"shape \[1, 1\], not \[\*, 2\]"),
         (checks.shape(["*", -1]), [[1]], [1], r"not \[\*, \*\]"),
@@ -262,7 +264,9 @@ def test_a_check_that_saw_nothing_says_so(offline, notices):
     with offline(model, checks=checks.finite(kinds="input", tensors="inptu")):
         model(batch())
     assert len(notices.warnings) == 1
-    assert "`finite` saw no tensor" in notices.warnings[0]
+    assert notices.warnings[0].endswith(
+        "no tensor that matches its `tensors`; the nearest are 'input'"
+    )
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
@@ -297,3 +301,28 @@ def test_checks_work_inside_a_compiled_graph(offline):
     with pytest.raises(CheckError) as caught:
         torch.compile(model, backend="aot_eager", fullgraph=True)(batch())
     assert caught.value.layer == "1"
+
+
+def test_a_gradient_is_never_a_mask(offline):
+    model = nn.Embedding(10, 4)
+    offline(model, optimizer := sgd(model), checks=checks.finite())
+    (-(model(torch.tensor([1, 2])) + 100).exp().sum()).backward()
+    with pytest.raises(CheckError, match="8 of 40 values not finite"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("check", [checks.finite(), checks.nan_guard()], ids=repr)
+def test_every_evaluation_of_a_closure_is_checked(offline, check):
+    model, calls = mlp(), iter(range(99))
+    optimizer = torch.optim.LBFGS(model.parameters())
+    offline(model, optimizer, checks=check)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = model(batch()).square().sum() + (model[0].bias * 0 + (next(calls) < 1)).sqrt().sum()
+        loss.backward()
+        return loss
+
+    with pytest.raises(CheckError):
+        optimizer.step(closure)
+    assert model[0].bias.isfinite().all()

@@ -127,8 +127,9 @@ def test_poor_initialisation(build, said):
     assert said in problem.message
 
 
-def test_non_finite_values():
-    model = nn.Sequential(nn.Linear(8, 8), Apply(torch.sqrt), nn.Linear(8, 4))
+@pytest.mark.parametrize("function", [torch.sqrt, lambda x: (1e4 * x.detach()).exp()])
+def test_non_finite_values(function):
+    model = nn.Sequential(nn.Linear(8, 8), Apply(function))
     assert problems(model) == [("non_finite", "1")]
 
 
@@ -165,6 +166,7 @@ def zero_start():
     ("build", "shape", "options"),
     [
         (lambda: stack(20), (6, 8), {}),
+        (lambda: nn.BatchNorm1d(8, track_running_stats=False), (6, 8), {}),
         (zero_start, (6, 8), {}),
         (lambda: nn.Sequential(mlp(), nn.Dropout(), nn.BatchNorm1d(4), nn.Softmax(1)), (4, 8), {}),
         (lambda: nn.TransformerEncoderLayer(8, 2, batch_first=True), (5, 5, 8), {}),
@@ -211,3 +213,29 @@ def test_an_error_names_the_layer_and_restores_the_model():
         check_model(model, batch())
     torch.testing.assert_close(model.state_dict(), before)
     assert not model._forward_hooks
+
+
+def test_no_real_parameter_gets_a_gradient():
+    model, head = Apply(lambda x: x @ model.pair[0] + model.pair[1]), nn.Linear(4, 1)
+    model.pair = model.a, model.b = nn.Parameter(batch(1, (8, 4))), nn.Parameter(torch.ones(4))
+    real = [*model.parameters(), *head.parameters()]
+    assert problems(model, loss=lambda output: head(output).sum() + real[0].sum()) == []
+    assert [(each.grad, each.requires_grad) for each in real] == [(None, True)] * 4
+
+
+def test_masks_lengths_and_packed_batches_are_no_leak():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    assert (
+        problems(layer, (batch(0, (6, 6, 8)), nn.Transformer.generate_square_subsequent_mask(6)))
+        == []
+    )
+    rnn, lengths = nn.GRU(8, 4), torch.tensor([6, 4, 3, 2])
+    packed = nn.utils.rnn.pack_padded_sequence(batch(0, (6, 4, 8)), lengths)
+    assert "not tested" in str(check_model(rnn, packed, quiet=True))
+
+    class Packing(nn.GRU):
+        def forward(self, x, lengths):
+            return super().forward(nn.utils.rnn.pack_padded_sequence(x, lengths, True))[1]
+
+    report = check_model(Packing(8, 5), (batch(0, (4, 6, 8)), lengths), quiet=True)
+    assert (report.problems, report.notes) == ([], [])

@@ -43,6 +43,7 @@ def tripped(offline):
 FORWARD = {
     "nan": torch.sqrt,
     "overflow": lambda x: (1000 * x).exp(),
+    "overflow to zeros and infinities": lambda x: (1e6 * x).exp(),
     "in place": torch.Tensor.log_,
     "negative infinity": lambda x: x.relu().log(),
 }
@@ -161,10 +162,36 @@ def test_a_real_transformer_with_masks_trains(offline):
     assert run.step == 1
 
 
-def test_what_a_module_cleans_itself_is_no_fault(offline):
-    model = around(Apply(lambda x: x.relu().sqrt() + x.detach().log().nan_to_num(0, 0, 0)))
+@pytest.mark.parametrize(
+    "middle",
+    [
+        [Apply(lambda x: x.relu().sqrt() + x.detach().log().nan_to_num(0, 0, 0))],
+        [nn.ReLU(), Apply(torch.sqrt)],
+        [
+            Apply(lambda x: x.masked_fill(torch.eye(6, 8).bool(), math.inf)),
+            Apply(lambda x: x / 2),
+            Apply(lambda x: x.cummin(1).values[:, -1:].expand(6, 8)),
+        ],
+    ],
+)
+def test_what_the_model_cleans_is_no_fault(offline, middle):
+    model = around(nn.Sequential(*middle))
     offline(model, optimizer := sgd(model), checks=checks.nan_guard())
     assert all(map(math.isfinite, train(model, optimizer, 2)))
+    with torch.no_grad():
+        model.eval()(batch())
+
+
+def test_what_has_been_cleaned_takes_no_blame(tripped):
+    def calling(*inner, before=lambda x: x):
+        outer = Apply(lambda x: outer.last((outer.inner(before(x)) - 0.5).sqrt()))
+        outer.inner, outer.last = nn.Sequential(*inner), nn.Linear(8, 8)
+        return nn.Sequential(outer)
+
+    masking = Apply(lambda x: x.masked_fill(torch.arange(8) > 5, -math.inf))
+    assert tripped(calling(masking, nn.Softmax(1))).layer == "0"
+    model = calling(nn.Linear(8, 8), before=torch.nan_to_num)
+    assert tripped(model, lambda model, _: model(batch().log())).layer == "0"
 
 
 def scaled_steps(model, optimizer, scaler, steps):

@@ -31,7 +31,7 @@ from tests.support.training import Residual, batch, finish, mlp, script, sgd, tr
         ({"mode": "eval"}, "mode"),
         ({"mode": "serve", "layers": "head"}, "serve"),
         ({"window": 0}, "window"),
-        ({"kinds": ["outputs"]}, "'outputs' is not one of input, output"),
+        ({"kinds": ["outputs"]}, "'outputs' is not known; the nearest are 'output'"),
         ({"layers": "haed"}, "no layer matches 'haed'; the nearest are 'head'"),
         ({"exclude": ["block.*"]}, "`exclude`: no layer matches"),
         ({"layers": nn.Conv2d}, "matches no module"),

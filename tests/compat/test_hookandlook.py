@@ -2,6 +2,7 @@ import copy
 import math
 import pickle
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -130,10 +131,26 @@ def test_what_cannot_be_wrapped():
     scripted = torch.jit.script(mlp())
     with pytest.raises(WrapperError, match="ScriptModule"):
         Wrapper.wrap_model(scripted, wrap_children=True)
-    (wrapped := Wrapper.wrap_model(scripted))(batch())
-    assert len(wrapped.watcher.output_df) == 4
-    with pytest.raises(WrapperError, match="already"):
-        Wrapper.wrap_model(wrapped)
+    wrapped = Wrapper.wrap_model(scripted, forward_hooks=[lambda m, i, o: o[:1]])
+    assert (len(wrapped(batch())), len(wrapped.watcher.output_df)) == (1, 4)
+    for again in (wrapped, scripted):
+        with pytest.raises(WrapperError, match="already"):
+            Wrapper.wrap_model(again)
+    Wrapper.wrap_model(wrapped.detach_hooks())
+
+
+def test_a_wrapper_can_be_compiled():
+    torch.compiler.reset()
+    wrapped = Wrapper.wrap_model(mlp())
+    torch.compile(wrapped, backend="aot_eager")(batch())
+    assert (len(wrapped.watcher.input_df), len(wrapped.watcher.output_df)) == (4, 4)
+
+
+def test_calls_from_several_threads_are_all_kept():
+    wrapped = Wrapper.wrap_model(mlp(), reserve_size=10**6)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(wrapped, [batch()] * 1200))
+    assert len(wrapped.watcher.input_df) == len(wrapped.watcher.output_df) == 4800
 
 
 def test_training_is_unchanged():

@@ -23,7 +23,7 @@ def test_each_kind_of_data():
         {"layer": 1, "data": "forward", "func": lambda m, i, o: o.numel() + len(i), "name": "f"},
         {"layer": 1, "data": "backward", "func": lambda m, i, o: i[0].numel(), "name": "b"},
     ]
-    tooled = FlexTooledModel({}, specs, model, env="main", port=8097)
+    tooled = FlexTooledModel({}, specs, model, server="http://127.0.0.1", port=8097)
     model(batch()).sum().backward()
     tooled.remove_hooks()
     model(batch(1)).sum().backward()
@@ -84,3 +84,13 @@ def test_a_misspelt_spec_is_refused(wrong, said):
     spec = {"layer": "head", "data": "inputs", "func": torch.mean} | wrong
     with pytest.raises(ValueError, match=f"nearest are {said}"):
         FlexTooledModel(PLOTS, [spec], Residual())
+
+
+def test_lambdas_on_the_same_data_stay_apart():
+    functions = (lambda x: x.numpy()[:2], lambda x: 10)
+    specs = [{"layer": "", "data": "inputs", "func": f, "target": "layers"} for f in functions]
+    tooled = FlexTooledModel(PLOTS, specs, model := nn.Identity())
+    model(torch.arange(3))
+    assert tooled.value() == [0.5, 10]
+    tooled.reset("layers")
+    assert tooled.log() == {}

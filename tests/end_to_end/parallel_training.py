@@ -3,6 +3,8 @@
 import copy
 import json
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -15,6 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import layerwatch
 
 STEPS = 3
+CHECKS = [layerwatch.checks.nan_guard(), layerwatch.checks.finite(), layerwatch.checks.in_range(-9)]
 
 
 def build():
@@ -23,9 +26,13 @@ def build():
     return nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 6), nn.Tanh(), nn.Linear(6, 1))
 
 
-def train(model, share=0, shares=1, **options):
+def unwatched(*args, **options):
+    return nullcontext(SimpleNamespace(id=None))
+
+
+def train(model, share=0, shares=1, watch=layerwatch.watch, **options):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
-    with layerwatch.watch(model, optimizer, every=1, **options) as run:
+    with watch(model, optimizer, every=1, **options) as run:
         for step in range(STEPS):
             x = torch.randn(8, 8, generator=torch.Generator().manual_seed(step))
             model(x.chunk(shares)[share]).square().mean().backward()
@@ -56,13 +63,13 @@ def two_ranks(rank):
     odd_one[0].weight.data += rank
     found = {
         "ddp": train(nn.parallel.DistributedDataParallel(build()), rank, 2),
-        "fsdp": train(sharded(build(), mesh), rank, 2),
+        "fsdp": train(sharded(build(), mesh), rank, 2, checks=CHECKS),
         "tensor parallel": train(split(build(), mesh)),
         "tensor parallel with DTensor outputs": train(split(build(), mesh, use_local_output=False)),
         "a rank that differs": train(odd_one),
         "collectives": [
-            collectives(lambda: train(split(build(), mesh), server=server))  # noqa: B023
-            for server in (False, None)
+            collectives(lambda: train(split(build(), mesh), watch=watch, checks=CHECKS))  # noqa: B023
+            for watch in (unwatched, layerwatch.watch)
         ],
     }
     identity = nn.Identity()

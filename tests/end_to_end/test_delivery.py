@@ -57,7 +57,8 @@ def test_a_dead_server_changes_nothing_and_is_reported_once(watch, notices, monk
     assert f"the server at {address} does not answer" in warning
     run.close(timeout=0.2)
     # A step has 2 records of the model, 6 of its layers, 12 of parameters, and a learning rate.
-    assert f"ended with {5 * 21} records not stored" in notices.warnings[1]
+    # It also counts dead units at step 0, and checks for a carried gradient at the others.
+    assert f"ended with {5 * 22} records not stored" in notices.warnings[1]
     assert not run.flush()
 
 
@@ -107,7 +108,10 @@ def test_a_stalled_server_costs_counted_drops_and_bounded_memory(watch, own_serv
     stored, records = own_server.client.run(run.id), own_server.client.records(run.id)
     per_step = sum(record["step"] == 0 for record in records)
     facts = len(own_server.client.steps(run.id))
-    assert len(records) + facts + stored["dropped"]["queue full"] == 201 * (per_step + 1)
+    # The API does not list the facts for the alerts: one a step, and another every tenth.
+    unlisted = sum((step > 0) + (step % 10 == 0) for step in steps_of(records))
+    measured = 201 * (per_step + 1) + 200 + 21
+    assert len(records) + facts + unlisted + stored["dropped"]["queue full"] == measured
     (gap,) = stored["gaps"]
     assert gap["last_step"] == 199
     assert steps_of(records)[-1] == 200

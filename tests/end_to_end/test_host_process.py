@@ -115,6 +115,7 @@ if __name__ == "__main__":
         for x in torch.utils.data.DataLoader(range(12), 3, **options):
             model(x).sum().backward()
             optimizer.step()
+            optimizer.zero_grad()
     print(run.id)
 """
 

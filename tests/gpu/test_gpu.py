@@ -8,10 +8,12 @@ import pytest
 import torch
 from torch import nn
 
+import layerwatch
 from layerwatch._kernels import choice
 from tests.support.reference import assert_matches, reference
 from tests.support.servers import wait_for
 from tests.support.training import (
+    Apply,
     Residual,
     assert_training_unchanged,
     batch,
@@ -236,3 +238,14 @@ def test_data_parallel_replicas_report_under_the_original_names(watch, read):
     optimizer.step()
     assert_matches(*read(run, layer="head", kind="output"), reference(output))
     assert read(run, layer="blocks.0", kind="grad_output")[0]["numel"] == 6 * 8
+
+
+def test_checks_statistics_and_frames(offline, kernel):
+    model = nn.Sequential(
+        nn.Linear(8, 8), nn.Tanh(), Apply(lambda x: torch.where(x > 0, x.sqrt(), x))
+    ).cuda()
+    assert layerwatch.check_model(Residual(dropout=0.2).cuda(), on_gpu(0), quiet=True).ok
+    run = offline(model, sgd(model), statistics=torch.median, checks=layerwatch.checks.nan_guard())
+    with pytest.raises(layerwatch.CheckError, match="the backward pass of `2`"):
+        model(on_gpu(0)).sum().backward()
+    assert run.dataframe("0", "statistic")["mean"].item() == model[0](on_gpu(0)).median().item()

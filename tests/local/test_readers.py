@@ -206,7 +206,10 @@ def test_a_resumed_run_replaces_its_later_steps_in_tensorboard(offline, tmp_path
     assert [step for step, _ in scalars(board(tmp_path))["loss"]] == list(range(7))
 
 
-def test_exporting_an_unknown_run_makes_no_file(client, tmp_path):
+def test_exporting_an_unknown_run_or_layer_makes_no_file(watch, client, tmp_path):
+    (run := trained(watch, 1)).close()
+    with pytest.raises(ValueError, match="nearest are '0'"):
+        client.to_tensorboard(run.id, tmp_path / "board", layer="00")
     with pytest.raises(layerwatch.QueryError):
         client.to_tensorboard("nowhere", tmp_path / "board")
     assert not (tmp_path / "board").exists()

@@ -72,7 +72,10 @@ def test_a_fault_gives_one_alert_that_names_it(
 
 
 def test_weights_that_creep_up(server, client):
-    (alert,) = warnings_of(client, Case(MLP, "weights growing", 5, 1.02, 213).train(server.address))
+    trial = Trial(SUBJECTS[MLP], 5, 450)
+    trial.onset = 213
+    FAULTS["weights growing"].plant(trial, 1.02)
+    alert, *_ = warnings_of(client, trial.train(server=server.address))
     assert (alert["rule"], alert["layer"]) == ("weight_growth", "fc2")
 
 

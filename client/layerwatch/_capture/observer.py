@@ -34,6 +34,8 @@ class Observer:
 
     # Only the recorder takes facts, and samples densely after an alert.
     is_recorder = False
+    # A check sees the gradients after every evaluation of a closure, and not just the first.
+    is_check = False
 
     def activations(self, site: Site, tensors: Named, moment: "Moment", call: Arguments) -> None:
         """A layer's inputs before it runs, or its outputs after."""
@@ -76,6 +78,9 @@ class Observer:
 
     def pause(self) -> None:
         """A pass, a backward pass or a step is over."""
+
+    def closed(self) -> None:
+        """The run is over."""
 
 
 @dataclass(eq=False, frozen=True)

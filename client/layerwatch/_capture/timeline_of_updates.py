@@ -161,15 +161,24 @@ class TimelineOfUpdates(Timeline):
                 loss = closure(*args, **kwargs)
             finally:
                 update.in_closure = False
-            if is_first:
-                is_first = False
-                try:
+            was_first, is_first = is_first, False
+            try:
+                if was_first:
                     self._before_update(optimizer, update)
-                except Exception as error:
-                    self._notices.internal_error(error)
+                else:
+                    self._check_again(optimizer)
+            except Exception as error:
+                self._notices.internal_error(error)
             return loss
 
         return evaluate
+
+    def _check_again(self, optimizer: Optimizer) -> None:
+        moment = self._moment(self._layers[0], self.step)
+        weights = self._weights_of(id(optimizer)) if moment.plan.is_sampled else []
+        for observer, chosen in by_observer(weights, "param_grad", moment):
+            if observer.is_check:
+                observer.parameter_gradients(chosen, moment, Scaling())
 
     def _before_update(self, optimizer: Optimizer, update: _Update) -> None:
         # GradScaler leaves these on a fused optimizer, which unscales or skips by itself.
@@ -219,7 +228,7 @@ class TimelineOfUpdates(Timeline):
         except Exception as error:
             self._notices.internal_error(error)
 
-    def _observe_parameters(self, optimizer_id: int, moment: Moment) -> list[Weight]:
+    def _weights_of(self, optimizer_id: int) -> list[Weight]:
         """The last optimizer also answers for the parameters that belong to none."""
         weights = self._weights()
         if self._other_ids:
@@ -231,6 +240,10 @@ class TimelineOfUpdates(Timeline):
             }
             last = self._last_id
             weights = [w for w in weights if owners.get(id(w.parameter), last) == optimizer_id]
+        return weights
+
+    def _observe_parameters(self, optimizer_id: int, moment: Moment) -> list[Weight]:
+        weights = self._weights_of(optimizer_id)
         if optimizer_id == self._last_id and moment.plan.is_recorded:
             for index, group in enumerate(self._groups()):
                 if group.get("lr") is not None:

@@ -54,7 +54,6 @@ class Outcomes:
         self, name: str, action: Action, tell: Callable[[CheckNote], None], notices: Notices
     ) -> None:
         self.title = f"the check `{name}`"
-        self.has_run = False
         self._name = name
         self._action = action
         self._tell = tell
@@ -62,13 +61,7 @@ class Outcomes:
         self._failed_at: int | None = None
         self._clean_since: int | None = None
 
-    @property
-    def is_heard(self) -> bool:
-        """Whether a failure now would reach the user, and not just prolong an alert."""
-        return self._action == "raise" or self._failed_at is None
-
     def passed(self, moment: Moment) -> None:
-        self.has_run = True
         if self._failed_at in (None, moment.step):
             return
         if self._clean_since is None:
@@ -78,9 +71,9 @@ class Outcomes:
             self._failed_at = self._clean_since = None
 
     def failed(self, moment: Moment, describe: Callable[[], Failure]) -> None:
-        is_heard, is_new = self.is_heard, self._failed_at is None
-        self.has_run, self._failed_at, self._clean_since = True, moment.step, None
-        if not is_heard:
+        is_new = self._failed_at is None
+        self._failed_at, self._clean_since = moment.step, None
+        if not is_new and self._action != "raise":
             return
         account, layer, kind, tensor, saved = describe()
         message = one_line(f"The check `{self._name}` failed {_when(moment)}: {account}", 1500)
@@ -97,34 +90,18 @@ class Outcomes:
             raise deliberate(error)
 
 
-class Checks:
-    """All of a run's."""
-
-    def __init__(self, given: object, host: Host, tell: Callable[[CheckNote], None]) -> None:
-        checks: list[Check] = _options.listed("checks", given, Check)
-        if len(checks) > limits.CHECKS:
-            raise ValueError(f"`checks` takes at most {limits.CHECKS} checks")
-        self.subscriptions: list[Subscription] = []
-        self._outcomes: list[Outcomes] = []
-        self._notices = host.notices
-        names: Counter[str] = Counter()
-        for check in checks:
-            names[check.name] += 1
-            name = check.name if names[check.name] == 1 else f"{check.name} {names[check.name]}"
-            outcomes = Outcomes(as_name(name), check.action, tell, host.notices)
-            tap = check._tap(host, Target(host.layers, check._where), outcomes)
-            self.subscriptions.append(tap.subscription(check._where.every or 1))
-            # A run without a backward pass leaves nothing for a check of gradients to see.
-            if not check._where.kinds <= {"grad_input", "grad_output", "backward"}:
-                self._outcomes.append(outcomes)
-
-    def warn_of_idle(self) -> None:
-        for outcomes in self._outcomes:
-            if not outcomes.has_run:
-                said = (
-                    f"{outcomes.title} saw no tensor: look at its `layers`, `kinds` and `tensors`"
-                )
-                self._notices.warn(f"{outcomes.title} idle", one_line(said))
+def subscribe(given: object, host: Host, tell: Callable[[CheckNote], None]) -> list[Subscription]:
+    checks: list[Check] = _options.listed("checks", given, Check)
+    if len(checks) > limits.CHECKS:
+        raise ValueError(f"`checks` takes at most {limits.CHECKS} checks")
+    found, names = [], Counter[str]()
+    for check in checks:
+        names[check.name] += 1
+        name = check.name if names[check.name] == 1 else f"{check.name} {names[check.name]}"
+        outcomes = Outcomes(as_name(name), check.action, tell, host.notices)
+        tap = check._tap(host, Target(host.layers, check._where), outcomes)
+        found.append(tap.subscription(check._where.every or 1))
+    return found
 
 
 def _when(moment: Moment) -> str:

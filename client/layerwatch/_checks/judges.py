@@ -17,6 +17,7 @@ from layerwatch._checks.check import Failure, Outcomes
 from layerwatch._checks.offenders import nonfinite, offenders
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording.at_once import measure
+from layerwatch._taps.infinities import is_finite_or_mask
 from layerwatch._taps.tap import Host, Seen, Tap, unobtrusive
 from layerwatch._taps.target import Target
 from layerwatch._text import quoted
@@ -29,6 +30,8 @@ SCALER_HINT = " If a GradScaler scales the loss, pass it to `watch` as `scaler=`
 
 
 class JudgeTap(Tap):
+    is_check = True
+
     def __init__(self, judge: Judge, host: Host, target: Target, outcomes: Outcomes) -> None:
         super().__init__(outcomes.title, host, target)
         self._judge = judge
@@ -78,7 +81,12 @@ class FunctionTap(JudgeTap):
 
 
 def finite(seen: Seen) -> str | None:
-    return None if measure(seen.raw).is_finite_or_mask else nonfinite(seen.raw)
+    found = measure(seen.raw)
+    if found.finite == found.numel or (
+        "grad" not in seen.site.kind and is_finite_or_mask(seen.raw)
+    ):
+        return None
+    return nonfinite(seen.raw)
 
 
 def outside(tensor: Tensor, low: float | None, high: float | None) -> str | None:
@@ -130,7 +138,9 @@ def _verdict(function: Callable[..., Any], *arguments: Any) -> str | None:
                 return f"is refused: {result.rstrip('.')}" if result else None
             if isinstance(result, np.ndarray):
                 result = torch.from_numpy(result)
-            if bool(result.all() if isinstance(result, Tensor) else result):
+            # NaN is true, and is no verdict.
+            is_true = (result != 0) & (result == result)
+            if is_true.all() if isinstance(is_true, Tensor) else is_true:
                 return None
     except Exception as error:
         return f"is refused: {type(error).__name__}: {error}".rstrip(": .")
@@ -138,7 +148,7 @@ def _verdict(function: Callable[..., Any], *arguments: Any) -> str | None:
     if not isinstance(subject, Tensor):
         return "is refused"
     if type(result) is Tensor and result.ndim and result.shape == subject.shape:
-        return offenders(subject, lambda _: ~result.bool().cpu(), "refused")
+        return offenders(subject, lambda _: ~is_true.cpu(), "refused")
     found = measure(subject)
     facts = f"min {found.min:.4g}, mean {found.mean:.4g}, max {found.max:.4g}"
     return f"is refused (shape {list(subject.shape)}, {facts}, {found.nans:.0f} NaN)"

@@ -1,12 +1,11 @@
 """Stops at the first module, forward or backward, that makes non-finite values."""
 
-import weakref
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -26,6 +25,15 @@ from layerwatch._taps.target import Target
 from layerwatch._text import quoted
 
 
+class _Exit(NamedTuple):
+    """An edge from a node of one call to another call, or out of the model."""
+
+    position: int
+    heir: Frame | None
+    # The id of the tensor, if it leads to a leaf.
+    leaf: int
+
+
 @dataclass
 class _Pass:
     moment: Moment
@@ -33,6 +41,8 @@ class _Pass:
     # From each of these node numbers on, the code of that call was running.
     starts: list[int] = field(default_factory=list)
     owners: list[Frame | None] = field(default_factory=list)
+    # The calls that the backward pass has handed non-finite gradients.
+    received: dict[Frame, Harm] = field(default_factory=dict)
     has_tripped: bool = False
 
     def hand_to(self, frame: Frame | None) -> None:
@@ -46,6 +56,8 @@ class _Pass:
 
 
 class NanGuard(Tap):
+    is_check = True
+
     def __init__(self, folder: Path | None, host: Host, target: Target, outcomes: Outcomes) -> None:
         super().__init__(outcomes.title, host, target)
         self._folder = folder
@@ -115,62 +127,52 @@ class NanGuard(Tap):
             self._trip(whole.moment, harm)
 
     def _watch_backward(self, whole: _Pass, root: Frame, call: Call) -> None:
-        """Only gradients that leave a call's own code are read: the rest it may still clean."""
+        """Only gradients that leave a call's own code are read."""
         for name, tensor in call.outputs:
             if (node := tensor.grad_fn) is not None:
-                arrive = partial(
-                    self.guarded, self._on_arrival, whole, root, name, tensor.output_nr
-                )
-                node.register_prehook(arrive)
+                facts = (whole, root, whole.owner(node), name, tensor.output_nr)
+                node.register_prehook(partial(self.guarded, self._on_arrival, *facts))
         for node in nodes_since(whole.starts[0], call.outputs):
             owner = whole.owner(node)
             exits = [
-                (index, getattr(following, "variable", None))
+                _Exit(index, heir, id(getattr(following, "variable", None)))
                 for index, (following, _) in enumerate(node.next_functions)
-                if following is not None and whole.owner(following) is not owner
+                if following is not None and (heir := whole.owner(following)) is not owner
             ]
             if exits and owner is not None:
-                leaves = [(i, None if leaf is None else weakref.ref(leaf)) for i, leaf in exits]
-                node.register_hook(partial(self.guarded, self._on_exit, whole, owner, leaves))
+                node.register_hook(partial(self.guarded, self._on_exit, whole, owner, exits))
 
     def _on_arrival(
-        self, whole: _Pass, root: Frame, name: str, index: int, gradients: Gradients
+        self,
+        whole: _Pass,
+        root: Frame,
+        heir: Frame | None,
+        name: str,
+        index: int,
+        gradients: Gradients,
     ) -> None:
-        gradient = gradients[index]
-        if gradient is None or whole.has_tripped or _is_finite(gradient):
+        if whole.has_tripped or (gradient := gradients[index]) is None or _is_finite(gradient):
             return
         said = f"the gradient of the output `{name}` of {quoted(root.layer.name)}"
         said += f" {nonfinite(gradient)}."
         account = f"the loss, or the code between it and the model, is at fault: {said}"
-        self._in_backward(whole, root, Origin(root, "grad_output", name, account), said)
+        self._hand_on(whole, heir, _blame(Origin(root, "grad_output", name, account), said))
 
     def _on_exit(
-        self,
-        whole: _Pass,
-        frame: Frame,
-        exits: list[tuple[int, weakref.ref[Tensor] | None]],
-        gradients: Gradients,
-        _: Gradients,
+        self, whole: _Pass, frame: Frame, exits: list[_Exit], gradients: Gradients, _: Gradients
     ) -> None:
-        for index, leaf in () if whole.has_tripped else exits:
-            gradient = gradients[index]
-            if gradient is None or _is_finite(gradient):
+        for index, heir, leaf in exits:
+            if whole.has_tripped or (gradient := gradients[index]) is None or _is_finite(gradient):
                 continue
-            own = [n for n, p in frame.layer.all_parameters() if leaf is not None and p is leaf()]
-            subject = f"the gradient of its `{own[0]}`" if own else "the gradient that it passes on"
-            said = (
-                f"the backward pass of {quoted(frame.layer.name)} made non-finite values from "
-                f"finite ones: {subject} {nonfinite(gradient)}."
-            )
-            kind, name = ("param_grad", own[0]) if own else ("grad_input", "")
-            self._in_backward(whole, frame, Origin(frame, kind, name, said), said)
-            return
+            harm = whole.received.get(frame) or _made_in_backward(frame, leaf, gradient)
+            self._hand_on(whole, heir, harm)
 
-    def _in_backward(self, whole: _Pass, frame: Frame, origin: Origin, said: str) -> None:
-        whole.has_tripped, taint = True, frame.taint
-        harm = Harm(origin, origin.account)
-        if taint is not None:
-            harm = Harm(taint, f"{taint.account} After that, {said}")
+    def _hand_on(self, whole: _Pass, heir: Frame | None, harm: Harm) -> None:
+        """An earlier layer may still clean it, as a ReLU does before a square root."""
+        if heir is not None:
+            whole.received.setdefault(heir, harm)
+            return
+        whole.has_tripped = True
         if whole.provenance.has_half_precision and self.host.loss_scale.scaler is None:
             self._suspected = harm
         else:
@@ -178,7 +180,7 @@ class NanGuard(Tap):
 
     def _trip(self, moment: Moment, harm: Harm) -> None:
         def describe() -> Failure:
-            (frame, kind, tensor, _), account, path = harm.origin, harm.account, None
+            (frame, kind, tensor, *_), account, path = harm.origin, harm.account, None
             if self._folder is not None and frame.replay is not None:
                 try:
                     path = replay.save(frame.replay, frame.layer, moment.step, self._folder)
@@ -189,6 +191,25 @@ class NanGuard(Tap):
             return Failure(account, layer, kind, tensor or None, path)
 
         self._outcomes.failed(moment, describe)
+
+
+def _made_in_backward(frame: Frame, leaf: int, gradient: Tensor) -> Harm:
+    own = [name for name, parameter in frame.layer.all_parameters() if id(parameter) == leaf]
+    subject = f"the gradient of its `{own[0]}`" if own else "the gradient that it passes on"
+    said = (
+        f"the backward pass of {quoted(frame.layer.name)} made non-finite values from finite "
+        f"ones: {subject} {nonfinite(gradient)}."
+    )
+    kind, name = ("param_grad", own[0]) if own else ("grad_input", "")
+    return _blame(Origin(frame, kind, name, said), said)
+
+
+def _blame(origin: Origin, said: str) -> Harm:
+    """Unless the forward pass had already brought infinities there."""
+    taint = origin.frame.taint
+    if taint is None:
+        return Harm(origin, origin.account)
+    return Harm(taint, f"{taint.account} After that, {said}")
 
 
 def _is_finite(gradient: Tensor) -> bool:

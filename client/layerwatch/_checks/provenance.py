@@ -1,7 +1,7 @@
 """Follows non-finite values through one forward pass, back to the code that made them.
 
-NaN and positive infinity are harm. Negative infinity may be a mask, so it is only remembered, and
-blamed if harm comes of it. So are non-finite inputs, which a model may be made to handle.
+NaN and overflow are harm. Other infinities may be a mask, so they are only remembered, and blamed
+if harm comes of them. So are non-finite inputs, which a model may be made to handle.
 """
 
 import weakref
@@ -13,8 +13,9 @@ from torch import Tensor
 
 from layerwatch._capture.layers import Layer
 from layerwatch._capture.walk import Named
-from layerwatch._checks.offenders import nonfinite, offenders
+from layerwatch._checks.offenders import nonfinite
 from layerwatch._recording.at_once import measure
+from layerwatch._taps.infinities import is_broken, is_finite_or_mask
 from layerwatch._text import quoted
 
 
@@ -26,8 +27,10 @@ class Frame:
     parent: "Frame | None"
     # Copies of its arguments, if they are to be saved.
     replay: dict[str, Any] | None
-    # Of the non-finite values that its own code has been handed.
+    # Of the non-finite values that its own code has lately been handed.
     taint: "Origin | None" = None
+    # Of those in an argument, which may wait while the code works on another.
+    lasting_taint: "Origin | None" = None
 
 
 class Origin(NamedTuple):
@@ -35,6 +38,7 @@ class Origin(NamedTuple):
     kind: str
     tensor: str
     account: str
+    has_nans: bool = False
 
     @property
     def is_given(self) -> bool:
@@ -54,43 +58,49 @@ class Provenance:
         self._known: dict[int, tuple[weakref.ref[Tensor], int, Origin | None]] = {}
 
     def enter(self, frame: Frame, inputs: Named) -> Harm | None:
-        parent, layer = frame.parent, quoted(frame.layer.name)
-        for position, (name, tensor) in enumerate(self._floating(inputs)):
+        parent, floating = frame.parent, self._floating(inputs)
+        for position, (name, tensor) in enumerate(floating):
             is_new, origin = self._look_up(tensor)
-            if not is_new:
-                if origin is not None and (origin.is_given or position == 0):
-                    frame.taint = frame.taint or origin
-                continue
-            is_harmful, said = _is_harmful(tensor), f"the input `{name}` of {layer}"
-            if parent is None:
-                origin = Origin(frame, "input", name, f"{said} {nonfinite(tensor)}.")
-            else:
-                origin = parent.taint or _made_by(parent, "forward", name, said, tensor)
-                if is_harmful and not origin.is_given:
-                    return _harm(origin, parent, said, tensor)
-            # Beside the first argument, negative infinities are a mask.
-            if is_harmful or position == 0:
-                frame.taint = frame.taint or origin
+            if is_new:
+                said = f"the input `{name}` of {quoted(frame.layer.name)}"
+                if parent is None:
+                    has_nans = bool(measure(tensor).nans)
+                    origin = Origin(frame, "input", name, f"{said} {_held(tensor)}.", has_nans)
+                else:
+                    origin = parent.taint or _made_by(parent, "forward", name, said, tensor)
+                    if not origin.is_given and _is_harm(tensor, parent):
+                        return _harm(origin, parent, said, tensor)
                 self._remember(tensor, origin)
-            else:
-                self._remember(tensor, None)
+            # Beside the first argument, infinities are a mask.
+            if origin is not None and (position == 0 or origin.has_nans):
+                frame.taint = frame.taint or origin
+                if origin.has_nans and len(floating) > 1:
+                    frame.lasting_taint = origin
         return None
 
     def leave(self, frame: Frame, outputs: Named) -> Harm | None:
+        handed_on = None
         for name, tensor in self._floating(outputs):
             is_new, origin = self._look_up(tensor)
-            said = f"the output `{name}` of {quoted(frame.layer.name)}"
             if is_new:
                 origin = frame.taint or _made_by(frame, "output", name, "its output", tensor)
                 self._remember(tensor, origin)
             if origin is None:
                 continue
-            # Given values may still be cleaned, until they meet a weight or leave the model.
-            is_final = frame.parent is None or not origin.is_given or frame.layer.own_parameters()
-            if is_final and _is_harmful(tensor):
+            if frame.parent is None:
+                is_harm = is_broken(tensor)
+            else:
+                # Given values may still be cleaned, until they meet a weight.
+                is_final = not origin.is_given or bool(frame.layer.own_parameters())
+                is_harm = is_new and is_final and _is_harm(tensor, frame)
+            if is_harm:
+                said = f"the output `{name}` of {quoted(frame.layer.name)}"
                 return _harm(origin, frame, said, tensor)
-            heir = frame.parent or frame
-            heir.taint = origin
+            handed_on = handed_on or origin
+        if frame.parent is None:
+            frame.taint = handed_on
+        else:
+            frame.parent.taint = handed_on or frame.parent.lasting_taint
         return None
 
     def _floating(self, tensors: Named) -> Named:
@@ -103,29 +113,38 @@ class Provenance:
         known = self._known.get(id(tensor))
         if known is not None and known[0]() is tensor and known[1] == tensor._version:
             return False, known[2]
-        if measure(tensor).is_finite_or_mask:
+        found = measure(tensor)
+        if found.finite == found.numel:
             self._remember(tensor, None)
-            return False, None
-        return True, None
+        return found.finite < found.numel, None
 
     def _remember(self, tensor: Tensor, origin: Origin | None) -> None:
         if not tensor.is_inference():
             self._known[id(tensor)] = weakref.ref(tensor), tensor._version, origin
 
 
-def _is_harmful(tensor: Tensor) -> bool:
-    if tensor.is_complex() or measure(tensor).nans:
-        return True
-    return offenders(tensor, torch.isposinf, "") is not None
+def _is_harm(tensor: Tensor, maker: Frame) -> bool:
+    """Only the graph can show an overflow, and only where no infinity came in."""
+    if maker.taint is None and tensor.grad_fn is not None:
+        return is_broken(tensor)
+    return bool(measure(tensor).nans)
+
+
+def _held(tensor: Tensor) -> str | None:
+    """Masks come with every pass, so their elements are not looked for."""
+    found = measure(tensor)
+    if found.nans:
+        return nonfinite(tensor)
+    return f"has {found.infs:,.0f} of {found.numel:,.0f} values infinite"
 
 
 def _made_by(frame: Frame, kind: str, name: str, said: str, tensor: Tensor) -> Origin:
     maker = quoted(frame.layer.name)
-    account = f"{maker} made non-finite values from finite ones: {said} {nonfinite(tensor)}."
     for own, parameter in frame.layer.own_parameters():
-        if not measure(parameter).is_finite_or_mask:
+        if not is_finite_or_mask(parameter):
             account = f"the parameter `{own}` of {maker} {nonfinite(parameter)}."
             return Origin(frame, "param", own, account)
+    account = f"{maker} made non-finite values from finite ones: {said} {_held(tensor)}."
     return Origin(frame, kind, name, account)
 
 

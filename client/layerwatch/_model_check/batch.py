@@ -20,6 +20,8 @@ class Batch:
         else:
             self._args = tuple(inputs) if is_several else (inputs,)  # type: ignore[arg-type]
         self.tensors = [tensor for _, tensor in named_outputs((self._args, self._kwargs))]
+        arguments = (*self._args, *self._kwargs.values())
+        self.is_packed = any(isinstance(each, PackedSequence) for each in arguments)
 
     def through(self, model: nn.Module, change: Callable[[Tensor], None] = lambda _: None) -> Any:
         """The model gets copies, which `change` may alter first."""

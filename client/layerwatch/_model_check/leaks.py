@@ -27,8 +27,9 @@ class UntestableError(Exception):
 
 
 def find_leak(model: nn.Module, batch: Batch, batch_dim: int) -> Problem | None:
-    size = next((t.shape[batch_dim] for t in batch.tensors if _has(t, batch_dim)), 0)
-    if size < 2:
+    first = next((tensor for tensor in batch.tensors if _has(tensor, batch_dim)), None)
+    size = 0 if first is None or batch.is_packed else first.shape[batch_dim]
+    if first is None or size < 2:
         raise UntestableError(f"the batch has no two samples along dimension {batch_dim}")
     run = partial(_run, model, batch)
     plain = run()
@@ -43,7 +44,10 @@ def find_leak(model: nn.Module, batch: Batch, batch_dim: int) -> Problem | None:
     has_effect = False
     # Both ends, since a recurrence over the wrong dimension leaks in one direction only.
     for sample, donor in ((0, size - 1), (size - 1, 0)):
-        other = run(partial(_replace, batch_dim, size, sample, donor))
+        try:
+            other = run(partial(_replace, first, batch_dim, sample, donor))
+        except Exception as error:
+            raise UntestableError(f"with one sample replaced, the model raised {error!r}") from None
         changes = {
             key: _changed(tensor, other[key][0])
             for key, (tensor, _) in plain.items()
@@ -77,12 +81,19 @@ def _run(model: nn.Module, batch: Batch, *change: Callable[[Tensor], None]) -> _
     with sandboxed(model) as stand_in:
         for module in stand_in.modules():
             if isinstance(module, nn.modules.batchnorm._BatchNorm):
-                module.eval()
+                _stop_mixing(module)
         attachment = Attachment(stand_in)
         attachment.tap(("input", "output"), None, keep)
         with attachment.attached(), torch.no_grad():
             batch.through(stand_in, *change)
     return shown
+
+
+def _stop_mixing(norm: nn.modules.batchnorm._BatchNorm) -> None:
+    norm.eval()
+    if norm.running_mean is None:
+        ones = norm.weight if norm.affine else torch.empty(norm.num_features)
+        norm.running_mean, norm.running_var = torch.zeros_like(ones), torch.ones_like(ones)
 
 
 def _caller(layer: Layer) -> Layer | None:
@@ -94,8 +105,9 @@ def _has(tensor: Tensor, dimension: int) -> bool:
     return layouts.is_plain(tensor) and tensor.ndim > dimension
 
 
-def _replace(dimension: int, size: int, sample: int, donor: int, tensor: Tensor) -> None:
-    if _has(tensor, dimension) and tensor.shape[dimension] == size:
+def _replace(like: Tensor, dimension: int, sample: int, donor: int, tensor: Tensor) -> None:
+    """Other inputs may be lengths, or a mask whose size is the batch's by chance."""
+    if layouts.is_plain(tensor) and (tensor.shape, tensor.dtype) == (like.shape, like.dtype):
         tensor.select(dimension, sample).copy_(tensor.select(dimension, donor))
 
 

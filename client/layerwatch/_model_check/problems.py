@@ -55,7 +55,7 @@ def _non_finite(trial: Trial) -> Iterator[Problem]:
     outputs = list(trial.outputs.values())
     suspects = [
         *((each, "parameter", each.values.is_finite_or_mask) for each in trial.parameters),
-        *((each, "output", not each.values.nans) for each in outputs),
+        *((each, "output", not each.is_broken) for each in outputs),
         *((each, "gradient of the output", _is_finite(each)) for each in reversed(outputs)),
         *((each, "gradient of the parameter", _is_finite(each)) for each in trial.parameters),
     ]

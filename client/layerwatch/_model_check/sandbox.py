@@ -4,6 +4,7 @@ The modules stay the same objects, since closures may refer to them. Their tenso
 """
 
 import copy
+import operator
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -56,6 +57,9 @@ class _Stand:
             wants_gradient = value.is_leaf and value.requires_grad
             self._copies[id(value)] = value.detach().clone().requires_grad_(wants_gradient)
             return self._copies[id(value)]
+        if type(value) is tuple and depth < _DEEPEST:
+            members = tuple(self.stand_in(member, depth + 1) for member in value)
+            return value if all(map(operator.is_, members, value)) else members
         if isinstance(value, nn.Module):
             self._copies[id(value)] = value
             # A lazy module changes its class.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from layerwatch._capture.backward import nodes_since
 from layerwatch._capture.calls import Call
 from layerwatch._capture.layers import Layer
 from layerwatch._capture.walk import named_outputs
@@ -16,6 +17,7 @@ from layerwatch._model_check.batch import Batch
 from layerwatch._recording import layouts
 from layerwatch._recording.at_once import Measurement, measure
 from layerwatch._taps.attachment import Attachment
+from layerwatch._taps.infinities import is_broken
 from layerwatch._taps.tap import Seen
 from layerwatch._text import quoted
 from layerwatch_proto.messages import SIGMOID, TANH
@@ -32,6 +34,7 @@ class Measured:
     shape: list[int] | None
     dtype: torch.dtype
     values: Measurement
+    is_broken: bool
     gradient: Measurement | None = None
     is_trainable: bool = False
     saturated_share: float = 0.0
@@ -39,7 +42,7 @@ class Measured:
     @staticmethod
     def of(layer: Layer, name: str, tensor: Tensor) -> "Measured":
         shape = None if tensor.is_nested else list(tensor.shape)
-        return Measured(layer, name, shape, tensor.dtype, measure(tensor))
+        return Measured(layer, name, shape, tensor.dtype, measure(tensor), is_broken(tensor))
 
 
 @dataclass
@@ -84,9 +87,23 @@ def run_trial(model: nn.Module, batch: Batch, loss: Callable[[Any], Tensor] | No
         if not isinstance(objective, Tensor) or objective.numel() != 1:
             raise TypeError("`loss` must take the model's output, and return a tensor of one value")
         if objective.requires_grad:
-            objective.backward()
+            _backward_into(model, objective)
     _measure_parameters(trial)
     return trial
+
+
+def _backward_into(model: nn.Module, objective: Tensor) -> None:
+    """The loss may use other parameters, or the originals of the model's, which must get none."""
+    own = set(map(id, model.parameters()))
+    nodes = (each for node in nodes_since(0, [("", objective)]) for each, _ in node.next_functions)
+    others = [n.variable for n in nodes if hasattr(n, "variable") and id(n.variable) not in own]
+    try:
+        for leaf in others:
+            leaf.requires_grad_(False)
+        objective.backward()
+    finally:
+        for leaf in others:
+            leaf.requires_grad_()
 
 
 def _random_projection(output: Any) -> Tensor:

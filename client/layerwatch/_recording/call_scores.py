@@ -20,7 +20,7 @@ from layerwatch_proto.sketches import Summary
 # A sketch grows with the calls so far, up to a whole window, which bounds what is stored.
 _FEWEST_CALLS, _SHARE_OF_HISTORY = 32, 1 / 128
 _MEMORY_CALLS = 1_000_000
-_TRUSTED_CALLS = 200
+_FEWEST_TO_JUDGE, _TRUSTED_CALLS = 8, 200
 # Past this many changes between odd and usual, the rest of a window's calls are not told apart.
 _MOST_CHANGES = 64
 _MOST_AT_ONCE = 1024
@@ -88,7 +88,8 @@ class CallScores:
         while start < len(steps):
             # The baseline learns between stretches, so they are short while it is young.
             known = int(track.learnt.calls) if track.learnt else 0
-            end = start + min(max(known // 4, 8), track.sketch_calls, _MOST_AT_ONCE)
+            length = 1 if known < _FEWEST_TO_JUDGE else max(known // 4, _FEWEST_TO_JUDGE)
+            end = start + min(length, track.sketch_calls, _MOST_AT_ONCE)
             scores = _oddness(track.baseline, group, slice(start, end))
             is_odd = scores >= 1
             starts = run_starts(is_odd, steps[start:end]).tolist()
@@ -101,16 +102,18 @@ class CallScores:
 
 def _oddness(baseline: Summary | None, group: Sketched, calls: slice) -> Array:
     shapes = group.shapes[calls]
-    if baseline is None or baseline.calls < 8:
+    if baseline is None:
         return np.zeros(len(shapes))
+    is_young = baseline.calls < _FEWEST_TO_JUDGE
     if baseline.form != (group.dtype, shapes.shape[1]):
-        return np.ones(len(shapes))
+        return np.full(len(shapes), float(not is_young))
     noisiness = baseline.noisiness(shapes[:, 0], shapes.prod(axis=1))
     scores = baseline.oddness(group.features[calls], noisiness)
     is_fixed = np.equal(baseline.smallest, baseline.largest) & (baseline.calls >= _TRUSTED_CALLS)
     is_larger = (is_fixed & (shapes > baseline.largest))[:, 1:].any(axis=1)
     found: Array = np.maximum(scores, is_larger).clip(0, 1e200)
-    return found
+    # The first calls are ranked, below most later ones, and none of them is odd.
+    return 0.1 * found / (1 + found) if is_young else found
 
 
 def _append(track: _Track, series: int, summary: Summary, first: Moment, is_odd: bool) -> None:

@@ -16,11 +16,11 @@ from layerwatch._capture.calls import Call
 from layerwatch._capture.layers import Layer, Site, Weight, is_flat
 from layerwatch._capture.loss_scale import LossScale
 from layerwatch._capture.observer import Arguments, Moment, Observer, Scaling, Subscription
-from layerwatch._capture.walk import Named
+from layerwatch._capture.walk import MOST_TENSORS, Named
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._notices import Notices, one_line
 from layerwatch._taps.target import CALL_KINDS, Target
-from layerwatch._text import quoted
+from layerwatch._text import nearest, quoted
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ class Tap(Observer):
         self.title = title
         self.host = host
         self.target = target
+        self._has_matched = False
+        self._passed_over: set[str] = set()
 
     def tensor(self, seen: Seen) -> None:
         """One tensor of a layer."""
@@ -74,6 +76,13 @@ class Tap(Observer):
             f"{self.title} {reason}",
             one_line(f"{self.title} passes over {quoted(layer.name)} and any like it: {reason}"),
         )
+
+    def closed(self) -> None:
+        """The names of inputs and outputs are known only once the model has run."""
+        if self._passed_over and not self._has_matched:
+            hint = nearest(self.target.tensors[0], sorted(self._passed_over))
+            said = f"{self.title} saw no tensor that matches its `tensors`{hint}"
+            self.host.notices.warn(f"{self.title} idle", one_line(said))
 
     def guarded(self, function: Callable[..., None], *arguments: Any) -> None:
         """For hooks on the graph, which capture does not guard."""
@@ -136,11 +145,15 @@ class Tap(Observer):
                 yield weight
 
     def _see(self, seen: Seen) -> None:
-        if self.target.wants_tensor(seen.name):
-            try:
-                self.tensor(seen)
-            except UnmeasurableError as error:
-                self.cannot_see(seen.site.layer, error)
+        if not self.target.wants_tensor(seen.name):
+            if not self._has_matched and len(self._passed_over) < MOST_TENSORS:
+                self._passed_over.add(seen.name)
+            return
+        self._has_matched = True
+        try:
+            self.tensor(seen)
+        except UnmeasurableError as error:
+            self.cannot_see(seen.site.layer, error)
 
 
 @contextmanager

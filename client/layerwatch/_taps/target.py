@@ -51,7 +51,7 @@ class Target:
 
     def __init__(self, model: list[Layer], where: Where) -> None:
         self.kinds = where.kinds
-        self._tensors = where.tensors
+        self.tensors = where.tensors
         if where.layers is None or where.layers is ROOTS:
             chosen = {layer for layer in model if where.layers is None or layer.is_root}
         else:
@@ -67,7 +67,7 @@ class Target:
         return site.kind in self.kinds and site.layer in layers
 
     def wants_tensor(self, name: str) -> bool:
-        return not self._tensors or any(_is_match(name, each) for each in self._tensors)
+        return not self.tensors or any(_is_match(name, each) for each in self.tensors)
 
     @property
     def is_only_model_input(self) -> bool:
@@ -77,7 +77,7 @@ class Target:
         """Only parameters have names that are all known before the model runs."""
         if self.kinds.issubset(_OF_PARAMETERS):
             names = {name for layer in self.layers for name, _ in layer.own_parameters()}
-            for pattern in self._tensors:
+            for pattern in self.tensors:
                 if not any(_is_match(name, pattern) for name in names):
                     hint = nearest(pattern, sorted(names))
                     raise ValueError(f"`tensors`: no parameter matches {pattern!r}{hint}")

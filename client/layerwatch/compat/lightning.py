@@ -107,6 +107,7 @@ class ModuleDataMonitor(_DataMonitor):
         super().__init__(log_every_n_steps, **options)
         self._submodules = [submodules] if isinstance(submodules, str) else submodules
         self._attachment: Attachment | None = None
+        self._has_seen_a_call = False
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
@@ -128,7 +129,14 @@ class ModuleDataMonitor(_DataMonitor):
             attachment.detach()
         super().on_exception(trainer, pl_module, exception)
 
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        super().on_train_end(trainer, pl_module)
+        if self._batches and not self._has_seen_a_call:
+            said = "no monitored module was called: name those that `training_step` calls"
+            warnings.warn(said, stacklevel=1)
+
     def _on_call(self, call: Call) -> None:
+        self._has_seen_a_call = True
         group = f"input/{call.layer.name}".removesuffix("/")
         self.log_histograms(call.args[0] if len(call.args) == 1 else call.args, group)
         self.log_histograms(call.kwargs, group)

@@ -1,10 +1,12 @@
 """Stands in for pytorchart's `FlexTooledModel`."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from layerwatch import _options
@@ -57,6 +59,8 @@ class FlexTooledModel:
                 self._add_meter(spec)
         self._step = _options.whole_number("step", options.pop("step", 0), 0)
         self._writer = writer
+        # Visdom has an option of the same name.
+        server = None if str(server).startswith("http") else server
         known = inspect.signature(watch).parameters if server else ()
         self._stream = Stream(server, {key: options[key] for key in options if key in known})
         self._attachment: Attachment | None = None
@@ -116,8 +120,7 @@ class FlexTooledModel:
 
     def log(self, keys: _Keys = None, reset: bool = False, step: bool = False) -> dict[str, float]:
         """Record these plots or meters, as `plot/meter`, and return what was recorded."""
-        chosen = self._keys(keys, [*self._plots, *self._meters])
-        meters = [name for name, plot in self._targets.items() if name in chosen or plot in chosen]
+        meters = self._meters_of(keys)
         values = {
             "/".join(filter(None, (self._targets[name], name))): self._meters[name].value
             for name in meters
@@ -143,8 +146,13 @@ class FlexTooledModel:
         return self._step
 
     def reset(self, keys: _Keys = None) -> None:
-        for key in self._keys(keys, self._meters):
+        for key in self._meters_of(keys):
             self._meters[key] = Average()
+
+    def _meters_of(self, keys: _Keys) -> list[str]:
+        """Named by themselves, or by their plots."""
+        chosen = self._keys(keys, [*self._plots, *self._meters])
+        return [name for name, plot in self._targets.items() if name in chosen or plot in chosen]
 
     def _add_meter(self, spec: _Spec) -> None:
         self._meters.setdefault(spec["name"], Average())
@@ -154,8 +162,7 @@ class FlexTooledModel:
         """A result of several values counts as their mean."""
         result = function(*arguments)
         if result is not None:
-            value = result.detach().double().mean() if isinstance(result, Tensor) else result
-            self._meters[meter].add(float(value))
+            self._meters[meter].add(torch.as_tensor(result, dtype=torch.float64).mean().item())
 
     def _keys(self, keys: _Keys, known: Iterable[str]) -> list[str]:
         names = list(known)
@@ -178,6 +185,12 @@ def _named(specs: _Specs) -> list[_Spec]:
         _options.function_name(spec.get("func"), None)
         is_named = spec.get("name") or callable(spec["layer"])
         found.append(spec if is_named else _for_layer(spec, str(spec["layer"])))
+    # Two lambdas on the same data have the same name.
+    counts = Counter[str]()
+    for position, spec in enumerate(found):
+        counts[name := spec.get("name", "")] += 1
+        if name and counts[name] > 1:
+            found[position] = {**spec, "name": f"{name}_{counts[name]}"}
     return found
 
 

@@ -2,6 +2,7 @@
 
 import bisect
 import random
+import secrets
 from typing import Any
 
 Row = dict[str, Any]
@@ -14,17 +15,20 @@ class Reservoir:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._lots = random.Random()
+        self._salt = secrets.token_hex()
+        self._lowest_evicted = 1.0
         self._ranking: list[tuple[float, int]] = []
         self._batches: dict[int, _Sides] = {}
         self._rows = [0, 0]
-        self._latest = -1
 
     def add(self, batch: int, is_output: bool, rows: list[Row]) -> None:
-        if batch > self._latest:
+        if batch not in self._batches:
             self._evict()
-            self._latest, self._batches[batch] = batch, ([], [])
-            bisect.insort(self._ranking, (self._lots.random(), batch))
+            # Calls on several threads overlap, so a batch must draw the same lot each time.
+            lot = random.Random(f"{self._salt} {batch}").random()
+            if lot < self._lowest_evicted:
+                self._batches[batch] = [], []
+                bisect.insort(self._ranking, (lot, batch))
         if sides := self._batches.get(batch):
             taken = rows[: self._size - len(sides[is_output])]
             sides[is_output].extend({**row, "batch_id": batch} for row in taken)
@@ -45,5 +49,6 @@ class Reservoir:
             left = [count - len(side) for count, side in zip(self._rows, last, strict=True)]
             if max(left) < self._size and len(self._ranking) <= self._size:
                 return
-            del self._batches[self._ranking.pop()[1]]
+            self._lowest_evicted, batch = self._ranking.pop()
+            del self._batches[batch]
             self._rows = left

@@ -51,7 +51,7 @@ class ModelWatcher:
             attachment.tap("backward", names, self._on_backward)
         # The user's own forward hooks may replace an output, so torch itself calls them.
         self._handles = [
-            module.register_forward_hook(hook)
+            nn.Module.register_forward_hook(module, hook)
             for module in (layer.module() for layer in layers)
             for hook in forward_hooks
             if module is not None and not isinstance(hook, _RangeHook)

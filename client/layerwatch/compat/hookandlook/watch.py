@@ -1,7 +1,6 @@
 """Stands in for `hookandlook.watch`."""
 
-import functools
-import inspect
+import weakref
 from collections.abc import Iterator
 from typing import Any, SupportsIndex, cast
 
@@ -14,6 +13,13 @@ from layerwatch.compat._shared import Stream
 from layerwatch.compat.hookandlook._watcher import Functions, ModelWatcher
 
 __all__ = ["Wrapper", "WrapperError"]
+
+# The methods of a module that return it.
+_CHAINED = (
+    "to", "cpu", "cuda", "xpu", "type", "float", "double", "half", "bfloat16", "to_empty",
+    "share_memory", "train", "eval", "requires_grad_", "apply",
+)  # fmt: skip
+_wrapped: weakref.WeakValueDictionary[int, "Wrapper"] = weakref.WeakValueDictionary()
 
 
 class WrapperError(ValueError):
@@ -44,7 +50,7 @@ class Wrapper(Proxy):
         **options: Any,
     ) -> "Wrapper":
         """With `server`, the model is also watched, and `options` go to `layerwatch.watch`."""
-        if isinstance(model, Wrapper):
+        if isinstance(model, Wrapper) or id(model) in _wrapped:
             raise WrapperError("the model is already wrapped")
         if wrap_children and isinstance(model, torch.jit.ScriptModule):
             raise WrapperError("the children of a ScriptModule cannot be wrapped")
@@ -59,10 +65,13 @@ class Wrapper(Proxy):
             Stream(server, options),
         )
         stream.start(model)
-        return cls(model, ModelWatcher(model, wrap_children, hooks, listeners, size), stream)
+        watcher = ModelWatcher(model, wrap_children, hooks, listeners, size)
+        wrapper = _wrapped[id(model)] = cls(model, watcher, stream)
+        return wrapper
 
     def detach_hooks(self) -> nn.Module:
         """Returns the plain model. The watcher keeps what it has."""
+        _wrapped.pop(id(self._proxied), None)
         self.watcher._detach()
         self._stream.close()
         return cast(nn.Module, self._proxied)
@@ -74,13 +83,12 @@ class Wrapper(Proxy):
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._proxied, name)
-        if not inspect.ismethod(value):
+        if name not in _CHAINED:
             return value
 
-        @functools.wraps(value)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            result = value(*args, **kwargs)
-            return self if result is self._proxied else result
+        def method(*args: Any, **kwargs: Any) -> "Wrapper":
+            value(*args, **kwargs)
+            return self
 
         return method
 
