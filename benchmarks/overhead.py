@@ -34,12 +34,12 @@ from layerwatch import checks
 
 DEFAULTS, EVERY_STEP = "layerwatch, defaults", "layerwatch, every step"
 _INTERVALS = {DEFAULTS: 10, EVERY_STEP: 1}
-_CHECKS = {
-    "defaults and the finite check": checks.finite,
-    "defaults and the NaN guard": checks.nan_guard,
+_OPTIONS: dict[str, dict] = {name: {"every": every} for name, every in _INTERVALS.items()} | {
+    "defaults and the finite check": {"checks": checks.finite()},
+    "defaults and the NaN guard": {"checks": checks.nan_guard()},
 }
 _CYCLE, _ROUND = 10, 100
-_PEER_TURNS, _CHECK_CYCLES = 12, 10
+_PEER_TURNS = 12
 _SHORTEST_CHECK_SECONDS = 4
 
 
@@ -141,24 +141,17 @@ def measure(build: Callable[[], Workload], options: argparse.Namespace) -> dict:
     probe = warmed()
     # A GPU needs several steps for the host to run ahead, and a short step for the caches to fill.
     turn = _CYCLE if probe.workload.on_gpu or probe.seconds(1) < 0.05 else 1
-    cycles: dict[str, list[float]] = {name: [] for name in ("bare", *_INTERVALS)}
+    cycles: dict[str, list[float]] = {name: [] for name in ("bare", *_OPTIONS)}
     for _ in track(range(options.rounds), "rounds", console=Console(stderr=True), transient=True):
         with ExitStack() as stack:
             arms = {"bare": warmed()}
-            for name, every in _INTERVALS.items():
-                arms[name] = stack.enter_context(watched(warmed().workload, every))
+            for name, settings in _OPTIONS.items():
+                arms[name] = stack.enter_context(watched(warmed().workload, **settings))
             for name, times in take_turns(arms, _ROUND // turn, turn).items():
                 cycles[name] += np.reshape(times, (-1, _CYCLE // turn)).sum(axis=1).tolist()
-    results = {name: harness.added(cycles[name], cycles["bare"]) for name in _INTERVALS}
+    results = {name: harness.added(cycles[name], cycles["bare"]) for name in _OPTIONS}
     for name, every in _INTERVALS.items():
         results[name] |= inside_share(probe.workload, every)
-    for name, check in _CHECKS.items():
-        with watched(warmed().workload, checks=check()) as arm:
-            times = take_turns({"bare": probe, name: arm}, _CHECK_CYCLES * _CYCLE // turn, turn)
-        paired = (
-            np.reshape(times[each], (_CHECK_CYCLES, -1)).sum(axis=1) for each in (name, "bare")
-        )
-        results[name] = harness.added(*map(list, paired))
     for name in options.peers:
         workload = warmed().workload
         with (

@@ -159,10 +159,8 @@ def watch(
     window = _options.seconds("window", window)
     dense_steps = _options.whole_number("dense_steps", dense_steps, 0)
     baseline = None if baseline is None else _options.run_id(baseline, "baseline")
-    callbacks, stop_on = (
-        _options.listed("on_alert", on_alert),
-        _options.severity("stop_on", stop_on),
-    )
+    callbacks = _options.listed("on_alert", on_alert)
+    stop_on = _options.severity("stop_on", stop_on)
     loss_scale = LossScale(_options.scaler(scaler, optimizer))
     project, tags = _options.name("project", project), _options.tags(tags)
     id, name = _options.run_id(id), None if name is None else _options.name("name", name)
