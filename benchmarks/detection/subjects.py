@@ -130,6 +130,50 @@ def _post_norm_block(width: int) -> nn.Module:
     return nn.TransformerEncoderLayer(width, 3, 2 * width, 0.1, nn.ReLU(), batch_first=True)
 
 
+def _normed_mlp() -> nn.Module:
+    return _chain(
+        flat=nn.Flatten(),
+        fc1=nn.Linear(64, 160),
+        norm=nn.BatchNorm1d(160),
+        act1=nn.LeakyReLU(),
+        fc2=nn.Linear(160, 80),
+        act2=nn.ReLU(),
+        fc3=nn.Linear(80, 40),
+        act3=nn.Tanh(),
+        head=nn.Linear(40, 10),
+    )
+
+
+def _pooling_cnn() -> nn.Module:
+    return _chain(
+        conv1=nn.Conv2d(1, 6, 5, 2),
+        act1=nn.ELU(),
+        conv2=nn.Conv2d(6, 20, 3),
+        act2=nn.ReLU(),
+        pool=nn.MaxPool2d(2),
+        flat=nn.Flatten(),
+        drop=nn.Dropout(0.25),
+        fc=nn.Linear(20 * 25, 84),
+        act3=nn.GELU(),
+        head=nn.Linear(84, 10),
+    )
+
+
+class _GatedBlock(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width, False), nn.Linear(width, width, False)
+        self.gate, self.up = nn.Linear(width, 2 * width), nn.Linear(width, 2 * width)
+        self.act, self.drop, self.down = nn.SiLU(), nn.Dropout(0.1), nn.Linear(2 * width, width)
+
+    def forward(self, x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        attend = nn.functional.scaled_dot_product_attention
+        x = x + self.out(attend(*self.qkv(self.norm1(x)).chunk(3, -1), mask))
+        normed = self.norm2(x)
+        return x + self.drop(self.down(self.act(self.gate(normed)) * self.up(normed)))
+
+
 _Adam, _AdamW, _SGD = torch.optim.Adam, torch.optim.AdamW, partial(torch.optim.SGD, momentum=0.9)
 
 TUNING = {
@@ -139,8 +183,6 @@ TUNING = {
         "text", partial(_LanguageModel, 32, 2, _Block), partial(_AdamW, lr=3e-3), 8,
         "blocks.1.mlp.up", "blocks.1.mlp.act",
     ),
-}  # fmt: skip
-HELD_OUT = {
     "deep mlp/fashion": Subject(
         "fashion", _deep_mlp, partial(_SGD, lr=0.03), 64, "fc2", "act2", "act3"
     ),
@@ -150,6 +192,18 @@ HELD_OUT = {
     "post-norm transformer/text": Subject(
         "text", partial(_LanguageModel, 24, 2, _post_norm_block), partial(_Adam, lr=2e-3), 12,
         "blocks.0.linear1", "blocks.0.activation",
+    ),
+}  # fmt: skip
+HELD_OUT = {
+    "normed mlp/digits": Subject(
+        "digits", _normed_mlp, partial(torch.optim.RMSprop, lr=5e-4), 48, "fc2", "act2", "act3"
+    ),
+    "pooling cnn/fashion": Subject(
+        "fashion", _pooling_cnn, partial(_SGD, lr=0.015, nesterov=True), 40, "conv2", "act2"
+    ),
+    "gated transformer/text": Subject(
+        "text", partial(_LanguageModel, 28, 3, _GatedBlock), partial(_AdamW, lr=2e-3), 10,
+        "blocks.1.gate", "blocks.1.act",
     ),
 }  # fmt: skip
 SUBJECTS = TUNING | HELD_OUT

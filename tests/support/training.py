@@ -116,3 +116,19 @@ def finish(process, code=0, seconds=280):
     assert process.returncode == code, errors
     assert "internal error" not in errors, errors
     return output, errors
+
+
+def three_steps(model, optimizer):
+    return train(model, optimizer, 3)
+
+
+def convolutional():
+    return nn.Sequential(
+        nn.Unflatten(1, (2, 2, 2)),
+        nn.Conv2d(2, 4, 1),
+        nn.BatchNorm2d(4),
+        nn.ReLU(inplace=True),
+        nn.Dropout(0.3, inplace=False),
+        nn.Flatten(),
+        nn.Linear(16, 3),
+    )
