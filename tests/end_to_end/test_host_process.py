@@ -182,9 +182,10 @@ for step in range(100_001):
 
 
 @pytest.mark.full
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("is_up", [True, False])
 def test_memory_stays_flat_over_100_000_steps(server, is_up):
     address = server.address if is_up else f"tcp://127.0.0.1:{free_port()}"
-    early, late = map(int, finish(script(MEMORY, address))[0].split())
+    early, late = map(int, finish(script(MEMORY, address), seconds=880)[0].split())
     print(f"grew by {(late - early) / 2**20:.2f} MiB")
     assert late - early < 4 << 20

@@ -3,6 +3,7 @@ import socket
 import sys
 import threading
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -144,6 +145,22 @@ def test_the_sample_is_bounded_in_rows_and_does_not_depend_on_batching(cuts):
             split.add(Parts(piece))
         assert split.sample().tolist() == whole.sample().tolist()
         assert split.sample()["numel"].tolist() == [2] * 30
+
+
+def test_a_small_sample_holds_little_memory_however_many_steps_pass():
+    rows = np.zeros(2000, PART)
+    rows["series"], rows["numel"] = np.arange(2000) % 4, 1
+    kept = history.History(100)
+    tracemalloc.start()
+    try:
+        for harvest in range(100):
+            rows["step"] = harvest * 500 + np.arange(2000) // 4
+            kept.add(Parts(rows))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 << 20
+    assert len(kept.sample()) == 400
 
 
 @pytest.mark.parametrize(

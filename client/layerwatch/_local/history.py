@@ -11,6 +11,7 @@ from layerwatch_proto.parts import COUNTS, PART, Array, Parts
 
 _MOST_ROWS = 200_000
 _MOST_CHUNKS = 256
+_LEAST_SLACK_ROWS = 2000
 _AVERAGED = [name for name in MEASURES if name not in ("min", "max")]
 
 
@@ -22,7 +23,7 @@ class History:
         self._lock = threading.RLock()
         self._whole = WholeSteps()
         self._chunks: list[Array] = []
-        self._rows = 0
+        self._rows = self._kept_rows = 0
         self._highest_hash = np.uint64(2**64 - 1)
         self._totals = _Totals()
 
@@ -37,9 +38,11 @@ class History:
             rows = rows[_hashed(rows["step"]) <= self._highest_hash]
             self._chunks.append(rows)
             self._rows += len(rows)
-            if self._rows > 1.25 * _MOST_ROWS or len(self._chunks) > _MOST_CHUNKS:
+            # Slack in proportion to the sample keeps both the memory and the thinning cheap.
+            slack = max(self._kept_rows // 4, _LEAST_SLACK_ROWS)
+            if self._rows > self._kept_rows + slack or len(self._chunks) > _MOST_CHUNKS:
                 self._chunks = [self._thinned(self._chunks)]
-                self._rows = len(self._chunks[0])
+                self._rows = self._kept_rows = len(self._chunks[0])
 
     def sample(self) -> Array:
         """In step order."""
