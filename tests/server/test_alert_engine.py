@@ -163,6 +163,7 @@ def test_no_records_break_a_detector(seed):
     check_arbitrary_records(seed)
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.full
 def test_no_records_break_a_detector_at_length():
     for seed in range(500):
