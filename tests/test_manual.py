@@ -63,7 +63,7 @@ def test_every_field_of_alerts_rules_and_destinations_is_documented():
 def test_the_example_of_a_configuration_file_is_valid(monkeypatch):
     monkeypatch.setenv("SLACK_WEBHOOK", "https://example.org/hook")
     (example,) = re.findall(r"```toml(.*?)```", (ROOT / "docs/alerts.md").read_text(), re.DOTALL)
-    policy, notifiers, _ = _parse(example.encode())
+    policy, notifiers, *_ = _parse(example.encode())
     assert (len(policy.rules), len(policy.tunings), len(notifiers)) == (1, 2, 1)
 
 

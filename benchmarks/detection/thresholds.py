@@ -16,7 +16,7 @@ def alarms(stores: Stores, run_id: str) -> list[tuple[int, str | None]]:
     series = stores.control.structure.series(run.number)
     roles = {layer.name: layer.role for layer in stores.control.structure.layers(run.number, 0)}
     rows = np.concatenate(
-        [each.parts.rows for _, each, _ in stores.records.replay(stream.number, 0)]
+        [each.parts.rows for _, each, _ in stores.records.replay(run.number, stream.number, 0)]
     )
     kind, tensor, role = (
         np.array(values)[rows["series"]]

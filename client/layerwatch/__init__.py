@@ -10,7 +10,8 @@ if _TYPE_CHECKING:
     from layerwatch._alerts import Alert
     from layerwatch._checks.error import CheckError
     from layerwatch._model_check.check import check_model
-    from layerwatch._query import Client, QueryError
+    from layerwatch._query.client import Client
+    from layerwatch._query.http import QueryError
     from layerwatch._run import Run
     from layerwatch._taps.statistic import Statistic
     from layerwatch._watch import watch
@@ -31,15 +32,15 @@ __all__ = [
 _HOMES = {
     "Alert": "_alerts",
     "CheckError": "_checks.error",
-    "Client": "_query",
-    "QueryError": "_query",
+    "Client": "_query.client",
+    "QueryError": "_query.http",
     "Run": "_run",
     "Statistic": "_taps.statistic",
     "check_model": "_model_check.check",
     "checks": "checks",
     "watch": "_watch",
 }
-_WITHOUT_TORCH = ("_alerts", "_checks.error", "_query")
+_WITHOUT_TORCH = ("_alerts", "_checks.error", "_query.client", "_query.http")
 
 
 def __getattr__(name: str) -> object:

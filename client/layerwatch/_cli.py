@@ -1,6 +1,8 @@
 """The `layerwatch` command. Commands import what they need, so that help appears at once."""
 
 import sys
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -21,6 +23,31 @@ def demo() -> None:
     from layerwatch._demo.show import run_demo
 
     run_demo()
+
+
+@app.command()
+def sync(
+    server: Annotated[
+        str | None,
+        typer.Option(
+            envvar="LAYERWATCH_SERVER",
+            help="An ingest address, or `local`. By default, the one that each job was given.",
+        ),
+    ] = None,
+    token: Annotated[
+        str | None, typer.Option(envvar="LAYERWATCH_TOKEN", help="If the server authenticates.")
+    ] = None,
+    spool: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True, file_okay=False, help="A copy of a spool folder to read instead."
+        ),
+    ] = None,
+) -> None:
+    """Upload what offline or interrupted jobs left in the spool. It is safe to repeat."""
+    from layerwatch._sync import sync_all
+
+    raise typer.Exit(0 if sync_all(server, token, spool) else 1)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Who a run is: its id and name, its rank, and where it runs."""
 
 import contextlib
+import getpass
 import itertools
 import json
 import os
@@ -16,7 +17,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from layerwatch._text import as_text
+from layerwatch._text import as_name, as_text
 
 _ADJECTIVES = "amber brisk calm deep eager fair gentle hazy keen lucid mellow nimble quiet swift"
 _NOUNS = "aspen brook cedar delta ember fjord glade heron isle lark mesa otter ridge tarn"
@@ -58,6 +59,13 @@ def environment() -> dict[str, str]:
         "slurm_job_id": os.environ.get("SLURM_JOB_ID"),
     }
     return {key: as_text(value) for key, value in facts.items() if value}
+
+
+def user() -> str | None:
+    """A container's user may have no name."""
+    with contextlib.suppress(OSError, KeyError):
+        return as_name(getpass.getuser())
+    return None
 
 
 def _agreed(proposal: dict[str, str]) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """Starts a server as a separate process, and finds the one that `server="local"` shares."""
 
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -13,9 +12,9 @@ from http.client import HTTPException
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 from layerwatch._notices import one_line
+from layerwatch._places import state_folder
 from layerwatch_proto import extras, limits
 
 _START_SECONDS = 60.0
@@ -31,8 +30,7 @@ class LocalServer:
 
 def ingest_address() -> str:
     """The address of this user's server, which is started if need be and outlives the caller."""
-    folder = Path(os.environ.get("LAYERWATCH_DIR") or platformdirs.user_state_dir("layerwatch"))
-    folder = folder.expanduser().absolute()
+    folder = state_folder()
     folder.mkdir(parents=True, exist_ok=True)
     data = folder / "server"
     with filelock.FileLock(folder / "server.lock"):
@@ -73,6 +71,7 @@ def start(
     ports = ports or (usual if all(map(_is_free, usual)) else (0, 0))
     command = [sys.executable, "-P", "-m", "layerwatch_server", "serve", "--data", str(data)]
     command += ["--host", "127.0.0.1", "--port", str(ports[0]), "--ingest-port", str(ports[1])]
+    command += ["--no-auth"]
     with log.open("wb") as output:
         process = subprocess.Popen(
             command,

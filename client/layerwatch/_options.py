@@ -16,9 +16,7 @@ from layerwatch._text import as_name, require_among
 from layerwatch_proto import limits
 from layerwatch_proto.messages import RECORD_KINDS, RUN_ID_PATTERN, SEVERITIES, Severity
 
-DEFAULT_SERVER = f"tcp://127.0.0.1:{limits.DEFAULT_INGEST_PORT}"
 _SAMPLED_KINDS = [kind for kind in RECORD_KINDS if kind not in ("metric", "statistic")]
-_ADDRESS = re.compile(r"tcp://(\w[\w.-]*|\[[0-9a-fA-F:.]+\]):(\d{1,5})", re.ASCII)
 
 
 def whole_number(argument: str, value: object, least: int) -> int:
@@ -104,22 +102,6 @@ def folder(argument: str, value: object) -> Path | None:
     if not isinstance(value, str | os.PathLike | None) or value == "":
         raise TypeError(f"`{argument}` must be a folder's path, not {value!r}")
     return None if value is None else Path(value)
-
-
-def server(value: object) -> str | None:
-    """An address, "local", or None for no server."""
-    if value is False:
-        return None
-    argument = "LAYERWATCH_SERVER" if value is None else "server"
-    if value is None:
-        value = os.environ.get(argument, "").strip() or DEFAULT_SERVER
-    match = _ADDRESS.fullmatch(value) if isinstance(value, str) else None
-    if value == "local" or (match and 0 < int(match[2]) < 65536):
-        return str(value)
-    raise ValueError(
-        f'`{argument}` must be an ingest address such as "{DEFAULT_SERVER}", "local" or False, '
-        f"not {value!r}"
-    )
 
 
 def optimizers(value: object) -> list[Optimizer]:

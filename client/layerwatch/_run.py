@@ -18,8 +18,8 @@ from layerwatch._local.readers import Readers
 from layerwatch._notices import Notices, one_line
 from layerwatch._recording.journal import Journal
 from layerwatch._recording.recorder import Recorder
-from layerwatch._transport.offline import Offline
 from layerwatch._transport.sender import Sender
+from layerwatch._transport.serverless import Serverless
 from layerwatch_proto.messages import End
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Run:
         capture: Capture,
         recorder: Recorder,
         journal: Journal,
-        sender: Sender | Offline,
+        sender: Sender | Serverless,
         inbox: Inbox,
         readers: Readers,
         notices: Notices,

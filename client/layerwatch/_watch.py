@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, get_args
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from layerwatch import _identity, _local_server, _options, _subscriptions, _values
+from layerwatch import _identity, _local_server, _options, _places, _subscriptions, _values
 from layerwatch._alerts import Alert, Inbox
 from layerwatch._capture import granularity
 from layerwatch._capture.capture import Capture
@@ -39,8 +40,10 @@ from layerwatch._taps.statistic import Statistic
 from layerwatch._taps.tap import Host
 from layerwatch._tensorboard import TensorBoardWriter
 from layerwatch._text import as_name
-from layerwatch._transport.offline import Offline
+from layerwatch._transport.backlog import OwnBacklog
 from layerwatch._transport.sender import Sender
+from layerwatch._transport.serverless import Serverless
+from layerwatch._transport.spool import OwnSpool
 from layerwatch_proto.messages import Hello, Mode, Severity
 
 _runs_by_root: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
@@ -84,6 +87,7 @@ def watch(
     listeners: Listener | Iterable[Listener] = (),
     tensorboard: str | os.PathLike[str] | None = None,
     kept_steps: int = 1000,
+    spool_bytes: int = 1 << 30,
 ) -> Run:
     """Record a model's per-layer statistics, and stream them to a layerwatch server.
 
@@ -96,9 +100,10 @@ def watch(
         id: A known id continues that run, as a new attempt. Defaults to `LAYERWATCH_RUN_ID`,
             then to a random one.
         start_step: The first step's number. It hides earlier attempts' records from there on.
-        server: `"tcp://host:port"`, `"local"` to start or reuse a server for this user, or
-            `False` for none. Defaults to `LAYERWATCH_SERVER`, then `tcp://127.0.0.1:7767`.
-        token: For servers that authenticate, which this version's does not.
+        server: `"tcp://host:port"`, `"local"` to start or reuse a server for this user,
+            `"offline"` to write only to the spool, or `False` for none. Defaults to
+            `LAYERWATCH_SERVER`, then `tcp://127.0.0.1:7767`.
+        token: For a server that authenticates. Defaults to `LAYERWATCH_TOKEN`.
         mode: `"serve"` records only the model's inputs and outputs, in windows of time.
         every: Layers are sampled where `step % every == 0`.
         inputs_every: The same for the model's own inputs.
@@ -112,8 +117,7 @@ def watch(
         histograms_every: Sampled steps that are multiples of this get histograms. Defaults to
             `10 * every`, and 0 turns them off.
         window: In serving, the seconds that one step covers.
-        queue_bytes: The most that waits in memory for the server. Past it, records are dropped
-            and counted.
+        queue_bytes: The most that waits in memory for the server, if the spool cannot take it.
         baseline: The id of a run in the same project, whose inputs show what is normal. By
             default, this run's own first calls do.
         on_alert: A function or a list of them, called with each alert that fires or gets graver,
@@ -129,6 +133,8 @@ def watch(
             their own.
         tensorboard: A folder, in which to write scalars and histograms for TensorBoard.
         kept_steps: The most steps that `run.dataframe()` holds.
+        spool_bytes: The most that waits on disk for the server, or 0 for no spool. Past it,
+            records are dropped and counted.
 
     Raises:
         TypeError, ValueError: For a wrong argument. Nothing is hooked then.
@@ -140,8 +146,6 @@ def watch(
         raise ValueError(f'`mode` must be "train" or "serve", not {mode!r}')
     if mode == "serve" and (optimizers or layers is not None or kinds is not None or kinds_every):
         raise ValueError('mode="serve" takes no `optimizer`, `layers`, `kinds` or `kinds_every`')
-    if token is not None and not isinstance(token, str):
-        raise TypeError(f"`token` must be a string, not {type(token).__name__}")
     if mode == "serve":
         layers, kinds = [layer.name for layer in found if layer.is_root], ("input", "output")
     granularity.apply(found, units, output_names)
@@ -165,7 +169,9 @@ def watch(
     project, tags = _options.name("project", project), _options.tags(tags)
     id, name = _options.run_id(id), None if name is None else _options.name("name", name)
     config_text = _values.config_json(config, _config_refusal(notices))
-    address = _options.server(server)
+    address, token = _places.server(server), _places.token(token)
+    least_spool = int(address == _places.OFFLINE)
+    spool_bytes = _options.whole_number("spool_bytes", spool_bytes, least_spool)
 
     identity = _identity.identify(id, name)
     journal, survey = Journal(), Survey(found, selection)
@@ -180,8 +186,9 @@ def watch(
     # Last, so that the tensor on which a check raises has been recorded.
     schedule = Schedule(subscriptions + check.subscribe(checks, host, journal.note_check))
 
-    if address == "local":
-        address = _local_server.ingest_address()
+    reached = address
+    if address == _places.LOCAL:
+        reached, token = _local_server.ingest_address(), None
     board = None
     if tensorboard is not None:
         own = f"rank-{identity.rank}" if identity.world_size > 1 else ""
@@ -209,9 +216,9 @@ def watch(
     is_serving = mode == "serve"
     harvester = Harvester(journal, survey, lambda: timeline.step, notices, is_serving, readers.add)
     kernel = _prepare_kernel(journal, found)
-    sender: Sender | Offline
-    if address is None:
-        sender = Offline(harvester, inbox.receive, notices)
+    sender: Sender | Serverless
+    if address is None or reached is None:
+        sender = Serverless(harvester, inbox.receive, notices)
     else:
         survey.describe_parameters()
         hello = Hello(
@@ -228,8 +235,12 @@ def watch(
             world_size=identity.world_size,
             environment=_identity.environment() | {"kernel": kernel},
             baseline=baseline,
+            owner=_identity.user(),
+            started=time.time(),
         )
-        sender = Sender(address, hello, harvester, queue_bytes, inbox.receive, notices)
+        spool = OwnSpool(_places.spool_folder(), address, hello, harvester.series)
+        backlog = OwnBacklog(hello.stream, spool, queue_bytes, spool_bytes)
+        sender = Sender(reached, token, hello, harvester, backlog, inbox.receive, notices)
     journal.on_backlog = sender.hurry
     capture = Capture(found, timeline, notices)
     run = Run(identity, capture, recorder, journal, sender, inbox, readers, notices)

@@ -1,5 +1,6 @@
 """Messages to bytes and back."""
 
+import itertools
 from typing import Any, cast
 
 import msgpack
@@ -63,9 +64,23 @@ def _unpack(frame: bytes | memoryview) -> dict[str, Any]:
         raise ProtocolError(
             "too_large", f"the message has {len(frame)} bytes; the limit is {limits.MESSAGE_BYTES}"
         )
+    containers = itertools.count(1)
+
+    def counted(container: object) -> object:
+        if next(containers) > limits.CONTAINERS:
+            raise ProtocolError(
+                "too_large", f"the message has over {limits.CONTAINERS} arrays and maps"
+            )
+        return container
+
     try:
         fields = msgpack.unpackb(
-            frame, max_array_len=limits.ARRAY_ITEMS, max_map_len=limits.MAP_ITEMS, max_ext_len=0
+            frame,
+            max_array_len=limits.ARRAY_ITEMS,
+            max_map_len=limits.MAP_ITEMS,
+            max_ext_len=0,
+            object_hook=counted,
+            list_hook=counted,
         )
     except ValueError as error:
         cause = str(error) or type(error).__name__

@@ -2,10 +2,11 @@
 
 from importlib.util import find_spec
 
+_SERVER = ("duckdb", "fastapi", "fastapi_offline", "prometheus_client", "pyarrow", "uvicorn")
 _MODULES = {
     "torch": ("torch",),
-    "server": ("duckdb", "fastapi", "pyarrow", "uvicorn"),
-    "demo": ("torch", "sklearn", "duckdb", "fastapi", "pyarrow", "uvicorn"),
+    "server": _SERVER,
+    "demo": ("torch", "sklearn", *_SERVER),
     "lightning": ("pytorch_lightning",),
     "pandas": ("pandas",),
     "tensorboard": ("tensorboard",),
@@ -17,8 +18,9 @@ class MissingExtraError(ImportError):
     pass
 
 
-def require(extra: str, feature: str) -> None:
-    for module in _MODULES[extra]:
+def require(extra: str, feature: str, *further: str) -> None:
+    """`further` names modules of the extra that only this feature needs."""
+    for module in (*_MODULES[extra], *further):
         if find_spec(module) is None:
             raise MissingExtraError(
                 f"{feature} needs {module}: install layerwatch's `{extra}` extra, "

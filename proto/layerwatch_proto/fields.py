@@ -1,6 +1,6 @@
 """The public fields of merged parts, as the API and the client's own readers show them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -12,15 +12,25 @@ from layerwatch_proto.parts import COUNTS, Array, Parts, finite_count, l2, sampl
 NAMES = ("phase", "layer", "kind", "tensor")
 MEASURES = ("mean", "std", "min", "max", "abs_mean", "l2", "ratio")
 names_of = attrgetter(*NAMES)
+_DERIVED: dict[str, Callable[[Array], Array]] = {
+    "std": sample_std,
+    "l2": l2,
+    "ratio": lambda rows: l2(rows) / rows["weight_l2"],
+}
+
+
+def measure(rows: Array, name: str) -> Array:
+    """One of MEASURES or COUNTS. NaN where it is not defined."""
+    if name in COUNTS:
+        counts: Array = rows[name].astype(np.float64)
+        return counts
+    with np.errstate(all="ignore"):
+        values = _DERIVED[name](rows) if name in _DERIVED else rows[name]
+    return np.where((finite_count(rows) > 0) & np.isfinite(values), values, np.nan)
 
 
 def measures(rows: Array) -> dict[str, Array]:
-    """NaN where one is not defined."""
-    has_values, norms = finite_count(rows) > 0, l2(rows)
-    with np.errstate(all="ignore"):
-        derived = {"std": sample_std(rows), "l2": norms, "ratio": norms / rows["weight_l2"]}
-    columns = {name: derived[name] if name in derived else rows[name] for name in MEASURES}
-    return {name: np.where(has_values & np.isfinite(v), v, np.nan) for name, v in columns.items()}
+    return {name: measure(rows, name) for name in MEASURES}
 
 
 def public_fields(parts: Parts, series: Sequence[object]) -> list[dict[str, Any]]:

@@ -4,9 +4,17 @@ VERSION = 1
 
 MESSAGE_BYTES = 8 << 20
 # ZeroMQ drops the connection on a frame past this size, before the server can answer.
-FRAME_BYTES = 128 << 20
+FRAME_BYTES = 16 << 20
 ARRAY_ITEMS = 4096
 MAP_ITEMS = 64
+# Arrays and maps in one message. Each takes a byte to send, and sixty times that to hold.
+CONTAINERS = 250_000
+
+# What one connection may have waiting for its turn.
+WAITING_BYTES = 32 << 20
+WAITING_MESSAGES = 2048
+STREAMS_PER_CONNECTION = 64
+LIVE_STREAMS = 20_000
 
 NAME_CHARS = 512
 RUN_ID_CHARS = 128

@@ -26,7 +26,15 @@ RefusalCode = Literal[
     "run_conflict",
     "unknown_stream",
     "out_of_order",
+    "forbidden",
+    "over_quota",
+    "too_fast",
+    "unavailable",
 ]
+# Only these say that a batch itself is at fault. After any other, the client keeps it.
+FINAL_REFUSALS: tuple[RefusalCode, ...] = ("malformed", "too_large", "over_limit")
+# These ask the client to greet again. They are no fault of its own.
+ROUTINE_REFUSALS: tuple[RefusalCode, ...] = ("unknown_stream", "out_of_order")
 
 # The `tensor` names of `state` series.
 LEARNING_RATE_PREFIX = "lr."
@@ -58,6 +66,8 @@ Key = Annotated[str, Meta(pattern=r"\A[0-9A-Za-z_-]{8,64}\Z")]
 RunId = Annotated[str, Meta(pattern=RUN_ID_PATTERN, max_length=limits.RUN_ID_CHARS)]
 Count = Annotated[int, Meta(ge=0, le=limits.LARGEST_COUNT)]
 Rank = Annotated[int, Meta(ge=0, le=limits.RANKS)]
+Seq = Annotated[int, Meta(ge=1, le=limits.LARGEST_COUNT)]
+Time = Annotated[float, Meta(ge=0, le=limits.LARGEST_COUNT)]
 
 
 class Series(Struct, frozen=True, array_like=True):
@@ -206,6 +216,12 @@ class Hello(_Message, frozen=True):
     world_size: Rank = 1
     environment: dict[Name, Text] = {}
     baseline: RunId | None = None
+    owner: Name | None = None
+    # By the sender's clock: when the stream began, and when this message left.
+    started: Time | None = None
+    sent: Time | None = None
+    # It comes from a spool, and not from the process that measured it.
+    relayed: bool = False
 
 
 class Declare(_Message, frozen=True):
@@ -216,7 +232,7 @@ class Declare(_Message, frozen=True):
 
 class Batch(_Message, frozen=True):
     stream: Key
-    seq: Annotated[int, Meta(ge=1, le=limits.LARGEST_COUNT)]
+    seq: Seq
     parts: dict[str, bytes] = {}
     layers: list[LayerInfo] = []
     gaps: list[Gap] = []
@@ -226,6 +242,10 @@ class Batch(_Message, frozen=True):
     checks: list[CheckNote] = []
     step: Count | None = None
     end: End | None = None
+    # It also stands for the batches from this one on, which no longer exist.
+    first_seq: Seq | None = None
+    # A copy, sent ahead of a backlog so that its records can be read. It comes again in its turn.
+    early: bool = False
 
 
 class Heartbeat(_Message, frozen=True):

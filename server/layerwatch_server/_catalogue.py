@@ -20,14 +20,13 @@ class Catalogue:
         self._numbers = {name: number for number, name in enumerate(self.series)}
 
     def number(self, names: Sequence[SeriesName]) -> list[int]:
-        """New series are committed first, so that no stored part lacks its name."""
+        """Call inside a transaction. It commits first, so no stored part lacks its name."""
         new = [name for name in dict.fromkeys(names) if name not in self._numbers]
         first = len(self.series)
         if first + len(new) > limits.SERIES_PER_RUN:
             raise ProtocolError("over_limit", f"a run has at most {limits.SERIES_PER_RUN} series")
         if new:
-            with self._control.transaction():
-                self._control.structure.add_series(self._run, first, new)
+            self._control.structure.add_series(self._run, first, new)
             self.series += new
             self._numbers |= {name: number for number, name in enumerate(new, first)}
         return [self._numbers[name] for name in names]

@@ -1,6 +1,5 @@
 """The `layerwatch-server` command."""
 
-import logging
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,9 +7,12 @@ from typing import Annotated
 import typer
 
 from layerwatch_proto import extras, limits
+from layerwatch_server import _cli_tokens, _logs
+from layerwatch_server._cli_options import DEFAULT_DATA, Data
 from layerwatch_server._errors import StartupError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.add_typer(_cli_tokens.app, name="token")
 
 
 @app.callback()
@@ -20,9 +22,7 @@ def _commands() -> None:
 
 @app.command()
 def serve(
-    data: Annotated[
-        Path, typer.Option(envvar="LAYERWATCH_DATA", help="The data folder, made if missing.")
-    ] = Path("layerwatch-data"),
+    data: Data = DEFAULT_DATA,
     host: Annotated[
         str, typer.Option(envvar="LAYERWATCH_HOST", help="The address on which both ports listen.")
     ] = "127.0.0.1",
@@ -38,17 +38,61 @@ def serve(
     ] = limits.DEFAULT_INGEST_PORT,
     config: Annotated[
         Path | None,
-        typer.Option(envvar="LAYERWATCH_CONFIG", help="A TOML file of rules and destinations."),
+        typer.Option(envvar="LAYERWATCH_CONFIG", help="A TOML file of rules and settings."),
     ] = None,
+    auth: Annotated[
+        bool, typer.Option(envvar="LAYERWATCH_AUTH", help="Require tokens, on both ports.")
+    ] = False,
+    insecure: Annotated[
+        bool,
+        typer.Option(
+            "--insecure",
+            envvar="LAYERWATCH_INSECURE",
+            help="Listen beyond loopback without --auth.",
+        ),
+    ] = False,
+    allowed_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            envvar="LAYERWATCH_ALLOWED_HOST",
+            help="A further name by which browsers and clients reach the server. Repeat it.",
+        ),
+    ] = None,
+    log_format: Annotated[_logs.Format, typer.Option(envvar="LAYERWATCH_LOG_FORMAT")] = "text",
 ) -> None:
     """Run the server until SIGTERM or Ctrl-C, which commit what has been received."""
     extras.require("server", "the server")
-    from layerwatch_server import _serve
+    from layerwatch_server._serve import Options, serve
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    # It would log each request's address, and a destination's is a secret.
-    logging.getLogger("httpx").setLevel(logging.WARNING)
-    _serve.serve(data.expanduser(), host, port, ingest_port, config and config.expanduser())
+    _logs.configure(log_format)
+    places = (data.expanduser(), host, port, ingest_port, config and config.expanduser())
+    names = [name for each in allowed_host or () for name in each.replace(",", " ").split()]
+    serve(Options(*places, auth, insecure, names))
+
+
+@app.command()
+def backup(
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    data: Data = DEFAULT_DATA,
+) -> None:
+    """Copy the data as it is at one moment. The server may be running."""
+    extras.require("server", "a backup")
+    from layerwatch_server._upkeep.commands import back_up
+
+    back_up(data.expanduser(), folder.expanduser().absolute())
+    print(f"Backed up {data} to {folder}.")
+
+
+@app.command()
+def restore(
+    folder: Annotated[Path, typer.Argument(help="What `backup` wrote.")], data: Data = DEFAULT_DATA
+) -> None:
+    """Check a backup, and copy it into a new or empty data folder."""
+    extras.require("server", "a restore")
+    from layerwatch_server._upkeep.backup import restore
+
+    restore(folder.expanduser(), data.expanduser())
+    print(f"Restored {folder} to {data}.")
 
 
 def main() -> None:

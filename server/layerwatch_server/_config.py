@@ -1,4 +1,4 @@
-"""The configuration file: rules, detectors' settings and destinations. Changes apply at once."""
+"""The configuration file: rules, destinations, storage and limits. Changes apply at once."""
 
 import logging
 import threading
@@ -10,14 +10,16 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from layerwatch_server._access import ALL_PROJECTS
 from layerwatch_server._alerting import policy
-from layerwatch_server._alerting.policy import ALL_PROJECTS, Policy
+from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._alerting.rule import Rule
-from layerwatch_server._alerting.rulebook import MOST_RULES, Rulebook
-from layerwatch_server._delivery.dispatch import NOTIFIERS, Dispatch
+from layerwatch_server._alerting.rulebook import MOST_RULES
+from layerwatch_server._delivery.dispatch import NOTIFIERS
 from layerwatch_server._delivery.notifier import Destination, Notifier
 from layerwatch_server._errors import StartupError
-from layerwatch_server._ingest.health import IngestHealth
+from layerwatch_server._services import Services
+from layerwatch_server._settings import Limits, Settings, Storage
 
 logger = logging.getLogger("layerwatch_server")
 
@@ -29,10 +31,12 @@ class _Project(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     detectors: dict[str, dict[str, Any]] = {}
+    storage: Storage = Storage()
 
 
 class _File(_Project):
     public_url: str | None = Field(default=None, pattern=r"^https?://[^\s|<>]+$")
+    limits: Limits = Limits()
     projects: dict[str, _Project] = {}
     rules: list[Rule] = Field(default=[], max_length=MOST_RULES)
     destinations: list[Destination] = Field(default=[], max_length=100)
@@ -43,16 +47,15 @@ class _ConfigError(Exception):
 
 
 @contextmanager
-def following(
-    path: Path | None, rulebook: Rulebook, dispatch: Dispatch, health: IngestHealth
-) -> Iterator[None]:
+def following(path: Path | None, services: Services) -> Iterator[None]:
     """A wrong file stops the server from starting. Later, what is in force stays so."""
-    stopping = threading.Event()
+    stopping, health, dispatch = threading.Event(), services.health, services.dispatch
 
     def apply(content: bytes) -> None:
-        rules, notifiers, public_url = _parse(content)
-        rulebook.use_file(rules)
+        rules, notifiers, public_url, settings = _parse(content)
+        services.rulebook.use_file(rules)
         dispatch.use(notifiers, public_url)
+        vars(services.settings).update(vars(settings))
 
     def follow(path: Path, applied: bytes) -> None:
         seen = applied
@@ -95,7 +98,7 @@ def _read(path: Path) -> bytes:
     return content
 
 
-def _parse(content: bytes) -> tuple[Policy, list[Notifier], str | None]:
+def _parse(content: bytes) -> tuple[Policy, list[Notifier], str | None, Settings]:
     try:
         file = _File.model_validate(tomllib.loads(content.decode("utf-8-sig")))
         projects = {ALL_PROJECTS: file, **file.projects}
@@ -119,6 +122,7 @@ def _parse(content: bytes) -> tuple[Policy, list[Notifier], str | None]:
         rules,
         list(map(_notifier, file.destinations)),
         file.public_url and file.public_url.rstrip("/"),
+        Settings(file.limits, file.storage, {name: p.storage for name, p in file.projects.items()}),
     )
 
 

@@ -5,7 +5,7 @@ import os
 
 
 class StartupError(Exception):
-    """Why the server cannot start, in one line."""
+    """Why the server cannot start, or a command cannot go on, in one line."""
 
 
 def address_error(host: str, port: int, flag: str, number: int | None) -> str:

@@ -1,40 +1,72 @@
 """Runs ingest and the API in one process, until a signal stops them."""
 
+import ipaddress
 import logging
 import os
+import resource
 import secrets
 import signal
 import socket
-from contextlib import ExitStack
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import uvicorn
 
 from layerwatch_server import _config
+from layerwatch_server._access import Gate
 from layerwatch_server._alerting.rulebook import Rulebook
 from layerwatch_server._api.app import create_app
+from layerwatch_server._api.origins import Origins, host_name
 from layerwatch_server._delivery.dispatch import Dispatch
 from layerwatch_server._errors import StartupError, address_error
-from layerwatch_server._ingest.health import IngestHealth
+from layerwatch_server._health import Health
 from layerwatch_server._ingest.listener import Listener
+from layerwatch_server._services import Services
+from layerwatch_server._settings import Settings
+from layerwatch_server._store.access import AccessStore
 from layerwatch_server._store.folder import announce, open_folder
+from layerwatch_server._upkeep.keeper import Keeper
 
 logger = logging.getLogger("layerwatch_server")
 
 _REQUESTS_GRACE_SECONDS = 3
+# A query gives the interpreter up at each array, and by default waits 5 ms to get it back.
+_SWITCH_SECONDS = 0.0005
 
 
-def serve(data: Path, host: str, port: int, ingest_port: int, config_file: Path | None) -> None:
-    health, instance = IngestHealth(), secrets.token_hex(8)
+@dataclass(frozen=True)
+class Options:
+    data: Path
+    host: str
+    port: int
+    ingest_port: int
+    config: Path | None
+    auth: bool
+    insecure: bool
+    allowed_hosts: Sequence[str]
+
+
+def serve(options: Options) -> None:
+    instance, operator = secrets.token_hex(8), secrets.token_hex(32)
+    _prepare_process()
     with ExitStack() as stack:
-        stores = stack.enter_context(open_folder(data))
-        http = stack.enter_context(_listen(host, port))
-        address, port = http.getsockname()[:2]
-        rulebook, dispatch = Rulebook(stores.control), Dispatch(stores.control)
-        stack.enter_context(_config.following(config_file, rulebook, dispatch, health))
-        app = create_app(stores, rulebook, dispatch, health, instance)
+        address = _resolve(options.host)
+        origins = _origins(options, ipaddress.ip_address(address).is_loopback)
+        stores = stack.enter_context(open_folder(options.data))
+        gate = Gate(stack.enter_context(closing(AccessStore(options.data))), options.auth)
+        http = stack.enter_context(_listen(address, options.port))
+        alerting = (Rulebook(stores.control), Dispatch(stores.control))
+        services = Services(stores, gate, *alerting, Settings(), Health())
+        stack.enter_context(_config.following(options.config, services))
+        stack.enter_context(Keeper(services))
+        listener = stack.enter_context(Listener(address, options.ingest_port, services))
+        app = create_app(services, listener, origins, instance, operator)
         config = uvicorn.Config(
             app,
+            log_config=None,
             log_level="warning",
             timeout_graceful_shutdown=_REQUESTS_GRACE_SECONDS,
         )
@@ -43,22 +75,59 @@ def serve(data: Path, host: str, port: int, ingest_port: int, config_file: Path 
         # uvicorn raises a signal again once it has stopped, which would skip the last commit.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        listener = stack.enter_context(Listener(address, ingest_port, stores, rulebook, health))
-        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        url = f"http://{f'[{address}]' if ':' in address else address}:{http.getsockname()[1]}"
         note = {"pid": os.getpid(), "url": url, "ingest": listener.address, "instance": instance}
-        stack.enter_context(announce(data, note))
-        logger.info("serving %s, ingesting on %s, with data in %s", url, listener.address, data)
+        stack.enter_context(announce(options.data, note | {"operator": operator}))
+        logger.info(
+            "serving %s, ingesting on %s, with data in %s",
+            *(url, listener.address, options.data),
+            extra={"auth": options.auth},
+        )
+        if options.auth and all(token.revoked for token in gate.store.all()):
+            logger.warning("there is no token yet: make one with `layerwatch-server token create`")
         server.run([http])
     logger.info("stopped")
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+def _prepare_process() -> None:
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    # Each rank holds a connection, and the usual limit is 1,024 files.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
+def _origins(options: Options, is_loopback: bool) -> Origins:
+    if not (is_loopback or options.auth or options.insecure):
+        raise StartupError(
+            f"--host {options.host!r} would let anyone on the network read and change every run: "
+            "add --auth, or --insecure if you trust the network"
+        )
+    for name in options.allowed_hosts:
+        if not host_name(name):
+            raise StartupError(f"--allowed-host takes a name such as lab.example.org, not {name!r}")
+    public = frozenset(map(host_name, options.allowed_hosts))
+    # A page that has rebound its name to a shared server still has no token.
+    if options.auth and not is_loopback and not public:
+        return Origins(public, None)
+    own = ("localhost", options.host, socket.gethostname())
+    return Origins(public, frozenset(filter(None, map(host_name, own))))
+
+
+def _resolve(host: str) -> str:
     try:
-        address = socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)[0][4]
-        listening = socket.create_server(address, family=family, backlog=1024)
+        return str(socket.getaddrinfo(host, 0, _family(host), socket.SOCK_STREAM)[0][4][0])
     except (socket.gaierror, UnicodeError):
         raise StartupError(f"--host {host!r} is not an address or a known name") from None
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listening = socket.create_server((host, port), family=_family(host), backlog=1024)
     except OSError as error:
         raise StartupError(address_error(host, port, "--port", error.errno)) from None
     # asyncio sets this only on sockets that it made. Without it, answers wait 40 ms for an ACK.

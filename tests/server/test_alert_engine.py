@@ -55,7 +55,7 @@ def recorded(tmp_path_factory):
     server.stop()
     with open_folder(server.data) as stores:
         run, structure = stores.control.runs.find(run_id).number, stores.control.structure
-        batches = list(stores.records.replay(stores.control.runs.streams(run)[0].number, 0))
+        batches = list(stores.records.replay(run, stores.control.runs.streams(run)[0].number, 0))
         rows = np.concatenate([each.parts.rows for _, each, _ in batches], dtype=Parts().rows.dtype)
         sketches = [sketch for *_, each in batches for sketch in each]
         return structure.series(run), structure.layers(run, 0), rows, sketches, alerts

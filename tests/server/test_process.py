@@ -13,8 +13,8 @@ import duckdb
 import psutil
 import pytest
 
-from layerwatch_server._store import duckdb_records
 from layerwatch_server._store.control_schema import MIGRATIONS
+from layerwatch_server._store.embedded import database
 from layerwatch_server._store.sqlite import Database
 from tests.support.servers import free_port, serve_command, wait_for
 from tests.support.wire import columns, part
@@ -69,11 +69,9 @@ def test_a_migration_runs_once_and_keeps_the_data(own_server, connect, monkeypat
     raw.store(part(0))
     own_server.stop()
     script = "CREATE TABLE added AS SELECT * FROM {}"
-    monkeypatch.setattr(
-        duckdb_records, "_MIGRATIONS", [*duckdb_records._MIGRATIONS, script.format("parts")]
-    )
+    monkeypatch.setattr(database, "_MIGRATIONS", [*database._MIGRATIONS, script.format("parts_1")])
     for _ in range(2):
-        duckdb_records.DuckDBRecords(own_server.data / "records.duckdb").close()
+        database.Database(own_server.data).close()
         control = Database(own_server.data / "control.sqlite", [*MIGRATIONS, script.format("runs")])
     assert control.execute("SELECT id FROM added").fetchall() == [(raw.run,)]
     control.close()

@@ -1,18 +1,33 @@
 """The client's side of the protocol: greeting, declaring, sending, resending and heartbeats."""
 
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import zmq
+from msgspec.structs import replace
 
-from layerwatch._notices import Notices, one_line
-from layerwatch._transport.harvest import Source
-from layerwatch._transport.outbox import Outbox, in_messages
+from layerwatch._notices import one_line
+from layerwatch._transport.backlog import Backlog
+from layerwatch._transport.connection import Connection
+from layerwatch._transport.sizes import in_messages
 from layerwatch_proto import codec, limits
 from layerwatch_proto.errors import ProtocolError
-from layerwatch_proto.messages import Ack, AlertNote, Declare, Heartbeat, Hello, Refusal, Welcome
+from layerwatch_proto.messages import (
+    FINAL_REFUSALS,
+    ROUTINE_REFUSALS,
+    Ack,
+    AlertNote,
+    Declare,
+    Heartbeat,
+    Hello,
+    Refusal,
+    Series,
+    Welcome,
+)
 
-_IN_FLIGHT_BYTES = 8 << 20
+_IN_FLIGHT_BYTES, _IN_FLIGHT_BATCHES = 4 << 20, 256
 # After this much silence the client greets again, and the answer says what to resend.
 _FIRST_PATIENCE, _LONGEST_PATIENCE = 2.0, 16.0
 _WARN_AFTER_SECONDS = 10.0
@@ -21,35 +36,26 @@ _WARN_AFTER_SECONDS = 10.0
 class Link:
     def __init__(
         self,
-        address: str,
+        connection: Connection,
         hello: Hello,
-        outbox: Outbox,
-        source: Source,
-        on_alert: Callable[[AlertNote], None],
-        notices: Notices,
+        series: Sequence[Series],
+        backlog: Backlog,
+        warn: Callable[[str, str], None],
     ) -> None:
+        self.connection = connection
         self.has_been_welcomed = False
+        # Why the server does not take this stream's batches, if it has said so.
         self.refusal: str | None = None
-        self._address = address
+        self.on_welcome: Callable[[Welcome], None] = lambda welcome: None
+        self.on_alert: Callable[[AlertNote], None] = lambda alert: None
         self._hello = hello
-        self._outbox = outbox
-        self._source = source
-        self._on_alert = on_alert
-        self._notices = notices
-        self._context = zmq.Context()
-        self.socket = self._context.socket(zmq.DEALER)
-        self.socket.linger = 0
-        # Without a connection nothing is queued, so the outbox is the only backlog.
-        self.socket.immediate = 1
-        self.socket.ipv6 = address.startswith("tcp://[")
-        self.socket.maxmsgsize = limits.MESSAGE_BYTES
-        self.socket.reconnect_ivl_max = 1000
-        self.socket.heartbeat_ivl = int(limits.HEARTBEAT_SECONDS * 1000)
-        self.socket.heartbeat_timeout = int(limits.LOST_AFTER_SECONDS * 500)
-        self.socket.connect(address)
+        self._series = series
+        self._backlog = backlog
+        self._warn = warn
         self._is_welcomed = False
-        self._declared = 0
-        self._in_flight: deque[int] = deque()
+        self._declared = self._sent_seq = 0
+        # The number and the size of each.
+        self._in_flight: deque[tuple[int, int]] = deque()
         self._patience = _FIRST_PATIENCE
         self._sent_at = 0.0
         # When the oldest unanswered message left, and since when there has been no progress.
@@ -57,50 +63,70 @@ class Link:
         self._silent_since: float | None = None
 
     @property
-    def awaits_connection(self) -> bool:
+    def awaited_events(self) -> int:
+        return zmq.POLLIN | (zmq.POLLOUT if self._awaits_connection else 0)
+
+    @property
+    def _awaits_connection(self) -> bool:
         return not self._is_welcomed and self._asked_at is None
 
     def exchange(self, now: float) -> None:
         self._receive(now)
+        if self.connection.look_after(now):
+            self._start_over()
+        if self.connection.refusal is not None:
+            self._note_refusal("handshake", self.connection.refusal)
         if self._asked_at is not None and now - self._asked_at > self._patience:
             self._patience = min(2 * self._patience, _LONGEST_PATIENCE)
             self._start_over()
-        if self.awaits_connection:
-            self._send(codec.encode(self._hello), now)
-        elif self._is_welcomed:
+        if self._awaits_connection:
+            self._send(codec.encode(replace(self._hello, sent=time.time())), now)
+        elif self._is_welcomed and self._declare(now):
             self._send_backlog(now)
+            self._send_early(now)
             if now - self._sent_at > limits.HEARTBEAT_SECONDS:
                 self._send(codec.encode(Heartbeat(self._hello.stream)), now)
-        if self._silent_since is not None and now - self._silent_since > _WARN_AFTER_SECONDS:
-            self.warn(f"the server at {self._address} does not answer; records wait in memory")
+        is_silent = self._silent_since and now - self._silent_since > _WARN_AFTER_SECONDS
+        if is_silent and self.refusal is None:
+            address = self.connection.address
+            self._warn("server", f"the server at {address} does not answer; records wait for it")
 
-    def warn(self, message: str) -> None:
-        self._notices.warn("server", message)
-
-    def close(self) -> None:
-        self.socket.close()
-        self._context.term()
+    def _declare(self, now: float) -> bool:
+        for series in in_messages(self._series[self._declared :]):
+            declaration = Declare(self._hello.stream, self._declared, series)
+            if not self._send(codec.encode(declaration), now):
+                return False
+            self._declared += len(series)
+        return True
 
     def _send_backlog(self, now: float) -> None:
-        for series in in_messages(self._source.series[self._declared :]):
-            if not self._send(
-                codec.encode(Declare(self._hello.stream, self._declared, series)), now
-            ):
-                return
-            self._declared += len(series)
-        batches, room = self._outbox.batches, _IN_FLIGHT_BYTES - sum(self._in_flight)
-        while len(self._in_flight) < len(batches) and room > 0:
-            frame = batches[len(self._in_flight)].frame
-            if not self._send(frame, now):
-                return
-            self._in_flight.append(len(frame))
-            room -= len(frame)
+        room = _IN_FLIGHT_BYTES - sum(size for _, size in self._in_flight)
+        # A spool that cannot be read now may be later.
+        with suppress(OSError):
+            while room > 0 and len(self._in_flight) < _IN_FLIGHT_BATCHES:
+                batch = self._backlog.after(self._sent_seq)
+                if batch is None or not self._send(batch.frame, now):
+                    return
+                self._in_flight.append((batch.seq, len(batch.frame)))
+                self._sent_seq, room = batch.seq, room - len(batch.frame)
+
+    def _send_early(self, now: float) -> None:
+        """Behind a long backlog, new records also go ahead as copies, so that they can be read."""
+        backlog, fresh = self._backlog, self._backlog.take_fresh()
+        if fresh and (
+            fresh[0].seq - self._sent_seq > _IN_FLIGHT_BATCHES
+            or backlog.bytes - sum(len(each.frame) for each in fresh) > 3 * _IN_FLIGHT_BYTES
+        ):
+            for batch in fresh:
+                if batch.records and batch.seq > self._sent_seq:
+                    copy = replace(codec.decode_from_client(batch.frame), early=True)
+                    self._send(codec.encode(copy), now)
 
     def _send(self, frame: bytes, now: float) -> bool:
         if self._silent_since is None:
             self._silent_since = now
         try:
-            self.socket.send(frame, zmq.NOBLOCK)
+            self.connection.socket.send(frame, zmq.NOBLOCK)
         except zmq.Again:
             return False
         self._sent_at = now
@@ -109,64 +135,70 @@ class Link:
         return True
 
     def _receive(self, now: float) -> None:
-        while self.socket.poll(0):
+        while self.connection.socket.poll(0):
             try:
-                reply = codec.decode_from_server(self.socket.recv())
+                reply = codec.decode_from_server(self.connection.socket.recv())
             except ProtocolError as error:
-                self._note_refusal(f"its answer cannot be read: {error}")
+                self._note_refusal(error.code, f"its answer cannot be read: {error}")
                 continue
             if isinstance(reply, Refusal):
-                self._on_refusal(reply)
+                self._on_refusal(reply, now)
+            elif reply.stream != self._hello.stream:
+                continue
             elif isinstance(reply, Welcome) and not self._is_welcomed:
                 self._on_welcome(reply)
-            elif isinstance(reply, Ack) and self._is_welcomed:
+            elif isinstance(reply, Ack):
                 self._on_ack(reply, now)
 
     def _on_welcome(self, welcome: Welcome) -> None:
-        outbox = self._outbox
-        outbox.acknowledge(welcome.seq)
-        if welcome.seq < outbox.last_seq - len(outbox.batches):
-            self._notices.warn("server data", "the server has lost this run's earlier records")
-            outbox.renumber_after(welcome.seq)
+        self.on_welcome(welcome)
+        self._backlog.acknowledge(welcome.seq)
         self._is_welcomed = self.has_been_welcomed = True
-        self._declared, self._asked_at, self.refusal = welcome.series, None, None
-        self._source.use_baselines(welcome.baselines)
-        if welcome.baseline_error is not None:
-            cause = one_line(welcome.baseline_error)
-            self._notices.warn("baseline", f"{cause}; this run's own calls serve as the baseline")
-        if not outbox.batches:
-            self._silent_since = None
+        self._declared, self._sent_seq, self._asked_at = welcome.series, welcome.seq, None
+        if welcome.seq >= self._backlog.last_seq:
+            self._silent_since = self.refusal = None
 
     def _on_ack(self, ack: Ack, now: float) -> None:
         for alert in ack.alerts:
-            self._on_alert(alert)
-        before = len(self._outbox.batches)
-        self._outbox.acknowledge(ack.seq)
-        stored = before - len(self._outbox.batches)
-        for _ in range(min(stored, len(self._in_flight))):
+            self.on_alert(alert)
+        self._backlog.acknowledge(ack.seq)
+        if not self._is_welcomed:
+            return
+        self._sent_seq, before = max(self._sent_seq, ack.seq), len(self._in_flight)
+        while self._in_flight and self._in_flight[0][0] <= ack.seq:
             self._in_flight.popleft()
-        if stored or not self._in_flight:
-            self._patience = _FIRST_PATIENCE
+        if len(self._in_flight) < before or not before:
+            self._patience, self.refusal = _FIRST_PATIENCE, None
             self._asked_at = self._silent_since = now if self._in_flight else None
 
-    def _on_refusal(self, refusal: Refusal) -> None:
-        if refusal.code in ("unknown_stream", "out_of_order"):
+    def _on_refusal(self, refusal: Refusal, now: float) -> None:
+        if refusal.code in ROUTINE_REFUSALS:
             if self._is_welcomed:
                 self._start_over()
-            return
-        if self._is_welcomed and refusal.seq is not None:
-            self.warn(f"the server refused a batch, which is dropped: {one_line(refusal.detail)}")
-            self._outbox.replace_with_gap(refusal.seq, f"refused: {one_line(refusal.code, 50)}")
-            # The pause before the next greeting keeps a server that refuses all from a busy loop.
-            self._is_welcomed = False
-            self._in_flight.clear()
+        elif refusal.code not in FINAL_REFUSALS:
+            if refusal.code != "too_fast":
+                self._note_refusal(refusal.code, refusal.detail)
+            self._pause(now)
+        elif self._is_welcomed and refusal.seq is not None:
+            cause = one_line(refusal.detail)
+            self._warn("refused batch", f"the server refused a batch, which is dropped: {cause}")
+            with suppress(OSError):
+                self._backlog.replace_with_gap(refusal.seq, f"refused: {refusal.code}")
+            self._pause(now)
         else:
-            self._note_refusal(refusal.detail)
+            self._note_refusal(refusal.code, refusal.detail)
 
-    def _note_refusal(self, detail: str) -> None:
-        if not self._is_welcomed:
-            self.refusal = one_line(detail)
-        self.warn(f"the server at {self._address} refuses this run: {one_line(detail)}")
+    def _note_refusal(self, topic: str, detail: str) -> None:
+        self.refusal = one_line(detail)
+        self._warn(
+            f"refusal {topic}",
+            f"the server at {self.connection.address} refuses this run: {self.refusal}",
+        )
+
+    def _pause(self, now: float) -> None:
+        """The wait before the next greeting keeps a server that refuses all from a busy loop."""
+        self._start_over()
+        self._asked_at = now
 
     def _start_over(self) -> None:
         self._is_welcomed, self._asked_at = False, None

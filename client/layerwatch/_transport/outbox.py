@@ -1,50 +1,29 @@
-"""Numbered batches that the server has yet to acknowledge, in a queue bounded in bytes."""
+"""Turns harvests into numbered batches, and counts what there is no room for."""
 
 from bisect import bisect_right
-from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
-import numpy as np
-
+from layerwatch._transport.backlog import OwnBacklog
 from layerwatch._transport.harvest import Harvest
-from layerwatch_proto import codec, limits
+from layerwatch._transport.sizes import in_batches, in_messages
+from layerwatch._transport.spool_format import Entry, Kind
+from layerwatch_proto import codec
 from layerwatch_proto.columns import to_columns
 from layerwatch_proto.messages import Batch, CheckNote, End, Gap, LayerInfo, RecordKind, Skip
-from layerwatch_proto.parts import BUCKET, PART, Parts
 
-_BATCH_BYTES = 1 << 20
-# What Python spends on a queued batch besides its frame.
-_OVERHEAD_BYTES = 300
 _MOST_SKIPS = 10_000
 _step_of = attrgetter("step")
-_Item = TypeVar("_Item")
-
-
-@dataclass(frozen=True, slots=True)
-class Queued:
-    seq: int
-    frame: bytes
-    # The gap that it would leave.
-    first_step: int
-    last_step: int
-    records: int
-    end: End | None
 
 
 class Outbox:
     """When it is full, new records are dropped: a batch that has a number may have been sent."""
 
-    def __init__(self, stream: str, capacity: int, on_drop: Callable[[Gap], None]) -> None:
-        self.batches: deque[Queued] = deque()
-        self.last_seq = 0
-        self._stream = stream
-        self._capacity = capacity
+    def __init__(self, backlog: OwnBacklog, on_drop: Callable[[Gap], None]) -> None:
+        self._backlog = backlog
         self._on_drop = on_drop
-        self._bytes = 0
         self._step: int | None = None
         self._all_layers: dict[str, LayerInfo] = {}
         # These wait for room in a form that does not grow with the length of an outage.
@@ -56,10 +35,6 @@ class Outbox:
     @property
     def has_unnumbered(self) -> bool:
         return bool(self._layers or self._gaps or self._skips or self._checks)
-
-    @property
-    def records(self) -> int:
-        return sum(batch.records for batch in self.batches)
 
     def add(self, harvest: Harvest) -> None:
         for layer in harvest.layers:
@@ -76,7 +51,7 @@ class Outbox:
         if self._has_room():
             self._number_notes()
         sketches = sorted(harvest.sketches, key=_step_of)
-        for parts in _split(harvest.parts):
+        for parts in in_batches(harvest.parts):
             steps = parts.rows["step"]
             span = (int(steps.min()), int(steps.max()), len(parts))
             self._step = int(steps[-1])
@@ -88,7 +63,7 @@ class Outbox:
                 self._append(span, parts=to_columns(parts), sketches=first)
                 sketches = [sketch for message in others for sketch in message] + sketches
             else:
-                self._note(Gap("queue full", *span))
+                self._drop(*span)
         for message in in_messages(sketches):
             if self._has_room():
                 self._append(sketches=message)
@@ -96,41 +71,23 @@ class Outbox:
             if self._has_room():
                 self._append(calls=calls)
             else:
-                self._note(Gap("queue full", self._step or 0, self._step or 0, len(calls)))
+                self._drop(self._step or 0, self._step or 0, len(calls))
 
     def finish(self, end: End, step: int | None) -> None:
         self._step = step
         self._number_notes()
         self._append(end=end)
 
-    def acknowledge(self, seq: int) -> None:
-        while self.batches and self.batches[0].seq <= seq:
-            self._bytes -= len(self.batches.popleft().frame) + _OVERHEAD_BYTES
-
-    def replace_with_gap(self, seq: int, reason: str) -> None:
-        """The server refused this batch and stored none of it, so its number is free again."""
-        for position, refused in enumerate(self.batches):
-            if refused.seq == seq:
-                gap = Gap(reason, refused.first_step, refused.last_step, refused.records)
-                frame = codec.encode(Batch(self._stream, seq, gaps=[gap], end=refused.end))
-                self._bytes += len(frame) - len(refused.frame)
-                self.batches[position] = Queued(seq, frame, 0, 0, 0, refused.end)
-                return
-
-    def renumber_after(self, seq: int) -> None:
-        """The server has lost batches that it had acknowledged, as when its data was replaced."""
-        old, self.batches, self._bytes, self.last_seq = self.batches, deque(), 0, seq
+    def describe_again(self) -> None:
+        """For a server that has lost what it had acknowledged, as when its data was replaced."""
         self._layers = dict(self._all_layers)
         self._number_notes()
-        for batch in old:
-            message = codec.decode_from_client(batch.frame)
-            self.last_seq += 1
-            frame = codec.encode(msgspec.structs.replace(message, seq=self.last_seq))
-            span = (batch.first_step, batch.last_step, batch.records)
-            self._queue(Queued(self.last_seq, frame, *span, batch.end))
 
     def _has_room(self) -> bool:
-        return self._bytes < self._capacity
+        return self._backlog.shortage() is None
+
+    def _drop(self, first_step: int, last_step: int, records: int) -> None:
+        self._note(Gap(self._backlog.shortage() or "queue full", first_step, last_step, records))
 
     def _note(self, gap: Gap) -> None:
         self._on_drop(gap)
@@ -154,31 +111,6 @@ class Outbox:
         self._layers, self._gaps, self._checks, self._skips = {}, {}, {}, Counter()
 
     def _append(self, span: tuple[int, int, int] = (0, 0, 0), **content: Any) -> None:
-        batch = Batch(self._stream, self.last_seq + 1, step=self._step, **content)
-        self._queue(Queued(batch.seq, codec.encode(batch), *span, batch.end))
-        self.last_seq = batch.seq
-
-    def _queue(self, batch: Queued) -> None:
-        self.batches.append(batch)
-        self._bytes += len(batch.frame) + _OVERHEAD_BYTES
-
-
-def in_messages(items: Sequence[_Item]) -> Iterator[list[_Item]]:
-    """Consecutive stretches of the items, each of which fits in a message."""
-    for start in range(0, len(items), limits.ARRAY_ITEMS):
-        stretch = list(items[start : start + limits.ARRAY_ITEMS])
-        if len(stretch) > 1 and len(msgspec.msgpack.encode(stretch)) > _BATCH_BYTES:
-            yield from in_messages(stretch[: len(stretch) // 2])
-            yield from in_messages(stretch[len(stretch) // 2 :])
-        else:
-            yield stretch
-
-
-def _split(parts: Parts) -> Iterator[Parts]:
-    if not len(parts):
-        return
-    offsets = parts.bucket_offsets()
-    sizes = np.arange(len(parts)) * PART.itemsize + offsets[:-1] * BUCKET.itemsize
-    starts = np.unique(sizes // _BATCH_BYTES, return_index=True)[1].tolist()
-    for start, end in zip(starts, [*starts[1:], len(parts)], strict=True):
-        yield Parts(parts.rows[start:end], parts.buckets[offsets[start] : offsets[end]])
+        batch = Batch(self._backlog.stream, self._backlog.last_seq + 1, step=self._step, **content)
+        kind = Kind.BATCH if batch.end is None else Kind.LAST_BATCH
+        self._backlog.add(Entry(kind, codec.encode(batch), batch.seq, *span))

@@ -1,4 +1,4 @@
-"""The sender's thread, which does all encoding and owns the socket."""
+"""The sender's thread, which does all encoding and owns the socket and the spool."""
 
 import contextlib
 import socket
@@ -9,14 +9,19 @@ from collections.abc import Callable
 
 import zmq
 
-from layerwatch._notices import Notices
+from layerwatch._notices import Notices, one_line
+from layerwatch._places import OFFLINE
+from layerwatch._transport.backlog import OwnBacklog
+from layerwatch._transport.connection import Connection
 from layerwatch._transport.harvest import HARVEST_SECONDS, POLL_SECONDS, Source
 from layerwatch._transport.link import Link
 from layerwatch._transport.outbox import Outbox
-from layerwatch_proto.messages import AlertNote, End, Gap, Hello
+from layerwatch_proto.messages import AlertNote, End, Gap, Hello, Welcome
 
 # How long `close` waits for a server that has never answered.
 _NEVER_REACHED_SECONDS = 3.0
+# A batch that is acknowledged within this time never touches the disk.
+_SPOOL_AFTER_SECONDS = 0.25
 
 
 class _Flush:
@@ -28,24 +33,30 @@ class _Flush:
         self.ending = ending
         self.seq: int | None = None
         self.done = threading.Event()
-        self.is_abandoned = False
+        self.is_stored = self.is_abandoned = False
 
 
 class Sender:
     def __init__(
         self,
         address: str,
+        token: str | None,
         hello: Hello,
         source: Source,
-        queue_bytes: int,
+        backlog: OwnBacklog,
         on_alert: Callable[[AlertNote], None],
         notices: Notices,
     ) -> None:
         self._address = address
         self._source = source
+        self._backlog = backlog
         self._notices = notices
-        self._outbox = Outbox(hello.stream, queue_bytes, self._on_drop)
-        self._link = Link(address, hello, self._outbox, source, on_alert, notices)
+        self._outbox = Outbox(backlog, self._on_drop)
+        self._link: Link | None = None
+        if address != OFFLINE:
+            connection = Connection(address, token)
+            self._link = Link(connection, hello, source.series, backlog, notices.warn)
+            self._link.on_welcome, self._link.on_alert = self._on_welcome, on_alert
         self._requests: deque[_Flush] = deque()
         self._flushes: list[_Flush] = []
         self._dropped = 0
@@ -73,26 +84,40 @@ class Sender:
         deadline = time.monotonic() + timeout
         try:
             if not request.done.wait(min(timeout, _NEVER_REACHED_SECONDS)) and (
-                self._link.has_been_welcomed
+                self._link is None or self._link.has_been_welcomed
             ):
                 request.done.wait(deadline - time.monotonic())
         finally:
             self._is_stopping = True
             self._ring()
         self._thread.join(1.0)
-        if not request.done.is_set() and not self._thread.is_alive():
-            cause = self._link.refusal or "it did not answer in time"
-            lost = self._outbox.records + self._dropped
-            self._notices.warn(
-                "lost", f"the run ended with {lost} records not stored at {self._address}: {cause}"
+        if not request.is_stored:
+            self._say_what_is_left()
+        return request.is_stored
+
+    def _say_what_is_left(self) -> None:
+        backlog, link = self._backlog, self._link
+        lost, spooled = backlog.records_in_memory + self._dropped, backlog.records_on_disk
+        cause = "it is offline" if link is None else f"{self._address} has not taken them all"
+        facts = [f"the run has ended, and {cause}"]
+        if backlog.spool.files:
+            facts.append(
+                f"{spooled} records wait in {backlog.spool.folder}: `layerwatch sync` uploads them"
             )
-        return request.done.is_set()
+        if lost or not backlog.spool.files:
+            facts.append(f"{lost} records are lost{self._spool_fault()}")
+        self._notices.warn("left", "; ".join(facts))
+
+    def _spool_fault(self) -> str:
+        error = self._backlog.spool_error
+        return f", since {self._backlog.spool.folder} cannot be used: {error}" if error else ""
 
     def _await(self, request: _Flush, timeout: float | None) -> bool:
         try:
-            return self._request(request).done.wait(timeout)
+            self._request(request).done.wait(timeout)
         finally:
             request.is_abandoned = True
+        return request.is_stored
 
     def _request(self, request: _Flush) -> _Flush:
         self._requests.append(request)
@@ -114,16 +139,32 @@ class Sender:
                 if is_flush or self._is_hurried or now - harvested_at >= HARVEST_SECONDS:
                     harvested_at, self._is_hurried = now, False
                     self._harvest()
-                self._link.exchange(now)
+                if self._link is not None:
+                    self._link.exchange(now)
+                # Whoever flushes may be about to end.
+                is_urgent = self._link is None or any(f.needs_server for f in self._flushes)
+                due = self._backlog.spill(0.0 if is_urgent else _SPOOL_AFTER_SECONDS)
                 self._settle_flushes()
-                due = harvested_at + HARVEST_SECONDS - time.monotonic()
+                due = min(due, harvested_at + HARVEST_SECONDS - time.monotonic())
                 self._wait(POLL_SECONDS if is_flush else due)
             except Exception as error:
                 self._notices.internal_error(error)
                 time.sleep(HARVEST_SECONDS)
-        self._link.close()
+        try:
+            self._last_harvest()
+        except Exception as error:
+            self._notices.internal_error(error)
+        if self._link is not None:
+            self._link.connection.close()
         self._bell.close()
         self._ear.close()
+
+    def _last_harvest(self) -> None:
+        """A `close` with no patience still leaves everything in the spool."""
+        self._flushes += self._requests
+        if any(flush.seq is None for flush in self._flushes):
+            self._harvest()
+        self._backlog.close()
 
     def _harvest(self) -> None:
         waiting = [flush for flush in self._flushes if flush.seq is None]
@@ -132,31 +173,45 @@ class Sender:
         for flush in waiting:
             if harvest.mark >= flush.mark:
                 if not flush.needs_server:
+                    flush.is_stored = True
                     flush.done.set()
                 if flush.ending:
                     self._outbox.finish(*flush.ending)
-                if not self._outbox.has_unnumbered:
-                    flush.seq = self._outbox.last_seq
+                if self._link is None or not self._outbox.has_unnumbered:
+                    flush.seq = self._backlog.last_seq
 
     def _settle_flushes(self) -> None:
-        batches = self._outbox.batches
+        link, acknowledged = self._link, self._backlog.acknowledged
         for flush in self._flushes:
-            is_stored = flush.seq is not None and (not batches or batches[0].seq > flush.seq)
-            if is_stored and self._link.has_been_welcomed:
+            if flush.seq is None:
+                continue
+            if link is not None and link.has_been_welcomed and acknowledged >= flush.seq:
+                flush.is_stored = True
+            if flush.is_stored or link is None:
                 flush.done.set()
         self._flushes = [f for f in self._flushes if not f.done.is_set() and not f.is_abandoned]
 
     def _wait(self, seconds: float) -> None:
         poller = zmq.Poller()
         poller.register(self._ear, zmq.POLLIN)
-        events = zmq.POLLIN | (zmq.POLLOUT if self._link.awaits_connection else 0)
-        poller.register(self._link.socket, events)
+        if self._link is not None:
+            poller.register(self._link.connection.socket, self._link.awaited_events)
         if self._ear.fileno() in dict(poller.poll(int(max(seconds, 0) * 1000) + 1)):
             self._ear.recv(4096)
+
+    def _on_welcome(self, welcome: Welcome) -> None:
+        if welcome.seq < self._backlog.acknowledged:
+            self._notices.warn("server data", "the server has lost this run's earlier records")
+            self._outbox.describe_again()
+        self._source.use_baselines(welcome.baselines)
+        if welcome.baseline_error is not None:
+            cause = one_line(welcome.baseline_error)
+            self._notices.warn("baseline", f"{cause}; this run's own calls serve as the baseline")
 
     def _on_drop(self, gap: Gap) -> None:
         self._dropped += gap.records
         self._notices.warn(
             "drop",
-            f"dropping records from step {gap.first_step} on ({gap.reason}); all are counted",
+            f"dropping records from step {gap.first_step} on ({gap.reason}{self._spool_fault()}); "
+            "all are counted",
         )

@@ -27,8 +27,8 @@ class AttemptAlerts:
         self.layout = Layout(catalogue.series, catalogue.layers)
         self.peers = Peers()
         self._control = control
-        self._run = run
-        self._attempt = attempt
+        self.run = run
+        self.attempt = attempt
         rows = control.alerts.latest(run.number, attempt, _MOST_LOADED)
         self.incidents = Incidents(
             [Incident(r.step, msgspec.json.decode(r.findings, type=list[Held]), r.id) for r in rows]
@@ -66,7 +66,7 @@ class AttemptAlerts:
         alerts, shown = self._control.alerts, public.of_incident(incident)
         row = None if incident.id is None else alerts.find(incident.id)
         before = None if row is None else json.loads(row.shown)
-        row = row or AlertRow(None, self._run.number, self._attempt, incident.step, "", "", now)
+        row = row or AlertRow(None, self.run.number, self.attempt, incident.step, "", "", now)
         row.findings = msgspec.json.encode(incident.findings).decode()
         row.shown = msgspec.json.encode(shown).decode()
         has_fired = before is None or (before["state"] == "resolved" and incident.is_firing)
@@ -76,7 +76,7 @@ class AttemptAlerts:
             row.acknowledged = None
         row.resolved = None if incident.is_firing else row.resolved or now
         incident.id = row.id = alerts.save(row)
-        alert = public.of_row(row, self._run)
+        alert = public.of_row(row, self.run)
         if has_fired:
             # One that came and went within a batch is announced like any other.
             firing = {"state": "firing", "resolved": None, "resolved_step": None}

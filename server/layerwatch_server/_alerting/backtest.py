@@ -65,7 +65,7 @@ def _replay(
 ) -> Iterator[tuple[int, StreamRow, list[Change]]]:
     """The records' own times stand in for those of their arrival."""
     now, last = stream.started, None
-    for seq, last, sketches in stores.records.replay(stream.number, 0):
+    for seq, last, sketches in stores.records.replay(stream.run, stream.number, 0):
         if len(times := last.parts.rows["time"]):
             monitor.tick(float(times.min()), float(times.min()), now)
             now = float(times.max())

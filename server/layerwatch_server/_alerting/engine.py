@@ -45,6 +45,14 @@ class Engine:
                 self._attempt(run, attempt, catalogue).supersede(stream.start_step, now)
         return StreamAlerts(self, self._attempt(run, stream.attempt, catalogue), run, stream, now)
 
+    def insert_attempt(self, run: int, attempt: int) -> None:
+        """An earlier attempt has arrived late, and takes this number."""
+        keys = sorted((k for k in self._attempts if k[0] == run and k[1] >= attempt), reverse=True)
+        for key in keys:
+            if moved := self._attempts.pop(key, None):
+                moved.attempt += 1
+                self._attempts[run, moved.attempt] = moved
+
     def _attempt(self, run: RunRow, attempt: int, catalogue: Catalogue) -> AttemptAlerts:
         found = self._attempts.get((run.number, attempt))
         if found is None:
@@ -76,11 +84,11 @@ class StreamAlerts:
         self._has_ended = stream.outcome is not None
         if not self._has_ended:
             for seq, stored, sketches in engine.stores.records.replay(
-                stream.number, self._monitor.seq
+                stream.run, stream.number, self._monitor.seq
             ):
                 self._monitor.feed(seq, stored, sketches, None)
         # After a crash between the two stores, this lags until the client has resent.
-        self._seen_seq = engine.stores.records.watermark(stream.number)
+        self._seen_seq = engine.stores.records.watermark(stream.number).seq
         self._saved_seq, self._is_reconciled = self._monitor.seq, False
         # A client cannot be heard while the server is down.
         was_lost = (RunLost.name, "") in attempt.incidents.shown_by(stream.number)
@@ -90,6 +98,15 @@ class StreamAlerts:
         """Answers may have been lost, so the client is told of its alerts again."""
         self._told = {}
         return self._monitor.baselines()
+
+    def relabel(self, run: RunRow) -> None:
+        """Rules select runs by name and tag."""
+        self._run = self._attempt.run = run
+        self._policy = None
+
+    def note_held_back(self, now: float) -> None:
+        """A run whose records the server turns away has not stalled."""
+        self._progressed_at = now
 
     def notes(self) -> list[AlertNote]:
         return self._attempt.notes(self._told)
@@ -133,6 +150,9 @@ class StreamAlerts:
             return
         self._reconcile(now)
         self._follow_policy()
+        if self._stream.is_relayed:
+            # Silence after an upload says nothing about the process.
+            self._deaf_until = self._progressed_at = now
         self._monitor.tick(now, max(self._stream.last_seen, self._deaf_until), self._progressed_at)
         if changes := self._monitor.take_changes():
             self._attempt.apply(changes, self._stream, now)

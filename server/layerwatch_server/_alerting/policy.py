@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from layerwatch_server._access import ALL_PROJECTS
 from layerwatch_server._alerting.detector import Settings
 from layerwatch_server._alerting.detectors import DETECTORS
 from layerwatch_server._alerting.rule import Rule, matches
 
-ALL_PROJECTS = "*"
 Tuning = Mapping[str, Any]
 
 

@@ -31,8 +31,9 @@ class Rulebook:
                 raise PolicyError(
                     f"`name`: {rule.name} is in the configuration file; change it there"
                 )
-            if key not in self.policy.rules and len(self.policy.rules) >= MOST_RULES:
-                raise PolicyError(f"a server has at most {MOST_RULES} rules")
+            count = sum(project == rule.project for project, _ in self.policy.rules)
+            if key not in self.policy.rules and count >= MOST_RULES:
+                raise PolicyError(f"a project has at most {MOST_RULES} rules")
             self._policies.put("rule", *key, rule.model_dump_json(exclude_unset=True))
             self._load()
 

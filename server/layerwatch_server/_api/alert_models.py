@@ -2,17 +2,14 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from layerwatch_proto.messages import Severity
 from layerwatch_server._alerting.rule import Name, Rule
+from layerwatch_server._api.models import Request
 
 AlertState = Literal["firing", "resolved"]
 _YEAR_SECONDS = 366 * 86_400
-
-
-class _Request(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
 
 
 class Effect(BaseModel):
@@ -53,7 +50,7 @@ class Alert(Incident):
     silenced: bool
 
 
-class Acknowledgement(_Request):
+class Acknowledgement(Request):
     note: str = Field(default="", max_length=2000)
 
 
@@ -65,7 +62,7 @@ class _Matchers(BaseModel):
     comment: str = Field(default="", max_length=2000)
 
 
-class NewSilence(_Matchers, _Request):
+class NewSilence(_Matchers, Request):
     seconds: float = Field(gt=0, le=_YEAR_SECONDS)
 
 
@@ -86,7 +83,7 @@ class Detector(BaseModel):
     settings_schema: dict[str, Any] = Field(description="As JSON Schema.")
 
 
-class Backtest(_Request):
+class Backtest(Request):
     """With neither field, it replays all that is in force. Otherwise, only what is given."""
 
     rules: list[Rule] = Field(default=[], max_length=100)

@@ -12,10 +12,20 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from layerwatch_proto import limits
+from layerwatch_server._access import Grant
 from layerwatch_server._alerting import public
 from layerwatch_server._api import alert_models as models
 from layerwatch_server._api.models import Page
-from layerwatch_server._api.parameters import Count, Name, ThePaging, TheStores, find_run
+from layerwatch_server._api.parameters import (
+    Count,
+    Name,
+    TheCaller,
+    ThePaging,
+    TheServices,
+    TheStores,
+    TheWriter,
+    find_run,
+)
 from layerwatch_server._delivery.muting import is_silenced
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.rows import AlertRow
@@ -30,6 +40,7 @@ Id = Annotated[int, Path(ge=0, le=limits.LARGEST_COUNT)]
 @router.get("/alerts", response_model=Page[models.Alert])
 def list_alerts(
     stores: TheStores,
+    caller: TheCaller,
     paging: ThePaging,
     run: Name = None,
     project: Name = None,
@@ -37,10 +48,10 @@ def list_alerts(
 ) -> Any:
     """Alerts of one run or of all, oldest first. Resolved ones stay listed."""
     control = stores.control
-    number = None if run is None else find_run(run, stores).number
+    number = None if run is None else find_run(run, stores, caller).number
     firing = None if state is None else state == "firing"
     (first,) = paging.position(0)
-    alerts = control.alerts.oldest(number, firing, project, first, paging.limit + 1)
+    alerts = control.alerts.oldest(number, firing, caller.within(project), first, paging.limit + 1)
     return paging.page(alerts, lambda alert: alert.id, _Presenter(control).of_row)
 
 
@@ -57,19 +68,22 @@ def _first_event(
 @router.get("/alerts/events", response_class=EventSourceResponse)
 async def follow_alerts(
     request: Request,
-    stores: TheStores,
+    services: TheServices,
+    caller: TheCaller,
     cursor: Annotated[int, Depends(_first_event)],
     run: Name = None,
     project: Name = None,
 ) -> AsyncIterator[ServerSentEvent]:
     """Each change of an alert from now on, or from after the event `after` or `Last-Event-ID`."""
+    stores = services.stores
 
     def poll(after: int) -> tuple[int, list[ServerSentEvent]]:
         events, presenter = stores.control.alerts.events(after, _EVENTS_AT_ONCE), None
         found = []
         for event in events:
             alert, presenter = json.loads(event.body), presenter or _Presenter(stores.control)
-            if run in (None, alert["run_id"]) and project in (None, alert["project"]):
+            is_wanted = run in (None, alert["run_id"]) and project in (None, alert["project"])
+            if is_wanted and caller.sees(alert["project"]):
                 # In ASCII, so that no reader takes a character of a name for a line's end.
                 data = json.dumps(presenter.of_alert(alert))
                 found.append(ServerSentEvent(raw_data=data, event=event.type, id=str(event.id)))
@@ -79,6 +93,9 @@ async def follow_alerts(
     yield ServerSentEvent(id=str(cursor), retry=1000)
     while not request.app.state.is_stopping():
         before, (cursor, events) = cursor, await run_in_threadpool(poll, cursor)
+        # Its token may have been revoked since it began.
+        if services.gate.grant(request.state.key) is None:
+            return
         for each in events:
             yield each
         if cursor == before:
@@ -86,17 +103,19 @@ async def follow_alerts(
 
 
 @router.get("/alerts/{id}", response_model=models.Alert)
-def get_alert(id: Id, stores: TheStores) -> Any:
+def get_alert(id: Id, stores: TheStores, caller: TheCaller) -> Any:
     """One alert."""
-    return _Presenter(stores.control).of_row(_find(id, stores.control))
+    return _Presenter(stores.control).of_row(_find(id, stores.control, caller))
 
 
 @router.post("/alerts/{id}/acknowledge", response_model=models.Alert)
-def acknowledge_alert(id: Id, stores: TheStores, body: models.Acknowledgement | None = None) -> Any:
+def acknowledge_alert(
+    id: Id, stores: TheStores, writer: TheWriter, body: models.Acknowledgement | None = None
+) -> Any:
     """Say that someone is on it. Destinations hear no more until it gets graver, or resolves."""
     control, now = stores.control, time.time()
     with control.transaction():
-        row = _find(id, control)
+        row = _find(id, control, writer)
         row.acknowledged, row.note = now, body.note if body else ""
         control.alerts.save(row)
         alert = public.of_row(row, control.runs.numbered(row.run))
@@ -104,9 +123,9 @@ def acknowledge_alert(id: Id, stores: TheStores, body: models.Acknowledgement | 
     return _Presenter(control).of_alert(alert)
 
 
-def _find(alert: int, control: ControlStore) -> AlertRow:
+def _find(alert: int, control: ControlStore, caller: Grant) -> AlertRow:
     row = control.alerts.find(alert)
-    if row is None:
+    if row is None or not caller.sees(control.runs.numbered(row.run).project):
         raise HTTPException(404, f"there is no alert with the id {alert}")
     return row
 

@@ -1,47 +1,61 @@
-"""The application, and its health route."""
+"""Puts the application together."""
 
 from importlib.metadata import version
 
-from fastapi import APIRouter, FastAPI
+from fastapi import APIRouter, Depends, FastAPI
 from fastapi.responses import RedirectResponse
+from fastapi.security import HTTPBearer
 
-from layerwatch_proto import limits
-from layerwatch_server._alerting.rulebook import Rulebook
-from layerwatch_server._api import alerts, delivery, models, problems, records, rules, runs
-from layerwatch_server._delivery.dispatch import Dispatch
-from layerwatch_server._ingest.health import IngestHealth
-from layerwatch_server._store.folder import Stores
+from layerwatch_server._api import (
+    alerts,
+    bulk,
+    delivery,
+    documentation,
+    operation,
+    problems,
+    queries,
+    records,
+    rules,
+    runs,
+)
+from layerwatch_server._api.guard import Guard
+from layerwatch_server._api.metrics import Metrics
+from layerwatch_server._api.origins import Origins
+from layerwatch_server._ingest.listener import Listener
+from layerwatch_server._services import Services
+
+_PREFIX = "/api/v1"
 
 
 def create_app(
-    stores: Stores, rulebook: Rulebook, dispatch: Dispatch, ingest: IngestHealth, instance: str
+    services: Services, listener: Listener, origins: Origins, instance: str, operator: str
 ) -> FastAPI:
-    # FastAPI's documentation pages load from a CDN, which clusters often cannot reach.
-    app = FastAPI(title="layerwatch", version=version("layerwatch"), docs_url=None, redoc_url=None)
-    app.state.stores, app.state.rulebook, app.state.dispatch = stores, rulebook, dispatch
-    api = APIRouter(prefix="/api/v1", responses=problems.RESPONSES)
-
-    @api.get("/health", tags=["server"])
-    async def health() -> models.Health:
-        """Whether the server is storing what it receives."""
-        return models.Health(
-            status="ok" if ingest.store_error is None else "degraded",
-            version=app.version,
-            protocol=limits.VERSION,
-            instance=instance,
-            parts_stored=ingest.parts_stored,
-            refused=dict(ingest.refused),
-            store_error=ingest.store_error,
-            config_error=ingest.config_error,
-            rule_errors=dict(ingest.rule_errors),
-        )
+    # A proxy may add a path prefix that the server cannot know, so no address is absolute.
+    app = FastAPI(
+        title="layerwatch",
+        version=version("layerwatch"),
+        servers=[{"url": "."}],
+        redirect_slashes=False,
+        docs_url=None,
+        redoc_url=None,
+    )
+    app.state.services, app.state.listener = services, listener
+    app.state.instance, app.state.operator = instance, operator
+    app.state.metrics = Metrics(services)
 
     @app.get("/", include_in_schema=False)
     async def index() -> RedirectResponse:
-        return RedirectResponse("api/v1/runs")
+        return RedirectResponse("docs")
 
-    for routes in (runs, records, alerts, rules, delivery):
+    # This only describes the token. The guard checks it.
+    bearer = Depends(HTTPBearer(auto_error=False, description="If the server runs with `--auth`."))
+    api = APIRouter(prefix=_PREFIX, responses=problems.RESPONSES, dependencies=[bearer])
+    for routes in (operation, runs, records, queries, bulk, alerts, rules, delivery):
         api.include_router(routes.router)
+    app.include_router(operation.open_router, prefix=_PREFIX, responses=problems.RESPONSES)
     app.include_router(api)
+    app.include_router(operation.root_router)
+    documentation.install(app)
     problems.install(app)
+    app.add_middleware(Guard, services, origins, app.state.metrics)
     return app

@@ -4,12 +4,12 @@ import time
 from typing import Any
 
 import msgspec
-from fastapi import APIRouter, HTTPException, Request
+from fastapi import APIRouter, HTTPException
 
 from layerwatch_server._api import alert_models as models
 from layerwatch_server._api.alerts import Id
 from layerwatch_server._api.models import Page
-from layerwatch_server._api.parameters import TheStores
+from layerwatch_server._api.parameters import TheCaller, TheServices, TheStores, TheWriter, scope_of
 from layerwatch_server._delivery.courier import Courier
 from layerwatch_server._store.rows import SilenceRow
 
@@ -19,35 +19,38 @@ _MOST_SILENCES = 1000
 
 
 @router.get("/silences", response_model=Page[models.Silence])
-def list_silences(stores: TheStores) -> Any:
+def list_silences(stores: TheStores, caller: TheCaller) -> Any:
     """Those in force."""
-    return {"items": msgspec.to_builtins(stores.control.silences.active(time.time())), "next": None}
+    found = [s for s in stores.control.silences.active(time.time()) if caller.sees(s.project)]
+    return {"items": msgspec.to_builtins(found), "next": None}
 
 
 @router.post("/silences", response_model=models.Silence, status_code=201)
-def add_silence(silence: models.NewSilence, stores: TheStores) -> Any:
+def add_silence(silence: models.NewSilence, stores: TheStores, writer: TheWriter) -> Any:
     """Keep matching alerts from the destinations for a while. They are still raised and listed."""
     silences, now = stores.control.silences, time.time()
-    if len(silences.active(now)) >= _MOST_SILENCES:
-        raise HTTPException(422, f"a server has at most {_MOST_SILENCES} silences in force")
-    fields: dict[str, Any] = silence.model_dump(exclude={"seconds"}) | {
-        "created": now,
-        "until": now + silence.seconds,
-    }
+    project = scope_of(silence.project if "project" in silence.model_fields_set else None, writer)
+    if sum(each.project == project for each in silences.active(now)) >= _MOST_SILENCES:
+        raise HTTPException(422, f"a project has at most {_MOST_SILENCES} silences in force")
+    fields: dict[str, Any] = silence.model_dump(exclude={"seconds"})
+    fields |= {"project": project, "created": now, "until": now + silence.seconds}
     return fields | {"id": silences.add(SilenceRow(None, **fields))}
 
 
 @router.delete("/silences/{id}", status_code=204)
-def end_silence(id: Id, stores: TheStores) -> None:
+def end_silence(id: Id, stores: TheStores, writer: TheWriter) -> None:
     """What it held back, and still fires, is then sent."""
-    if not stores.control.silences.end(id, time.time()):
+    silences, now = stores.control.silences, time.time()
+    is_own = any(each.id == id and writer.sees(each.project) for each in silences.active(now))
+    if not (is_own and silences.end(id, now)):
         raise HTTPException(404, f"there is no silence in force with the id {id}")
 
 
 @router.get("/destinations", response_model=Page[models.Destination])
-def list_destinations(request: Request) -> Any:
-    """How delivery is going. Only the server's configuration file sets destinations."""
-    return {"items": list(map(_status, request.app.state.dispatch.couriers)), "next": None}
+def list_destinations(services: TheServices, caller: TheCaller) -> Any:
+    """How delivery is going, for those that serve only the caller's projects."""
+    own = [c for c in services.dispatch.couriers if all(map(caller.sees, c.destination.projects))]
+    return {"items": list(map(_status, own)), "next": None}
 
 
 def _status(courier: Courier) -> dict[str, Any]:

@@ -1,13 +1,21 @@
 """The shapes of the API's answers, from which its OpenAPI description is made."""
 
-from typing import Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
+from layerwatch_proto import limits
 from layerwatch_proto.messages import Mode, Phase, RecordKind
 from layerwatch_server._reading.history import State
+from layerwatch_server._store.access import Role
 
 _Item = TypeVar("_Item")
+_Label = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARS)]
+_Tags = Annotated[list[_Label], Field(max_length=limits.TAGS)]
+
+
+class Request(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
 
 
 class Page(BaseModel, Generic[_Item]):
@@ -25,21 +33,47 @@ class Problem(BaseModel):
 
 
 class Health(BaseModel):
-    status: Literal["ok", "degraded"] = Field(description="Degraded while commits fail.")
+    status: Literal["ok", "degraded"] = Field(description="Degraded while nothing is stored.")
     version: str
     protocol: int
     instance: str = Field(description="Changes when the server restarts.")
+    auth: bool = Field(description="Whether it needs tokens.")
     parts_stored: int = Field(description="Since the server started.")
     refused: dict[str, int] = Field(description="Messages refused since then, by code.")
     store_error: str | None
+    upkeep_error: str | None = Field(description="Why compaction or retention fails.")
     config_error: str | None = Field(description="Why the configuration file is not in force.")
     rule_errors: dict[str, str] = Field(description="The last error of each rule that has failed.")
+
+
+class Caller(BaseModel):
+    token: str | None = Field(description="Its id. Null on a server without authentication.")
+    user: str | None
+    role: Role
+    projects: list[str]
+
+
+class Project(BaseModel):
+    name: str
+    runs: int
+    parts: int = Field(description="Stored parts of records. Most records are one for each rank.")
+    bytes: int = Field(description="What they take on disk once compacted, as the quota counts.")
+    quota_bytes: float | None
+    thin_after_days: float | None
+
+
+class RunChange(Request):
+    name: _Label | None = None
+    tags: _Tags | None = Field(default=None, description="Replaces them all.")
+    add_tags: _Tags = []
+    remove_tags: _Tags = []
 
 
 class Run(BaseModel):
     id: str
     name: str
     project: str
+    owner: str | None = Field(description="The token's user, or else the job's login name.")
     mode: Mode
     state: State
     config: dict[str, Any]
@@ -47,6 +81,7 @@ class Run(BaseModel):
     created: float
     last_seen: float
     last_step: int | None
+    thinned: float | None = Field(description="When retention last thinned its records.")
     attempt: int = Field(description="The latest attempt, counted from 0.")
     world_size: int
     dropped: dict[str, int] = Field(description="Records measured but lost, by reason.")

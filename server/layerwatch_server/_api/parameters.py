@@ -1,36 +1,102 @@
-"""What the routes share: the stores, the run in the path, and paging."""
+"""What the routes share: the services, the caller, the run in the path, filters and paging."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends, HTTPException, Query, Request
+import msgspec
+from fastapi import Depends, HTTPException, Query, Request, Response
 
 from layerwatch_proto import limits
+from layerwatch_proto.messages import Phase, RecordKind
+from layerwatch_server._access import ALL_PROJECTS, Grant
+from layerwatch_server._api.traffic import Slots
+from layerwatch_server._reading.records import Filter, Span
+from layerwatch_server._services import Services
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.rows import RunRow
 
 _Row = TypeVar("_Row")
+_LAYER = "A name or a glob. An exact name wins, and an empty value is the model itself."
+
+# Reading competes with ingest for the interpreter, and takes memory.
+COSTLY = Depends(Slots("queries", in_all=4, each=2))
+Count = Annotated[int | None, Query(ge=0, le=limits.LARGEST_COUNT)]
+Name = Annotated[str | None, Query(max_length=limits.NAME_CHARS)]
+
+
+async def _services(request: Request) -> Services:
+    services: Services = request.app.state.services
+    return services
 
 
 async def _stores(request: Request) -> Stores:
-    stores: Stores = request.app.state.stores
-    return stores
+    return (await _services(request)).stores
 
 
+async def _grant(request: Request) -> Grant:
+    grant: Grant = request.state.grant
+    return grant
+
+
+async def _writer(request: Request) -> Grant:
+    grant = await _grant(request)
+    if not grant.has("write"):
+        raise HTTPException(403, "the token's role is `read`, and this needs `write`")
+    return grant
+
+
+TheServices = Annotated[Services, Depends(_services)]
 TheStores = Annotated[Stores, Depends(_stores)]
+TheCaller = Annotated[Grant, Depends(_grant)]
+TheWriter = Annotated[Grant, Depends(_writer)]
 
 
-def find_run(id: str, stores: TheStores) -> RunRow:
+def find_run(id: str, stores: TheStores, caller: TheCaller) -> RunRow:
+    """Another project's run gets the same answer as none."""
     run = stores.control.runs.find(id)
-    if run is None:
+    if run is None or not caller.sees(run.project):
         raise HTTPException(404, f"there is no run with the id {id[: limits.RUN_ID_CHARS]!r}")
     return run
 
 
 TheRun = Annotated[RunRow, Depends(find_run)]
-Count = Annotated[int | None, Query(ge=0, le=limits.LARGEST_COUNT)]
-Name = Annotated[str | None, Query(max_length=limits.NAME_CHARS)]
+
+
+def scope_of(project: str | None, caller: Grant) -> str:
+    """The project of a rule or a silence. By default, all that the caller has."""
+    if project is None:
+        if caller.projects is not None and len(caller.projects) > 1:
+            raise HTTPException(422, "`project`: the token has several, so name one")
+        return next(iter(caller.projects or [ALL_PROJECTS]))
+    if not caller.sees(project):
+        which = "all projects" if project == ALL_PROJECTS else f"the project {project!r}"
+        raise HTTPException(403, f"the token is not for {which}")
+    return project
+
+
+async def _filter(
+    layer: Annotated[str | None, Query(max_length=limits.NAME_CHARS, description=_LAYER)] = None,
+    kind: RecordKind | None = None,
+    tensor: Name = None,
+    phase: Phase | None = None,
+) -> Filter:
+    return Filter(layer, kind, tensor, phase)
+
+
+async def _span(
+    rank: Count = None, attempt: Count = None, min_step: Count = None, max_step: Count = None
+) -> Span:
+    return Span(rank, attempt, min_step or 0, max_step)
+
+
+TheFilter = Annotated[Filter, Depends(_filter)]
+TheSpan = Annotated[Span, Depends(_span)]
+
+
+def as_json(content: object) -> Response:
+    """For many numbers, which a model would be slow to check. NaN becomes null."""
+    return Response(msgspec.json.encode(content), media_type="application/json")
 
 
 @dataclass

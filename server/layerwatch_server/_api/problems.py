@@ -1,5 +1,6 @@
 """Every error as RFC 9457 problem details."""
 
+import logging
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -13,6 +14,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from layerwatch_server._alerting.policy import PolicyError, explain
 from layerwatch_server._api.models import Problem
+from layerwatch_server._store.control import DeletedError
+from layerwatch_server._store.records import StoreError
+
+logger = logging.getLogger("layerwatch_server")
 
 _MEDIA_TYPE = "application/problem+json"
 _LARGEST_BODY_BYTES = 1 << 20
@@ -30,21 +35,30 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     def refused(request: Request, error: HTTPException) -> Response:
-        return _problem(error.status_code, error.detail, error.headers)
+        return problem(error.status_code, error.detail, error.headers)
 
     @app.exception_handler(RequestValidationError)
     def invalid(request: Request, error: RequestValidationError) -> Response:
         # The first part of a location says only whether it is the body, the query or the path.
         faults = [{**each, "loc": each["loc"][1:] or each["loc"]} for each in error.errors()]
-        return _problem(422, explain(faults))
+        return problem(422, explain(faults))
 
     @app.exception_handler(PolicyError)
     def wrong_rule(request: Request, error: PolicyError) -> Response:
-        return _problem(422, str(error))
+        return problem(422, str(error))
+
+    @app.exception_handler(DeletedError)
+    def deleted(request: Request, error: DeletedError) -> Response:
+        return problem(404, "a run was deleted while it was being read")
+
+    @app.exception_handler(StoreError)
+    def unreadable(request: Request, error: StoreError) -> Response:
+        logger.error("a read failed", extra={"cause": str(error)})
+        return problem(503, "the records cannot be read now; the server's log has the cause")
 
     @app.exception_handler(Exception)
     def failed(request: Request, error: Exception) -> Response:
-        return _problem(500, "the server failed to answer; its log has the cause")
+        return problem(500, "the server failed to answer; its log has the cause")
 
 
 def _limit_bodies(app: ASGIApp) -> ASGIApp:
@@ -54,14 +68,14 @@ def _limit_bodies(app: ASGIApp) -> ASGIApp:
     async def check(scope: Scope, receive: Receive, send: Send) -> None:
         length = Headers(scope=scope).get("content-length", 0) if scope["type"] == "http" else 0
         is_too_long = int(length) > _LARGEST_BODY_BYTES
-        answer = _problem(413, "a request's body is at most 1 MiB") if is_too_long else limited
+        answer = problem(413, "a request's body is at most 1 MiB") if is_too_long else limited
         await answer(scope, receive, send)
 
     return check
 
 
-def _problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
     # It may quote a request, whose JSON can hold a lone surrogate.
     detail = detail.encode(errors="backslashreplace").decode()
-    problem = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail)
-    return Response(problem.model_dump_json(), status, headers, _MEDIA_TYPE)
+    body = Problem(title=HTTPStatus(status).phrase, status=status, detail=detail)
+    return Response(body.model_dump_json(), status, headers, _MEDIA_TYPE)

@@ -1,22 +1,28 @@
 """Routes that read a run's numbers."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import msgpack
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Response
 
-from layerwatch_proto import limits
 from layerwatch_proto.columns import from_columns
 from layerwatch_proto.fields import public_fields
-from layerwatch_proto.messages import Phase, RecordKind
 from layerwatch_server._api import models
-from layerwatch_server._api.parameters import Count, Name, ThePaging, TheRun, TheStores
+from layerwatch_server._api.parameters import (
+    COSTLY,
+    Count,
+    Name,
+    TheFilter,
+    ThePaging,
+    TheRun,
+    TheSpan,
+    TheStores,
+    as_json,
+)
 from layerwatch_server._reading.records import RunReader, Span
 from layerwatch_server._store.rows import CallRow
 
-router = APIRouter(tags=["records"])
-
-_LAYER = "A name or a glob. An exact name wins, and an empty value is the model itself."
+router = APIRouter(tags=["records"], dependencies=[COSTLY])
 
 
 @router.get("/runs/{id}/records", response_model=models.Page[models.Record])
@@ -24,23 +30,15 @@ def list_records(
     run: TheRun,
     stores: TheStores,
     paging: ThePaging,
-    layer: Annotated[str | None, Query(max_length=limits.NAME_CHARS, description=_LAYER)] = None,
-    kind: RecordKind | None = None,
-    tensor: Name = None,
-    phase: Phase | None = None,
-    rank: Count = None,
-    attempt: Count = None,
-    min_step: Count = None,
-    max_step: Count = None,
+    wanted: TheFilter,
+    span: TheSpan,
     histograms: bool = True,
-) -> Any:
+) -> Response:
     """Records in step order. By default ranks are merged, and attempts read as one history."""
     reader = RunReader(stores, run.number)
-    series = reader.select(layer, kind, tensor, phase)
-    span = Span(rank, attempt, min_step or 0, max_step)
-    step, number = paging.position(0, 0)
+    series, (step, number) = reader.select(wanted), paging.position(0, 0)
     items, following = reader.records(series, span, (step, number), paging.limit, histograms)
-    return {"items": items, "next": following and f"{following[0]}-{following[1]}"}
+    return as_json({"items": items, "next": following and f"{following[0]}-{following[1]}"})
 
 
 @router.get("/runs/{id}/steps", response_model=models.Page[models.Step])

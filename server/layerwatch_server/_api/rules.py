@@ -1,61 +1,77 @@
 """Routes for users' rules, the built-in detectors' settings, and backtests."""
 
-import threading
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Depends, HTTPException, Query, Request
+from fastapi import APIRouter, Body, Depends, HTTPException, Query
 
 from layerwatch_proto import limits
+from layerwatch_server._access import ALL_PROJECTS
 from layerwatch_server._alerting import policy
 from layerwatch_server._alerting.backtest import backtest
 from layerwatch_server._alerting.detectors import DETECTORS
-from layerwatch_server._alerting.policy import ALL_PROJECTS, Policy
+from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._alerting.rule import Rule
 from layerwatch_server._alerting.rulebook import Rulebook
 from layerwatch_server._api import alert_models as models
 from layerwatch_server._api.models import Page
-from layerwatch_server._api.parameters import Name, TheRun, TheStores
+from layerwatch_server._api.parameters import (
+    Name,
+    TheCaller,
+    TheRun,
+    TheServices,
+    TheStores,
+    TheWriter,
+    scope_of,
+)
+from layerwatch_server._api.traffic import Slots
 
 router = APIRouter(tags=["rules"])
 
-# A backtest competes with ingest for the interpreter.
-_backtests = threading.Semaphore(2)
 
-
-async def _rulebook(request: Request) -> Rulebook:
-    rulebook: Rulebook = request.app.state.rulebook
-    return rulebook
+async def _rulebook(services: TheServices) -> Rulebook:
+    return services.rulebook
 
 
 TheRulebook = Annotated[Rulebook, Depends(_rulebook)]
-Project = Annotated[str, Query(max_length=limits.NAME_CHARS, description="A name, or `*` for all.")]
+_PROJECT = "A name, or `*` for all. By default, the token's."
+Project = Annotated[str | None, Query(max_length=limits.NAME_CHARS, description=_PROJECT)]
 
 
 @router.get("/rules", response_model=Page[models.RuleInForce])
-def list_rules(rulebook: TheRulebook, project: Name = None) -> Any:
-    """All users' rules, or those that apply to a project."""
-    rules = [rule for _, rule in sorted(rulebook.policy.rules.items())]
-    chosen = [rule for rule in rules if project is None or rule.project in (ALL_PROJECTS, project)]
+def list_rules(rulebook: TheRulebook, caller: TheCaller, project: Name = None) -> Any:
+    """The users' rules that apply to the caller's projects, or to one of them."""
+    chosen = [
+        rule
+        for _, rule in sorted(rulebook.policy.rules.items())
+        if rule.project == ALL_PROJECTS
+        or (project in (None, rule.project) and caller.sees(rule.project))
+    ]
     return {"items": [_in_force(rule, rulebook) for rule in chosen], "next": None}
 
 
 @router.post("/rules", response_model=models.RuleInForce)
-def put_rule(rule: Rule, rulebook: TheRulebook) -> Any:
+def put_rule(rule: Rule, rulebook: TheRulebook, writer: TheWriter) -> Any:
     """Add a rule, or replace the one with its project and name. Running jobs get it at once."""
-    rulebook.put_rule(rule)
+    project = scope_of(rule.project if "project" in rule.model_fields_set else None, writer)
+    rulebook.put_rule(rule := rule.model_copy(update={"project": project}))
     return _in_force(rule, rulebook)
 
 
 @router.delete("/rules/{name}", status_code=204)
-def remove_rule(name: str, rulebook: TheRulebook, project: Project = ALL_PROJECTS) -> None:
+def remove_rule(
+    name: str, rulebook: TheRulebook, writer: TheWriter, project: Project = None
+) -> None:
     """Its alerts in running jobs resolve."""
+    project = scope_of(project, writer)
     if not rulebook.remove_rule(project, name):
         raise HTTPException(404, f"the project {project!r} has no rule called {name[:100]!r}")
 
 
 @router.get("/detectors", response_model=Page[models.Detector])
-def list_detectors(rulebook: TheRulebook, project: Project = ALL_PROJECTS) -> Any:
+def list_detectors(rulebook: TheRulebook, caller: TheCaller, project: Project = None) -> Any:
     """The built-in detectors."""
+    is_general = project == ALL_PROJECTS or (project is None and len(caller.projects or ()) != 1)
+    project = ALL_PROJECTS if is_general else scope_of(project, caller)
     return {"items": [_detector(name, project, rulebook) for name in DETECTORS], "next": None}
 
 
@@ -64,14 +80,20 @@ def tune_detector(
     name: str,
     settings: Annotated[dict[str, Any], Body()],
     rulebook: TheRulebook,
-    project: Project = ALL_PROJECTS,
+    writer: TheWriter,
+    project: Project = None,
 ) -> Any:
     """Replace the settings that were given this way. `{}` takes them back."""
+    project = scope_of(project, writer)
     rulebook.tune(project, name, settings)
     return _detector(name, project, rulebook)
 
 
-@router.post("/runs/{id}/backtest", response_model=models.BacktestResult)
+@router.post(
+    "/runs/{id}/backtest",
+    response_model=models.BacktestResult,
+    dependencies=[Depends(Slots("backtests", in_all=2, each=1))],
+)
 def backtest_run(
     run: TheRun, stores: TheStores, rulebook: TheRulebook, body: models.Backtest | None = None
 ) -> Any:
@@ -87,13 +109,8 @@ def backtest_run(
     }
     trial = rulebook.policy.overlaid(Policy(rules, tunings))
     only = {*body.detectors, *(rule.name for rule in body.rules)} or None
-    if not _backtests.acquire(blocking=False):
-        raise HTTPException(429, "two backtests are running already", {"Retry-After": "5"})
-    try:
-        errors: dict[str, str] = {}
-        return {"items": backtest(stores, run, trial, only, errors), "rule_errors": errors}
-    finally:
-        _backtests.release()
+    errors: dict[str, str] = {}
+    return {"items": backtest(stores, run, trial, only, errors), "rule_errors": errors}
 
 
 def _in_force(rule: Rule, rulebook: Rulebook) -> dict[str, Any]:

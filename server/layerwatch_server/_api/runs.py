@@ -1,34 +1,69 @@
-"""Routes that describe runs."""
+"""Routes that list, describe, change and delete runs."""
 
 import json
 import time
 from collections import Counter
-from typing import Any
+from itertools import islice
+from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter
+from fastapi import APIRouter, HTTPException, Query, Request
 
 from layerwatch_proto import limits
 from layerwatch_server._api import models
-from layerwatch_server._api.parameters import Count, Name, ThePaging, TheRun, TheStores
-from layerwatch_server._reading import history
-from layerwatch_server._store.control import ControlStore
+from layerwatch_server._api.parameters import (
+    COSTLY,
+    Count,
+    Name,
+    TheCaller,
+    ThePaging,
+    TheRun,
+    TheStores,
+    TheWriter,
+    find_run,
+)
+from layerwatch_server._reading import history, run_list
+from layerwatch_server._store.control import ControlStore, DeletedError
 from layerwatch_server._store.rows import RunRow, StreamRow
 
 router = APIRouter(tags=["runs"])
 
 _MOST_LISTED = 1000
+_SORT = "A field, or `config.KEY`. With `-` before it, in falling order."
+_CONDITION = "Such as `lr<0.01` or `optimizer.name=adam`. Repeat it to require all."
 
 
-@router.get("/runs", response_model=models.Page[models.Run])
-def list_runs(stores: TheStores, paging: ThePaging, project: Name = None) -> Any:
-    """Runs, newest first."""
-    control = stores.control
-    (first,) = paging.position(limits.LARGEST_COUNT)
-    runs = control.runs.newest(project, first, paging.limit + 1)
-    return paging.page(
-        runs, lambda run: run.number, lambda r: _summary(control, r, control.runs.streams(r.number))
-    )
+@router.get("/runs", response_model=models.Page[models.Run], dependencies=[COSTLY])
+def list_runs(
+    stores: TheStores,
+    caller: TheCaller,
+    paging: ThePaging,
+    project: Name = None,
+    name: Annotated[
+        str | None, Query(max_length=limits.NAME_CHARS, description="Or a glob.")
+    ] = None,
+    owner: Name = None,
+    tag: Annotated[list[str], Query(max_length=limits.TAGS, description="All of these.")] = [],  # noqa: B006
+    state: Annotated[list[history.State], Query(description="Any of these.")] = [],  # noqa: B006
+    config: Annotated[list[str], Query(max_length=64, description=_CONDITION)] = [],  # noqa: B006
+    sort: Annotated[
+        str | None, Query(pattern=run_list.SORT_PATTERN, max_length=1000, description=_SORT)
+    ] = None,
+) -> Any:
+    """Runs, by default newest first."""
+    control, wanted = stores.control, run_list.RunFilter(name, owner, tag, state, config)
+    (position,) = paging.position(0 if sort else limits.LARGEST_COUNT)
+    rows = control.runs.newest(caller.within(project), limits.LARGEST_COUNT if sort else position)
+    try:
+        found = wanted.apply(control, rows)
+    except run_list.ConditionError as error:
+        raise HTTPException(422, str(error)) from None
+    if sort:
+        numbers = run_list.in_order(found, sort)[position : position + paging.limit + 1]
+    else:
+        numbers = [run.row.number for run in islice(found, paging.limit + 1)]
+    page = paging.page(numbers, lambda n: position + paging.limit if sort else n, int)
+    return page | {"items": [each for n in page["items"] if (each := _listed(control, n))]}
 
 
 @router.get("/runs/{id}", response_model=models.RunDetail)
@@ -45,7 +80,37 @@ def get_run(run: TheRun, stores: TheStores) -> Any:
     }
 
 
-@router.get("/runs/{id}/layers", response_model=models.Page[models.Layer])
+@router.patch("/runs/{id}", response_model=models.Run)
+def change_run(
+    request: Request, run: TheRun, stores: TheStores, writer: TheWriter, change: models.RunChange
+) -> Any:
+    """Rename or tag a run. Rules that select by name or tag follow at once."""
+    with request.app.state.listener.paused() as intake:
+        run = find_run(run.id, stores, writer)
+        tags = [*(json.loads(run.tags) if change.tags is None else change.tags), *change.add_tags]
+        tags = [tag for tag in dict.fromkeys(tags) if tag not in change.remove_tags]
+        if len(tags) > limits.TAGS:
+            raise HTTPException(422, f"a run has at most {limits.TAGS} tags")
+        run = msgspec.structs.replace(run, name=change.name or run.name, tags=json.dumps(tags))
+        stores.control.runs.save(run)
+        intake.relabel(run)
+        return _listed(stores.control, run.number)
+
+
+@router.delete("/runs/{id}", status_code=204)
+def delete_run(request: Request, run: TheRun, stores: TheStores, writer: TheWriter) -> None:
+    """For good, with its records and alerts. It takes the run's owner, or an admin."""
+    if not (writer.has("admin") or writer.owns(run)):
+        raise HTTPException(403, "only the run's owner, or an `admin`, may delete it")
+    with request.app.state.listener.paused() as intake:
+        for stream in stores.control.runs.streams(run.number):
+            if history.stream_state(stream, time.time()) == "running":
+                raise HTTPException(409, "the run is still running: stop its job first")
+        stores.control.runs.delete(run.number)
+        intake.forget(run.number)
+
+
+@router.get("/runs/{id}/layers", response_model=models.Page[models.Layer], dependencies=[COSTLY])
 def list_layers(run: TheRun, stores: TheStores, paging: ThePaging, attempt: Count = None) -> Any:
     """The model's modules, in the order of `named_modules`. By default, the latest attempt's."""
     if attempt is None:
@@ -53,6 +118,13 @@ def list_layers(run: TheRun, stores: TheStores, paging: ThePaging, attempt: Coun
     (offset,) = paging.position(0)
     layers = stores.control.structure.layers(run.number, attempt, offset, paging.limit + 1)
     return paging.page(layers, lambda _: offset + paging.limit, msgspec.to_builtins)
+
+
+def _listed(control: ControlStore, number: int) -> dict[str, Any] | None:
+    try:
+        return _summary(control, control.runs.numbered(number), control.runs.streams(number))
+    except DeletedError:
+        return None
 
 
 def _summary(control: ControlStore, run: RunRow, streams: list[StreamRow]) -> dict[str, Any]:

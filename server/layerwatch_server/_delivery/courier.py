@@ -68,7 +68,12 @@ class Courier:
                 self._control.deliveries.save(row)
         if row.pending is None or now < row.next_try:
             return False
-        self._send(self._control.alerts.events(row.pending - 1, 1)[0])
+        events = self._control.alerts.events(row.pending - 1, 1)
+        if events and events[0].id == row.pending:
+            self._send(events[0])
+        else:
+            # Its run has been deleted.
+            row.pending = None
         return True
 
     def _next_event(self, now: float) -> EventRow | None:

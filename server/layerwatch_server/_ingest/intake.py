@@ -2,84 +2,90 @@
 
 import logging
 import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from layerwatch_proto import codec
+from layerwatch_proto import codec, limits
 from layerwatch_proto.errors import ProtocolError
 from layerwatch_proto.messages import (
+    ROUTINE_REFUSALS,
     Ack,
     Batch,
     ClientMessage,
     Declare,
     Hello,
     Refusal,
-    ServerMessage,
     Welcome,
 )
+from layerwatch_server._access import Grant
 from layerwatch_server._alerting.engine import Engine
-from layerwatch_server._alerting.rulebook import Rulebook
 from layerwatch_server._catalogue import Catalogue
-from layerwatch_server._ingest import writer
-from layerwatch_server._ingest.health import IngestHealth
-from layerwatch_server._ingest.registration import register
-from layerwatch_server._ingest.session import Accepted, Session
-from layerwatch_server._store.folder import Stores
-from layerwatch_server._store.rows import StreamRow
+from layerwatch_server._ingest import registration
+from layerwatch_server._ingest.admission import Admission
+from layerwatch_server._ingest.group import Group
+from layerwatch_server._ingest.session import Session
+from layerwatch_server._ingest.turns import Arrival
+from layerwatch_server._services import Services
+from layerwatch_server._store.rows import RunRow, StreamRow
 
 logger = logging.getLogger("layerwatch_server")
 
-Reply = tuple[bytes, ServerMessage]
-
 _FORGET_AFTER_SECONDS = 300.0
-# These ask the client to greet again. They are no fault of its own.
-_ROUTINE = ("unknown_stream", "out_of_order")
 
 
 class Intake:
-    """Answers wait for `commit`, so nothing is acknowledged that is not stored."""
+    """Answers leave with their group, so nothing is acknowledged that is not stored."""
 
-    def __init__(self, stores: Stores, rulebook: Rulebook, health: IngestHealth) -> None:
-        self._stores = stores
-        self._health = health
-        self._engine = Engine(stores, rulebook, health.rule_errors)
+    def __init__(self, services: Services) -> None:
+        self.group = Group()
+        self._stores = stores = services.stores
+        self._health = health = services.health
+        self._engine = Engine(stores, services.rulebook, health.rule_errors)
+        self._admission = Admission(stores, services.gate, services.settings, health)
         self._has_revived = False
         self._sessions: dict[str, Session] = {}
         self._catalogues: weakref.WeakValueDictionary[int, Catalogue] = (
             weakref.WeakValueDictionary()
         )
-        self._accepted: list[Accepted] = []
+        self._open_streams: Counter[bytes | None] = Counter()
         self._heard: dict[str, Session] = {}
-        self._to_acknowledge: dict[str, Session] = {}
-        self._replies: list[Reply] = []
+        self._to_acknowledge: dict[tuple[bytes, str], Session] = {}
 
-    def receive(self, peer: bytes, frame: bytes | memoryview, now: float) -> None:
+    @contextmanager
+    def receiving(self) -> Iterator[None]:
+        with self._stores.control.transaction():
+            yield
+            self._stores.control.runs.save_progress(each.stream for each in self._heard.values())
+        self._heard = {}
+
+    def receive(self, arrival: Arrival, now: float) -> None:
+        """Call inside `receiving`."""
         message = None
         try:
-            message = codec.decode_from_client(frame)
-            self._handle(peer, message, now)
+            grant = self._admission.writer(arrival.key)
+            message = codec.decode_from_client(arrival.frame)
+            self._handle(arrival.peer, grant, message, now)
+            self.group.bytes += len(arrival.frame)
         except ProtocolError as error:
             if message is not None:
                 error.stream, error.seq = message.stream, getattr(message, "seq", None)
-            self.refuse(peer, error)
+            self.group.replies.append((arrival.peer, self.refusal(error)))
 
-    def refuse(self, peer: bytes, error: ProtocolError) -> None:
-        count = self._health.refused[error.code] = self._health.refused[error.code] + 1
+    def refusal(self, error: ProtocolError) -> Refusal:
         detail = str(error)[:500]
-        # Only the 1st, 2nd, 4th, 8th... of each code, so that a flood cannot fill the log.
-        if error.code not in _ROUTINE and count.bit_count() == 1:
-            logger.warning("refused a message (%s, number %d): %r", error.code, count, detail)
-        self._replies.append((peer, Refusal(error.code, detail, error.stream, error.seq)))
+        if self._health.count_refusal(error.code) and error.code not in ROUTINE_REFUSALS:
+            facts = {"code": error.code, "count": self._health.refused[error.code]}
+            logger.warning("refused a message", extra=facts | {"detail": detail})
+        return Refusal(error.code, detail, error.stream, error.seq)
 
-    def commit(self, now: float) -> list[Reply]:
-        if self._heard:
-            writer.commit(self._stores, self._accepted, self._heard.values(), now)
-        if self._accepted:
-            self._health.parts_stored += sum(len(each.stored.parts) for each in self._accepted)
-            self._health.store_error = None
-        replies = self._replies
-        for key, session in self._to_acknowledge.items():
-            replies.append((session.peer, Ack(key, session.accepted_seq, session.alerts.notes())))
-        self._accepted, self._heard, self._to_acknowledge, self._replies = [], {}, {}, []
-        return replies
+    def take_group(self) -> Group:
+        group, self.group = self.group, Group()
+        for (peer, key), session in self._to_acknowledge.items():
+            alerts = [] if peer == session.relay else session.alerts.notes()
+            group.replies.append((peer, Ack(key, session.watermark.seq, alerts)))
+        self._to_acknowledge = {}
+        return group
 
     def tick(self, now: float) -> None:
         """Let the alerts see time pass, also for runs that have not come back since a restart."""
@@ -88,49 +94,107 @@ class Intake:
             for stream in control.runs.followed_streams():
                 self._session(stream, now)
             self._has_revived = True
+        self._health.live_streams = sum(not s.stream.outcome for s in self._sessions.values())
         if not self._sessions:
             return
         with control.transaction():
-            for key, session in list(self._sessions.items()):
+            for session in list(self._sessions.values()):
                 session.alerts.tick(now)
                 if now - max(session.stream.last_seen, session.opened) > _FORGET_AFTER_SECONDS:
                     session.alerts.save(now)
                     control.runs.stop_following(session.stream.number)
-                    del self._sessions[key]
+                    self._drop(session)
 
-    def _handle(self, peer: bytes, message: ClientMessage, now: float) -> None:
+    def relabel(self, run: RunRow) -> None:
+        for session in self._sessions_of(run.number):
+            session.alerts.relabel(run)
+
+    def forget(self, run: int) -> None:
+        for session in self._sessions_of(run):
+            self._drop(session)
+
+    def _handle(self, peer: bytes, grant: Grant, message: ClientMessage, now: float) -> None:
         key = message.stream
         if isinstance(message, Hello):
-            self._greet(peer, message, now)
+            self._greet(peer, grant, message, now)
         session = self._sessions.get(key)
-        # A session that was revived for the alerts' sake has yet to be greeted.
-        if session is None or not (session.peer or isinstance(message, Hello)):
+        # Another project's stream gets the same answer as none.
+        if session is None or session.greeter is None or not grant.sees(session.project):
             raise ProtocolError("unknown_stream", "the stream must send a hello first")
-        session.peer, session.stream.last_seen = peer, now
+        session.stream.last_seen = now
         self._heard[key] = session
         if isinstance(message, Hello):
             return
         if isinstance(message, Declare):
             session.declare(message)
-        elif isinstance(message, Batch) and (accepted := session.accept(message)):
-            self._accepted.append(accepted)
-        self._to_acknowledge[key] = session
+        elif isinstance(message, Batch):
+            self._take(session, message, now)
+        self._to_acknowledge[peer, key] = session
 
-    def _greet(self, peer: bytes, hello: Hello, now: float) -> None:
-        session = self._session(register(self._stores.control, hello, now), now)
-        counts = (session.stream.attempt, session.accepted_seq, len(session.declared))
-        baselines = session.alerts.greet()
-        self._replies.append(
+    def _take(self, session: Session, batch: Batch, now: float) -> None:
+        if batch.seq > session.watermark.seq:
+            try:
+                self._admission.require_room(session.project, now)
+            except ProtocolError:
+                session.alerts.note_held_back(now)
+                raise
+        if accepted := session.accept(batch):
+            self.group.add(self._stores.control, session, accepted, now)
+
+    def _greet(self, peer: bytes, grant: Grant, hello: Hello, now: float) -> None:
+        if not grant.sees(hello.project):
+            own = ", ".join(map(repr, sorted(grant.projects or ())))
+            cause = f"the token is for {own}, and not for the project {hello.project!r}"
+            raise ProtocolError("forbidden", cause)
+        control = self._stores.control
+        stream = registration.find(control, hello)
+        if hello.stream not in self._sessions:
+            self._require_room_for_stream(peer)
+        if stream is None:
+            self._admission.require_room(hello.project, now)
+            stream = registration.register(control, hello, grant, now, self._insert_attempt)
+        session = self._session(stream, now)
+        self._open_streams.subtract([session.greeter])
+        self._open_streams.update([peer])
+        session.greeter = peer
+        if hello.relayed:
+            session.relay, baselines = peer, []
+        else:
+            session.stream.is_relayed, baselines = False, session.alerts.greet()
+        counts = (session.stream.attempt, session.watermark.seq, len(session.declared))
+        self.group.replies.append(
             (peer, Welcome(hello.stream, *counts, baselines, session.alerts.baseline_error))
         )
 
+    def _require_room_for_stream(self, peer: bytes) -> None:
+        if self._open_streams[peer] >= limits.STREAMS_PER_CONNECTION:
+            cause = f"a connection carries at most {limits.STREAMS_PER_CONNECTION} streams"
+            raise ProtocolError("too_fast", cause)
+        if len(self._sessions) >= limits.LIVE_STREAMS:
+            cause = f"the server follows at most {limits.LIVE_STREAMS} streams at a time"
+            raise ProtocolError("unavailable", cause)
+
+    def _insert_attempt(self, run: int, attempt: int) -> None:
+        self._engine.insert_attempt(run, attempt)
+        for session in self._sessions_of(run):
+            session.stream.attempt += session.stream.attempt >= attempt
+
+    def _sessions_of(self, run: int) -> list[Session]:
+        return [each for each in self._sessions.values() if each.stream.run == run]
+
+    def _drop(self, session: Session) -> None:
+        del self._sessions[session.stream.key]
+        self._open_streams -= Counter([session.greeter])
+
     def _session(self, stream: StreamRow, now: float) -> Session:
         if stream.key not in self._sessions:
+            control = self._stores.control
             catalogue = self._catalogues.get(stream.run)
             if catalogue is None:
-                catalogue = Catalogue(self._stores.control, stream.run, stream.attempt)
+                catalogue = Catalogue(control, stream.run, stream.attempt)
                 self._catalogues[stream.run] = catalogue
             alerts = self._engine.follow(stream, catalogue, now)
-            stored_seq = self._stores.records.watermark(stream.number)
-            self._sessions[stream.key] = Session(stream, catalogue, alerts, stored_seq, now)
+            project = control.runs.numbered(stream.run).project
+            watermark = self._stores.records.watermark(stream.number)
+            self._sessions[stream.key] = Session(stream, project, catalogue, alerts, watermark, now)
         return self._sessions[stream.key]

@@ -1,54 +1,56 @@
-"""The ingest thread. What arrives during one commit makes up the next, so commits group."""
+"""The ingest thread. While one group's records are written, it checks and judges the next."""
 
 import logging
 import threading
 import time
-from functools import partial
-from typing import Self
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple, Self
 
-import zmq
-
-from layerwatch_proto import codec, limits
+from layerwatch_proto import limits
 from layerwatch_proto.errors import ProtocolError
-from layerwatch_server._alerting.rulebook import Rulebook
-from layerwatch_server._errors import StartupError, address_error
-from layerwatch_server._ingest.health import IngestHealth
+from layerwatch_server._ingest.group import Group
 from layerwatch_server._ingest.intake import Intake
-from layerwatch_server._store.folder import Stores
+from layerwatch_server._ingest.port import Port
+from layerwatch_server._ingest.turns import Arrival, Turns
+from layerwatch_server._services import Services
+from layerwatch_server._store.folder import shortage
 
 logger = logging.getLogger("layerwatch_server")
 
-_IDLE_MILLISECONDS = 100
-_GROUP_BYTES = 32 << 20
-_GROUP_SECONDS = 0.25
-# Messages that ZeroMQ holds for each client. Past it, TCP makes the client wait.
-_QUEUED_PER_CLIENT = 64
+_IDLE_SECONDS, _BUSY_SECONDS = 0.1, 0.002
+_ROUND_SECONDS, _READING_SECONDS = 0.1, 0.01
+# Past either, the next group waits for the one that is being written.
+_GROUP_BYTES, _OVERLAP_SECONDS = 16 << 20, 5.0
 _DRAIN_SECONDS = 5.0
 _TICK_SECONDS = 0.5
+_RECOVERED_SECONDS = 60.0
+_TOO_FAST = (
+    f"a connection may have {limits.WAITING_MESSAGES} messages or "
+    f"{limits.WAITING_BYTES >> 20} MiB waiting: send more once these are acknowledged"
+)
+
+
+class _Writing(NamedTuple):
+    group: Group
+    parts: Future[int]
+    started: float
 
 
 class Listener:
-    def __init__(
-        self, host: str, port: int, stores: Stores, rulebook: Rulebook, health: IngestHealth
-    ) -> None:
-        self._new_intake = partial(Intake, stores, rulebook, health)
-        self._health = health
-        self._intake = self._new_intake()
-        self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.ROUTER)
-        self._socket.linger = 1000
-        self._socket.rcvhwm = _QUEUED_PER_CLIENT
-        self._socket.maxmsgsize = limits.FRAME_BYTES
-        self._socket.heartbeat_ivl = int(limits.LOST_AFTER_SECONDS * 1000)
-        self._socket.heartbeat_timeout = int(limits.LOST_AFTER_SECONDS * 5000)
-        self._socket.ipv6 = ":" in host
-        try:
-            self._socket.bind(f"tcp://{f'[{host}]' if ':' in host else host}:{port or '*'}")
-        except zmq.ZMQError as error:
-            self._context.destroy(linger=0)
-            raise StartupError(address_error(host, port, "--ingest-port", error.errno)) from None
-        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        self._ticked_at = 0.0
+    def __init__(self, host: str, port: int, services: Services) -> None:
+        self._services = services
+        self._health = services.health
+        self._intake = Intake(services)
+        self._port = Port(host, port, services.gate, services.health)
+        self.address = self._port.address
+        self._turns = Turns()
+        self._writer = ThreadPoolExecutor(1, "writer")
+        self._writing: _Writing | None = None
+        self._ticked_at = self._failed_at = 0.0
+        # Whoever holds the first may wait for the second, so the thread cannot retake it at once.
+        self._turnstile, self._working = threading.Lock(), threading.Lock()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="ingest")
 
@@ -61,43 +63,121 @@ class Listener:
         self._stopping.set()
         self._thread.join()
 
+    @contextmanager
+    def paused(self) -> Iterator[Intake]:
+        """Inside the block, both stores hold all that was accepted, and nothing more is."""
+        with self._turnstile, self._working:
+            with self._recovering():
+                self._finish_writing()
+            yield self._intake
+
     def _run(self) -> None:
         while not self._stopping.is_set():
-            self._socket.poll(_IDLE_MILLISECONDS)
-            self._take_group()
+            self._round(_IDLE_SECONDS)
         deadline = time.monotonic() + _DRAIN_SECONDS
-        while time.monotonic() < deadline and self._socket.poll(0):
-            self._take_group()
-        self._socket.close()
-        self._context.term()
+        while time.monotonic() < deadline and (self._round(_IDLE_SECONDS) or self._turns):
+            pass
+        with self.paused():
+            self._writer.shutdown()
+            self._port.close()
 
-    def _take_group(self) -> None:
-        try:
-            self._receive_waiting()
-            replies = self._intake.commit(time.time())
+    def _round(self, patience: float) -> bool:
+        """Whether there was a message."""
+        with self._turnstile:
+            pass
+        with self._working, self._recovering():
+            if not self._turns:
+                self._port.wait(_BUSY_SECONDS if self._writing else patience)
+            self._read_port()
+            if is_busy := bool(self._turns):
+                self._receive()
+            self._advance_writing()
             if time.monotonic() - self._ticked_at > _TICK_SECONDS:
-                self._ticked_at = time.monotonic()
-                self._intake.tick(time.time())
-        except Exception as error:
-            if self._health.store_error is None:
-                logger.exception("a commit failed; clients will send its batches again")
-            self._health.store_error = f"{type(error).__name__}: {error}"[:500]
-            # Memory may now be ahead of the disk. Every client greets again, and resends.
-            self._intake = self._new_intake()
-            return
-        for peer, reply in replies:
-            self._socket.send_multipart([peer, codec.encode(reply)])
+                self._tick()
+            return is_busy or self._writing is not None
+        return True
 
-    def _receive_waiting(self) -> None:
-        deadline, size = time.monotonic() + _GROUP_SECONDS, 0
-        while size < _GROUP_BYTES and time.monotonic() < deadline:
-            try:
-                peer, *frames = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
-            except zmq.Again:
-                return
-            size += sum(map(len, frames))
-            if len(frames) == 1:
-                self._intake.receive(peer.bytes, frames[0].buffer, time.time())
-            else:
+    def _read_port(self) -> None:
+        deadline = time.monotonic() + _READING_SECONDS
+        while not self._turns.is_full and (received := self._port.receive()):
+            peer, key, frames = received
+            if len(frames) != 1:
                 cause = f"a message must be one frame, not {len(frames)}"
-                self._intake.refuse(peer.bytes, ProtocolError("malformed", cause))
+                self._port.send(peer, self._intake.refusal(ProtocolError("malformed", cause)))
+            elif not self._turns.add(Arrival(peer, key, frames[0].buffer)):
+                self._port.send(peer, self._intake.refusal(ProtocolError("too_fast", _TOO_FAST)))
+            if time.monotonic() > deadline:
+                return
+
+    def _receive(self) -> None:
+        self._note_disk()
+        deadline = time.monotonic() + _ROUND_SECONDS
+        with self._intake.receiving():
+            while self._turns and time.monotonic() < deadline:
+                with self._turns.next() as arrival:
+                    self._intake.receive(arrival, time.time())
+                self._read_port()
+
+    def _advance_writing(self) -> None:
+        if writing := self._writing:
+            is_overdue = time.monotonic() - writing.started > _OVERLAP_SECONDS
+            if not (writing.parts.done() or is_overdue or self._intake.group.bytes > _GROUP_BYTES):
+                return
+            self._await_writing(writing)
+        group = self._intake.take_group()
+        if group.watermarks:
+            parts = self._writer.submit(group.append_to, self._services.stores.records)
+            self._writing = _Writing(group, parts, time.monotonic())
+        else:
+            self._answer(group)
+
+    def _finish_writing(self) -> None:
+        for _ in range(2):
+            if self._writing:
+                self._await_writing(self._writing)
+            self._advance_writing()
+
+    def _await_writing(self, writing: _Writing) -> None:
+        self._writing, health = None, self._health
+        health.parts_stored += writing.parts.result()
+        health.commits += 1
+        health.commit_seconds += time.monotonic() - writing.started
+        if health.commit_error is not None:
+            logger.info("commits succeed again")
+            health.commit_error = None
+        self._answer(writing.group)
+
+    def _answer(self, group: Group) -> None:
+        for peer, reply in group.replies:
+            self._port.send(peer, reply)
+
+    def _tick(self) -> None:
+        self._ticked_at = time.monotonic()
+        self._health.waiting_bytes = self._turns.bytes
+        self._note_disk()
+        self._intake.tick(time.time())
+        if self._ticked_at - self._failed_at > _RECOVERED_SECONDS:
+            self._health.commit_error = None
+
+    def _note_disk(self) -> None:
+        error, health = shortage(self._services.stores.folder), self._health
+        if error and not health.disk_error:
+            logger.error("the disk is full; clients keep their records until there is room")
+        elif health.disk_error and not error:
+            logger.info("the disk has room again")
+            health.commit_error = None
+        health.disk_error = error
+
+    @contextmanager
+    def _recovering(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self._health.commit_error is None:
+                logger.exception("a commit failed; clients will send its batches again")
+            self._health.commit_error = f"{type(error).__name__}: {error}"[:500]
+            self._failed_at = time.monotonic()
+            if self._writing:
+                self._writing.parts.exception()
+            # Memory may now be ahead of the disk. Every client greets again, and resends.
+            self._writing, self._intake = None, Intake(self._services)

@@ -12,41 +12,49 @@ from layerwatch_proto.messages import Batch, Declare, RefusalCode, Series, Sketc
 from layerwatch_proto.parts import Array, Parts
 from layerwatch_server._alerting.engine import StreamAlerts
 from layerwatch_server._catalogue import Catalogue
-from layerwatch_server._store.records import ORIGIN, StoredParts
+from layerwatch_server._store.records import ORIGIN, StoredParts, Watermark
 from layerwatch_server._store.rows import SeriesName, StreamRow
 
 _DECLARED = np.dtype(
     [("number", "<u4"), ("shard", "<i4"), ("shards", "<i4"), ("may_be_split", "?")], align=True
 )
+# Past this many stretches of early batches, further ones wait for their turn.
+_MOST_EARLY = 256
 
 
 @dataclass(frozen=True)
 class Accepted:
     """A checked batch, with its series renumbered as the run's."""
 
-    session: "Session"
     batch: Batch
     stored: StoredParts
     calls: list[Parts]
     sketches: list[Sketch]
+    # False in the turn of a batch that came early.
+    has_new_records: bool
 
 
 class Session:
     def __init__(
         self,
         stream: StreamRow,
+        project: str,
         catalogue: Catalogue,
         alerts: StreamAlerts,
-        stored_seq: int,
+        watermark: Watermark,
         opened: float,
     ) -> None:
         self.stream = stream
+        self.project = project
         self.catalogue = catalogue
         self.alerts = alerts
-        self.accepted_seq = stored_seq
+        # What has been accepted. It may be ahead of the store, but answers wait for the commit.
+        self.watermark = watermark
         self.opened = opened
-        # Where answers go. It changes when the client reconnects.
-        self.peer = b""
+        # A session that was revived for the alerts' sake has yet to be greeted.
+        self.greeter: bytes | None = None
+        # The connection of `layerwatch sync`, which may speak beside the process itself.
+        self.relay: bytes | None = None
         self.declared: Array = np.zeros(0, _DECLARED)
         self._was_declaring_refused = False
 
@@ -74,23 +82,28 @@ class Session:
 
     def accept(self, batch: Batch) -> Accepted | None:
         """None for a batch that has been accepted before."""
-        if batch.seq <= self.accepted_seq:
+        last, early = self.watermark
+        came_early = any(first <= batch.seq <= end for first, end in early)
+        if batch.seq <= last or (batch.early and (came_early or len(early) >= _MOST_EARLY)):
             return None
-        if batch.seq > self.accepted_seq + 1:
-            raise ProtocolError("out_of_order", f"batch {self.accepted_seq + 1} must come next")
+        if not batch.early and (batch.first_seq or batch.seq) > last + 1:
+            raise ProtocolError("out_of_order", f"batch {last + 1} must come next")
         parts, declared = self._renumbered(batch.parts)
         calls = [self._renumbered(call.parts)[0] for call in batch.calls]
         if not all(map(len, calls)):
             raise ProtocolError("malformed", "a call has no parts")
         sketched = list(map(self._renumbered_sketch, batch.sketches))
-        self.catalogue.describe(batch.layers)
+        if batch.early:
+            self.watermark = Watermark(last, _with(early, batch.seq))
+        else:
+            self.catalogue.describe(batch.layers)
+            self.watermark = Watermark(batch.seq, tuple(e for e in early if e[1] > batch.seq))
         origins = np.zeros(len(parts), ORIGIN)
         origins["run"], origins["stream"] = self.stream.run, self.stream.number
-        origins["seq"] = batch.seq
+        origins["seq"], origins["position"] = batch.seq, np.arange(len(parts))
         for name in ("shard", "shards", "may_be_split"):
             origins[name] = declared[name]
-        self.accepted_seq = batch.seq
-        return Accepted(self, batch, StoredParts(parts, origins), calls, sketched)
+        return Accepted(batch, StoredParts(parts, origins), calls, sketched, not came_early)
 
     def _renumbered(self, columns: dict[str, bytes]) -> tuple[Parts, Array]:
         parts = from_columns(columns)
@@ -111,3 +124,9 @@ class Session:
             # The declaration may have been lost, which a new greeting mends, unless it was refused.
             code: RefusalCode = "over_limit" if self._was_declaring_refused else "out_of_order"
             raise ProtocolError(code, f"series {series} has not been declared")
+
+
+def _with(stretches: tuple[tuple[int, int], ...], seq: int) -> tuple[tuple[int, int], ...]:
+    if stretches and stretches[-1][1] == seq - 1:
+        return (*stretches[:-1], (stretches[-1][0], seq))
+    return tuple(sorted([*stretches, (seq, seq)]))

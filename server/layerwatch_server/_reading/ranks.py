@@ -20,12 +20,18 @@ class Records:
     streams: Array
     complete: Array
 
+    def take(self, index: Array) -> "Records":
+        return Records(self.parts.take(index), self.streams[index], self.complete[index])
+
+    def in_step_order(self) -> "Records":
+        return self.take(np.argsort(self.parts.rows["step"], kind="stable"))
+
 
 def merge_ranks(stored: StoredParts, rank_of: Mapping[int, int]) -> Records:
-    """`stored` is sorted by step, series and stream."""
+    """`stored` is sorted by series, step and stream, and so is the result."""
     rows, origins = stored.parts.rows, stored.origins
-    if not len(rows):
-        return Records(stored.parts, origins["stream"], origins["may_be_split"])
+    if len(run_starts(rows["step"], rows["series"])) == len(rows):
+        return Records(stored.parts, origins["stream"], origins["shards"] <= 1)
     starts = run_starts(rows["step"], rows["series"], origins["stream"])
     by_rank = StoredParts(merge(stored.parts, starts), origins[starts])
     distinct = _without_replicas(by_rank, rank_of)
@@ -38,7 +44,7 @@ def merge_ranks(stored: StoredParts, rank_of: Mapping[int, int]) -> Records:
 
 
 def _without_replicas(stored: StoredParts, rank_of: Mapping[int, int]) -> StoredParts:
-    """Sorted by step, series and shard. Of several replicas, the lowest rank's stays."""
+    """Sorted by series, step and shard. Of several replicas, the lowest rank's stays."""
     streams, position = np.unique(stored.origins["stream"], return_inverse=True)
     if len(streams) == 1:
         return stored
@@ -47,7 +53,7 @@ def _without_replicas(stored: StoredParts, rank_of: Mapping[int, int]) -> Stored
     # Where ranks may hold slices, this order puts equal ones, the replicas, side by side.
     likeness = [np.where(origins["may_be_split"], rows[name], 0) for name in ("mean", "max", "min")]
     stored = stored.take(
-        np.lexsort((ranks, *likeness, origins["shard"], rows["series"], rows["step"]))
+        np.lexsort((ranks, *likeness, origins["shard"], rows["step"], rows["series"]))
     )
     rows, origins = stored.parts.rows, stored.origins
     is_kept = np.zeros(len(rows), bool)

@@ -1,19 +1,20 @@
-"""Reads a page of a run's records, or of its steps."""
+"""Reads a run's records: in stretches for the other readers, or as a page."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 
 from layerwatch_proto.fields import public_fields
-from layerwatch_proto.merge import run_starts
 from layerwatch_proto.messages import LEARNING_RATE_PREFIX, LOSS_SCALE, SKIPPED
+from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.layout import Layout, Slot
 from layerwatch_server._reading import history
-from layerwatch_server._reading.ranks import merge_ranks
+from layerwatch_server._reading.ranks import Records, merge_ranks
 from layerwatch_server._store.folder import Stores
-from layerwatch_server._store.records import Scan
+from layerwatch_server._store.records import MOST_ROWS_AT_ONCE, Scan
 from layerwatch_server._store.rows import SeriesName
 
 Key = tuple[int, int]
@@ -30,6 +31,16 @@ class Span:
     max_step: int | None = None
 
 
+@dataclass(frozen=True)
+class Filter:
+    """Which of a run's series to read. `layer` is a name or a glob, and an exact name wins."""
+
+    layer: str | None = None
+    kind: str | None = None
+    tensor: str | None = None
+    phase: str | None = None
+
+
 class RunReader:
     def __init__(self, stores: Stores, run: int) -> None:
         self._stores = stores
@@ -37,10 +48,8 @@ class RunReader:
         self.streams = stores.control.runs.streams(run)
         self.series = stores.control.structure.series(run)
 
-    def select(
-        self, layer: str | None, kind: str | None, tensor: str | None, phase: str | None
-    ) -> list[int]:
-        layers = {name.layer for name in self.series}
+    def select(self, wanted: Filter) -> list[int]:
+        layer, layers = wanted.layer, {name.layer for name in self.series}
         if layer is not None:
             layers = {layer} if layer in layers else {n for n in layers if fnmatchcase(n, layer)}
         return [
@@ -48,38 +57,75 @@ class RunReader:
             for number, name in enumerate(self.series)
             if name.kind != "state"
             and name.layer in layers
-            and kind in (None, name.kind)
-            and tensor in (None, name.tensor)
-            and phase in (None, name.phase)
+            and wanted.kind in (None, name.kind)
+            and wanted.tensor in (None, name.tensor)
+            and wanted.phase in (None, name.phase)
         ]
+
+    def execution_order(self) -> Array:
+        """For each series, its layer's place in the forward pass. Infinite if that is unknown."""
+        layers = {
+            layer.name: layer
+            for attempt in sorted({stream.attempt for stream in self.streams})
+            for layer in self._stores.control.structure.layers(self._run, attempt)
+        }
+        layout = Layout(self.series, layers)
+        ends = {name: layer.order for name, layer in layers.items() if layer.order is not None}
+        order = np.array([ends.get(name.layer, np.inf) for name in self.series], float)
+        is_weight = (layout.slot >= Slot.PARAM) & (layout.slot < Slot.METRIC)
+        order[is_weight] = layout.weights.order[layout.column[is_weight]]
+        # A layer has its place by when it returns, and the model's input comes before them all.
+        order[layout.slot == Slot.INPUT] = -1
+        return order
+
+    def stretches(
+        self,
+        series: Sequence[int],
+        span: Span,
+        histograms: bool = False,
+        rows: int = MOST_ROWS_AT_ONCE,
+    ) -> Iterator[Records]:
+        """Consecutive stretches of steps, each sorted by series and step."""
+        rank_of = {stream.number: stream.rank for stream in self.streams}
+        last_end = history.NO_END if span.max_step is None else span.max_step + 1
+        ends = {
+            number: min(end, last_end)
+            for number, end in history.visible_ends(self.streams, span.attempt).items()
+            if span.rank in (None, rank_of[number])
+        }
+        if series and ends:
+            scan = Scan(self._run, series, ends, span.min_step, histograms, rows)
+            for stored in self._stores.records.read(scan):
+                records = merge_ranks(stored, rank_of)
+                yield records if span.rank is None else _whole(records)
+
+    def attempts(self, records: Records) -> Array:
+        numbers, attempts = np.array(sorted((s.number, s.attempt) for s in self.streams)).T
+        found: Array = attempts[numbers.searchsorted(records.streams)]
+        return found
+
+    def items(self, records: Records, rank: int | None) -> Items:
+        items = public_fields(records.parts, self.series)
+        facts = (self.attempts(records).tolist(), records.complete.tolist())
+        for item, attempt, complete in zip(items, *facts, strict=True):
+            item["attempt"], item["rank"], item["complete"] = attempt, rank, complete
+        return items
 
     def records(
         self, series: Sequence[int], span: Span, first_key: Key, limit: int, histograms: bool
     ) -> tuple[Items, Key | None]:
         """The records, and the key at which the next page begins."""
-        by_number = {stream.number: stream for stream in self.streams}
-        last_end = history.NO_END if span.max_step is None else span.max_step + 1
-        ends = {
-            number: min(end, last_end)
-            for number, end in history.visible_ends(self.streams, span.attempt).items()
-            if span.rank in (None, by_number[number].rank)
-        }
-        if not series or not ends:
-            return [], None
-        first_key = max(first_key, (span.min_step, 0))
-        scan = Scan(self._run, series, ends, first_key, limit + 1, histograms)
-        stored = self._stores.records.read(scan)
-        rows, next_key = stored.parts.rows, None
-        starts = run_starts(rows["step"], rows["series"])
-        if len(starts) > limit:
-            next_key = (int(rows["step"][starts[limit]]), int(rows["series"][starts[limit]]))
-            stored = stored.take(np.arange(starts[limit]))
-        merged = merge_ranks(stored, {number: s.rank for number, s in by_number.items()})
-        items = public_fields(merged.parts, self.series)
-        for item, number, complete in zip(items, merged.streams, merged.complete, strict=True):
-            item["attempt"], item["rank"] = by_number[number].attempt, span.rank
-            item["complete"] = span.rank is not None or bool(complete)
-        return items, next_key
+        step, number = max(first_key, (span.min_step, 0))
+        expected = 2 * (limit + len(series)) * max([1, *(s.world_size for s in self.streams)])
+        items: Items = []
+        for stretch in self.stretches(series, replace(span, min_step=step), histograms, expected):
+            rows, room = stretch.parts.rows, limit - len(items)
+            order = np.argsort(rows["step"], kind="stable")
+            order = order[(rows["step"][order] > step) | (rows["series"][order] >= number)]
+            items += self.items(stretch.take(order[:room]), span.rank)
+            if len(order) > room:
+                return items, (int(rows["step"][order[room]]), int(rows["series"][order[room]]))
+        return items, None
 
     def steps(self, span: Span, first_step: int, limit: int) -> tuple[Items, int | None]:
         series = [number for number, name in enumerate(self.series) if _is_step_fact(name)]
@@ -103,6 +149,11 @@ class RunReader:
         for item in items:
             item["learning_rates"] = [rate for _, rate in sorted(item["learning_rates"].items())]
         return items[:limit], items[limit]["step"] if len(items) > limit else None
+
+
+def _whole(records: Records) -> Records:
+    """One rank's records lack nothing."""
+    return replace(records, complete=np.ones(len(records.parts), bool))
 
 
 def _is_step_fact(name: SeriesName) -> bool:

@@ -6,21 +6,36 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from layerwatch_proto.parts import BUCKET, PART, Parts
+from layerwatch_proto.messages import Sketch
+from layerwatch_proto.parts import BUCKET, PART, Array, Parts
 from layerwatch_server._store.records import ORIGIN, StoredParts, StoredSketches
 
 _PART_COLUMNS = [name for name in PART.names or () if name != "buckets"]
 _ORIGIN_COLUMNS = ORIGIN.names or ()
+PARTS = pa.schema(
+    [
+        *((name, pa.from_numpy_dtype(ORIGIN[name])) for name in _ORIGIN_COLUMNS),
+        *((name, pa.from_numpy_dtype(PART[name])) for name in _PART_COLUMNS),
+        ("histogram", pa.large_binary()),
+    ]
+)
+SKETCHES = pa.schema(
+    [
+        *map(PARTS.field, ("run", "stream", "seq", "position", "series", "step")),
+        ("sketch", pa.large_binary()),
+    ]
+)
+_decode_sketch = msgspec.msgpack.Decoder(Sketch).decode
 
 
 def to_table(stored: StoredParts) -> pa.Table:
     parts = stored.parts
-    columns = {name: np.ascontiguousarray(stored.origins[name]) for name in _ORIGIN_COLUMNS}
-    columns |= {name: np.ascontiguousarray(parts.rows[name]) for name in _PART_COLUMNS}
+    columns = [np.ascontiguousarray(stored.origins[name]) for name in _ORIGIN_COLUMNS]
+    columns += [np.ascontiguousarray(parts.rows[name]) for name in _PART_COLUMNS]
     offsets = parts.bucket_offsets() * BUCKET.itemsize
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(parts.buckets.tobytes())]
     histograms = pa.Array.from_buffers(pa.large_binary(), len(parts), buffers)
-    return pa.table(columns | {"histogram": histograms})
+    return pa.table([*columns, histograms], schema=PARTS)
 
 
 def of_sketches(batches: Sequence[StoredSketches]) -> pa.Table:
@@ -29,19 +44,36 @@ def of_sketches(batches: Sequence[StoredSketches]) -> pa.Table:
         for batch in batches
         for position, sketch in enumerate(batch.sketches)
     ]
-    names = ["run", "stream", "seq", "position", "series", "step", "sketch"]
-    return pa.table(list(zip(*rows, strict=True)), names=names)
+    return pa.table(list(zip(*rows, strict=True)) or [()] * len(SKETCHES), schema=SKETCHES)
+
+
+def to_sketches(table: pa.Table) -> list[Sketch]:
+    return list(map(_decode_sketch, table["sketch"].to_pylist()))
+
+
+def order(table: pa.Table, *names: str) -> Array:
+    """The positions that sort the table by these columns."""
+    keys = [table[name].to_numpy() for name in reversed(names)]
+    varying = [key for key in keys if len(key) and key.min() != key.max()]
+    positions: Array = np.lexsort(varying) if varying else np.arange(len(table))
+    return positions
 
 
 def from_table(table: pa.Table) -> StoredParts:
+    """It may lack `histogram`."""
     rows, origins = np.zeros(len(table), PART), np.zeros(len(table), ORIGIN)
     if not len(table):
         return StoredParts(Parts(), origins)
-    for name in _PART_COLUMNS:
-        rows[name] = table[name].to_numpy()
-    for name in _ORIGIN_COLUMNS:
-        origins[name] = table[name].to_numpy()
-    histograms = table["histogram"].cast(pa.large_binary()).combine_chunks()
+    # A few thousand rows at a time stay in the cache while their columns are filled.
+    start = 0
+    for batch in table.to_batches(8192):
+        own = slice(start, start := start + len(batch))
+        for target, names in ((rows[own], _PART_COLUMNS), (origins[own], _ORIGIN_COLUMNS)):
+            for name in names:
+                target[name] = batch[name].to_numpy(zero_copy_only=False)
+    if "histogram" not in table.column_names:
+        return StoredParts(Parts(rows), origins)
+    histograms = table["histogram"].combine_chunks()
     _, offset_buffer, data = histograms.buffers()
     offsets = np.frombuffer(offset_buffer, np.int64)[histograms.offset :][: len(table) + 1]
     rows["buckets"] = np.diff(offsets) // BUCKET.itemsize

@@ -1,9 +1,10 @@
 """The control database's tables for alerts, their rules, and their delivery."""
 
 import json
+from collections.abc import Collection
 
 from layerwatch_server._store.rows import AlertRow, DestinationRow, EventRow, SilenceRow
-from layerwatch_server._store.sqlite import Tables
+from layerwatch_server._store.sqlite import Tables, among, listed
 
 
 class Alerts(Tables):
@@ -11,15 +12,16 @@ class Alerts(Tables):
         self,
         run: int | None,
         firing: bool | None,
-        project: str | None = None,
+        projects: Collection[str] | None = None,
         from_id: int = 0,
         limit: int = -1,
     ) -> list[AlertRow]:
         of_run = "?1 IS NULL" if run is None else "run = ?1"
         rest = f"""WHERE {of_run} AND (?2 IS NULL OR (resolved IS NULL) = ?2) AND id >= ?4
-            AND (?3 IS NULL OR run IN (SELECT number FROM runs WHERE project = ?3))
+            AND (?3 IS NULL OR run IN (SELECT number FROM runs WHERE {among("project", 3)}))
             ORDER BY id LIMIT ?5"""
-        return self._database.select(AlertRow, "alerts", rest, run, firing, project, from_id, limit)
+        values = (run, firing, listed(projects), from_id, limit)
+        return self._database.select(AlertRow, "alerts", rest, *values)
 
     def latest(self, run: int, attempt: int, limit: int) -> list[AlertRow]:
         """Oldest first. Those that fire are chosen before any others."""
@@ -43,7 +45,9 @@ class Alerts(Tables):
         return self._database.select(EventRow, "events", rest, after, limit, alert)
 
     def last_event(self) -> int:
-        return int(self._database.execute("SELECT ifnull(max(id), 0) FROM events").fetchone()[0])
+        """It may have been deleted with its run."""
+        statement = "SELECT ifnull(max(seq), 0) FROM sqlite_sequence WHERE name = 'events'"
+        return int(self._database.execute(statement).fetchone()[0])
 
     def firing_events(self, seen_since: float, up_to: int) -> list[EventRow]:
         """The latest of each alert that fires, in a run that has been heard from since then."""

@@ -2,14 +2,20 @@
 
 MIGRATIONS = [
     """
+    -- `token` is the id of the one that made it. `thinned` is when retention last did that.
     CREATE TABLE runs (
         number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, name TEXT NOT NULL,
         project TEXT NOT NULL, mode TEXT NOT NULL, config TEXT NOT NULL, tags TEXT NOT NULL,
-        created REAL NOT NULL
+        created REAL NOT NULL, owner TEXT, token TEXT, thinned REAL
     ) STRICT;
+    CREATE INDEX runs_by_project ON runs (project);
+
+    -- Runs that are gone from this database, and whose records have yet to be removed.
+    CREATE TABLE deleted_runs (number INTEGER PRIMARY KEY) STRICT;
 
     -- One process's part in one attempt of a run. `seq` is the last batch noted in this database.
     -- `is_followed` is 0 once it has been silent so long that the alerts have let go of it.
+    -- `is_relayed` is 1 while only `layerwatch sync` has spoken for it.
     CREATE TABLE streams (
         number INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT NOT NULL UNIQUE,
         run INTEGER NOT NULL REFERENCES runs, attempt INTEGER NOT NULL, launch TEXT,
@@ -17,7 +23,7 @@ MIGRATIONS = [
         environment TEXT NOT NULL, started REAL NOT NULL, last_seen REAL NOT NULL,
         seq INTEGER NOT NULL DEFAULT 0, last_step INTEGER,
         skipped_steps INTEGER NOT NULL DEFAULT 0, outcome TEXT, detail TEXT NOT NULL DEFAULT '',
-        baseline TEXT, is_followed INTEGER NOT NULL DEFAULT 1
+        baseline TEXT, is_relayed INTEGER NOT NULL, is_followed INTEGER NOT NULL DEFAULT 1
     ) STRICT;
     CREATE INDEX streams_by_run ON streams (run);
 

@@ -1,8 +1,10 @@
 """The interface of a store of records."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,12 +17,28 @@ ORIGIN = np.dtype(
         ("run", "<i4"),
         ("stream", "<i4"),
         ("seq", "<i8"),
+        # Its place in its batch.
+        ("position", "<i4"),
         ("shard", "<i4"),
         ("shards", "<i4"),
         ("may_be_split", "?"),
     ],
     align=True,
 )
+# What some rows hold of one stream. The ends are inclusive.
+SPAN = np.dtype(
+    [
+        (name, "<i8")
+        for name in ("stream", "rows", "first_seq", "last_seq", "first_step", "last_step")
+    ]
+)
+MOST_ROWS_AT_ONCE = 1 << 19
+# What is due anyway; also what is worth doing before a stop; or all that could be done.
+Effort = Literal["due", "parting", "all"]
+
+
+class StoreError(Exception):
+    """The store cannot answer now."""
 
 
 @dataclass(frozen=True)
@@ -36,15 +54,16 @@ class StoredParts:
 
 @dataclass(frozen=True)
 class Scan:
-    """Which parts to read. A record's key is its step and then its series."""
+    """Which parts to read."""
 
     run: int
     series: Sequence[int]
     # The streams to read, each up to but not including a step.
     streams: Mapping[int, int]
-    first_key: tuple[int, int]
-    keys: int
+    first_step: int
     histograms: bool
+    # About how many rows the first stretch should hold, for a reader that may stop there.
+    rows: int = MOST_ROWS_AT_ONCE
 
 
 class StoredSketches(NamedTuple):
@@ -56,24 +75,63 @@ class StoredSketches(NamedTuple):
     sketches: list[Sketch]
 
 
+class Watermark(NamedTuple):
+    """Which of a stream's batches are stored: all up to `seq`, and some that came early."""
+
+    seq: int = 0
+    # The first and last number of each unbroken stretch, in rising order.
+    early: tuple[tuple[int, int], ...] = ()
+
+
+class Usage(NamedTuple):
+    parts: int = 0
+    bytes: int = 0
+
+
+class Extract(NamedTuple):
+    """A Parquet file of one run's parts. `split` is false only for a record's sole part in it."""
+
+    path: Path
+    run: int
+    spans: Array
+
+
 class RecordStore(Protocol):
     def append(
-        self, stored: StoredParts, sketches: Sequence[StoredSketches], watermarks: Mapping[int, int]
+        self,
+        stored: StoredParts,
+        sketches: Sequence[StoredSketches],
+        watermarks: Mapping[int, Watermark],
     ) -> None:
-        """Durably add these and each stream's last stored batch number, or add nothing."""
+        """Durably add these and each stream's watermark, or add nothing."""
 
-    def watermark(self, stream: int) -> int:
-        """The number of the stream's last stored batch, or 0."""
+    def watermark(self, stream: int) -> Watermark: ...
 
-    def read(self, scan: Scan) -> StoredParts:
-        """All parts of the scan's first keys, sorted by key and then by stream."""
+    def read(self, scan: Scan) -> Iterator[StoredParts]:
+        """Consecutive stretches of whole steps, each sorted by series, step and stream."""
 
     def replay(
-        self, stream: int, after_seq: int
+        self, run: int, stream: int, after_seq: int
     ) -> Iterator[tuple[int, StoredParts, list[Sketch]]]:
-        """Each later batch's number, parts and sketches, as they arrived, without histograms."""
+        """Each later batch's number, parts and sketches, as they were sent, without histograms."""
 
-    def latest_sketches(self, stream: int, limit: int) -> list[Sketch]:
+    def latest_sketches(self, run: int, stream: int, limit: int) -> list[Sketch]:
         """Oldest first."""
+
+    def usage(self, run: int) -> Usage: ...
+
+    def compact(self, is_stopping: Callable[[], bool], effort: Effort = "due") -> bool:
+        """Sort recent rows and return disk space. True if more may be due at once."""
+
+    def thin(self, run: int, kept: Callable[[Array, Array], Array], sketched_steps: int) -> None:
+        """Keep the parts whose series and steps pass, and the sketches of the last steps."""
+
+    def delete(self, run: int) -> None: ...
+
+    def extract(self, runs: Collection[int]) -> AbstractContextManager[list[Extract]]:
+        """Files that hold these runs' parts and no others, for as long as the block lasts."""
+
+    def snapshot(self) -> AbstractContextManager[Callable[[Path], None]]:
+        """A function that writes the store, as it was on entry, into a folder."""
 
     def close(self) -> None: ...

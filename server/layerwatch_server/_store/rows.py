@@ -16,6 +16,9 @@ class RunRow(Struct, frozen=True):
     config: str
     tags: str
     created: float
+    owner: str | None
+    token: str | None
+    thinned: float | None
 
 
 class StreamRow(Struct):
@@ -36,6 +39,7 @@ class StreamRow(Struct):
     outcome: Outcome | None
     detail: str
     baseline: str | None
+    is_relayed: bool = False
 
 
 class SeriesName(NamedTuple):

@@ -13,7 +13,7 @@ from layerwatch_server._store.rows import SeriesName
 
 TrackKey = tuple[str, str, str]
 _FEWEST_VALIDATION_ITEMS = 256
-_MOST_SKETCHES, _MOST_STREAMS = 4000, 8
+MOST_SKETCHES, _MOST_STREAMS = 4000, 8
 
 
 def key_of(name: SeriesName) -> TrackKey:
@@ -33,7 +33,7 @@ def reference_levels(stores: Stores, run_id: str, project: str) -> dict[TrackKey
     series = stores.control.structure.series(run.number)
     streams = stores.control.runs.streams(run.number)
     for stream in sorted(streams, key=lambda each: (-each.attempt, each.rank))[:_MOST_STREAMS]:
-        sketches = stores.records.latest_sketches(stream.number, _MOST_SKETCHES)
+        sketches = stores.records.latest_sketches(run.number, stream.number, MOST_SKETCHES)
         if levels := _learn(sketches, series, run.mode == "serve"):
             return levels
     raise NoBaselineError(f"the run {run_id!r} has too few inputs to use as `baseline`")

@@ -9,7 +9,7 @@ from layerwatch._transport.harvest import HARVEST_SECONDS, POLL_SECONDS, Source
 from layerwatch_proto.messages import CHECK_FAILED, AlertNote, End
 
 
-class Offline:
+class Serverless:
     def __init__(
         self, source: Source, on_alert: Callable[[AlertNote], None], notices: Notices
     ) -> None:

@@ -1,0 +1,44 @@
+"""Where the server is, and where the client's own files go. It needs no torch."""
+
+import os
+import re
+from pathlib import Path
+
+import platformdirs
+
+from layerwatch_proto import limits
+
+DEFAULT_SERVER = f"tcp://127.0.0.1:{limits.DEFAULT_INGEST_PORT}"
+LOCAL, OFFLINE = "local", "offline"
+_ADDRESS = re.compile(r"tcp://(\w[\w.-]*|\[[0-9a-fA-F:.]+\]):(\d{1,5})", re.ASCII)
+
+
+def state_folder() -> Path:
+    folder = os.environ.get("LAYERWATCH_DIR") or platformdirs.user_state_dir("layerwatch")
+    return Path(folder).expanduser().absolute()
+
+
+def spool_folder() -> Path:
+    return state_folder() / "spool"
+
+
+def server(value: object) -> str | None:
+    """An address, LOCAL, OFFLINE, or None for no server."""
+    if value is False:
+        return None
+    argument = "LAYERWATCH_SERVER" if value is None else "server"
+    if value is None:
+        value = os.environ.get(argument, "").strip() or DEFAULT_SERVER
+    match = _ADDRESS.fullmatch(value) if isinstance(value, str) else None
+    if value in (LOCAL, OFFLINE) or (match and 0 < int(match[2]) < 65536):
+        return str(value)
+    raise ValueError(
+        f'`{argument}` must be an ingest address such as "{DEFAULT_SERVER}", "local", "offline" '
+        f"or False, not {value!r}"
+    )
+
+
+def token(value: object) -> str | None:
+    if not isinstance(value, str | None):
+        raise TypeError(f"`token` must be a string, not {type(value).__name__}")
+    return (value or os.environ.get("LAYERWATCH_TOKEN", "")).strip() or None

@@ -1,0 +1,1 @@
+"""The query client. It needs no torch."""

@@ -1,0 +1,15 @@
+"""The server ignores a parameter that it does not know, so a misspelt filter is caught here."""
+
+from collections.abc import Collection
+
+from layerwatch._query.http import Json
+from layerwatch._text import nearest
+
+COMMON_FILTERS = frozenset({"layer", "kind", "tensor", "phase", "min_step", "max_step"})
+FILTERS = COMMON_FILTERS | {"rank", "attempt"}
+
+
+def known(options: Json, names: Collection[str]) -> Json:
+    for name in options.keys() - names:
+        raise TypeError(f"there is no argument {name!r}{nearest(name, sorted(names))}")
+    return options

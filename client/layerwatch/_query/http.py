@@ -1,0 +1,113 @@
+"""Requests, pages and streams, with the server's refusals as errors."""
+
+import os
+import random
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+from urllib.parse import quote
+
+from layerwatch import _places
+from layerwatch_proto import limits, tokens
+
+# httpx imports rich, which draws from the global generator that a training script has seeded.
+_random_state = random.getstate()
+import httpx  # noqa: E402
+
+random.setstate(_random_state)
+
+Json = dict[str, Any]
+
+DEFAULT_URL = f"http://127.0.0.1:{limits.DEFAULT_HTTP_PORT}"
+# A busy server has done nothing with the request, so it is sent again.
+_BUSY_TRIES, _BUSY_SECONDS = 5, 1.0
+
+
+class QueryError(Exception):
+    """The server refused a query, or gave no answer. Then `status` is None."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Http:
+    def __init__(self, url: str | None, token: str | None, timeout: float) -> None:
+        self.url = (url or os.environ.get("LAYERWATCH_URL") or DEFAULT_URL).strip().rstrip("/")
+        if not self.url.startswith(("http://", "https://")):
+            raise ValueError(f"the server's URL must look like {DEFAULT_URL}, not {self.url!r}")
+        token = _places.token(token)
+        if token and not (token.isascii() and token.isprintable()):
+            raise ValueError(tokens.MALFORMED)
+        self._client = httpx.Client(
+            base_url=f"{self.url}/api/v1",
+            headers={"Authorization": f"Bearer {token}"} if token else None,
+            timeout=timeout,
+            # Clusters often set a proxy, which cannot reach this machine's own loopback.
+            mounts={"all://127.0.0.1": None, "all://localhost": None},
+        )
+        self.close = self._client.close
+
+    def get(self, path: str, **query: Any) -> Json:
+        return self.ask("GET", path, **query)
+
+    def items(self, path: str, **query: Any) -> Iterator[Json]:
+        while True:
+            page = self.get(path, **query)
+            yield from page["items"]
+            if page["next"] is None:
+                return
+            query["cursor"] = page["next"]
+
+    def ask(self, method: str, path: str, body: Json | None = None, /, **query: Any) -> Json:
+        with self.stream(method, path, body, **query) as response:
+            response.read()
+        if response.status_code == httpx.codes.NO_CONTENT:
+            return {}
+        if not response.headers.get("content-type", "").startswith("application/json"):
+            raise self._refusal(response)
+        answer: Json = response.json()
+        return answer
+
+    @contextmanager
+    def stream(
+        self, method: str, path: str, body: Json | None = None, /, **query: Any
+    ) -> Iterator[httpx.Response]:
+        given = {key: value for key, value in query.items() if value is not None}
+        request = self._client.build_request(method, path, params=given, json=body)
+        try:
+            with closing(self._send(request)) as response:
+                if not response.is_success:
+                    response.read()
+                    raise self._refusal(response)
+                yield response
+        except httpx.TransportError as error:
+            raise QueryError(
+                f"no answer from {self.url} ({error}): is `layerwatch-server serve` running there?"
+            ) from None
+
+    def _send(self, request: httpx.Request) -> httpx.Response:
+        for _ in range(_BUSY_TRIES - 1):
+            response = self._client.send(request, stream=True)
+            if response.status_code != httpx.codes.TOO_MANY_REQUESTS:
+                return response
+            response.close()
+            time.sleep(_BUSY_SECONDS)
+        return self._client.send(request, stream=True)
+
+    def _refusal(self, response: httpx.Response) -> QueryError:
+        status = response.status_code
+        if not response.headers.get("content-type", "").startswith("application/problem+json"):
+            return QueryError(
+                f"{self.url} answered {status}, but not as a layerwatch server does", status
+            )
+        if status == httpx.codes.UNAUTHORIZED and "authorization" not in self._client.headers:
+            return QueryError(
+                f"{self.url} needs a token: pass `token`, or set LAYERWATCH_TOKEN", status
+            )
+        return QueryError(response.json()["detail"], status)
+
+
+def run_path(run_id: str, rest: str = "") -> str:
+    return f"/runs/{quote(run_id, safe='')}{rest}"

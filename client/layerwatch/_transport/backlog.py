@@ -1,0 +1,151 @@
+"""Numbered batches that the server has yet to acknowledge: the older on disk, others in memory."""
+
+import math
+import time
+from collections import deque
+
+from layerwatch._transport.spool import OwnSpool, Spool
+from layerwatch._transport.spool_format import Entry, Kind
+from layerwatch_proto import codec
+from layerwatch_proto.messages import Batch, Gap
+
+# What Python spends on a queued batch besides its frame.
+_OVERHEAD_BYTES = 300
+_RETRY_SECONDS = 2.0
+
+
+class Backlog:
+    def __init__(self, stream: str, spool: Spool, last_seq: int = 0) -> None:
+        self.stream = stream
+        self.spool = spool
+        self.last_seq = last_seq
+        self.acknowledged = 0
+        self._stand_ins: dict[int, Entry] = {}
+        self._step = 0
+
+    @property
+    def bytes(self) -> int:
+        return self.spool.bytes
+
+    def after(self, seq: int) -> Entry | None:
+        """What to send next. A gap stands in for batches that are damaged or gone."""
+        if seq >= self.last_seq:
+            return None
+        found = self._stand_ins.get(seq + 1) or self._find(seq + 1)
+        if found is None or found.seq > seq + 1:
+            last = self.last_seq if found is None else found.seq - 1
+            steps = (self._step, max(self._step, found.first_step if found else 0))
+            reason = "lost by the server" if seq < self.acknowledged else "missing from the spool"
+            batch = Batch(self.stream, last, gaps=[Gap(reason, *steps, 0)], first_seq=seq + 1)
+            return Entry(Kind.BATCH, codec.encode(batch), last)
+        self._step = max(self._step, found.last_step)
+        return found if found.frame else self._gap_for(found, "damaged in the spool")
+
+    def take_fresh(self) -> list[Entry]:
+        """The batches that were numbered since the last call."""
+        return []
+
+    def acknowledge(self, seq: int) -> None:
+        self.acknowledged = max(self.acknowledged, seq)
+        self.spool.release(seq)
+        self._stand_ins = {key: each for key, each in self._stand_ins.items() if key > seq}
+
+    def replace_with_gap(self, seq: int, reason: str) -> None:
+        """The server refused this batch and stored none of it, so its number is free again."""
+        if (refused := self._find(seq)) and refused.seq == seq:
+            self._stand_ins[seq] = self._gap_for(refused, reason)
+
+    def _find(self, seq: int) -> Entry | None:
+        return self.spool.find(seq)
+
+    def _gap_for(self, lost: Entry, reason: str) -> Entry:
+        gap = Gap(reason, lost.first_step, lost.last_step, lost.records)
+        is_ending = lost.kind == Kind.LAST_BATCH and lost.frame
+        end = getattr(codec.decode_from_client(lost.frame), "end", None) if is_ending else None
+        batch = Batch(self.stream, lost.seq, gaps=[gap], end=end)
+        return Entry(lost.kind, codec.encode(batch), lost.seq)
+
+
+class OwnBacklog(Backlog):
+    """That of a running process. If the disk fails it, memory holds what it can."""
+
+    spool: OwnSpool
+
+    def __init__(self, stream: str, spool: OwnSpool, queue_bytes: int, spool_bytes: int) -> None:
+        super().__init__(stream, spool)
+        self.spool_error: str | None = None
+        self._queue_bytes = queue_bytes
+        self._spool_bytes = spool_bytes
+        # Each with the time at which it was numbered.
+        self._queue: deque[tuple[Entry, float]] = deque()
+        self._queued_bytes = 0
+        self._fresh: list[Entry] = []
+        self._retry_at = 0.0
+
+    @property
+    def bytes(self) -> int:
+        return self.spool.bytes + self._queued_bytes
+
+    @property
+    def records_in_memory(self) -> int:
+        return sum(batch.records for batch, _ in list(self._queue))
+
+    @property
+    def records_on_disk(self) -> int:
+        return sum(file.records for file in list(self.spool.files))
+
+    def shortage(self) -> str | None:
+        """Why there is no room for another batch."""
+        if self._queued_bytes >= self._queue_bytes:
+            self.spill(0.0)
+        if self._queued_bytes >= self._queue_bytes:
+            return "queue full"
+        if self.spool.files and self.bytes >= self._spool_bytes:
+            self.spool.forget_uploaded()
+        return "spool full" if self.spool.files and self.bytes >= self._spool_bytes else None
+
+    def add(self, batch: Entry) -> None:
+        self._queue.append((batch, time.monotonic()))
+        self._queued_bytes += len(batch.frame) + _OVERHEAD_BYTES
+        self._fresh.append(batch)
+        self.last_seq = batch.seq
+
+    def take_fresh(self) -> list[Entry]:
+        fresh, self._fresh = self._fresh, []
+        return fresh
+
+    def spill(self, age: float) -> float:
+        """Move batches of this age to disk, and say in how many seconds the next is due."""
+        self._fresh = []
+        while self._queue and self._spool_bytes:
+            batch, numbered_at = self._queue[0]
+            if (wait := max(numbered_at + age, self._retry_at) - time.monotonic()) > 0:
+                return wait
+            try:
+                self.spool.append(batch)
+            except OSError as error:
+                self.spool_error = error.strerror or str(error)
+                self._retry_at = time.monotonic() + _RETRY_SECONDS
+            else:
+                self.spool_error = None
+                self._pop()
+        return math.inf
+
+    def acknowledge(self, seq: int) -> None:
+        super().acknowledge(seq)
+        while self._queue and self._queue[0][0].seq <= seq:
+            self._pop()
+
+    def close(self) -> None:
+        self._retry_at = 0.0
+        self.spill(0.0)
+        self.spool.close()
+
+    def _find(self, seq: int) -> Entry | None:
+        first = self._queue[0][0] if self._queue else None
+        if first is None or seq < first.seq:
+            return self.spool.find(seq) or first
+        return self._queue[seq - first.seq][0] if seq <= self.last_seq else None
+
+    def _pop(self) -> None:
+        self._queued_bytes -= len(self._queue.popleft()[0].frame) + _OVERHEAD_BYTES

@@ -1,0 +1,104 @@
+"""Finds the streams in a spool folder, whether their processes have ended or not."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from layerwatch._transport import spool_format
+from layerwatch._transport.spool import SUFFIX, Spool, SpoolFile, lock_of
+from layerwatch._transport.spool_format import Entry, Kind
+from layerwatch_proto import codec, limits
+from layerwatch_proto.errors import ProtocolError
+from layerwatch_proto.messages import Declare, Hello, Series
+
+
+class LeftSpool(Spool):
+    def __init__(self) -> None:
+        super().__init__()
+        # A file that its process may still add to.
+        self.growing: SpoolFile | None = None
+
+    def _remove(self, file: SpoolFile) -> None:
+        if file is not self.growing and file.path.stat().st_size == file.bytes:
+            file.path.unlink()
+
+
+@dataclass
+class Leftover:
+    stream: str
+    is_running: bool
+    spool: LeftSpool = field(default_factory=LeftSpool)
+    server: str | None = None
+    hello: Hello | None = None
+    series: list[Series] = field(default_factory=list)
+    has_ended: bool = False
+    # Why it cannot be uploaded.
+    fault: str | None = None
+
+    @property
+    def last_seq(self) -> int:
+        return max((file.last_seq for file in self.spool.files), default=0)
+
+    def add(self, path: Path, data: bytes) -> None:
+        file = SpoolFile(path, self.last_seq, len(data))
+        for entry in spool_format.unpack(data):
+            if not entry.is_batch:
+                self._note(entry)
+            # A running process may be in the middle of writing it.
+            elif (entry.frame or not self.is_running) and _is_sane(entry):
+                file.last_seq = max(file.last_seq, entry.seq)
+                file.records += entry.records
+                self.has_ended |= entry.kind == Kind.LAST_BATCH
+        self.spool.files.append(file)
+        self.spool.growing = file if self.is_running and not self.has_ended else None
+
+    def _note(self, entry: Entry) -> None:
+        if entry.kind == Kind.SERVER and entry.frame:
+            self.server = entry.frame.decode(errors="replace")
+        is_wanted = entry.kind == Kind.HELLO and self.hello is None
+        if is_wanted or (entry.kind == Kind.DECLARE and entry.seq > len(self.series)):
+            with suppress(ProtocolError):
+                message = codec.decode_from_client(entry.frame)
+                if isinstance(message, Hello):
+                    self.hello = message
+                elif isinstance(message, Declare) and message.first <= len(self.series):
+                    self.series += message.series[len(self.series) - message.first :]
+
+
+def find(folder: Path) -> list[Leftover]:
+    """In the order in which they began."""
+    paths: dict[str, list[Path]] = {}
+    for path in sorted(folder.glob(f"*{SUFFIX}")):
+        paths.setdefault(path.name.partition(".")[0], []).append(path)
+    found = [_read(folder, stream, own) for stream, own in paths.items()]
+    found = [each for each in found if each.spool.files or each.fault]
+    return sorted(found, key=lambda each: (each.hello and each.hello.started) or 0.0)
+
+
+def _read(folder: Path, stream: str, paths: list[Path]) -> Leftover:
+    leftover = Leftover(stream, _is_running(folder, stream))
+    try:
+        for path in paths:
+            with suppress(FileNotFoundError):
+                leftover.add(path, path.read_bytes())
+    except (OSError, spool_format.LaterVersionError) as error:
+        leftover.fault = f"{path} cannot be read: {getattr(error, 'strerror', error)}"
+    if leftover.hello is None and leftover.last_seq:
+        leftover.fault = leftover.fault or f"{paths[0]} has lost the name of its run"
+    return leftover
+
+
+def _is_running(folder: Path, stream: str) -> bool:
+    lock = lock_of(folder, stream)
+    if not Path(lock.lock_file).exists():
+        return False
+    try:
+        with lock.acquire(timeout=0):
+            Path(lock.lock_file).unlink()
+    except (OSError, NotImplementedError):
+        return True
+    return False
+
+
+def _is_sane(entry: Entry) -> bool:
+    return max(entry.seq, entry.first_step, entry.last_step, entry.records) <= limits.LARGEST_COUNT

@@ -1,0 +1,66 @@
+"""Routes that may run long: exports and SQL."""
+
+from urllib.parse import quote
+
+from fastapi import APIRouter, Depends, HTTPException, Response
+from fastapi.responses import StreamingResponse
+
+from layerwatch_server._api import query_models as models
+from layerwatch_server._api.parameters import (
+    TheCaller,
+    TheFilter,
+    TheRun,
+    TheServices,
+    TheSpan,
+    TheStores,
+    find_run,
+)
+from layerwatch_server._api.traffic import Slots
+from layerwatch_server._reading import export, sql
+from layerwatch_server._reading.records import RunReader
+
+router = APIRouter(tags=["queries"])
+
+
+@router.get(
+    "/runs/{id}/export",
+    response_class=StreamingResponse,
+    responses={200: {"content": {each: {} for each in export.MEDIA_TYPES.values()}}},
+    dependencies=[Depends(Slots("exports", in_all=4, each=2))],
+)
+def export_run(
+    run: TheRun,
+    stores: TheStores,
+    wanted: TheFilter,
+    span: TheSpan,
+    format: export.Format = "parquet",
+    histograms: bool = False,
+) -> Response:
+    """Records in step order, as one file that is made while it is sent."""
+    if histograms and format == "csv":
+        raise HTTPException(422, "`histograms`: CSV has no place for them; use another `format`")
+    reader = RunReader(stores, run.number)
+    content = export.export(reader, run.id, reader.select(wanted), span, format, histograms)
+    name = quote(f"{run.id}.{format}", safe="")
+    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{name}"}
+    return StreamingResponse(content, headers=headers, media_type=export.MEDIA_TYPES[format])
+
+
+@router.post(
+    "/sql",
+    response_model=models.SqlResult,
+    dependencies=[Depends(Slots("SQL queries", in_all=2, each=1))],
+)
+def run_sql(body: models.SqlQuery, services: TheServices, caller: TheCaller) -> Response:
+    """One SELECT, in DuckDB's dialect, over `runs`, `layers`, `records`, `metrics` and `alerts`."""
+    stores = services.stores
+    if body.runs is None:
+        runs = list(stores.control.runs.newest(caller.within(body.project)))
+    else:
+        runs = [find_run(each, stores, caller) for each in dict.fromkeys(body.runs)]
+        runs = [run for run in runs if body.project in (None, run.project)]
+    try:
+        answer = sql.answer(stores, runs, body.query, body.limit, services.settings.limits)
+    except sql.SqlError as error:
+        raise HTTPException(422, str(error)) from None
+    return Response(answer, media_type="application/json")

@@ -1,0 +1,87 @@
+"""What every request passes first: its origin, its token, and its caller's rate."""
+
+import logging
+import re
+import time
+from contextlib import suppress
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from layerwatch_proto import tokens
+from layerwatch_server._access import Grant
+from layerwatch_server._api.metrics import Metrics
+from layerwatch_server._api.origins import Origins
+from layerwatch_server._api.problems import problem
+from layerwatch_server._api.traffic import Rates
+from layerwatch_server._services import Services
+
+logger = logging.getLogger("layerwatch_server")
+
+_HEALTH = "/api/v1/health"
+# They hold no project's data, or check a secret of their own. All other paths need a token.
+_OPEN = re.compile(rf"/|{_HEALTH}|/docs|/docs/[\w.-]+|/openapi\.json|/operator/\w+")
+
+
+class Guard:
+    def __init__(
+        self, app: ASGIApp, services: Services, origins: Origins, metrics: Metrics
+    ) -> None:
+        self._app = app
+        self._services = services
+        self._origins = origins
+        self._metrics = metrics
+        self._rates = Rates()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started, status = time.monotonic(), 500
+
+        async def send_marked(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                MutableHeaders(scope=message)["X-Content-Type-Options"] = "nosniff"
+            await send(message)
+
+        try:
+            self._admit(scope)
+            answer = self._app
+        except HTTPException as error:
+            answer = problem(error.status_code, error.detail, error.headers)
+        try:
+            await answer(scope, receive, send_marked)
+        finally:
+            self._note(scope, status, time.monotonic() - started)
+
+    def _admit(self, scope: Scope) -> None:
+        headers, state = Headers(scope=scope), scope.setdefault("state", {})
+        self._origins.check(scope["method"], headers)
+        state["key"] = key = _key(headers)
+        grant: Grant | None = self._services.gate.grant(key)
+        state["grant"], state["caller"] = grant, (grant and grant.token) or scope["client"][0]
+        if scope["path"] != _HEALTH:
+            self._rates.charge(state["caller"], self._services.settings.limits.requests_per_second)
+        if grant is None and not _OPEN.fullmatch(scope["path"]):
+            cause = "the token is unknown or revoked" if key else tokens.MALFORMED
+            if "authorization" not in headers:
+                cause = "this server needs a token: send `Authorization: Bearer TOKEN`"
+            raise HTTPException(401, cause, {"WWW-Authenticate": "Bearer"})
+
+    def _note(self, scope: Scope, status: int, seconds: float) -> None:
+        route = getattr(scope.get("route"), "name", "none")
+        self._metrics.note_request(route, status, seconds)
+        if scope["method"] not in ("GET", "HEAD") and status < 400:
+            grant = scope["state"]["grant"]
+            facts = {"method": scope["method"], "path": scope["path"], "status": status}
+            who = {"caller": scope["state"]["caller"], "user": grant and grant.user}
+            logger.info("request", extra=facts | who)
+
+
+def _key(headers: Headers) -> bytes:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    with suppress(ValueError):
+        return tokens.keys_of(token.strip()).public if scheme.lower() == "bearer" else b""
+    return b""

@@ -1,0 +1,91 @@
+"""Routes about the server itself."""
+
+import secrets
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body, Header, HTTPException, Request, Response
+from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
+
+from layerwatch_proto import limits
+from layerwatch_server._access import ALL_PROJECTS
+from layerwatch_server._api import models
+from layerwatch_server._api.parameters import COSTLY, TheCaller, TheServices, TheStores
+from layerwatch_server._errors import StartupError
+from layerwatch_server._reading.projects import projects
+from layerwatch_server._upkeep import backup
+
+open_router = APIRouter(tags=["server"])
+router = APIRouter(tags=["server"])
+# Outside the versioned API.
+root_router = APIRouter(include_in_schema=False)
+
+_WITHHELD = "a token for all projects shows the cause"
+
+
+@open_router.get("/health")
+async def health(request: Request, services: TheServices) -> models.Health:
+    """Whether the server is storing what it receives. It needs no token."""
+    health, grant = services.health, request.state.grant
+    # Errors may name any project's rules or files.
+    sees_all = grant is not None and grant.projects is None
+
+    def shown(error: str | None) -> str | None:
+        return error if sees_all or error is None else _WITHHELD
+
+    return models.Health(
+        status="ok" if health.store_error is None else "degraded",
+        version=request.app.version,
+        protocol=limits.VERSION,
+        instance=request.app.state.instance,
+        auth=services.gate.is_required,
+        parts_stored=health.parts_stored,
+        refused=dict(health.refused),
+        store_error=health.disk_error or shown(health.commit_error),
+        upkeep_error=shown(health.upkeep_error),
+        config_error=shown(health.config_error),
+        rule_errors=dict(health.rule_errors) if sees_all else {},
+    )
+
+
+@router.get("/me")
+async def describe_caller(caller: TheCaller) -> models.Caller:
+    """What the token allows."""
+    names = [ALL_PROJECTS] if caller.projects is None else sorted(caller.projects)
+    return models.Caller(token=caller.token, user=caller.user, role=caller.role, projects=names)
+
+
+@router.get("/projects", response_model=models.Page[models.Project], dependencies=[COSTLY])
+def list_projects(services: TheServices, caller: TheCaller) -> Any:
+    """Those with runs, and how much they hold."""
+    return {"items": projects(services.stores, services.settings, caller.projects), "next": None}
+
+
+@router.post("/compact", status_code=204, dependencies=[COSTLY])
+def compact(request: Request, stores: TheStores, caller: TheCaller) -> None:
+    """Do now what the server does by itself in time: sort recent rows, and return disk space."""
+    if not caller.has("admin") or caller.projects is not None:
+        raise HTTPException(403, "this needs an `admin` token for all projects")
+    stores.records.compact(request.app.state.is_stopping, "all")
+
+
+@root_router.get("/metrics", dependencies=[COSTLY])
+def metrics(request: Request, caller: TheCaller) -> Response:
+    return Response(request.app.state.metrics.text(caller), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@root_router.post("/operator/backup", status_code=204)
+def back_up(
+    request: Request,
+    services: TheServices,
+    folder: Annotated[str, Body(embed=True)],
+    x_operator: Annotated[str, Header()] = "",
+) -> None:
+    """It writes to the server's disk, so it takes a secret that only the data folder holds."""
+    state = request.app.state
+    if not secrets.compare_digest(x_operator.encode(), state.operator.encode()):
+        raise HTTPException(403, "only `layerwatch-server backup` may ask this")
+    try:
+        backup.write(services.stores, services.gate.store, Path(folder), state.listener.paused())
+    except StartupError as error:
+        raise HTTPException(422, str(error)) from None

@@ -1,0 +1,153 @@
+"""Routes that summarise and compare runs' numbers."""
+
+import json
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from fastapi import APIRouter, HTTPException, Query, Response
+
+from layerwatch_proto import limits
+from layerwatch_server._api import query_models as models
+from layerwatch_server._api.models import Page
+from layerwatch_server._api.parameters import (
+    COSTLY,
+    Count,
+    TheCaller,
+    TheFilter,
+    TheRun,
+    TheSpan,
+    TheStores,
+    as_json,
+    find_run,
+)
+from layerwatch_server._reading import diff, grid, ranking, series
+from layerwatch_server._reading.records import RunReader, Span
+from layerwatch_server._store.rows import RunRow
+
+router = APIRouter(tags=["queries"], dependencies=[COSTLY])
+
+_MOST_SERIES, _MOST_POINTS = 2000, 2_000_000
+_MOST_ROWS = 50_000
+_Columns = Annotated[int, Query(ge=1, le=10_000, description="The most that steps are put into.")]
+_RunId = Annotated[str, Query(max_length=limits.NAME_CHARS, description="A run's id.")]
+
+
+@router.get("/series", response_model=Page[models.Series])
+def read_series(
+    stores: TheStores,
+    caller: TheCaller,
+    run: Annotated[list[str], Query(max_length=models.MOST_RUNS, description="Ids. Repeat it.")],
+    wanted: TheFilter,
+    span: TheSpan,
+    field: models.Statistic = "mean",
+    points: Annotated[int, Query(ge=series.FEWEST_POINTS, le=100_000)] = 1000,
+    by_rank: Annotated[bool, Query(description="A series for each rank.")] = False,
+) -> Response:
+    """One field over the steps, for many runs. Downsampling keeps real records, and spikes."""
+    plans: list[tuple[RunRow, RunReader, list[int], int | None]] = []
+    for row in [find_run(each, stores, caller) for each in dict.fromkeys(run)]:
+        reader = RunReader(stores, row.number)
+        is_split = by_rank and span.rank is None
+        ranks = sorted({each.rank for each in reader.streams}) if is_split else [span.rank]
+        chosen = reader.select(wanted)
+        plans += [(row, reader, chosen, rank) for rank in ranks]
+        count = sum(len(plan[2]) for plan in plans)
+        if count > _MOST_SERIES or count * points > _MOST_POINTS:
+            raise HTTPException(
+                422,
+                f"an answer has at most {_MOST_SERIES} series and {_MOST_POINTS} points: "
+                "narrow it with `layer`, `kind` or `tensor`, or ask for fewer `points`",
+            )
+    items = []
+    for row, reader, chosen, rank in plans:
+        lines = series.lines(reader.stretches(chosen, replace(span, rank=rank)), field, points)
+        for number, line in sorted(lines.items()):
+            place = {"run_id": row.id, "rank": rank, "records": line.records}
+            columns = {f"{name}s": line.points[name].tolist() for name in ("step", "time", "value")}
+            columns["nonfinite"] = np.flatnonzero(line.points["nonfinite"]).tolist()
+            items.append(place | reader.series[number]._asdict() | columns)
+    return as_json({"items": items, "next": None})
+
+
+@router.get("/runs/{id}/matrix", response_model=models.Matrix)
+def read_matrix(
+    run: TheRun,
+    stores: TheStores,
+    wanted: TheFilter,
+    span: TheSpan,
+    field: models.Statistic = "l2",
+    columns: _Columns = 500,
+    reduce: grid.Reduction = "extreme",
+) -> Response:
+    """Layers against steps. `kind` is by default `output`, and `phase` `train` if there is any."""
+    reader, wanted = RunReader(stores, run.number), replace(wanted, kind=wanted.kind or "output")
+    chosen = reader.select(replace(wanted, phase=wanted.phase or "train")) or reader.select(wanted)
+    if len(chosen) > _MOST_ROWS:
+        raise HTTPException(422, f"a matrix has at most {_MOST_ROWS} rows: narrow it with `layer`")
+    chosen.sort(key=reader.execution_order().tolist().__getitem__)
+    cells = grid.matrix(reader.stretches(chosen, span), chosen, field, reduce, columns)
+    return as_json({"rows": [reader.series[number]._asdict() for number in chosen]} | cells)
+
+
+@router.get("/runs/{id}/histograms", response_model=models.Histograms)
+def read_histograms(
+    run: TheRun,
+    stores: TheStores,
+    wanted: TheFilter,
+    span: TheSpan,
+    columns: Annotated[int, Query(ge=1, le=1000)] = 200,
+) -> Response:
+    """One series' histograms over the steps, on common buckets. Within a column, counts add."""
+    reader = RunReader(stores, run.number)
+    chosen = reader.select(replace(wanted, phase=wanted.phase or "train")) or reader.select(wanted)
+    if not chosen:
+        raise HTTPException(404, "no series of the run has this `layer`, `kind` and `tensor`")
+    if len(chosen) > 1:
+        some = "; ".join(", ".join(map(repr, reader.series[each][1:])) for each in chosen[:3])
+        cause = f"{len(chosen)} series match: choose one by `layer`, `kind` and `tensor` ({some})"
+        raise HTTPException(422, cause)
+    cells = grid.histograms(reader.stretches(chosen, span, histograms=True), columns)
+    return as_json(reader.series[chosen[0]]._asdict() | cells)
+
+
+@router.get("/runs/{id}/top", response_model=Page[models.Ranked])
+def read_top(
+    run: TheRun,
+    stores: TheStores,
+    wanted: TheFilter,
+    span: TheSpan,
+    field: models.Statistic = "l2",
+    reduce: Annotated[
+        ranking.Summary | None,
+        Query(description="Of a series' steps. By default `max`, or `min` in rising order."),
+    ] = None,
+    order: Literal["desc", "asc"] = "desc",
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10,
+) -> Any:
+    """The layers' series with the highest, or the lowest, values of a field."""
+    reader, is_descending = RunReader(stores, run.number), order == "desc"
+    chosen = [n for n in reader.select(wanted) if wanted.kind or reader.series[n].kind != "metric"]
+    how = reduce or ("max" if is_descending else "min")
+    items = ranking.ranked(reader.stretches(chosen, span), reader.series, field, how, is_descending)
+    return {"items": items[:limit], "next": None}
+
+
+@router.get("/diff", response_model=models.Diff)
+def diff_runs(
+    stores: TheStores,
+    caller: TheCaller,
+    a: _RunId,
+    b: _RunId,
+    wanted: TheFilter,
+    min_step: Count = None,
+    max_step: Count = None,
+    tolerance: Annotated[float, Query(ge=0, le=1, description="Relative.")] = 1e-4,
+) -> Response:
+    """How two runs' configs differ, and the step and the layer where their records first part."""
+    runs = [find_run(each, stores, caller) for each in (a, b)]
+    first, second = (RunReader(stores, run.number) for run in runs)
+    found = diff.of_records(
+        first, second, wanted, Span(None, None, min_step or 0, max_step), tolerance
+    )
+    return as_json({"config": diff.of_configs(*(json.loads(run.config) for run in runs))} | found)

@@ -1,0 +1,44 @@
+"""Whether a sender may write to a project, and whether there is room."""
+
+from layerwatch_proto.errors import ProtocolError
+from layerwatch_server._access import Gate, Grant
+from layerwatch_server._health import Health
+from layerwatch_server._settings import Settings
+from layerwatch_server._store.folder import Stores
+
+# Counting a project's bytes takes a look at each of its runs.
+_RECOUNT_SECONDS = 1.0
+
+
+class Admission:
+    def __init__(self, stores: Stores, gate: Gate, settings: Settings, health: Health) -> None:
+        self._stores = stores
+        self._gate = gate
+        self._settings = settings
+        self._health = health
+        self._used: dict[str, tuple[float, int]] = {}
+
+    def writer(self, key: bytes) -> Grant:
+        grant = self._gate.grant(key)
+        if grant is None:
+            raise ProtocolError("forbidden", "the token has been revoked")
+        if not grant.has("write"):
+            raise ProtocolError("forbidden", "the token's role is `read`, and this needs `write`")
+        return grant
+
+    def require_room(self, project: str, now: float) -> None:
+        if self._health.disk_error is not None:
+            raise ProtocolError("unavailable", self._health.disk_error)
+        quota = self._settings.storage(project).quota_gb
+        if quota is not None and self._bytes_of(project, now) >= quota * 1e9:
+            raise ProtocolError(
+                "over_quota",
+                f"the project {project!r} has used its quota of {quota:g} GB: "
+                "delete runs, or have `quota_gb` raised",
+            )
+
+    def _bytes_of(self, project: str, now: float) -> int:
+        if now - self._used.get(project, (0.0, 0))[0] > _RECOUNT_SECONDS:
+            runs = self._stores.control.runs.numbers([project]).get(project, [])
+            self._used[project] = now, sum(self._stores.records.usage(run).bytes for run in runs)
+        return self._used[project][1]

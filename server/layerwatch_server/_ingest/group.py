@@ -1,0 +1,82 @@
+"""A group of batches on its way into both stores, with the answers that wait for it.
+
+The control store commits first, and remembers the last batch that it noted. The records go
+second, with the watermark that decides what is acknowledged. After a crash between the two, the
+client resends, and only the records are added.
+"""
+
+from dataclasses import dataclass, field
+
+import msgpack
+import numpy as np
+
+from layerwatch_proto.columns import to_columns
+from layerwatch_proto.messages import ServerMessage
+from layerwatch_proto.parts import Parts
+from layerwatch_server._ingest.session import Accepted, Session
+from layerwatch_server._store.control import ControlStore
+from layerwatch_server._store.records import (
+    ORIGIN,
+    RecordStore,
+    StoredParts,
+    StoredSketches,
+    Watermark,
+)
+from layerwatch_server._store.rows import CallRow
+
+Reply = tuple[bytes, ServerMessage]
+
+
+@dataclass
+class Group:
+    replies: list[Reply] = field(default_factory=list)
+    watermarks: dict[int, Watermark] = field(default_factory=dict)
+    stored: list[StoredParts] = field(default_factory=list)
+    sketches: list[StoredSketches] = field(default_factory=list)
+    # Of the messages that brought it.
+    bytes: int = 0
+
+    def add(self, control: ControlStore, session: Session, accepted: Accepted, now: float) -> None:
+        """Call inside a transaction of the control store."""
+        batch, stream, rows = accepted.batch, session.stream, accepted.stored.parts.rows
+        self.watermarks[stream.number] = session.watermark
+        if accepted.has_new_records:
+            self.stored.append(accepted.stored)
+            self.sketches.append(
+                StoredSketches(stream.run, stream.number, batch.seq, accepted.sketches)
+            )
+        if len(rows):
+            stream.last_step = max(stream.last_step or 0, int(rows["step"].max()))
+        # The notes and the alerts take batches in their turn alone.
+        if not batch.early:
+            if is_new := batch.seq > stream.seq:
+                _note(control, session, accepted)
+            session.alerts.evaluate(batch, accepted.stored, accepted.sketches, is_new, now)
+
+    def append_to(self, records: RecordStore) -> int:
+        """Says how many parts it stored."""
+        parts = Parts.concatenate([each.parts for each in self.stored])
+        origins = [np.zeros(0, ORIGIN), *(each.origins for each in self.stored)]
+        stored = StoredParts(parts, np.concatenate(origins, dtype=ORIGIN))
+        records.append(stored, self.sketches, self.watermarks)
+        return len(parts)
+
+
+def _note(control: ControlStore, session: Session, accepted: Accepted) -> None:
+    batch, stream, rows = accepted.batch, session.stream, accepted.stored.parts.rows
+    stream.seq = batch.seq
+    for series in session.catalogue.skipped_step_series():
+        stream.skipped_steps += int((rows["series"] == series).sum())
+    if batch.step is not None:
+        stream.last_step = max(stream.last_step or 0, batch.step)
+    if batch.end is not None:
+        stream.outcome, stream.detail = batch.end.outcome, batch.end.detail
+    if batch.layers:
+        control.structure.save_layers(stream.run, stream.attempt, batch.layers)
+    if batch.skips:
+        control.notes.add_skips(stream.run, batch.skips)
+    control.notes.add_gaps(stream.number, batch.gaps)
+    for call, parts in zip(batch.calls, accepted.calls, strict=True):
+        facts = (call.number, call.label, call.reason, call.score)
+        packed = msgpack.packb(to_columns(parts))
+        control.notes.add_call(CallRow(None, stream.run, stream.number, *facts, packed))

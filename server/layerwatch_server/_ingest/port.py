@@ -1,0 +1,80 @@
+"""The ROUTER socket, with CURVE and ZAP if the server authenticates."""
+
+import logging
+
+import zmq
+from zmq.auth.thread import ThreadAuthenticator
+
+from layerwatch_proto import codec, limits
+from layerwatch_proto.messages import ServerMessage
+from layerwatch_server._access import Gate
+from layerwatch_server._errors import StartupError, address_error
+from layerwatch_server._health import Health
+from layerwatch_server._ingest.hoarding import HoardingGuard
+
+logger = logging.getLogger("layerwatch_server")
+
+# Messages that ZeroMQ holds for each client. Past it, TCP makes the client wait.
+_QUEUED_PER_CLIENT = 4
+
+
+class Port:
+    """Only one thread at a time may use it."""
+
+    def __init__(self, host: str, port: int, gate: Gate, health: Health) -> None:
+        self._gate = gate
+        self._health = health
+        self._context = zmq.Context()
+        self._socket = socket = self._context.socket(zmq.ROUTER)
+        socket.linger = 1000
+        socket.backlog = 1024
+        socket.rcvhwm = _QUEUED_PER_CLIENT
+        socket.maxmsgsize = limits.FRAME_BYTES
+        socket.heartbeat_ivl = int(limits.LOST_AFTER_SECONDS * 1000)
+        socket.heartbeat_timeout = int(limits.LOST_AFTER_SECONDS * 5000)
+        socket.ipv6 = ":" in host
+        # With a domain, ZeroMQ refuses its unversioned protocol, as which a web page's POST passes.
+        socket.zap_domain = b"layerwatch"
+        self._authenticator = ThreadAuthenticator(self._context)
+        self._authenticator.start()
+        if gate.is_required:
+            socket.curve_publickey, socket.curve_secretkey = gate.store.server_keys()
+            socket.curve_server = True
+            self._authenticator.configure_curve_callback("layerwatch", self)
+        self._guard = HoardingGuard(socket, health)
+        try:
+            socket.bind(f"tcp://{f'[{host}]' if ':' in host else host}:{port or '*'}")
+        except zmq.ZMQError as error:
+            self.close()
+            raise StartupError(address_error(host, port, "--ingest-port", error.errno)) from None
+        self.address = socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        """The authenticator asks this of each new connection."""
+        is_known = self._gate.grant(key) is not None
+        if not is_known and self._health.count_refusal("unknown_token"):
+            logger.warning("refused a connection whose token is unknown or revoked")
+        return is_known
+
+    def wait(self, seconds: float) -> bool:
+        return bool(self._socket.poll(int(seconds * 1000)))
+
+    def receive(self) -> tuple[bytes, bytes, list[zmq.Frame]] | None:
+        """The connection, its token's key, and the frames of the next message, if one waits."""
+        try:
+            peer, *frames = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
+        except zmq.Again:
+            return None
+        self._guard.note_handed_over(frames)
+        key = str(frames[0].get("User-Id")).encode() if self._gate.is_required else b""
+        return peer.bytes, key, frames
+
+    def send(self, peer: bytes, message: ServerMessage) -> None:
+        self._socket.send_multipart([peer, codec.encode(message)])
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        self._guard.stop()
+        self._socket.close()
+        self._authenticator.stop()
+        self._context.term()

@@ -1,0 +1,81 @@
+"""Messages wait here by connection. The one that has cost the least time goes next."""
+
+import heapq
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from layerwatch_proto import limits
+
+# Past this, the socket is not read, and TCP makes the clients wait.
+_MOST_BYTES = 128 << 20
+_OVERHEAD_BYTES = 500
+
+
+class Arrival(NamedTuple):
+    peer: bytes
+    # The public key of its token, or nothing without authentication.
+    key: bytes
+    frame: memoryview
+
+
+@dataclass
+class _Queue:
+    arrivals: deque[Arrival] = field(default_factory=deque)
+    bytes: int = 0
+
+
+class Turns:
+    """Start-time fair queueing: a connection's next turn is due when its last has been paid off."""
+
+    def __init__(self) -> None:
+        self.bytes = 0
+        self._queues: dict[bytes, _Queue] = {}
+        self._due: list[tuple[float, bytes]] = []
+        # In seconds of work: when the latest turn was due, and how far ahead of it others are.
+        self._clock = 0.0
+        self._debts: dict[bytes, float] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._due)
+
+    @property
+    def is_full(self) -> bool:
+        return self.bytes >= _MOST_BYTES
+
+    def add(self, arrival: Arrival) -> bool:
+        """False if its connection has too much waiting."""
+        queue = self._queues.get(arrival.peer)
+        if queue is None:
+            queue = self._queues[arrival.peer] = _Queue()
+            due = max(self._clock, self._debts.pop(arrival.peer, 0.0))
+            heapq.heappush(self._due, (due, arrival.peer))
+        if queue.bytes >= limits.WAITING_BYTES or len(queue.arrivals) >= limits.WAITING_MESSAGES:
+            return False
+        queue.arrivals.append(arrival)
+        queue.bytes += len(arrival.frame) + _OVERHEAD_BYTES
+        self.bytes += len(arrival.frame) + _OVERHEAD_BYTES
+        return True
+
+    @contextmanager
+    def next(self) -> Iterator[Arrival]:
+        """The block's time is charged to its connection."""
+        self._clock, peer = heapq.heappop(self._due)
+        queue, started = self._queues[peer], time.perf_counter()
+        arrival = queue.arrivals.popleft()
+        queue.bytes -= len(arrival.frame) + _OVERHEAD_BYTES
+        self.bytes -= len(arrival.frame) + _OVERHEAD_BYTES
+        try:
+            yield arrival
+        finally:
+            due = self._clock + time.perf_counter() - started
+            if queue.arrivals:
+                heapq.heappush(self._due, (due, peer))
+            else:
+                del self._queues[peer]
+                self._debts[peer] = due
+            if not self._due or len(self._debts) > limits.LIVE_STREAMS:
+                self._debts.clear()

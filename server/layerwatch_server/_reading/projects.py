@@ -1,0 +1,32 @@
+"""What each project holds."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from layerwatch_server._settings import Settings
+from layerwatch_server._store.folder import Stores
+
+
+def projects(
+    stores: Stores, settings: Settings, names: Collection[str] | None
+) -> list[dict[str, Any]]:
+    """Those of these that have runs, or with None, all that do."""
+    found = []
+    for name, runs in sorted(stores.control.runs.numbers(names).items()):
+        usages, storage = list(map(stores.records.usage, runs)), settings.storage(name)
+        found.append(
+            {
+                "name": name,
+                "runs": len(runs),
+                "parts": sum(each.parts for each in usages),
+                "bytes": sum(each.bytes for each in usages),
+                "quota_bytes": _if_set(storage.quota_gb, 1e9),
+                "thin_after_days": _if_set(storage.thin_after_days, 1),
+            }
+        )
+    return found
+
+
+def _if_set(value: float | None, unit: float) -> float | None:
+    return None if value is None or math.isinf(value * unit) else value * unit

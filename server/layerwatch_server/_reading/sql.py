@@ -1,0 +1,127 @@
+"""Gathers an extract of some runs, and has a process that can be killed run a query on it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from layerwatch_server._alerting import public
+from layerwatch_server._reading import history
+from layerwatch_server._settings import Limits
+from layerwatch_server._store.control import ControlStore
+from layerwatch_server._store.folder import Stores
+from layerwatch_server._store.records import SPAN, Extract
+from layerwatch_server._store.rows import RunRow, StreamRow
+from layerwatch_server._store.sql.job import REFUSED, File, Job
+
+Row = tuple[Any, ...]
+_COMMAND = [sys.executable, "-P", "-m", "layerwatch_server._store.sql.child"]
+# Nothing else is passed on, since the environment may hold destinations' secrets.
+_INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "HOME")
+_ENVIRONMENT = {"ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "2"}
+_ENVIRONMENT |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ARROW_IO_THREADS"), "2")
+_ALERT_FIELDS = ("id", "run_id", "attempt", "rule", "severity", "state", "step", "layer")
+_MOST_NAMES = 2_000_000
+_ADVICE = "narrow it, or name fewer runs with `runs` or `project`"
+
+
+class SqlError(Exception):
+    pass
+
+
+def answer(stores: Stores, runs: Sequence[RunRow], query: str, rows: int, limits: Limits) -> bytes:
+    """As JSON."""
+    control, words = stores.control, set(re.findall(r"\w+", query.lower()))
+    streams = {run: control.runs.streams(run.number) for run in runs}
+    measured = list(streams) if words & {"records", "metrics"} else []
+    tables = {
+        "runs": [_run(run, own) for run, own in streams.items()] if "runs" in words else [],
+        "layers": _bounded(_layers(control, streams)) if "layers" in words else [],
+        "alerts": _bounded(_alerts(control, runs)) if "alerts" in words else [],
+        "_series": _bounded(_series(control, measured, "records" in words)),
+    }
+    with stores.records.extract([run.number for run in measured]) as extracts:
+        tables["_sources"] = list(_sources(extracts, streams))
+        files = [File(str(each.path.absolute()), each.run) for each in extracts]
+        return _execute(Job(query, rows, limits.sql_seconds, limits.sql_memory_mb, tables, files))
+
+
+def _execute(job: Job) -> bytes:
+    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    try:
+        done = subprocess.run(
+            _COMMAND,
+            input=msgspec.msgpack.encode(job),
+            capture_output=True,
+            timeout=job.seconds,
+            env=inherited | _ENVIRONMENT,
+        )
+    except subprocess.TimeoutExpired:
+        raise SqlError(f"the query took over {job.seconds:g} seconds: {_ADVICE}") from None
+    if done.returncode == REFUSED:
+        raise SqlError(done.stdout.decode(errors="replace"))
+    if done.returncode:
+        raise SqlError(f"the query's process died, probably for lack of memory: {_ADVICE}")
+    return done.stdout
+
+
+def _bounded(rows: Iterator[Row]) -> list[Row]:
+    found = list(islice(rows, _MOST_NAMES + 1))
+    if len(found) > _MOST_NAMES:
+        raise SqlError(
+            f"these runs have over {_MOST_NAMES} series, layers or alerts: "
+            "name fewer with `runs` or `project`"
+        )
+    return found
+
+
+def _run(run: RunRow, streams: list[StreamRow]) -> Row:
+    state = history.state(history.latest_attempt(streams), time.time())
+    labels = (run.id, run.name, run.project, run.owner, run.mode, state)
+    progress = (run.created, max(each.last_seen for each in streams), history.last_step(streams))
+    return (*labels, run.config, json.loads(run.tags), *progress)
+
+
+def _layers(control: ControlStore, streams: dict[RunRow, list[StreamRow]]) -> Iterator[Row]:
+    for run, own in streams.items():
+        for attempt in sorted({stream.attempt for stream in own}):
+            for layer in control.structure.layers(run.number, attempt):
+                yield run.id, attempt, layer.name, layer.type, layer.index, layer.order
+
+
+def _alerts(control: ControlStore, runs: Sequence[RunRow]) -> Iterator[Row]:
+    for run in runs:
+        for row in control.alerts.oldest(run.number, None):
+            alert = public.of_row(row, run)
+            yield tuple(alert[name] for name in (*_ALERT_FIELDS, "message", "fired", "resolved"))
+
+
+def _series(control: ControlStore, runs: Sequence[RunRow], is_all: bool) -> Iterator[Row]:
+    for run in runs:
+        for number, name in enumerate(control.structure.series(run.number)):
+            if name.kind == "metric" or (is_all and name.kind != "state"):
+                yield run.number, number, *name
+
+
+def _sources(extracts: Sequence[Extract], streams: dict[RunRow, list[StreamRow]]) -> Iterator[Row]:
+    spans = np.concatenate([np.zeros(0, SPAN), *(each.spans for each in extracts)])
+    files = np.repeat(np.arange(len(extracts)), [len(each.spans) for each in extracts])
+    order = np.lexsort((spans["first_step"], spans["stream"]))
+    spans, files = spans[order], files[order]
+    for run, own in streams.items():
+        ends = history.visible_ends(own, None)
+        for stream in own:
+            held = slice(*spans["stream"].searchsorted([stream.number, stream.number + 1]))
+            clear_from = np.maximum.accumulate(np.append(-1, spans["last_step"][held]))[:-1] + 1
+            clear_to = np.append(spans["first_step"][held], history.NO_END)[1:] - 1
+            place = (stream.number, run.number, run.id, run.project, stream.attempt, stream.rank)
+            for file, *clear in np.array([files[held], clear_from, clear_to]).T.tolist():
+                yield file, *place, ends[stream.number], *clear

@@ -1,0 +1,35 @@
+"""What the configuration file says of storage and of request rates."""
+
+from dataclasses import dataclass, field
+
+from pydantic import BaseModel, ConfigDict, Field
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, frozen=True)
+
+
+class Storage(_Section):
+    """For each project. `inf` lifts what the general section sets."""
+
+    quota_gb: float | None = Field(default=None, ge=0, allow_inf_nan=True)
+    thin_after_days: float | None = Field(default=None, ge=0, allow_inf_nan=True)
+
+
+class Limits(_Section):
+    requests_per_second: float = Field(default=300, gt=0)
+    sql_seconds: float = Field(default=30, gt=0, le=3600)
+    sql_memory_mb: int = Field(default=1024, ge=64, le=1 << 20)
+
+
+@dataclass
+class Settings:
+    """The file's thread replaces all fields at once."""
+
+    limits: Limits = field(default_factory=Limits)
+    general: Storage = field(default_factory=Storage)
+    projects: dict[str, Storage] = field(default_factory=dict)
+
+    def storage(self, project: str) -> Storage:
+        own = self.projects.get(project)
+        return self.general.model_copy(update=own.model_dump(exclude_none=True) if own else None)

@@ -1,0 +1,151 @@
+"""Seals recent rows into segments, joins small segments, and thins them."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from layerwatch_proto.parts import Array
+from layerwatch_server._store.embedded.database import Database
+from layerwatch_server._store.embedded.manifest import SCHEMAS, Generation, Segment, Shelf, joined
+from layerwatch_server._store.embedded.segments import SegmentFiles
+from layerwatch_server._store.records import Effort
+
+SEAL_BYTES = 600 << 20
+_SEAL_SECONDS = 600.0
+# A lull is a good time to seal, if there is enough to be worth it.
+_LULL_SECONDS, _LULL_BYTES = 3.0, 8 << 20
+# A segment is sorted in memory.
+_SEGMENT_BYTES = 80 << 20
+# Segments under half that size are joined when there are this many, or no more are coming.
+_MANY = 8
+
+
+class Interrupted(Exception):
+    pass
+
+
+class Compaction:
+    """One thread at a time may use it."""
+
+    def __init__(self, database: Database, files: SegmentFiles) -> None:
+        self.appended_at = self._sealed_at = time.monotonic()
+        self._database = database
+        self._files = files
+        self._deleted: set[int] = set()
+
+    def advance(self, is_stopping: Callable[[], bool], effort: Effort) -> bool:
+        if is_due := self._is_sealing_due(effort):
+            self.seal(is_stopping)
+        if effort == "due":
+            return is_due or self._join_any(is_thorough=False)
+        while effort == "all" and not is_stopping() and self._join_any(is_thorough=True):
+            pass
+        return is_due
+
+    def seal(self, is_stopping: Callable[[], bool] = lambda: False) -> None:
+        """All rows that have arrived so far."""
+        if self._database.manifest.generations[-1].rows:
+            self._database.begin_generation()
+        for generation in self._database.manifest.generations[:-1]:
+            self._exchange(self._segments_of(generation, is_stopping), (), generation)
+        self._database.shrink()
+        self._sealed_at = time.monotonic()
+
+    def thin(self, run: int, kept: Callable[[Array, Array], Array], sketched_steps: int) -> None:
+        def kept_parts(rows: pa.Table) -> Array:
+            return kept(rows["series"].to_numpy(), rows["step"].to_numpy())
+
+        def kept_sketches(rows: pa.Table) -> Array:
+            own = spans[spans["stream"].searchsorted(rows["stream"].to_numpy())]
+            is_late: Array = rows["step"].to_numpy() > own["last_step"] - sketched_steps
+            return is_late
+
+        self._seal_if_recent(run)
+        spans = joined(self._database.manifest.spans(("sketches", run)))
+        self._filter(("parts", run), kept_parts)
+        self._filter(("sketches", run), kept_sketches)
+
+    def delete(self, run: int) -> None:
+        """Its segments go first, since sealing the other runs' rows needs room."""
+        self._deleted.add(run)
+        sealed = self._database.manifest.segments
+        self._exchange((), [each for table in SCHEMAS for each in sealed.get((table, run), ())])
+        self._seal_if_recent(run)
+        self._deleted.remove(run)
+
+    def _seal_if_recent(self, run: int) -> None:
+        if any(self._database.manifest.recent_rows((table, run)) for table in SCHEMAS):
+            self.seal()
+
+    def _is_sealing_due(self, effort: Effort) -> bool:
+        *waiting, current = self._database.manifest.generations
+        now = time.monotonic()
+        is_lull = effort == "parting" or now - self.appended_at > _LULL_SECONDS
+        is_old = now - self._sealed_at > _SEAL_SECONDS
+        is_due = (
+            effort == "all" or is_old or current.bytes >= (_LULL_BYTES if is_lull else SEAL_BYTES)
+        )
+        return bool(waiting) or (current.rows > 0 and is_due)
+
+    def _segments_of(
+        self, generation: Generation, is_stopping: Callable[[], bool]
+    ) -> Iterator[Segment]:
+        for shelf in [each for each in generation.spans if each[1] not in self._deleted]:
+            for segment in self._written(shelf, self._database.rows_of(generation, shelf)):
+                yield segment
+                if is_stopping():
+                    raise Interrupted
+
+    def _join_any(self, is_thorough: bool) -> bool:
+        manifest = self._database.manifest
+        is_quiet = time.monotonic() - self._sealed_at > _LULL_SECONDS
+        for shelf, segments in manifest.segments.items():
+            small = [each for each in segments if each.unpacked_bytes < _SEGMENT_BYTES // 2]
+            has_stopped = is_quiet and shelf not in manifest.generations[-1].spans
+            if len(small) >= (2 if is_thorough or has_stopped else _MANY):
+                self._join(shelf, small)
+                return True
+        return False
+
+    def _join(self, shelf: Shelf, small: Sequence[Segment]) -> None:
+        """As many neighbours as fit in one segment."""
+        small = sorted(small, key=lambda each: each.spans["first_step"].min())
+        sizes = np.cumsum([segment.unpacked_bytes for segment in small])
+        chosen = small[: sizes.searchsorted(_SEGMENT_BYTES)]
+        rows = pa.concat_tables(map(self._files.read, chosen))
+        self._exchange([self._write(shelf, rows)], chosen)
+
+    def _filter(self, shelf: Shelf, kept: Callable[[pa.Table], Array]) -> None:
+        old = self._database.manifest.segments.get(shelf, ())
+        tables = (rows.filter(kept(rows)) for rows in map(self._files.read, old))
+        batches = (batch for table in tables for batch in table.to_batches())
+        self._exchange(self._written(shelf, batches), old)
+
+    def _written(self, shelf: Shelf, batches: Iterable[pa.RecordBatch]) -> Iterator[Segment]:
+        held, size = [], 0
+        for batch in filter(len, batches):
+            held.append(batch)
+            size += batch.nbytes
+            if size >= _SEGMENT_BYTES:
+                yield self._write(shelf, pa.Table.from_batches(held))
+                held, size = [], 0
+        if held:
+            yield self._write(shelf, pa.Table.from_batches(held))
+
+    def _write(self, shelf: Shelf, rows: pa.Table) -> Segment:
+        return self._files.write(next(self._database.segment_numbers), shelf, rows)
+
+    def _exchange(
+        self, new: Iterable[Segment], old: Sequence[Segment], sealed: Generation | None = None
+    ) -> None:
+        written: list[Segment] = []
+        try:
+            written.extend(new)
+        except BaseException:
+            self._files.remove(written)
+            raise
+        # If this fails, it may have been committed all the same. The next start clears up.
+        self._database.exchange(written, old, sealed)
+        self._files.remove(old)

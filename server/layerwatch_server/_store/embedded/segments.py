@@ -1,0 +1,157 @@
+"""Writes and reads segments: Parquet files, sorted so that a series is a few row groups."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from layerwatch_proto.merge import run_starts
+from layerwatch_proto.parts import Array
+from layerwatch_server._store import arrow
+from layerwatch_server._store.embedded.manifest import (
+    SCHEMAS,
+    Segment,
+    Selection,
+    Shelf,
+    Table,
+    spans_by_run,
+)
+
+_ORDER: dict[Table, tuple[str, ...]] = {
+    "parts": ("series", "step", "stream"),
+    "sketches": ("stream", "seq", "position"),
+}
+_GROUP_ROWS = 16_384
+_REMEMBERED_FOOTERS = 256
+
+
+class SegmentFiles:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._footer = lru_cache(_REMEMBERED_FOOTERS)(self._read_footer)
+        self._lock = threading.Lock()
+        self._pins: Counter[Segment] = Counter()
+        self._doomed: set[Segment] = set()
+
+    def write(self, number: int, shelf: Shelf, rows: pa.Table) -> Segment:
+        """It is on disk when this returns, but counts only once the database lists it."""
+        table, run = shelf
+        rows = rows.take(arrow.order(rows, *_ORDER[table]))
+        if table == "parts":
+            rows = rows.append_column("split", pa.array(_is_split(rows)))
+        spans = spans_by_run(rows)[run]
+        path = self.folder / Segment(number, table, run, 0, 0, spans).path
+        with self._lock:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        try:
+            _write(rows, path)
+            for each in (path, *path.parents[:3]):
+                sync(each)
+        except BaseException:
+            path.unlink(missing_ok=True)
+            raise
+        return Segment(number, table, run, path.stat().st_size, rows.nbytes, spans)
+
+    def read(self, segment: Segment) -> pa.Table:
+        with self._open(segment) as file:
+            return file.read(SCHEMAS[segment.table].names, use_threads=False)
+
+    def select(self, segment: Segment, selection: Selection) -> pa.Table:
+        _, least, most = self._footer(segment)
+        groups, series = np.arange(len(least)), selection.series
+        if series is not None:
+            groups = groups[series.searchsorted(least) < series.searchsorted(most, "right")]
+        with self._open(segment) as file:
+            rows = file.read_row_groups(
+                groups.tolist(), selection.columns, use_threads=len(groups) > 2
+            )
+        values = rows[selection.column].to_numpy()
+        wanted = (values >= selection.start) & (values < selection.end)
+        if not np.isin(segment.spans["stream"], selection.streams).all():
+            wanted &= np.isin(rows["stream"].to_numpy(), selection.streams)
+        if series is not None:
+            wanted &= np.isin(rows["series"].to_numpy(), series, kind="table")
+        return rows if wanted.all() else rows.filter(wanted)
+
+    def remove(self, segments: Iterable[Segment]) -> None:
+        """One that is pinned goes when it no longer is."""
+        with self._lock:
+            self._doomed.update(segments)
+            for segment in self._doomed - self._pins.keys():
+                path = self.folder / segment.path
+                path.unlink(missing_ok=True)
+                self._doomed.remove(segment)
+                with suppress(OSError):
+                    path.parent.rmdir()
+
+    def remove_all_but(self, segments: Iterable[Segment]) -> None:
+        """A crash can leave files that the database never listed, or no longer does."""
+        listed = {self.folder / segment.path for segment in segments}
+        for path in set(self.folder.glob("segments/*/*.parquet")) - listed:
+            path.unlink()
+
+    @contextmanager
+    def pinned(self, segments: Collection[Segment]) -> Iterator[None]:
+        with self._lock:
+            self._pins += Counter(segments)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._pins -= Counter(segments)
+            self.remove(())
+
+    def _open(self, segment: Segment) -> pq.ParquetFile:
+        path, (footer, _, _) = self.folder / segment.path, self._footer(segment)
+        return pq.ParquetFile(path, metadata=footer, page_checksum_verification=True)
+
+    def _read_footer(self, segment: Segment) -> tuple[pq.FileMetaData, Array, Array]:
+        """With the least and the greatest series of each row group."""
+        footer = pq.read_metadata(self.folder / segment.path)
+        column = footer.schema.names.index("series")
+        groups = [
+            footer.row_group(n).column(column).statistics for n in range(footer.num_row_groups)
+        ]
+        return footer, np.array([g.min for g in groups]), np.array([g.max for g in groups])
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _is_split(rows: pa.Table) -> Array:
+    starts = run_starts(*(rows[name].to_numpy() for name in _ORDER["parts"]))
+    sizes = np.diff(starts, append=len(rows))
+    return np.repeat(sizes > 1, sizes)
+
+
+def _write(rows: pa.Table, path: Path) -> None:
+    # Neighbours are one series' steps, so their integers differ little, and their floats' high
+    # bytes not at all.
+    encodings = {
+        each.name: "BYTE_STREAM_SPLIT" if pa.types.is_floating(each.type) else "DELTA_BINARY_PACKED"
+        for each in rows.schema
+        if pa.types.is_floating(each.type) or pa.types.is_integer(each.type)
+    }
+    pq.write_table(
+        rows,
+        path,
+        row_group_size=_GROUP_ROWS,
+        compression="zstd",
+        use_dictionary=False,
+        column_encoding=encodings,
+        write_statistics=["series", "step"],
+        write_page_checksum=True,
+    )

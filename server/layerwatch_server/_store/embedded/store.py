@@ -1,0 +1,218 @@
+"""Records in a data folder."""
+
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from layerwatch_proto import limits
+from layerwatch_proto.messages import Sketch
+from layerwatch_proto.parts import Array, Parts
+from layerwatch_server._errors import StartupError
+from layerwatch_server._store import arrow
+from layerwatch_server._store.embedded.compaction import SEAL_BYTES, Compaction, Interrupted
+from layerwatch_server._store.embedded.database import FILE_NAME, Database, first_line
+from layerwatch_server._store.embedded.manifest import (
+    NO_SPANS,
+    SCHEMAS,
+    Manifest,
+    Selection,
+    spans_by_run,
+)
+from layerwatch_server._store.embedded.segments import SegmentFiles
+from layerwatch_server._store.records import (
+    MOST_ROWS_AT_ONCE,
+    Effort,
+    Extract,
+    Scan,
+    StoredParts,
+    StoredSketches,
+    StoreError,
+    Usage,
+    Watermark,
+)
+
+_WITHOUT_HISTOGRAMS = [name for name in arrow.PARTS.names if name != "histogram"]
+# About what a row takes on disk once it is sealed.
+_SEALED_BYTES = {"parts": 50, "sketches": 400}
+# With more recent rows than this, an extract seals them, and the next one finds that done.
+_MOST_EXTRACTED_ROWS = 250_000
+_SKETCHES_AT_ONCE = 16_384
+_NO_END = limits.LARGEST_COUNT + 1
+
+
+class EmbeddedRecords:
+    def __init__(self, folder: Path) -> None:
+        if any(folder.glob("segments/*/*")) and not (folder / FILE_NAME).exists():
+            raise StartupError(f"{folder} has segments, but no {FILE_NAME}: restore a backup")
+        self._database = Database(folder)
+        self._files = SegmentFiles(folder)
+        self._compaction = Compaction(self._database, self._files)
+        self._upkeep = threading.Lock()
+        self._scratch = folder / "scratch"
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._files.remove_all_but(self._database.manifest.all_segments())
+
+    def append(
+        self,
+        stored: StoredParts,
+        sketches: Sequence[StoredSketches],
+        watermarks: Mapping[int, Watermark],
+    ) -> None:
+        # Ingest yields to sealing that has fallen behind, or reads would get ever slower.
+        if self._database.manifest.generations[-1].bytes > 2 * SEAL_BYTES:
+            time.sleep(0.5)
+        self._database.append(
+            {"parts": arrow.to_table(stored), "sketches": arrow.of_sketches(sketches)}, watermarks
+        )
+        self._compaction.appended_at = time.monotonic()
+
+    def watermark(self, stream: int) -> Watermark:
+        self._database.mend()
+        return self._database.watermarks.get(stream, Watermark())
+
+    def read(self, scan: Scan) -> Iterator[StoredParts]:
+        columns = arrow.PARTS.names if scan.histograms else _WITHOUT_HISTOGRAMS
+        streams, ends = np.array(sorted(scan.streams.items())).T
+        bounds = (scan.first_step, int(ends.max()))
+        series = np.unique(scan.series)
+        whole = Selection(("parts", scan.run), streams.tolist(), "step", *bounds, columns, series)
+        for start, end in whole.stretches(self._database.manifest.spans(whole.shelf), scan.rows):
+            rows = self._select(replace(whole, start=start, end=end))
+            if ends.min() < end:
+                own_ends = ends[streams.searchsorted(rows["stream"].to_numpy())]
+                rows = rows.filter(rows["step"].to_numpy() < own_ends)
+            if len(rows):
+                yield arrow.from_table(rows).take(arrow.order(rows, "series", "step", "stream"))
+
+    def replay(
+        self, run: int, stream: int, after_seq: int
+    ) -> Iterator[tuple[int, StoredParts, list[Sketch]]]:
+        bounds = (after_seq + 1, self.watermark(stream).seq + 1)
+        parts = Selection(("parts", run), [stream], "seq", *bounds, _WITHOUT_HISTOGRAMS)
+        sketches = replace(parts, shelf=("sketches", run), columns=arrow.SKETCHES.names)
+        manifest = self._database.manifest
+        heavy = manifest.spans(sketches.shelf)
+        heavy["rows"] *= MOST_ROWS_AT_ONCE // _SKETCHES_AT_ONCE
+        spans = np.concatenate([manifest.spans(parts.shelf), heavy])
+        for start, end in parts.stretches(spans, MOST_ROWS_AT_ONCE):
+            rows, sketched = (
+                _as_sent(self._select(replace(each, start=start, end=end)))
+                for each in (parts, sketches)
+            )
+            stored, decoded = arrow.from_table(rows), arrow.to_sketches(sketched)
+            seqs, sketch_seqs = rows["seq"].to_numpy(), sketched["seq"].to_numpy()
+            for seq in np.union1d(seqs, sketch_seqs).tolist():
+                own = slice(*seqs.searchsorted([seq, seq + 1]))
+                batch = StoredParts(Parts(stored.parts.rows[own]), stored.origins[own])
+                yield seq, batch, decoded[slice(*sketch_seqs.searchsorted([seq, seq + 1]))]
+
+    def latest_sketches(self, run: int, stream: int, limit: int) -> list[Sketch]:
+        whole = Selection(("sketches", run), [stream], "seq", 0, _NO_END, arrow.SKETCHES.names)
+        spans, found = self._database.manifest.spans(whole.shelf), arrow.SKETCHES.empty_table()
+        for start, end in reversed(list(whole.stretches(spans, limit, most_rows=limit))):
+            found = pa.concat_tables([self._select(replace(whole, start=start, end=end)), found])
+            if len(found) >= limit:
+                break
+        return arrow.to_sketches(_as_sent(found)[-limit:])
+
+    def usage(self, run: int) -> Usage:
+        manifest, size = self._database.manifest, 0
+        for table in SCHEMAS:
+            size += sum(segment.bytes for segment in manifest.segments.get((table, run), ()))
+            size += manifest.recent_rows((table, run)) * _SEALED_BYTES[table]
+        return Usage(int(manifest.spans(("parts", run))["rows"].sum()), size)
+
+    def compact(self, is_stopping: Callable[[], bool], effort: Effort = "due") -> bool:
+        with self._upkeep, suppress(Interrupted):
+            return self._compaction.advance(is_stopping, effort)
+        return False
+
+    def thin(self, run: int, kept: Callable[[Array, Array], Array], sketched_steps: int) -> None:
+        with self._upkeep:
+            self._compaction.thin(run, kept, sketched_steps)
+
+    def delete(self, run: int) -> None:
+        with self._upkeep:
+            self._compaction.delete(run)
+
+    @contextmanager
+    def extract(self, runs: Collection[int]) -> Iterator[list[Extract]]:
+        manifest = self._database.manifest
+        if sum(manifest.recent_rows(("parts", run)) for run in runs) > _MOST_EXTRACTED_ROWS:
+            with self._upkeep:
+                self._compaction.seal()
+        with ExitStack() as stack:
+            self._scratch.mkdir(exist_ok=True)
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
+            # Without upkeep, no generation is dropped and no segment removed.
+            with self._upkeep:
+                manifest = self._database.manifest
+                segments = [s for run in runs for s in manifest.segments.get(("parts", run), ())]
+                stack.enter_context(self._files.pinned(segments))
+                found = [Extract(self._files.folder / s.path, s.run, s.spans) for s in segments]
+                for run in runs:
+                    if manifest.recent_rows(("parts", run)):
+                        found.append(self._extract_recent(manifest, run, scratch))
+            yield found
+
+    @contextmanager
+    def snapshot(self) -> Iterator[Callable[[Path], None]]:
+        def write(folder: Path) -> None:
+            write_database(folder)
+            for segment in segments:
+                (folder / segment.path).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self._files.folder / segment.path, folder / segment.path)
+
+        with ExitStack() as stack:
+            with self._database.lock:
+                segments = self._database.manifest.all_segments()
+                stack.enter_context(self._files.pinned(segments))
+                write_database = stack.enter_context(self._database.snapshot())
+            yield write
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _extract_recent(self, manifest: Manifest, run: int, folder: Path) -> Extract:
+        read = self._database.rows_of
+        batches = [batch for each in manifest.generations for batch in read(each, ("parts", run))]
+        rows = pa.Table.from_batches(batches, arrow.PARTS).select(_WITHOUT_HISTOGRAMS)
+        rows = rows.append_column("split", pa.repeat(True, len(rows)))
+        pq.write_table(rows, path := folder / f"{run}.parquet", use_dictionary=False)
+        return Extract(path, run, spans_by_run(rows).get(run, NO_SPANS))
+
+    def _select(self, selection: Selection) -> pa.Table:
+        """Compaction may remove what a manifest names. Then the next manifest has the same rows."""
+        while True:
+            manifest = self._database.manifest
+            try:
+                return self._select_in(manifest, selection)
+            except (OSError, duckdb.Error) as error:
+                with self._database.lock, suppress(duckdb.Error):
+                    self._database.mend()
+                if manifest is self._database.manifest:
+                    raise StoreError(first_line(error)) from error
+
+    def _select_in(self, manifest: Manifest, selection: Selection) -> pa.Table:
+        found = [SCHEMAS[selection.shelf[0]].empty_table().select(selection.columns)]
+        for segment in manifest.segments.get(selection.shelf, ()):
+            if len(selection.touching(segment.spans)):
+                found.append(self._files.select(segment, selection))
+        for generation in manifest.generations:
+            if len(selection.touching(generation.spans.get(selection.shelf, NO_SPANS))):
+                found.append(self._database.select(generation, selection))
+        return pa.concat_tables(found)
+
+
+def _as_sent(rows: pa.Table) -> pa.Table:
+    return rows.take(arrow.order(rows, "seq", "position"))

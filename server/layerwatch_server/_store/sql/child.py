@@ -1,0 +1,141 @@
+"""Runs one query, and exits. DuckDB here has no access to files: Arrow reads the listed ones."""
+
+import json
+import os
+import resource
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import duckdb
+import msgspec
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.fs
+
+from layerwatch_server._store import arrow
+from layerwatch_server._store.sql import views
+from layerwatch_server._store.sql.job import REFUSED, Job
+
+_TABLE_FUNCTIONS = frozenset({"range", "generate_series", "unnest", "json_each"})
+_REFUSED_FUNCTIONS = frozenset({"current_setting", "getenv", "getvariable"})
+_LARGEST_ANSWER_BYTES = 64 << 20
+# DuckDB's limit leaves out some values and the libraries themselves, so the system has one too.
+_OTHER_MEMORY_MB = 1024
+
+
+class _RefusedError(Exception):
+    pass
+
+
+def main() -> None:
+    job = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Job)
+    # In case the server dies, and cannot end this process.
+    signal.alarm(int(job.seconds) + 10)
+    os.nice(10)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_DATA, ((job.memory_mb + _OTHER_MEMORY_MB) << 20,) * 2)
+    try:
+        answer, status = _answer(job), 0
+    except (duckdb.OutOfMemoryException, MemoryError):
+        answer, status = f"the query needs over {job.memory_mb} MB of memory".encode(), REFUSED
+    except (duckdb.Error, pa.ArrowException, _RefusedError, ValueError, OverflowError) as error:
+        answer, status = str(error)[:2000].encode(errors="replace"), REFUSED
+    except RecursionError:
+        answer, status = b"the query is nested too deeply", REFUSED
+    sys.stdout.buffer.write(answer)
+    sys.stdout.flush()
+    # Scans that a LIMIT cut short may still be running.
+    os._exit(status)
+
+
+def _answer(job: Job) -> bytes:
+    settings: dict[str, Any] = {"memory_limit": f"{job.memory_mb}MB", "threads": 2}
+    settings |= {"temp_directory": "", "enable_external_access": False}
+    settings |= {"autoload_known_extensions": False, "python_enable_replacements": False}
+    database = duckdb.connect(config=settings)
+    _check(database, job.query)
+    _load(database, job)
+    database.execute("SET TimeZone = 'UTC'; SET lock_configuration = true")
+    database.execute("BEGIN TRANSACTION READ ONLY")
+    result = database.sql(job.query)
+    columns = [
+        {"name": n, "type": str(t)} for n, t in zip(result.columns, result.types, strict=True)
+    ]
+    encode = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
+    rows, size = [], 0
+    for row in _rows(result.limit(job.most_rows + 1).to_arrow_reader(1024)):
+        rows.append(msgspec.Raw(line := encode(row)))
+        if (size := size + len(line)) > _LARGEST_ANSWER_BYTES:
+            raise _RefusedError(f"the answer is over {_LARGEST_ANSWER_BYTES >> 20} MiB")
+    is_cut = len(rows) > job.most_rows
+    return encode({"columns": columns, "rows": rows[: job.most_rows], "truncated": is_cut})
+
+
+def _rows(batches: pa.RecordBatchReader) -> Iterator[tuple[Any, ...]]:
+    for batch in batches:
+        yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+
+
+def _load(database: duckdb.DuckDBPyConnection, job: Job) -> None:
+    for name, columns in views.TABLES.items():
+        database.execute(f"CREATE TABLE {name} ({columns})")
+        schema = database.table(name).to_arrow_table().schema
+        values = list(zip(*job.tables.get(name, ()), strict=True)) or [()] * len(schema)
+        database.from_arrow(pa.table(values, schema=schema)).insert_into(name)
+    fields = [each for each in arrow.PARTS if each.name != "histogram"]
+    schema = pa.schema([*fields, ("split", pa.bool_()), ("file", pa.int32())])
+    facts = [
+        (ds.field("file") == pa.scalar(number, pa.int32()))
+        & (ds.field("run") == pa.scalar(file.run, pa.int32()))
+        for number, file in enumerate(job.files)
+    ]
+    paths, system = [file.path for file in job.files], pyarrow.fs.LocalFileSystem()
+    parts = ds.FileSystemDataset.from_paths(paths, schema, ds.ParquetFileFormat(), system, facts)
+    database.register("_parts", parts)
+    database.execute(views.SCRIPT)
+
+
+def _check(database: duckdb.DuckDBPyConnection, query: str) -> None:
+    """The parser's own tree shows all that the query would touch."""
+    if len(database.extract_statements(query)) != 1:
+        raise _RefusedError("send exactly one statement")
+    ((text,),) = database.execute("SELECT json_serialize_sql(?)", [query]).fetchall()
+    tree = json.loads(text)
+    if tree["error"]:
+        raise _RefusedError("only a SELECT is allowed")
+    _check_node(tree["statements"], views.NAMES)
+
+
+def _check_node(node: Any, tables: frozenset[str]) -> None:
+    if isinstance(node, dict):
+        named = node.get("cte_map", {}).get("map", ())
+        tables |= {each["key"].lower() for each in named}
+        _check_reference(node, tables)
+    if isinstance(node, dict | list):
+        for child in node.values() if isinstance(node, dict) else node:
+            _check_node(child, tables)
+
+
+def _check_reference(node: dict[str, Any], tables: frozenset[str]) -> None:
+    kind = node.get("type")
+    if kind == "BASE_TABLE":
+        name = node["table_name"]
+        if name.lower() not in tables or node.get("schema_name") or node.get("catalog_name"):
+            raise _RefusedError(
+                f"{name!r} is not among the views: {', '.join(sorted(views.NAMES))}"
+            )
+    elif kind == "TABLE_FUNCTION":
+        if (name := node["function"].get("function_name", "")).lower() not in _TABLE_FUNCTIONS:
+            raise _RefusedError(f"the table function {name!r} is not allowed")
+    elif kind == "FUNCTION" and node["function_name"].lower() in _REFUSED_FUNCTIONS:
+        raise _RefusedError(f"the function {node['function_name']!r} is not allowed")
+    elif kind == "SHOW_REF" and not node.get("query"):
+        raise _RefusedError(f"the views are {', '.join(sorted(views.NAMES))}: DESCRIBE one")
+    elif isinstance(kind, str) and kind.endswith("_QUERY_NODE"):
+        raise _RefusedError("only a SELECT is allowed")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+"""What passes between the server and the process that runs a query."""
+
+from typing import Any
+
+from msgspec import Struct
+
+# The process's exit status when it has written why the query failed.
+REFUSED = 3
+
+
+class File(Struct):
+    path: str
+    run: int
+
+
+class Job(Struct):
+    query: str
+    most_rows: int
+    seconds: float
+    memory_mb: int
+    # The rows of each small table that `views` names.
+    tables: dict[str, list[tuple[Any, ...]]]
+    files: list[File]

@@ -1,0 +1,90 @@
+"""A backup is a data folder, with a list of its files' checksums that is written last."""
+
+import hashlib
+import json
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+
+from layerwatch_server._errors import StartupError
+from layerwatch_server._store.access import AccessStore
+from layerwatch_server._store.embedded.segments import sync
+from layerwatch_server._store.folder import Stores
+
+_LIST = "backup.json"
+
+
+class _List(msgspec.Struct):
+    layerwatch: str
+    time: float
+    # The SHA-256 of each, by its path in the backup.
+    files: dict[str, str]
+
+
+def write(
+    stores: Stores, access: AccessStore, target: Path, pause: AbstractContextManager[object]
+) -> None:
+    """Ingest pauses only while the stores' snapshots are taken, so that they agree."""
+    if target.resolve().is_relative_to(stores.folder.resolve()):
+        raise StartupError(f"{target} is inside the data folder: choose a place outside it")
+    with _filling(target), ExitStack() as stack:
+        with pause:
+            snapshots = (stores.records.snapshot, stores.control.snapshot, access.snapshot)
+            writers = [stack.enter_context(snapshot()) for snapshot in snapshots]
+        for write_into in writers:
+            write_into(target)
+        paths = [path for path in target.rglob("*") if path.is_file()]
+        files = {path.relative_to(target).as_posix(): _digest(path) for path in paths}
+        listed = _List(version("layerwatch"), time.time(), files)
+        (target / _LIST).write_text(json.dumps(msgspec.to_builtins(listed), indent=1))
+
+
+def restore(source: Path, target: Path) -> None:
+    try:
+        listed = msgspec.json.decode((source / _LIST).read_bytes(), type=_List)
+    except (OSError, msgspec.DecodeError):
+        raise StartupError(f"{source} is not a whole backup: it has no readable {_LIST}") from None
+    with _filling(target):
+        for name, digest in listed.files.items():
+            if not (target / name).resolve().is_relative_to(target.resolve()):
+                raise StartupError(f"{source / _LIST} names a file outside the backup: {name!r}")
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, target / name)
+            if _digest(target / name) != digest:
+                raise StartupError(f"{source / name} is damaged: its checksum has changed")
+
+
+@contextmanager
+def _filling(folder: Path) -> Iterator[None]:
+    """The folder is new or empty before, and whole or empty after."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if any(each.name != "lost+found" for each in folder.iterdir()):
+            raise StartupError(f"{folder} is not empty: choose a new folder")
+        try:
+            yield
+            for path in (*_contents(folder), folder):
+                path.chmod(0o700 if path.is_dir() else 0o600)
+                sync(path)
+        except BaseException:
+            for path in sorted(_contents(folder), reverse=True):
+                path.rmdir() if path.is_dir() else path.unlink()
+            raise
+    except OSError as error:
+        raise StartupError(f"{error.filename or folder}: {error.strerror}") from None
+
+
+def _contents(folder: Path) -> list[Path]:
+    return [
+        path for path in folder.rglob("*") if "lost+found" not in path.relative_to(folder).parts
+    ]
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
