@@ -13,7 +13,8 @@ USER 10001
 WORKDIR /data
 VOLUME /data
 
-ENV LAYERWATCH_DATA=/data LAYERWATCH_HOST=0.0.0.0 LAYERWATCH_PORT=7766 LAYERWATCH_INGEST_PORT=7767
+ENV LAYERWATCH_DATA=/data LAYERWATCH_HOST=0.0.0.0 LAYERWATCH_PORT=7766 LAYERWATCH_INGEST_PORT=7767 \
+    LAYERWATCH_AUTH=true
 EXPOSE 7766 7767
 HEALTHCHECK --interval=10s --timeout=5s --start-period=30s \
     CMD ["python", "-c", "import os, layerwatch; assert layerwatch.Client('http://127.0.0.1:' + os.environ['LAYERWATCH_PORT']).health()['status'] == 'ok'"]

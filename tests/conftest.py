@@ -1,6 +1,7 @@
 import logging
 import os
 import re
+import subprocess
 from contextlib import ExitStack
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from hypothesis import settings
 
 import layerwatch
-from tests.support.servers import Server
+from tests.support.servers import Server, require
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -68,6 +69,21 @@ def own_server(tmp_path):
     own = Server(tmp_path / "data")
     yield own
     own.stop()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A real file system of 64 MiB."""
+    (folder := tmp_path / "disk").mkdir()
+    mounting = ["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", folder]
+    require(not subprocess.run(mounting, capture_output=True).returncode, "the right to mount")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.fixture
+def spool(tmp_path):
+    return tmp_path / "layerwatch" / "spool"
 
 
 @pytest.fixture

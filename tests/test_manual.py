@@ -47,6 +47,27 @@ def test_every_flag_and_variable_is_documented():
     assert names <= quoted_in("server.md")
 
 
+def test_the_examples_of_queries_run(watch, own_server, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LAYERWATCH_URL", own_server.start().url)
+    for rate in (0.001, 0.002):
+        model = Residual()
+        with watch(
+            model, optimizer := sgd(model), config={"lr": rate}, server=own_server.address
+        ) as run:
+            train(model, optimizer, 3, run)
+    (example,) = re.findall(r"```python(.*?)```", (ROOT / "docs/queries.md").read_text(), re.DOTALL)
+    exec(example, {})
+    assert "'kind': 'param'" in capsys.readouterr().out
+    assert (tmp_path / "run.parquet").exists()
+
+
+def test_the_example_of_storage_settings_is_valid():
+    (example,) = re.findall(r"```toml(.*?)```", (ROOT / "docs/server.md").read_text(), re.DOTALL)
+    storage = _parse(example.encode())[-1].storage("gpt")
+    assert (storage.quota_gb, storage.thin_after_days) == (float("inf"), 90)
+
+
 @pytest.mark.parametrize("name", DETECTORS)
 def test_every_detector_is_documented_with_its_defaults(name):
     (row,) = re.findall(rf"^\| `{name}` .*", (ROOT / "docs/detectors.md").read_text(), re.MULTILINE)

@@ -20,11 +20,14 @@ _DERIVED: dict[str, Callable[[Array], Array]] = {
 
 
 def measure(rows: Array, name: str) -> Array:
-    """One of MEASURES or COUNTS. NaN where it is not defined."""
+    """One of MEASURES or COUNTS, or `zero_share`. NaN where it is not defined."""
     if name in COUNTS:
         counts: Array = rows[name].astype(np.float64)
         return counts
     with np.errstate(all="ignore"):
+        if name == "zero_share":
+            shares: Array = rows["zeros"] / rows["numel"]
+            return shares
         values = _DERIVED[name](rows) if name in _DERIVED else rows[name]
     return np.where((finite_count(rows) > 0) & np.isfinite(values), values, np.nan)
 

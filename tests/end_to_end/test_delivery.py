@@ -48,7 +48,7 @@ def test_an_idle_run_sends_heartbeats(watch, client, monkeypatch):
     wait_for(lambda: client.run(run.id)["last_seen"] > first)
 
 
-def test_a_dead_server_changes_nothing_and_is_reported_once(watch, notices, monkeypatch):
+def test_a_dead_server_changes_nothing_and_is_reported_once(watch, notices, monkeypatch, spool):
     monkeypatch.setattr(link, "_WARN_AFTER_SECONDS", 0.1)
     address = f"tcp://127.0.0.1:{free_port()}"
     run = assert_training_unchanged(watch, mlp, lambda m, o: train(m, o, 5), server=address)
@@ -58,7 +58,7 @@ def test_a_dead_server_changes_nothing_and_is_reported_once(watch, notices, monk
     run.close(timeout=0.2)
     # A step has 2 records of the model, 6 of its layers, 12 of parameters, and a learning rate.
     # It also counts dead units at step 0, and checks for a carried gradient at the others.
-    assert f"ended with {5 * 22} records not stored" in notices.warnings[1]
+    assert f"{5 * 22} records wait in {spool}: `layerwatch sync`" in notices.warnings[1]
     assert not run.flush()
 
 
@@ -92,14 +92,14 @@ def test_a_restart_loses_and_repeats_nothing(watch, own_server, how):
 def test_a_stalled_server_costs_counted_drops_and_bounded_memory(watch, own_server, notices):
     model = mlp()
     optimizer = sgd(model)
-    options = {"every": 1, "queue_bytes": 50_000, "histograms_every": 0}
+    options = {"every": 1, "queue_bytes": 50_000, "histograms_every": 0, "spool_bytes": 0}
     run = watch(model, optimizer, server=own_server.start().address, **options)
     assert run.flush()
     own_server.process.send_signal(signal.SIGSTOP)
     for _ in range(20):
         train(model, optimizer, 10, run)
         assert not run.flush(0.02)
-    assert sum(len(batch.frame) for batch in run._sender._outbox.batches) < 2 * 50_000
+    assert run._sender._backlog.bytes < 2 * 50_000
     own_server.process.send_signal(signal.SIGCONT)
     assert run.flush()
     train(model, optimizer, 1, run)
@@ -144,6 +144,7 @@ def test_a_server_that_lost_its_data_gets_the_rest_of_the_run(watch, own_server,
     assert run.flush()
     assert losses(own_server, run) == [(3, 1), (4, 1)]
     assert len(own_server.client.layers(run.id)) == 4
+    assert list(own_server.client.run(run.id)["dropped"]) == ["lost by the server"]
     assert any("has lost this run's earlier records" in warning for warning in notices.warnings)
 
 

@@ -146,4 +146,5 @@ def test_the_compose_file():
     assert [(volume["type"], volume["target"]) for volume in service["volumes"]] == [
         ("volume", "/data")
     ]
+    assert service["environment"]["LAYERWATCH_AUTH"] == "true"
     assert (ROOT / service["build"]["dockerfile"]).exists()

@@ -22,12 +22,6 @@ SERIES = [
 
 
 @pytest.fixture
-def http(server):
-    with httpx.Client(base_url=f"{server.url}/api/v1") as session:
-        yield session
-
-
-@pytest.fixture
 def filled(connect):
     raw = connect()
     raw.open(SERIES)

@@ -1,13 +1,19 @@
 """Real server processes."""
 
 import json
+import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import closing
+
+import pytest
 
 import layerwatch
+from layerwatch_server._store.access import AccessStore
 
 
 def wait_for(condition, seconds=30):
@@ -28,10 +34,33 @@ def serve_command(data, port=0, ingest_port=0):
     return [sys.executable, "-m", "layerwatch_server", "serve", *map(str, flags)]
 
 
+def command(program, *arguments, code=0, **options):
+    """Run `layerwatch` or `layerwatch_server`."""
+    words = [sys.executable, "-m", program, *map(str, arguments)]
+    result = subprocess.run(words, capture_output=True, text=True, timeout=200, **options)
+    assert result.returncode == code, result.stdout + result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
+    return result
+
+
+def require(is_there, what):
+    """A user's machine may lack it. CI may not."""
+    if not is_there:
+        assert not os.environ.get("CI"), f"CI needs {what}"
+        pytest.skip(f"needs {what}")
+
+
+def require_program(name):
+    path = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    require(path, name)
+    return path
+
+
 class Server:
     """It keeps its ports over a restart."""
 
-    def __init__(self, data, config=None):
+    def __init__(self, data, config=None, flags=()):
+        self.flags = list(flags)
         self.config = config
         self.data = data
         self.log = data.with_suffix(".log")
@@ -43,9 +72,9 @@ class Server:
 
     def start(self, **options):
         with self.log.open("ab") as log:
-            command = serve_command(self.data, self.port, self.ingest_port)
-            command += ["--config", str(self.config)] if self.config else []
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, **options)
+            words = serve_command(self.data, self.port, self.ingest_port)
+            words += ["--config", str(self.config)] if self.config else []
+            self.process = subprocess.Popen(words + self.flags, stdout=log, stderr=log, **options)
         wait_for(self._is_up)
         return self
 
@@ -54,6 +83,16 @@ class Server:
             self.process.send_signal(how)
             self.process.send_signal(signal.SIGCONT)
         return self.process and self.process.wait(30)
+
+    def configure(self, text):
+        """Before the start. Later calls take a second to apply."""
+        self.config = self.data.with_suffix(".toml")
+        self.config.write_text(text)
+        return self
+
+    def token(self, role, *projects, user=None):
+        with closing(AccessStore(self.data)) as store:
+            return store.create(projects, role, user, time.time())[0]
 
     def _is_up(self):
         assert self.process.poll() is None, self.log.read_text()

@@ -1,10 +1,13 @@
 """A client written from proto/README.md alone, with none of layerwatch's code."""
 
+import base64
+import hashlib
 import secrets
 import struct
 
 import msgpack
 import zmq
+from zmq.utils import z85
 
 COLUMNS = {"series": "I", "step": "q", "time": "d"}
 COLUMNS |= dict.fromkeys(("numel", "zeros", "nans", "infs"), "q")
@@ -18,19 +21,33 @@ def part(step, value=1.0, series=0, **fields):
 
 
 def columns(*parts):
-    return {
-        name: struct.pack(f"<{len(parts)}{code}", *(each[name] for each in parts))
-        for name, code in COLUMNS.items()
+    """A part may have `weight_l2`, and a `histogram` of weights by key."""
+    found = {
+        name: struct.pack(f"<{len(parts)}{code}", *(each.get(name, 0) for each in parts))
+        for name, code in (COLUMNS | {"weight_l2": "d"}).items()
     }
+    if any(histograms := [each.get("histogram", {}) for each in parts]):
+        found["buckets"] = struct.pack(f"<{len(parts)}H", *map(len, histograms))
+        found["bucket_data"] = b"".join(
+            struct.pack("<hH", *b) for h in histograms for b in h.items()
+        )
+    return found
 
 
 class RawClient:
-    def __init__(self, address):
+    def __init__(self, address, token=None):
         self.stream = secrets.token_hex(16)
         self.run = secrets.token_hex(8)
         self.seq = 0
         self.socket = zmq.Context.instance().socket(zmq.DEALER)
         self.socket.linger, self.socket.rcvtimeo = 0, 20_000
+        if token is not None:
+            secret = z85.encode(hashlib.sha256(f"layerwatch curve {token}".encode()).digest())
+            self.socket.curve_secretkey = secret
+            self.socket.curve_publickey = zmq.curve_public(secret)
+            self.socket.curve_serverkey = z85.encode(
+                base64.urlsafe_b64decode(token[3:] + "==")[32:]
+            )
         self.socket.connect(address)
 
     def send(self, message_type, **fields):
@@ -46,7 +63,7 @@ class RawClient:
 
     def open(self, series=(("train", "", "metric", "loss"),), **hello):
         self.run = hello.pop("run", self.run)
-        welcome = self.ask("hello", run=self.run, name="raw", **hello)
+        welcome = self.ask("hello", run=self.run, **{"name": "raw"} | hello)
         assert welcome["type"] == "welcome", welcome
         assert self.ask("declare", first=0, series=series)["type"] == "ack"
         return welcome
@@ -55,3 +72,7 @@ class RawClient:
         self.seq += 1
         reply = self.ask("batch", seq=self.seq, parts=columns(*parts), **fields)
         assert (reply["type"], reply["seq"]) == ("ack", self.seq), reply
+
+    def finish(self):
+        self.store(end={"outcome": "finished"})
+        return self.run

@@ -2,7 +2,7 @@
 
 from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, HTTPException, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.responses import StreamingResponse
 
 from layerwatch_server._api import query_models as models
@@ -51,7 +51,9 @@ def export_run(
     response_model=models.SqlResult,
     dependencies=[Depends(Slots("SQL queries", in_all=2, each=1))],
 )
-def run_sql(body: models.SqlQuery, services: TheServices, caller: TheCaller) -> Response:
+def run_sql(
+    request: Request, body: models.SqlQuery, services: TheServices, caller: TheCaller
+) -> Response:
     """One SELECT, in DuckDB's dialect, over `runs`, `layers`, `records`, `metrics` and `alerts`."""
     stores = services.stores
     if body.runs is None:
@@ -59,8 +61,9 @@ def run_sql(body: models.SqlQuery, services: TheServices, caller: TheCaller) -> 
     else:
         runs = [find_run(each, stores, caller) for each in dict.fromkeys(body.runs)]
         runs = [run for run in runs if body.project in (None, run.project)]
+    bounds = (body.limit, services.settings.limits, request.app.state.is_stopping)
     try:
-        answer = sql.answer(stores, runs, body.query, body.limit, services.settings.limits)
+        answer = sql.answer(stores, runs, body.query, *bounds)
     except sql.SqlError as error:
         raise HTTPException(422, str(error)) from None
     return Response(answer, media_type="application/json")

@@ -8,6 +8,7 @@ import numpy as np
 from fastapi import APIRouter, HTTPException, Query, Response
 
 from layerwatch_proto import limits
+from layerwatch_server._alerting.rule import FieldName
 from layerwatch_server._api import query_models as models
 from layerwatch_server._api.models import Page
 from layerwatch_server._api.parameters import (
@@ -40,7 +41,7 @@ def read_series(
     run: Annotated[list[str], Query(max_length=models.MOST_RUNS, description="Ids. Repeat it.")],
     wanted: TheFilter,
     span: TheSpan,
-    field: models.Statistic = "mean",
+    field: FieldName = "mean",
     points: Annotated[int, Query(ge=series.FEWEST_POINTS, le=100_000)] = 1000,
     by_rank: Annotated[bool, Query(description="A series for each rank.")] = False,
 ) -> Response:
@@ -76,7 +77,7 @@ def read_matrix(
     stores: TheStores,
     wanted: TheFilter,
     span: TheSpan,
-    field: models.Statistic = "l2",
+    field: FieldName = "l2",
     columns: _Columns = 500,
     reduce: grid.Reduction = "extreme",
 ) -> Response:
@@ -117,7 +118,7 @@ def read_top(
     stores: TheStores,
     wanted: TheFilter,
     span: TheSpan,
-    field: models.Statistic = "l2",
+    field: FieldName = "l2",
     reduce: Annotated[
         ranking.Summary | None,
         Query(description="Of a series' steps. By default `max`, or `min` in rising order."),

@@ -6,11 +6,9 @@ from pydantic import BaseModel, Field
 
 from layerwatch_proto import limits
 from layerwatch_proto.messages import Phase, RecordKind
+from layerwatch_server._alerting.rule import FieldName
 from layerwatch_server._api.models import Request
 
-Statistic = Literal[
-    "mean", "std", "min", "max", "abs_mean", "l2", "ratio", "numel", "zeros", "nans", "infs"
-]
 MOST_RUNS = 200
 
 
@@ -64,7 +62,7 @@ class ConfigDifference(BaseModel):
 
 class Difference(SeriesName):
     step: int
-    field: Statistic
+    field: FieldName
     a: float | None
     b: float | None
     records: int = Field(description="How many differ at this step.")

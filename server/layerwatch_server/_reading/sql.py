@@ -1,12 +1,14 @@
 """Gathers an extract of some runs, and has a process that can be killed run a query on it."""
 
 import json
+import logging
 import os
 import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import islice
 from typing import Any
 
@@ -22,6 +24,8 @@ from layerwatch_server._store.records import SPAN, Extract
 from layerwatch_server._store.rows import RunRow, StreamRow
 from layerwatch_server._store.sql.job import REFUSED, File, Job
 
+logger = logging.getLogger("layerwatch_server")
+
 Row = tuple[Any, ...]
 _COMMAND = [sys.executable, "-P", "-m", "layerwatch_server._store.sql.child"]
 # Nothing else is passed on, since the environment may hold destinations' secrets.
@@ -30,6 +34,7 @@ _ENVIRONMENT = {"ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "2"}
 _ENVIRONMENT |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ARROW_IO_THREADS"), "2")
 _ALERT_FIELDS = ("id", "run_id", "attempt", "rule", "severity", "state", "step", "layer")
 _MOST_NAMES = 2_000_000
+_POLL_SECONDS = 0.1
 _ADVICE = "narrow it, or name fewer runs with `runs` or `project`"
 
 
@@ -37,7 +42,14 @@ class SqlError(Exception):
     pass
 
 
-def answer(stores: Stores, runs: Sequence[RunRow], query: str, rows: int, limits: Limits) -> bytes:
+def answer(
+    stores: Stores,
+    runs: Sequence[RunRow],
+    query: str,
+    rows: int,
+    limits: Limits,
+    is_stopping: Callable[[], bool],
+) -> bytes:
     """As JSON."""
     control, words = stores.control, set(re.findall(r"\w+", query.lower()))
     streams = {run: control.runs.streams(run.number) for run in runs}
@@ -51,26 +63,33 @@ def answer(stores: Stores, runs: Sequence[RunRow], query: str, rows: int, limits
     with stores.records.extract([run.number for run in measured]) as extracts:
         tables["_sources"] = list(_sources(extracts, streams))
         files = [File(str(each.path.absolute()), each.run) for each in extracts]
-        return _execute(Job(query, rows, limits.sql_seconds, limits.sql_memory_mb, tables, files))
+        job = Job(query, rows, limits.sql_seconds, limits.sql_memory_mb, tables, files)
+        return _execute(job, is_stopping)
 
 
-def _execute(job: Job) -> bytes:
+def _execute(job: Job, is_stopping: Callable[[], bool]) -> bytes:
     inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-    try:
-        done = subprocess.run(
-            _COMMAND,
-            input=msgspec.msgpack.encode(job),
-            capture_output=True,
-            timeout=job.seconds,
-            env=inherited | _ENVIRONMENT,
-        )
-    except subprocess.TimeoutExpired:
-        raise SqlError(f"the query took over {job.seconds:g} seconds: {_ADVICE}") from None
-    if done.returncode == REFUSED:
-        raise SqlError(done.stdout.decode(errors="replace"))
-    if done.returncode:
+    deadline, pipe = time.monotonic() + job.seconds, subprocess.PIPE
+    with (
+        subprocess.Popen(
+            _COMMAND, stdin=pipe, stdout=pipe, stderr=pipe, env=inherited | _ENVIRONMENT
+        ) as child,
+        ThreadPoolExecutor(1) as waiter,
+    ):
+        outputs = waiter.submit(child.communicate, msgspec.msgpack.encode(job))
+        while not wait([outputs], _POLL_SECONDS).done:
+            if is_stopping() or time.monotonic() > deadline:
+                child.kill()
+                late = f"the query took over {job.seconds:g} seconds: {_ADVICE}"
+                raise SqlError("the server is stopping" if is_stopping() else late)
+    output, errors = outputs.result()
+    if child.returncode == REFUSED:
+        raise SqlError(output.decode(errors="replace"))
+    if child.returncode:
+        facts = {"status": child.returncode, "output": errors[-2000:].decode(errors="replace")}
+        logger.warning("a query's process died", extra=facts)
         raise SqlError(f"the query's process died, probably for lack of memory: {_ADVICE}")
-    return done.stdout
+    return output
 
 
 def _bounded(rows: Iterator[Row]) -> list[Row]:

@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import duckdb
@@ -19,7 +20,7 @@ from layerwatch_server._store.sql import views
 from layerwatch_server._store.sql.job import REFUSED, Job
 
 _TABLE_FUNCTIONS = frozenset({"range", "generate_series", "unnest", "json_each"})
-_REFUSED_FUNCTIONS = frozenset({"current_setting", "getenv", "getvariable"})
+_REFUSED_FUNCTIONS = frozenset({"current_setting", "getenv", "getvariable", "json_serialize_plan"})
 _LARGEST_ANSWER_BYTES = 64 << 20
 # DuckDB's limit leaves out some values and the libraries themselves, so the system has one too.
 _OTHER_MEMORY_MB = 1024
@@ -52,9 +53,10 @@ def main() -> None:
 
 def _answer(job: Job) -> bytes:
     settings: dict[str, Any] = {"memory_limit": f"{job.memory_mb}MB", "threads": 2}
-    settings |= {"temp_directory": "", "enable_external_access": False}
+    settings |= {"temp_directory": ""}
     settings |= {"autoload_known_extensions": False, "python_enable_replacements": False}
     database = duckdb.connect(config=settings)
+    database.execute("SET enable_external_access = false")
     _check(database, job.query)
     _load(database, job)
     database.execute("SET TimeZone = 'UTC'; SET lock_configuration = true")
@@ -65,7 +67,7 @@ def _answer(job: Job) -> bytes:
     ]
     encode = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
     rows, size = [], 0
-    for row in _rows(result.limit(job.most_rows + 1).to_arrow_reader(1024)):
+    for row in islice(_rows(result.to_arrow_reader(1024)), job.most_rows + 1):
         rows.append(msgspec.Raw(line := encode(row)))
         if (size := size + len(line)) > _LARGEST_ANSWER_BYTES:
             raise _RefusedError(f"the answer is over {_LARGEST_ANSWER_BYTES >> 20} MiB")
@@ -100,7 +102,7 @@ def _load(database: duckdb.DuckDBPyConnection, job: Job) -> None:
 def _check(database: duckdb.DuckDBPyConnection, query: str) -> None:
     """The parser's own tree shows all that the query would touch."""
     if len(database.extract_statements(query)) != 1:
-        raise _RefusedError("send exactly one statement")
+        raise _RefusedError("send exactly one statement, and give a PIVOT its values with IN")
     ((text,),) = database.execute("SELECT json_serialize_sql(?)", [query]).fetchall()
     tree = json.loads(text)
     if tree["error"]:
@@ -109,13 +111,19 @@ def _check(database: duckdb.DuckDBPyConnection, query: str) -> None:
 
 
 def _check_node(node: Any, tables: frozenset[str]) -> None:
-    if isinstance(node, dict):
-        named = node.get("cte_map", {}).get("map", ())
-        tables |= {each["key"].lower() for each in named}
-        _check_reference(node, tables)
-    if isinstance(node, dict | list):
-        for child in node.values() if isinstance(node, dict) else node:
+    if isinstance(node, list):
+        for child in node:
             _check_node(child, tables)
+    elif isinstance(node, dict):
+        _check_reference(node, tables)
+        # Before its definition is over, a CTE's name still means the catalog's table of that name.
+        for named in node.get("cte_map", {}).get("map", ()):
+            _check_node(named["value"], tables)
+            tables |= {named["key"].lower()}
+        for key, child in node.items():
+            is_recursive = key == "right" and node.get("type") == "RECURSIVE_CTE_NODE"
+            if key != "cte_map":
+                _check_node(child, tables | {node["cte_name"].lower()} if is_recursive else tables)
 
 
 def _check_reference(node: dict[str, Any], tables: frozenset[str]) -> None:

@@ -1,0 +1,181 @@
+"""How many records a second the server acknowledges, beside raw DuckDB in the same run.
+
+    python -m benchmarks.ingest [--json] [--mlflow]
+    python -m benchmarks.ingest --live 100 --seconds 300
+
+The server is real, with its default rules. Other processes send to it over ZeroMQ.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from itertools import islice
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pyarrow as pa
+
+import layerwatch
+from benchmarks import load
+from layerwatch_proto.fields import MEASURES, measure
+from layerwatch_proto.parts import COUNTS, Parts
+
+_RUNS, _SENDERS = 20, 2
+_FIELDS = [name for name in (*COUNTS, *MEASURES) if name != "ratio"]
+_MLFLOW_SECONDS, _MLFLOW_BATCH = 20.0, 1000
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--json", action="store_true", help="print one object")
+    parser.add_argument("--records", type=float, default=6e6)
+    parser.add_argument("--mlflow", action="store_true", help="add the `mlflow` on PATH as a peer")
+    parser.add_argument(
+        "--live", type=int, help="instead, this many runs, each sampled every second"
+    )
+    parser.add_argument("--seconds", type=int, default=300, help="how long those last")
+    options = parser.parse_args()
+    if options.mlflow and not shutil.which("mlflow"):
+        parser.error("--mlflow needs the `mlflow` command: pip install mlflow")
+    # Here, so that the sending processes do not import torch.
+    from benchmarks.recording import record
+
+    recording = record()
+    result: dict[str, float] = {"series": len(recording.series)}
+    if options.live:
+        result |= _through_server(recording, options.live, options.seconds + 1, at_once=1)
+    else:
+        samples = max(round(options.records / recording.records_per_sample / _RUNS), 1)
+        result |= _through_server(recording, _RUNS, samples, at_once=samples)
+        result["raw_duckdb_records_per_s"] = _raw_duckdb(recording, samples)
+        result["share_of_raw"] = result["records_per_s"] / result["raw_duckdb_records_per_s"]
+    if options.mlflow:
+        result["mlflow_values_per_s"] = _mlflow(recording)
+        values_per_s = result["records_per_s"] * len(_FIELDS)
+        result["times_mlflow"] = values_per_s / result["mlflow_values_per_s"]
+    if options.json:
+        print(json.dumps(result))
+    else:
+        for name, value in result.items():
+            print(f"{name:28}{value:>16,.{0 if value >= 100 or value % 1 == 0 else 2}f}")
+
+
+def _through_server(
+    recording: load.Recording, runs: int, samples: int, at_once: int
+) -> dict[str, float]:
+    from benchmarks.harness import live_server
+
+    with live_server() as (server, process), load.processes(_SENDERS) as pool:
+        shares = [range(first, runs, _SENDERS) for first in range(min(_SENDERS, runs))]
+        jobs = [
+            pool.submit(load.drive, recording, server.ingest, s, samples, at_once) for s in shares
+        ]
+        outcomes = [job.result() for job in jobs]
+        records = sum(each.records for each in outcomes)
+        with layerwatch.Client(server.url) as client:
+            health, alerts = client.health(), client.alerts()
+        if health["parts_stored"] != records or health["rule_errors"]:
+            sys.exit(f"{records} records were acknowledged, and the server says: {health}")
+        seconds = max(each.ended for each in outcomes) - min(each.started for each in outcomes)
+        result = {"records": records, "records_per_s": records / seconds, "alerts": len(alerts)}
+        result["server_peak_mb"] = load.peak_megabytes(process.pid)
+    if delays := [delay for each in outcomes for delay in each.delays]:
+        median, p95, worst = np.percentile(delays, [50, 95, 100])
+        result |= {"median_delay_s": median, "p95_delay_s": p95, "worst_delay_s": worst}
+    return result
+
+
+def _raw_duckdb(recording: load.Recording, samples: int) -> float:
+    """Only the inserts are timed. The server's own table and settings are quicker than DuckDB's."""
+    from layerwatch_server._store.embedded.database import Database
+
+    seconds = records = 0
+    with tempfile.TemporaryDirectory() as folder, closing(Database(Path(folder))) as database:
+        for table in islice(_tables(recording), samples):
+            started = time.perf_counter()
+            database._connection.from_arrow(table).insert_into("parts_1")
+            seconds, records = seconds + time.perf_counter() - started, records + len(table)
+    return records / seconds
+
+
+def _tables(recording: load.Recording) -> Iterator[pa.Table]:
+    """Each holds one sample of every run."""
+    from layerwatch_server._store import arrow
+    from layerwatch_server._store.records import ORIGIN, StoredParts
+
+    for seq, samples in enumerate(zip(*map(recording.replayed, range(_RUNS)), strict=True)):
+        parts = Parts.concatenate([parts for parts, _ in samples])
+        origins = np.zeros(len(parts), ORIGIN)
+        origins["run"], origins["position"] = np.divmod(np.arange(len(parts)), len(samples[0][0]))
+        origins["stream"], origins["seq"], origins["shards"] = origins["run"], seq, 1
+        yield arrow.to_table(StoredParts(parts, origins))
+
+
+def _mlflow(recording: load.Recording) -> float:
+    """Each statistic is a metric, in the largest batches that its REST API takes."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["mlflow", "server", "--port", str(port), "--workers", "1"]
+        command += ["--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
+        quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        output = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        process = subprocess.Popen(
+            command, cwd=folder, env=os.environ | quiet, start_new_session=True, **output
+        )
+        try:
+            base = f"http://127.0.0.1:{port}/api/2.0/mlflow/runs"
+            with httpx.Client(base_url=base, timeout=120, trust_env=False) as client:
+                return _log_to_mlflow(client, process, recording)
+        finally:
+            os.killpg(process.pid, signal.SIGTERM)
+            process.wait()
+
+
+def _log_to_mlflow(
+    client: httpx.Client, process: subprocess.Popen[bytes], recording: load.Recording
+) -> float:
+    run = None
+    while run is None and process.poll() is None:
+        time.sleep(1)
+        with suppress(httpx.TransportError):
+            run = client.post("/create", json={"experiment_id": "0"}).raise_for_status().json()
+    if run is None:
+        sys.exit("the MLflow server did not start")
+    metrics = (
+        {"key": f"{series}/{field}", "value": value, "step": step, "timestamp": 0}
+        for parts, _ in recording.replayed(0)
+        for field in _FIELDS
+        for series, step, value in zip(
+            parts.rows["series"].tolist(),
+            parts.rows["step"].tolist(),
+            np.nan_to_num(measure(parts.rows, field)).tolist(),
+            strict=True,
+        )
+    )
+    seconds = values = 0
+    while seconds < _MLFLOW_SECONDS:
+        body = {
+            "run_id": run["run"]["info"]["run_id"],
+            "metrics": list(islice(metrics, _MLFLOW_BATCH)),
+        }
+        started = time.perf_counter()
+        client.post("/log-batch", json=body).raise_for_status()
+        seconds, values = seconds + time.perf_counter() - started, values + _MLFLOW_BATCH
+    return values / seconds
+
+
+if __name__ == "__main__":
+    main()

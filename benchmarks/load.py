@@ -1,0 +1,164 @@
+"""Replays a recording as many runs, through the client's own link. It needs no torch."""
+
+import multiprocessing
+import secrets
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import zmq
+from msgspec.structs import replace
+
+from layerwatch._transport.backlog import OwnBacklog
+from layerwatch._transport.connection import Connection
+from layerwatch._transport.harvest import Harvest
+from layerwatch._transport.link import Link
+from layerwatch._transport.outbox import Outbox
+from layerwatch._transport.spool import OwnSpool
+from layerwatch_proto.messages import End, Hello, LayerInfo, Series, Sketch
+from layerwatch_proto.parts import Parts
+
+# Ten sampled steps, one of them with histograms.
+CYCLE_STEPS = 100
+_NOISE = 0.03
+_AHEAD_BYTES = 4 << 20
+
+
+@dataclass(frozen=True)
+class Recording:
+    series: list[Series]
+    layers: list[LayerInfo]
+    # Each sampled step, with the inputs and the losses of the nine steps after it.
+    samples: list[tuple[Parts, list[Sketch]]]
+
+    @property
+    def records_per_sample(self) -> float:
+        return sum(len(parts) for parts, _ in self.samples) / len(self.samples)
+
+    def replayed(self, seed: int) -> Iterator[tuple[Parts, list[Sketch]]]:
+        """Without end, and with noise, so that no value repeats and compresses unduly."""
+        chance = np.random.default_rng(seed)
+        is_noisy = np.array([each.kind not in ("state", "input") for each in self.series])
+        for first_step in count(0, CYCLE_STEPS):
+            for parts, sketches in self.samples:
+                rows, buckets = parts.rows.copy(), parts.buckets.copy()
+                rows["step"] += first_step
+                rows["time"] += time.time() - rows["time"][0]
+                factor = 1 + _NOISE * chance.uniform(-1, 1, len(rows)) * is_noisy[rows["series"]]
+                for name in ("mean", "spread", "abs_mean", "weight_l2"):
+                    rows[name] *= factor
+                for name in ("min", "max"):
+                    rows[name] = (rows[name] * factor).astype(np.float32)
+                noise = np.sqrt(buckets["weight"]) * chance.uniform(-1.7, 1.7, len(buckets))
+                buckets["weight"] = np.maximum(buckets["weight"] + noise, 1)
+                yield Parts(rows, buckets), [_moved(each, first_step, chance) for each in sketches]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    records: int
+    started: float
+    ended: float
+    # For each sample, the seconds from when it was due to when it was acknowledged.
+    delays: list[float]
+
+
+class _Run:
+    def __init__(self, recording: Recording, address: str, number: int, samples: int) -> None:
+        hello = Hello(secrets.token_hex(16), f"run-{number}", f"run-{number}", "benchmark")
+        spool = OwnSpool(Path(), address, hello, recording.series)
+        self.backlog = OwnBacklog(hello.stream, spool, queue_bytes=1 << 40, spool_bytes=0)
+        self.link = Link(Connection(address, None), hello, recording.series, self.backlog, _ignore)
+        self.left, self.records, self.delays = samples, 0, []
+        self._outbox = Outbox(self.backlog, _ignore)
+        self._layers, self._samples = recording.layers, recording.replayed(number)
+        self._waiting: deque[tuple[int, float, int]] = deque()
+
+    @property
+    def is_done(self) -> bool:
+        return not self.left and self.backlog.acknowledged == self.backlog.last_seq
+
+    def sample(self, due: float) -> None:
+        parts, sketches = next(self._samples)
+        self._outbox.add(Harvest(0, parts, self._layers, [], [], [], sketches, []))
+        self._waiting.append((self.backlog.last_seq, due, len(parts)))
+        self._layers, self.left = [], self.left - 1
+        if not self.left:
+            self._outbox.finish(End("finished"), None)
+
+    def exchange(self) -> None:
+        self.link.exchange(time.monotonic())
+        self.backlog.spill(0)
+        while self._waiting and self._waiting[0][0] <= self.backlog.acknowledged:
+            _, due, records = self._waiting.popleft()
+            self.records += records
+            self.delays.append(time.time() - due)
+
+
+def drive(
+    recording: Recording, address: str, numbers: Sequence[int], samples: int, at_once: int
+) -> Outcome:
+    """The first `at_once` samples go as fast as they are taken, and the rest one a second."""
+    runs = [_Run(recording, address, number, samples) for number in numbers]
+    started, paced_from, exchanged = time.time(), None, dict.fromkeys(runs, 0.0)
+    while live := [run for run in runs if not run.is_done]:
+        poller = zmq.Poller()
+        for run in live:
+            poller.register(run.link.connection.socket, run.link.awaited_events)
+        ready, now = dict(poller.poll(20)), time.time()
+        if paced_from is None and all(len(run.delays) >= at_once for run in runs):
+            paced_from = now
+        for position, run in enumerate(runs):
+            before = run.left
+            while run.left and samples - run.left < at_once and run.backlog.bytes < _AHEAD_BYTES:
+                run.sample(now)
+            if paced_from is not None and run.left:
+                due = paced_from + samples - run.left - at_once + position / len(runs)
+                if due <= now:
+                    run.sample(due)
+            if run.left < before or run.link.connection.socket in ready or now > exchanged[run] + 1:
+                run.exchange()
+                exchanged[run] = now
+    for run in runs:
+        run.link.connection.close()
+    delays = [delay for run in runs for delay in run.delays[at_once:]]
+    return Outcome(sum(run.records for run in runs), started, time.time(), delays)
+
+
+@contextmanager
+def processes(number: int) -> Iterator[ProcessPoolExecutor]:
+    """Already started, so that their imports are not timed."""
+    with ProcessPoolExecutor(number, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(_warm_up, range(number)))
+        yield pool
+
+
+def peak_megabytes(pid: int) -> float:
+    status = dict(
+        line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines()
+    )
+    return int(status["VmHWM"].split()[0]) * 1024 / 1e6
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def _moved(sketch: Sketch, steps: int, chance: np.random.Generator) -> Sketch:
+    features = np.frombuffer(sketch.features, "<f4").copy()
+    features[8:] *= 1 + _NOISE * chance.uniform(-1, 1, len(features) - 8)
+    return replace(sketch, step=sketch.step + steps, features=features.tobytes())
+
+
+def _warm_up(number: int) -> None:
+    time.sleep(1)
+
+
+def _ignore(*facts: object) -> None:
+    pass
