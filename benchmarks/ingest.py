@@ -32,6 +32,7 @@ from layerwatch_proto.parts import COUNTS, Parts
 
 _RUNS, _SENDERS = 20, 2
 _FIELDS = [name for name in (*COUNTS, *MEASURES) if name != "ratio"]
+_BOOKKEEPING = ["stream", "seq", "position", "shard", "shards", "may_be_split"]
 _MLFLOW_SECONDS, _MLFLOW_BATCH = 20.0, 1000
 
 
@@ -40,27 +41,31 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--json", action="store_true", help="print one object")
-    parser.add_argument("--records", type=float, default=6e6)
+    parser.add_argument("--records", type=float, default=5e6)
     parser.add_argument("--mlflow", action="store_true", help="add the `mlflow` on PATH as a peer")
     parser.add_argument(
         "--live", type=int, help="instead, this many runs, each sampled every second"
     )
     parser.add_argument("--seconds", type=int, default=300, help="how long those last")
+    parser.add_argument("--every", type=int, default=10, choices=(1, 10), help="steps to a sample")
     options = parser.parse_args()
     if options.mlflow and not shutil.which("mlflow"):
         parser.error("--mlflow needs the `mlflow` command: pip install mlflow")
     # Here, so that the sending processes do not import torch.
     from benchmarks.recording import record
 
-    recording = record()
+    recording = record(options.every)
     result: dict[str, float] = {"series": len(recording.series)}
     if options.live:
         result |= _through_server(recording, options.live, options.seconds + 1, at_once=1)
     else:
         samples = max(round(options.records / recording.records_per_sample / _RUNS), 1)
         result |= _through_server(recording, _RUNS, samples, at_once=samples)
-        result["raw_duckdb_records_per_s"] = _raw_duckdb(recording, samples)
-        result["share_of_raw"] = result["records_per_s"] / result["raw_duckdb_records_per_s"]
+        for name in ("raw", "tuned"):
+            rate = result[f"{name}_duckdb_records_per_s"] = _raw_duckdb(
+                recording, samples, name == "tuned"
+            )
+            result[f"share_of_{name}"] = result["records_per_s"] / rate
     if options.mlflow:
         result["mlflow_values_per_s"] = _mlflow(recording)
         values_per_s = result["records_per_s"] * len(_FIELDS)
@@ -97,16 +102,25 @@ def _through_server(
     return result
 
 
-def _raw_duckdb(recording: load.Recording, samples: int) -> float:
-    """Only the inserts are timed. The server's own table and settings are quicker than DuckDB's."""
+def _raw_duckdb(recording: load.Recording, samples: int, is_tuned: bool) -> float:
+    """Only the inserts are timed. The table has DuckDB's defaults, or the server's settings."""
+    import duckdb
+
     from layerwatch_server._store.embedded.database import Database
 
     seconds = records = 0
-    with tempfile.TemporaryDirectory() as folder, closing(Database(Path(folder))) as database:
-        for table in islice(_tables(recording), samples):
-            started = time.perf_counter()
-            database._connection.from_arrow(table).insert_into("parts_1")
-            seconds, records = seconds + time.perf_counter() - started, records + len(table)
+    with tempfile.TemporaryDirectory() as folder:
+        database = (
+            Database(Path(folder))._connection if is_tuned else duckdb.connect(f"{folder}/raw")
+        )
+        with closing(database):
+            for table in islice(_tables(recording), samples):
+                table = table if is_tuned else table.drop_columns(_BOOKKEEPING)
+                if not (is_tuned or records):
+                    database.from_arrow(table[:0]).create("parts_1")
+                started = time.perf_counter()
+                database.from_arrow(table).insert_into("parts_1")
+                seconds, records = seconds + time.perf_counter() - started, records + len(table)
     return records / seconds
 
 

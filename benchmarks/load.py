@@ -24,8 +24,8 @@ from layerwatch._transport.spool import OwnSpool
 from layerwatch_proto.messages import End, Hello, LayerInfo, Series, Sketch
 from layerwatch_proto.parts import Parts
 
-# Ten sampled steps, one of them with histograms.
-CYCLE_STEPS = 100
+# One of them has histograms.
+CYCLE_SAMPLES = 10
 _NOISE = 0.03
 _AHEAD_BYTES = 4 << 20
 
@@ -34,8 +34,9 @@ _AHEAD_BYTES = 4 << 20
 class Recording:
     series: list[Series]
     layers: list[LayerInfo]
-    # Each sampled step, with the inputs and the losses of the nine steps after it.
+    # Each sampled step, with the inputs and the losses of the steps up to the next.
     samples: list[tuple[Parts, list[Sketch]]]
+    every: int
 
     @property
     def records_per_sample(self) -> float:
@@ -45,7 +46,7 @@ class Recording:
         """Without end, and with noise, so that no value repeats and compresses unduly."""
         chance = np.random.default_rng(seed)
         is_noisy = np.array([each.kind not in ("state", "input") for each in self.series])
-        for first_step in count(0, CYCLE_STEPS):
+        for first_step in count(0, CYCLE_SAMPLES * self.every):
             for parts, sketches in self.samples:
                 rows, buckets = parts.rows.copy(), parts.buckets.copy()
                 rows["step"] += first_step

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import layerwatch
-from benchmarks.load import CYCLE_STEPS, Recording
+from benchmarks.load import CYCLE_SAMPLES, Recording
 from layerwatch._transport import leftovers
 from layerwatch_proto import codec
 from layerwatch_proto.columns import from_columns
@@ -37,12 +37,12 @@ class _Transformer(nn.Module):
         return self.head(self.norm(hidden))
 
 
-def train(steps: int, server: str) -> str:
-    """With the default settings. Says the run's id."""
+def train(steps: int, server: str, every: int = 10) -> str:
+    """Says the run's id."""
     torch.manual_seed(0)
     model = _Transformer()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, foreach=True)
-    with layerwatch.watch(model, optimizer, server=server, dense_steps=0) as run:
+    with layerwatch.watch(model, optimizer, server=server, every=every, dense_steps=0) as run:
         for _ in range(steps):
             tokens = torch.randint(_TOKENS, (4, 16))
             targets = (tokens + torch.randint_like(tokens, 8)) % _TOKENS
@@ -54,13 +54,13 @@ def train(steps: int, server: str) -> str:
     return run.id
 
 
-def record() -> Recording:
+def record(every: int = 10) -> Recording:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, LAYERWATCH_DIR=folder),
     ):
         with mock.patch("layerwatch._notices.logger"):
-            train(CYCLE_STEPS, "offline")
+            train(CYCLE_SAMPLES * every, "offline", every)
         (left,) = leftovers.find(Path(folder, "spool"))
         frames = [left.spool.find(seq).frame for seq in range(1, left.last_seq + 1)]
     batches = list(map(codec.decode_from_client, frames))
@@ -69,9 +69,9 @@ def record() -> Recording:
     layers = {layer.name: layer for batch in batches for layer in batch.layers}
     samples = [
         (
-            parts.take(np.flatnonzero(parts.rows["step"] // 10 == sample)),
-            [sketch for sketch in sketches if sketch.step // 10 == sample],
+            parts.take(np.flatnonzero(parts.rows["step"] // every == sample)),
+            [sketch for sketch in sketches if sketch.step // every == sample],
         )
-        for sample in range(CYCLE_STEPS // 10)
+        for sample in range(CYCLE_SAMPLES)
     ]
-    return Recording(left.series, list(layers.values()), samples)
+    return Recording(left.series, list(layers.values()), samples, every)

@@ -57,9 +57,17 @@ class Parts:
         if len(pieces) <= 1:
             return pieces[0] if pieces else Parts()
         return Parts(
-            np.concatenate([piece.rows for piece in pieces], dtype=PART),
-            np.concatenate([piece.buckets for piece in pieces], dtype=BUCKET),
+            joined([piece.rows for piece in pieces], PART),
+            joined([piece.buckets for piece in pieces], BUCKET),
         )
+
+
+def joined(pieces: Sequence[Array], dtype: np.dtype[np.void]) -> Array:
+    """`np.concatenate` copies structured rows field by field, which is far slower."""
+    whole = np.dtype((np.void, dtype.itemsize))
+    return np.concatenate([piece.astype(dtype, copy=False).view(whole) for piece in pieces]).view(
+        dtype
+    )
 
 
 def finite_count(rows: Array) -> Array:
@@ -69,6 +77,9 @@ def finite_count(rows: Array) -> Array:
 
 def is_nonfinite(rows: Array) -> Array:
     """Whether each holds a NaN, or infinities without being a mask of them and zeros."""
+    if not rows["infs"].any():
+        has_nans: Array = rows["nans"] > 0
+        return has_nans
     is_mask = (rows["zeros"] > 0) & (rows["zeros"] + rows["infs"] == rows["numel"])
     found: Array = (rows["nans"] > 0) | ((rows["infs"] > 0) & ~is_mask)
     return found

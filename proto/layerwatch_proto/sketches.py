@@ -27,6 +27,7 @@ _ID_DTYPES = ("int64", "int32", "int16")
 # A few cells can be rare events of their own, as sparse columns are.
 _CELLS_THAT_MUST_AGREE = 6
 _YOUNG_CALLS = 100
+_PLAIN_SHARE = 0.9
 _TINY = 1e-35
 
 
@@ -136,6 +137,18 @@ class Summary:
             spreads = np.maximum(features[:, SPREAD], typical * 1e-12)
             found = np.maximum(found, np.log(typical / spreads) / allowed / self._caution**0.5)
         return found
+
+    def is_plain(self, features: Array) -> bool:
+        """A quick test that one call is far from odd, as nearly all are."""
+        low, high = self._plain_range
+        return bool(((features >= low) & (features <= high)).all())
+
+    @cached_property
+    def _plain_range(self) -> tuple[Array, Array]:
+        below, above = self._limits
+        low = self.mean - _PLAIN_SHARE * below
+        low[SPREAD] = max(low[SPREAD], self.mean[SPREAD] / 4)
+        return low, self.mean + _PLAIN_SHARE * above
 
     @property
     def _caution(self) -> float:

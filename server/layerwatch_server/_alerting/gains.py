@@ -37,17 +37,20 @@ class _Side(Struct):
         low, high = self.gains.low, self.gains.high
         slack = np.sqrt(high / low)
         # With several heads, a gain also changes when only the last head's gradient does.
-        if factor > 1:
-            has_changed = (gains > high * factor * slack) & (norms > self.norms.low * factor)
-        else:
-            has_changed = (gains < low * factor / slack) & (norms < self.norms.high * factor)
-        has_changed &= norms > 0
+        has_changed = gains > high * factor * slack if factor > 1 else gains < low * factor / slack
+        if has_changed.any():
+            has_changed &= norms > 0
+            if factor > 1:
+                has_changed &= norms > self.norms.low * factor
+            else:
+                has_changed &= norms < self.norms.high * factor
         change: Array = gains / np.sqrt(low * high)
         is_old = self.streaks.steps(sample, len(norms)) > _ADAPT_STEPS
+        is_usual = (gains > 0) & ~has_changed
         for recent, values in ((self.gains, gains), (self.norms, norms)):
             recent.forget(is_old)
             if sample.is_remembered:
-                recent.add(values, (gains > 0) & ~has_changed)
+                recent.add(values, is_usual)
         return has_changed, change
 
 

@@ -47,6 +47,9 @@ class Growth(Struct):
 
     def is_steady(self, factor: float) -> Array:
         """Over all of the history, without one leap, and about as fast at its end as at first."""
+        has_grown: Array = self.sizes.last > 0.999 * factor * self.sizes.values[0]
+        if not has_grown.any():
+            return has_grown
         gains = np.diff(np.log(self.sizes.values), axis=0)
         total, half = gains.sum(axis=0), len(gains) // 2
         is_even = ((gains > 0).sum(axis=0) >= len(gains) - 1) & (gains.max(axis=0) < 0.45 * total)

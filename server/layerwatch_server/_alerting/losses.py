@@ -2,10 +2,10 @@
 
 import re
 from functools import lru_cache
+from itertools import pairwise
 from statistics import median
 from typing import Literal
 
-import numpy as np
 from msgspec import Struct
 
 _MEMORY = 128
@@ -56,7 +56,7 @@ class Loss(Struct):
             self.best = min(self.best, self.level) if self.count > _LEVEL_VALUES else self.level
         if self.count % 8 == 0:
             # The median distance between two normal values is 0.95 deviations.
-            self.noise = float(np.median(np.abs(np.diff(self.values[-64:])))) / 0.95
+            self.noise = median(abs(b - a) for a, b in pairwise(self.values[-64:])) / 0.95
 
 
 class Losses(Struct):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerwatch_proto.parts import Array, finite_count, is_nonfinite
+from layerwatch_proto.parts import Array, is_nonfinite
 from layerwatch_server._alerting.layout import Layout, Slot
 
 
@@ -35,20 +35,31 @@ class Sample:
         self.gap = 0 if previous_step is None else step - previous_step
         self.is_first = previous_step is None
         self._layout = layout
-        slots, columns = layout.slot[rows["series"]], layout.column[rows["series"]]
-        is_bad = is_nonfinite(rows)
-        # Then one cause explains everything, and every other number is noise.
-        self.is_ruined = bool((rows["nans"][np.isin(slots, (Slot.OUTPUT, Slot.PARAM))] > 0).any())
-        self.has_overflowed = bool(is_bad[np.isin(slots, (Slot.GRADIENT, Slot.PARAM_GRAD))].any())
-        rms = np.hypot(rows["mean"], rows["spread"])
-        l2 = rms * np.sqrt(finite_count(rows))
-        moments = [rows[name] for name in ("mean", "spread", "abs_mean", "min", "max")]
-        counts = (rows["zeros"] / rows["numel"], rows["numel"])
-        values = np.array([rms, l2, *moments, *counts, l2 / rows["weight_l2"]])
-        values[:, is_bad | (rows["infs"] > 0) | (rows["numel"] == 0)] = np.nan
+        series = rows["series"].astype(np.intp)
+        slots, columns = layout.slot.take(series), layout.column.take(series)
+        values = np.empty((len(Table._fields), len(rows)))
+        own = Table(*values)
+        for name in ("mean", "spread", "abs_mean", "min", "max", "numel"):
+            getattr(own, name)[:] = rows[name]
+        np.hypot(own.mean, own.spread, out=own.rms)
+        np.multiply(own.rms, np.sqrt(own.numel), out=own.l2)
+        np.divide(rows["zeros"], own.numel, out=own.zero_share)
+        np.divide(own.l2, rows["weight_l2"], out=own.ratio)
+        # A ruined sample has one cause that explains everything, and every other number is noise.
+        self.is_ruined = self.has_overflowed = False
+        if len(faulty := np.flatnonzero((rows["nans"] + rows["infs"] > 0) | (own.numel == 0))):
+            bad, places = rows.take(faulty), slots.take(faulty)
+            self.is_ruined = bool(bad["nans"][np.isin(places, (Slot.OUTPUT, Slot.PARAM))].any())
+            is_gradient = np.isin(places, (Slot.GRADIENT, Slot.PARAM_GRAD))
+            self.has_overflowed = bool(is_nonfinite(bad)[is_gradient].any())
+            values[:, faulty] = np.nan
         sites, weights = len(layout.sites), len(layout.weights)
-        tables = np.full((len(Table._fields), Slot.METRIC, max(sites, weights)), np.nan)
-        tables[:, slots, columns] = values
+        width = max(sites, weights)
+        cells = np.full((len(values), Slot.METRIC * width), np.nan)
+        places = slots.astype(np.intp) * width + columns
+        for plane, field in zip(cells, values, strict=True):
+            plane[places] = field
+        tables = cells.reshape(len(values), Slot.METRIC, width)
         self.output = Table(*tables[:, Slot.OUTPUT, :sites])
         self.gradient = Table(*tables[:, Slot.GRADIENT, :sites])
         self.dead_share = Table(*tables[:, Slot.DEAD_UNITS, :sites]).mean

@@ -7,12 +7,15 @@ import numpy as np
 from msgspec import Struct
 
 from layerwatch_proto.merge import merge, run_starts
-from layerwatch_proto.parts import PART, Array, Parts
+from layerwatch_proto.parts import PART, Array, Parts, joined
 from layerwatch_server._alerting.layout import Layout, Slot
 from layerwatch_server._alerting.sample import Sample
 
 # Histories take a sample only this often, so that they span as many steps however dense they are.
 REMEMBERED_EVERY = 10
+# NumPy would widen a whole array to compare it with an enum.
+_PARAM, _METRIC, _NONE = int(Slot.PARAM), int(Slot.METRIC), int(Slot.NONE)
+_SCALARS = ["series", "numel", "mean", "spread", "min"]
 
 
 @dataclass
@@ -44,11 +47,15 @@ class StepCutter(Struct):
 
     def add(self, rows: Array, layout: Layout, is_last: bool) -> Iterator[Step]:
         """Rows of steps that have been closed come too late, and are passed over."""
-        rows = np.concatenate([self.open_rows, rows[rows["step"] > self.last_closed]], dtype=PART)
+        if not (is_timely := rows["step"] > self.last_closed).all():
+            rows = rows.compress(is_timely)
+        rows = joined([self.open_rows, rows], PART)
         if not len(rows):
             return
-        rows = rows.take(np.lexsort((rows["series"], rows["step"])))
-        rows = merge(Parts(rows), run_starts(rows["step"], rows["series"])).rows
+        steps, series = rows["step"].copy(), rows["series"].copy()
+        order = np.lexsort((series, steps))
+        rows, steps = rows.take(order), steps.take(order)
+        rows = merge(Parts(rows), run_starts(steps, series.take(order))).rows
         starts = run_starts(rows["step"])
         end = len(rows) if is_last else starts[-1]
         self.open = rows[end:].tobytes()
@@ -57,12 +64,13 @@ class StepCutter(Struct):
             yield from self._steps(rows[:end], starts[starts < end], layout)
 
     def _steps(self, rows: Array, starts: Array, layout: Layout) -> Iterator[Step]:
-        slots = layout.slot[rows["series"]]
-        is_finite = rows["nans"] + rows["infs"] == 0
-        of_step = np.flatnonzero((slots >= Slot.METRIC) & (slots < Slot.NONE) & is_finite)
-        scalars = rows[["series", "numel", "mean", "spread", "min"]][of_step].tolist()
+        slots = layout.slot.take(rows["series"])
+        of_step = np.flatnonzero((slots >= _METRIC) & (slots < _NONE))
+        few = rows.take(of_step)
+        is_finite = few["nans"] + few["infs"] == 0
+        of_step, scalars = of_step[is_finite], few[_SCALARS].compress(is_finite).tolist()
         edges = np.searchsorted(of_step, [*starts, len(rows)]).tolist()
-        has_layers = np.logical_or.reduceat(slots < Slot.METRIC, starts).tolist()
+        has_layers = np.logical_or.reduceat(slots < _METRIC, starts).tolist()
         bounds = [*starts.tolist(), len(rows)]
         for index, number in enumerate(rows["step"][starts].tolist()):
             step = Step(number, rows[bounds[index] : bounds[index + 1]])
@@ -82,11 +90,12 @@ class StepCutter(Struct):
 
     def _sample(self, step: Step, layout: Layout) -> Sample | None:
         """Without validation passes. The parameters' rows show in which mode the model trains."""
-        slots, is_eval = layout.slot[step.rows["series"]], layout.is_eval[step.rows["series"]]
-        of_weights = (slots >= Slot.PARAM) & (slots < Slot.METRIC)
+        series = step.rows["series"].astype(np.intp)
+        slots, is_eval = layout.slot.take(series), layout.is_eval.take(series)
+        of_weights = (slots >= _PARAM) & (slots < _METRIC)
         if of_weights.any():
             self.is_eval = bool(is_eval[of_weights].all())
-        rows = step.rows[(slots < Slot.METRIC) & (is_eval == self.is_eval)]
+        rows = step.rows.compress((slots < _METRIC) & (is_eval == self.is_eval))
         if not len(rows) or (self.is_eval and not of_weights.any()):
             return None
         sample = Sample(layout, step.number, rows, self.last_sampled)

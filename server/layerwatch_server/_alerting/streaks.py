@@ -56,10 +56,14 @@ class Recent(Struct):
         return found
 
     def add(self, values: Array, where: Array) -> None:
-        self.values = np.where(where, np.vstack([self.values[1:], values]), self.values)
+        if where.any():
+            self.values = np.where(
+                where, np.concatenate([self.values[1:], values[None]]), self.values
+            )
 
     def forget(self, where: Array) -> None:
-        self.values = np.where(where, np.nan, self.values)
+        if where.any():
+            self.values = np.where(where, np.nan, self.values)
 
 
 class Streaks(Struct):
@@ -72,6 +76,8 @@ class Streaks(Struct):
 
     def steps(self, sample: Sample, width: int) -> Array:
         """How long each column has been flagged. NaN for those that are not."""
+        if not self.state.size:
+            return np.full(width, np.nan)
         count, since, *_ = widened(self.state, width)
         return np.where(count > 0, sample.step - since, np.nan)
 

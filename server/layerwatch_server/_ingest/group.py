@@ -12,7 +12,7 @@ import numpy as np
 
 from layerwatch_proto.columns import to_columns
 from layerwatch_proto.messages import ServerMessage
-from layerwatch_proto.parts import Parts
+from layerwatch_proto.parts import Parts, joined
 from layerwatch_server._ingest.session import Accepted, Session
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.records import (
@@ -57,7 +57,7 @@ class Group:
         """Says how many parts it stored."""
         parts = Parts.concatenate([each.parts for each in self.stored])
         origins = [np.zeros(0, ORIGIN), *(each.origins for each in self.stored)]
-        stored = StoredParts(parts, np.concatenate(origins, dtype=ORIGIN))
+        stored = StoredParts(parts, joined(origins, ORIGIN))
         records.append(stored, self.sketches, self.watermarks)
         return len(parts)
 

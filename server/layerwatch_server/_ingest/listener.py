@@ -20,9 +20,10 @@ from layerwatch_server._store.folder import shortage
 logger = logging.getLogger("layerwatch_server")
 
 _IDLE_SECONDS, _BUSY_SECONDS = 0.1, 0.002
-_ROUND_SECONDS, _READING_SECONDS = 0.1, 0.01
+_ROUND_SECONDS, _READING_SECONDS = 0.25, 0.01
 # Past either, the next group waits for the one that is being written.
 _GROUP_BYTES, _OVERLAP_SECONDS = 16 << 20, 5.0
+_BUSY_GROUP_SECONDS = 0.5
 _DRAIN_SECONDS = 5.0
 _TICK_SECONDS = 0.5
 _RECOVERED_SECONDS = 60.0
@@ -48,7 +49,7 @@ class Listener:
         self._turns = Turns()
         self._writer = ThreadPoolExecutor(1, "writer")
         self._writing: _Writing | None = None
-        self._ticked_at = self._failed_at = 0.0
+        self._ticked_at = self._failed_at = self._grouped_at = 0.0
         # Whoever holds the first may wait for the second, so the thread cannot retake it at once.
         self._turnstile, self._working = threading.Lock(), threading.Lock()
         self._stopping = threading.Event()
@@ -119,11 +120,23 @@ class Listener:
                 self._read_port()
 
     def _advance_writing(self) -> None:
+        is_full = self._intake.group.bytes > _GROUP_BYTES
         if writing := self._writing:
             is_overdue = time.monotonic() - writing.started > _OVERLAP_SECONDS
-            if not (writing.parts.done() or is_overdue or self._intake.group.bytes > _GROUP_BYTES):
+            if not (writing.parts.done() or is_overdue or is_full):
                 return
             self._await_writing(writing)
+        # A commit has a fixed cost, which a busy server pays less often.
+        if (
+            self._turns
+            and time.monotonic() - self._grouped_at < _BUSY_GROUP_SECONDS
+            and not is_full
+        ):
+            return
+        self._start_writing()
+
+    def _start_writing(self) -> None:
+        self._grouped_at = time.monotonic()
         group = self._intake.take_group()
         if group.watermarks:
             parts = self._writer.submit(group.append_to, self._services.stores.records)
@@ -132,10 +145,11 @@ class Listener:
             self._answer(group)
 
     def _finish_writing(self) -> None:
-        for _ in range(2):
-            if self._writing:
-                self._await_writing(self._writing)
-            self._advance_writing()
+        if self._writing:
+            self._await_writing(self._writing)
+        self._start_writing()
+        if self._writing:
+            self._await_writing(self._writing)
 
     def _await_writing(self, writing: _Writing) -> None:
         self._writing, health = None, self._health

@@ -42,8 +42,9 @@ class DeadUnits(Detector[DeadSettings]):
         is_negative = (output.mean < -1.5 * output.spread) & (output.numel > 1)
         is_shut = is_negative & (sample.gradient.zero_share >= max(self.settings.share, 0.99))
         ordered = np.argsort(sites.order)
-        is_shut[ordered[:-1]] &= sites.role[ordered[1:]] != messages.RECTIFIER
-        is_shut &= (sample.top_gradient > 0) & (np.arange(len(sites)) != sample.top)
+        if is_shut.any():
+            is_shut[ordered[:-1]] &= sites.role[ordered[1:]] != messages.RECTIFIER
+            is_shut &= (sample.top_gradient > 0) & (np.arange(len(sites)) != sample.top)
         # Zeros from positive inputs are not the rectifier's work: the layer has been dropped.
         is_dropped = np.zeros(len(sites), bool)
         earlier, later = ordered[:-1], ordered[1:]

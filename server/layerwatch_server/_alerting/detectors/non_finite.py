@@ -60,8 +60,8 @@ class NonFinite(Detector[Settings]):
         if not self.faulty and not is_nonfinite(rows).any():
             # The usual case costs no loop over steps.
             steps = rows["step"]
-            self._remember(rows[steps == steps[-1] - 1])
-            self._remember(rows[steps == steps[-1]])
+            self._remember(rows.compress(steps == steps[-1] - 1))
+            self._remember(rows.compress(steps == steps[-1]))
             return
         rows = rows[np.argsort(rows["step"], kind="stable")]
         for step_rows in np.split(rows, run_starts(rows["step"])[1:]):

@@ -116,7 +116,7 @@ class Reading:
     is_validation: bool
     # None while the baseline is too young to judge by.
     baseline: Summary | None = None
-    # The call that lies farthest out, and how far. Odd from 1 on.
+    # The call that lies farthest out, and how far. Odd from 1 on, and left at 0 if plainly not.
     extreme: Array | None = None
     oddness: float = 0.0
     # Its dtype or number of dimensions is new.
@@ -174,7 +174,8 @@ class Track(Struct):
         if (baseline := reading.baseline) is not None:
             is_new_form = summary.form != baseline.form and summary.form not in self.forms
             reading.is_foreign = is_new_form and self.is_warm
-            if _are_comparable(summary, baseline):
+            is_plain = summary.calls == 1 and baseline.is_plain(summary.mean)
+            if not is_plain and _are_comparable(summary, baseline):
                 reading.oddness, reading.extreme = _oddness(summary, baseline)
         is_odd = reading.oddness >= 1
         self.odd = extended(self.odd, calls) if is_odd else None

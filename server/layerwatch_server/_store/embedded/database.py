@@ -50,12 +50,15 @@ _COLUMN_TYPES = {
     pa.float64(): "DOUBLE NOT NULL USING COMPRESSION uncompressed",
     pa.large_binary(): "BLOB NOT NULL USING COMPRESSION uncompressed",
 }
-SETTINGS: dict[str, str | bool | int | float | list[str]] = {
+_SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
+    "memory_limit": "512MB",
+    "checkpoint_threshold": "64MB",
 }
-_TUNING = {"memory_limit": "512MB", "checkpoint_threshold": "64MB"}
+# A commit of a whole row group is written once, and not first to the log.
+_GROUP_ROWS = 8192
 _SPANS = """SELECT run, stream, count(*), min(seq), max(seq), min(step), max(step)
     FROM {} GROUP BY run, stream"""
 _STREAMED_ROWS = 32_768
@@ -93,7 +96,7 @@ class Database:
                 for table, rows in tables.items():
                     cursor.from_arrow(rows).insert_into(generation.name(table))
                 cursor.register("marks", pa.table(marks))
-                cursor.execute("INSERT OR REPLACE INTO watermarks SELECT * FROM marks")
+                cursor.execute("INSERT OR REPLACE INTO records.watermarks SELECT * FROM marks")
             self.watermarks |= watermarks
             for table, rows in tables.items():
                 generation.rows += len(rows)
@@ -131,7 +134,7 @@ class Database:
                 for table, schema in SCHEMAS.items():
                     columns = ", ".join(f"{c.name} {_COLUMN_TYPES[c.type]}" for c in schema)
                     cursor.execute(f"CREATE TABLE {generation.name(table)} ({columns})")
-                cursor.execute("INSERT INTO generations VALUES (?)", [generation.number])
+                cursor.execute("INSERT INTO records.generations VALUES (?)", [generation.number])
             self.manifest = Manifest((*known, generation), self.manifest.segments)
 
     def exchange(
@@ -147,13 +150,15 @@ class Database:
                 if listed:
                     names = [each.name for each in fields(Segment)]
                     rows = pa.table(list(zip(*listed, strict=True)), names=names)
-                    cursor.from_arrow(rows).insert_into("segments")
+                    cursor.from_arrow(rows).insert_into("records.segments")
                 if gone:
-                    cursor.execute("DELETE FROM segments WHERE number IN ?", [list(gone)])
+                    cursor.execute("DELETE FROM records.segments WHERE number IN ?", [list(gone)])
                 if sealed is not None:
                     for table in SCHEMAS:
                         cursor.execute(f"DROP TABLE {sealed.name(table)}")
-                    cursor.execute("DELETE FROM generations WHERE number = ?", [sealed.number])
+                    cursor.execute(
+                        "DELETE FROM records.generations WHERE number = ?", [sealed.number]
+                    )
             segments = dict(self.manifest.segments)
             for shelf in {(segment.table, segment.run) for segment in (*new, *old)}:
                 kept = [each for each in segments.pop(shelf, ()) if each.number not in gone]
@@ -171,11 +176,10 @@ class Database:
     @contextmanager
     def snapshot(self) -> Iterator[Callable[[Path], None]]:
         def write(folder: Path) -> None:
-            quoted = str(folder / FILE_NAME).replace("'", "''")
             with self._connection.cursor() as other:
-                other.execute(f"ATTACH '{quoted}' AS backup")
+                other.execute(f"ATTACH {_quoted(folder / FILE_NAME)} AS backup")
                 try:
-                    cursor.execute(f"COPY FROM DATABASE {self._path.stem} TO backup")
+                    cursor.execute("COPY FROM DATABASE records TO backup")
                     cursor.commit()
                 finally:
                     cursor.close()
@@ -184,7 +188,7 @@ class Database:
         with self._connection.cursor() as cursor:
             cursor.begin()
             # A transaction takes its view of a database when it first reads from it.
-            cursor.execute("SELECT count(*) FROM generations").fetchall()
+            cursor.execute("SELECT count(*) FROM records.generations").fetchall()
             yield write
 
     def close(self) -> None:
@@ -219,8 +223,12 @@ class Database:
                     self._open()
 
     def _open(self) -> None:
-        self._connection = duckdb.connect(self._path, config=SETTINGS | _TUNING)
+        spill = {"temp_directory": str(self._path.with_name("scratch"))}
+        self._connection = duckdb.connect(config=_SETTINGS | spill)
         try:
+            self._connection.execute(
+                f"ATTACH {_quoted(self._path)} AS records (ROW_GROUP_SIZE {_GROUP_ROWS}); USE records"
+            )
             self._migrate()
             self._load()
             self._is_in_doubt = False
@@ -261,6 +269,10 @@ class Database:
             for stream, seq, early in rows("FROM watermarks")
         }
         self.manifest = Manifest(tuple(generations), {k: tuple(v) for k, v in segments.items()})
+
+
+def _quoted(path: Path) -> str:
+    return "'{}'".format(str(path.absolute()).replace("'", "''"))
 
 
 def first_line(error: Exception) -> str:

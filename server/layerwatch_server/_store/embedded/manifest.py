@@ -50,7 +50,7 @@ class Generation:
     bytes: int = 0
 
     def name(self, table: Table) -> str:
-        return f"{table}_{self.number}"
+        return f"records.{table}_{self.number}"
 
 
 @dataclass(frozen=True)
