@@ -1,5 +1,6 @@
 """Runs ingest and the API in one process, until a signal stops them."""
 
+import gc
 import ipaddress
 import logging
 import os
@@ -35,6 +36,8 @@ logger = logging.getLogger("layerwatch_server")
 _REQUESTS_GRACE_SECONDS = 3
 # A query gives the interpreter up at each array, and by default waits 5 ms to get it back.
 _SWITCH_SECONDS = 0.0005
+# More than a usual request makes, so that few of those grow old.
+_YOUNG_OBJECTS = 20_000
 
 
 @dataclass(frozen=True)
@@ -85,12 +88,15 @@ def serve(options: Options) -> None:
         )
         if options.auth and all(token.revoked for token in gate.store.all()):
             logger.warning("there is no token yet: make one with `layerwatch-server token create`")
+        # A full collection would stop all threads to walk the libraries' objects, again and again.
+        gc.freeze()
         server.run([http])
     logger.info("stopped")
 
 
 def _prepare_process() -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.set_threshold(_YOUNG_OBJECTS)
     # Each rank holds a connection, and the usual limit is 1,024 files.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import layerwatch
-from layerwatch_proto.parts import PART, Parts
+from layerwatch_proto.parts import PART
 from layerwatch_server._reading import grid, series
-from layerwatch_server._reading.ranks import Records
+from layerwatch_server._reading.values import of_rows
 from tests.support.training import Residual, batch, mlp, sgd, train
 from tests.support.wire import part
 
@@ -27,7 +27,7 @@ def stretches(steps, table, cuts):
         rows["step"] = np.tile(steps[chosen], len(table))
         rows["numel"], rows["nans"], rows["mean"] = 1, np.isnan(values), np.nan_to_num(values)
         if len(rows):
-            yield Records(Parts(rows), rows["series"], rows["nans"] >= 0)
+            yield of_rows(rows, "mean")
 
 
 @st.composite
@@ -44,7 +44,7 @@ def histories(draw):
 @given(histories(), st.integers(5, 100))
 def test_downsampling_keeps_real_points_the_ends_the_extremes_and_the_first_nan(history, most):
     steps, table, cuts = history
-    lines = series.lines(stretches(steps, table, cuts), "mean", most)
+    lines = series.lines(stretches(steps, table, cuts), most)
     for values, line in zip(table, lines.values(), strict=True):
         kept = steps.searchsorted(line.points["step"])
         np.testing.assert_array_equal(line.points["value"], values[kept])
@@ -58,7 +58,7 @@ def test_downsampling_keeps_real_points_the_ends_the_extremes_and_the_first_nan(
 @given(histories(), st.integers(1, 50), st.sampled_from(["max", "min", "mean", "extreme"]))
 def test_a_matrix_cell_reduces_its_columns_records(history, most, how):
     steps, table, cuts = history
-    found = grid.matrix(stretches(steps, table, cuts), [1, 0], "mean", how, most)
+    found = grid.matrix(stretches(steps, table, cuts), [1, 0], how, most)
     assert len(found["steps"]) == len(steps) if len(steps) <= most else len(found["steps"]) <= most
     columns = np.split(table[::-1], steps.searchsorted(found["steps"][1:]), axis=1)
     assert found["last_steps"] == steps[np.cumsum([c.shape[1] for c in columns]) - 1].tolist()

@@ -1,5 +1,6 @@
 """Users' SQL gives the API's numbers, and reaches nothing else."""
 
+import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -30,7 +31,7 @@ def random_part(chance, step, series):
     return part(step, 0.0, series, numel=2) | moments | sizes
 
 
-def test_records_equal_the_apis_wherever_their_parts_lie(connect, client):
+def test_sql_and_series_equal_the_records_wherever_their_parts_lie(connect, client):
     chance, run = random.Random(0), connect().run
     series = [("train", f"layer.{n}", "update", "w") for n in range(4)]
     for start in (0, 25):
@@ -49,6 +50,11 @@ def test_records_equal_the_apis_wherever_their_parts_lie(connect, client):
         assert len(expected) == 56 * 4
         found = client.sql(query, runs=run)["rows"]
         np.testing.assert_allclose(np.array(found, float), np.array(expected, float), rtol=1e-8)
+    for field, rank in itertools.product(FIELDS[2:], (0, None)):
+        lines = client.frames.series(run, field, rank=rank).sort_values(["step", "layer"])
+        np.testing.assert_allclose(
+            lines[field], client.frames.records(run, rank=rank)[field], rtol=1e-12
+        )
 
 
 def test_the_views_and_the_manuals_examples(watch, client):

@@ -75,8 +75,15 @@ def listed(stored):
 
 
 def read_all(store, run=0):
-    scan = Scan(run, range(10), dict.fromkeys((2 * run, 2 * run + 1), NO_END), 0, True, rows=100)
-    return sorted(row for stretch in store.read(scan) for row in listed(stretch))
+    scan = Scan(
+        run,
+        range(10),
+        dict.fromkeys((2 * run, 2 * run + 1), NO_END),
+        0,
+        arrow.PARTS.names,
+        rows=100,
+    )
+    return sorted(row for stretch in store.read(scan) for row in listed(arrow.from_table(stretch)))
 
 
 @pytest.mark.parametrize(
@@ -92,8 +99,10 @@ def test_reads_match_a_plain_list_through_compactions_and_restarts(tmp_path, see
                     store.compact(never, "all")
                 series = sorted(set(chance.integers(10, size=3).tolist()))
                 ends = {s: int(chance.integers(150)) for s in (stream, stream ^ chance.integers(2))}
-                scan = Scan(stream // 2, series, ends, int(chance.integers(30)), True, rows=10)
-                stretches = list(map(listed, store.read(scan)))
+                scan = Scan(
+                    stream // 2, series, ends, int(chance.integers(30)), arrow.PARTS.names, rows=10
+                )
+                stretches = [listed(arrow.from_table(each)) for each in store.read(scan)]
                 assert sorted(row for rows in stretches for row in rows) == sorted(
                     row
                     for s, end in ends.items()
@@ -178,3 +187,21 @@ def test_a_damaged_segment_is_an_error_and_not_wrong_numbers(store, tmp_path):
     path.write_bytes(data)
     with pytest.raises(StoreError, match="checksum"):
         read_all(store)
+
+
+def test_the_database_shrinks_although_its_last_blocks_are_in_use(store, tmp_path, monkeypatch):
+    monkeypatch.undo()
+    chance, path = np.random.default_rng(0), tmp_path / "records.duckdb"
+    for _ in range(8):
+        append(store, chance, 0, size=40_000)
+    large = path.stat().st_size
+    store._database.begin_generation()
+    late = append(store, chance, 2)
+    store._database.shrink()
+    assert store.compact(never, "all")
+    assert path.stat().st_size < large / 5
+    late += append(store, chance, 2)
+    store.close()
+    with closing(EmbeddedRecords(tmp_path)) as reopened:
+        assert (reopened.usage(0).parts, read_all(reopened, 1)) == (320_000, sorted(late))
+        assert reopened.watermark(0).seq == 8

@@ -46,9 +46,9 @@ class Frames:
         rows = []
         for each in self._client.series(runs, field, **options):
             place, nonfinite = [each[name] for name in labels], set(each["nonfinite"])
-            points = enumerate(zip(each["steps"], each["times"], each["values"], strict=True))
+            points = enumerate(zip(each["steps"], each["values"], strict=True))
             rows += [(*place, *point, position in nonfinite) for position, point in points]
-        frame = pandas.DataFrame(rows, columns=[*labels, "step", "time", field, "nonfinite"])
+        frame = pandas.DataFrame(rows, columns=[*labels, "step", field, "nonfinite"])
         return frame.astype({field: float})
 
     def matrix(self, run_id: str, field: str = "l2", **options: Any) -> "DataFrame":

@@ -8,6 +8,8 @@ from contextlib import closing, contextmanager
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
+
 from layerwatch import _places
 from layerwatch_proto import limits, tokens
 
@@ -67,7 +69,7 @@ class Http:
             return {}
         if not response.headers.get("content-type", "").startswith("application/json"):
             raise self._refusal(response)
-        answer: Json = response.json()
+        answer: Json = msgspec.json.decode(response.content)
         return answer
 
     @contextmanager

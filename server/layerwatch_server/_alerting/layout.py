@@ -27,7 +27,7 @@ class Slot(IntEnum):
 
 
 _SITE_KINDS = {"output": Slot.OUTPUT, "grad_output": Slot.GRADIENT}
-_WEIGHT_KINDS = {"param": Slot.PARAM, "param_grad": Slot.PARAM_GRAD, "update": Slot.UPDATE}
+WEIGHT_KINDS = {"param": Slot.PARAM, "param_grad": Slot.PARAM_GRAD, "update": Slot.UPDATE}
 _SITE_FACTS = {messages.DEAD_UNITS: Slot.DEAD_UNITS, messages.DETACHED: Slot.DETACHED}
 _WEIGHT_FACTS = {
     messages.NO_GRADIENT_PREFIX: Slot.NO_GRADIENT,
@@ -108,8 +108,8 @@ class Layout:
         _, layer, kind, tensor = name
         if kind in _SITE_KINDS:
             return _SITE_KINDS[kind], self.sites.number(layer, tensor)
-        if kind in _WEIGHT_KINDS:
-            return _WEIGHT_KINDS[kind], self.weights.number(layer, tensor)
+        if kind in WEIGHT_KINDS:
+            return WEIGHT_KINDS[kind], self.weights.number(layer, tensor)
         if kind == "state":
             if tensor in _SITE_FACTS:
                 return _SITE_FACTS[tensor], self.sites.number(layer, "0")
@@ -124,18 +124,8 @@ class Layout:
 
     def _describe(self) -> None:
         layers = self.layers
-        ends = {name: float(a.order) for name, a in layers.items() if a.order is not None}
+        ends, starts = orders(layers)
         self.sites.describe(layers, ends)
-        # A container's own parameter, such as a position embedding, may be used before its layers.
-        starts = dict(ends)
-        for name, order in ends.items():
-            for outer in lineage(name)[1:]:
-                starts[outer] = min(starts.get(outer, order), order)
-        # A layer whose weights another borrows, as attention does, runs with that one.
-        for name in layers.keys() - starts.keys():
-            parent = name.rpartition(".")[0]
-            if parent in ends and starts[parent] == ends[parent]:
-                starts[name] = ends[parent]
         self.weights.describe(layers, starts)
 
         described = {(name, p.name): p for name, a in layers.items() for p in a.parameters}
@@ -149,6 +139,22 @@ class Layout:
         self.site_of_weight = np.array([site_of.get(a, -1) for a, _ in self.weights.names], int)
         self.has_modal_layers = any(layer.role == messages.MODAL for layer in layers.values())
         self.roots = sum(layer.root for layer in layers.values())
+
+
+def orders(layers: Mapping[str, LayerInfo]) -> tuple[dict[str, float], dict[str, float]]:
+    """Each layer's place in execution: that of its outputs, and that of its weights."""
+    ends = {name: float(a.order) for name, a in layers.items() if a.order is not None}
+    # A container's own parameter, such as a position embedding, may be used before its layers.
+    starts = dict(ends)
+    for name, order in ends.items():
+        for outer in lineage(name)[1:]:
+            starts[outer] = min(starts.get(outer, order), order)
+    # A layer whose weights another borrows, as attention does, runs with that one.
+    for name in layers.keys() - starts.keys():
+        parent = name.rpartition(".")[0]
+        if parent in ends and starts[parent] == ends[parent]:
+            starts[name] = ends[parent]
+    return ends, starts
 
 
 def lineage(layer: str) -> list[str]:

@@ -62,10 +62,10 @@ def read_series(
             )
     items = []
     for row, reader, chosen, rank in plans:
-        lines = series.lines(reader.stretches(chosen, replace(span, rank=rank)), field, points)
+        lines = series.lines(reader.values(chosen, replace(span, rank=rank), field), points)
         for number, line in sorted(lines.items()):
             place = {"run_id": row.id, "rank": rank, "records": line.records}
-            columns = {f"{name}s": line.points[name].tolist() for name in ("step", "time", "value")}
+            columns = {f"{name}s": line.points[name].tolist() for name in ("step", "value")}
             columns["nonfinite"] = np.flatnonzero(line.points["nonfinite"]).tolist()
             items.append(place | reader.series[number]._asdict() | columns)
     return as_json({"items": items, "next": None})
@@ -86,8 +86,8 @@ def read_matrix(
     chosen = reader.select(replace(wanted, phase=wanted.phase or "train")) or reader.select(wanted)
     if len(chosen) > _MOST_ROWS:
         raise HTTPException(422, f"a matrix has at most {_MOST_ROWS} rows: narrow it with `layer`")
-    chosen.sort(key=reader.execution_order().tolist().__getitem__)
-    cells = grid.matrix(reader.stretches(chosen, span), chosen, field, reduce, columns)
+    chosen.sort(key=reader.execution_order())
+    cells = grid.matrix(reader.values(chosen, span, field), chosen, reduce, columns)
     return as_json({"rows": [reader.series[number]._asdict() for number in chosen]} | cells)
 
 
@@ -130,7 +130,7 @@ def read_top(
     reader, is_descending = RunReader(stores, run.number), order == "desc"
     chosen = [n for n in reader.select(wanted) if wanted.kind or reader.series[n].kind != "metric"]
     how = reduce or ("max" if is_descending else "min")
-    items = ranking.ranked(reader.stretches(chosen, span), reader.series, field, how, is_descending)
+    items = ranking.ranked(reader.values(chosen, span, field), reader.series, how, is_descending)
     return {"items": items[:limit], "next": None}
 
 

@@ -24,7 +24,6 @@ class Series(SeriesName):
     rank: int | None = Field(description="Null when ranks are merged.")
     records: int = Field(description="How many the points were chosen from.")
     steps: list[int]
-    times: list[float]
     values: list[float | None]
     nonfinite: list[int] = Field(description="The positions of points with NaN or infinities.")
 

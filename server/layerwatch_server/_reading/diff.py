@@ -72,7 +72,7 @@ def of_records(
             found["last_agreed_step"] = int(steps[steps < parting].max())
         if len(rows := np.flatnonzero(is_different & (steps == parting))):
             order = a.execution_order()
-            first = min(rows, key=lambda r: _when(a.series[n := left["series"][r]], order[n]))
+            first = min(rows, key=lambda r: _when(a.series[n := left["series"][r]], order(n)))
             field = _FIELDS[differs[:, first].argmax()]
             values = [float(measure(side[[first]], field)[0]) for side in (left, right)]
             found["first_difference"] = a.series[left["series"][first]]._asdict() | {

@@ -6,11 +6,11 @@ from typing import Any, Literal
 import numpy as np
 
 from layerwatch_proto import histogram
-from layerwatch_proto.fields import measure
 from layerwatch_proto.merge import run_starts
-from layerwatch_proto.parts import Array, is_nonfinite
+from layerwatch_proto.parts import Array
 from layerwatch_server._reading import extremes
 from layerwatch_server._reading.ranks import Records
+from layerwatch_server._reading.values import Values
 
 Reduction = Literal["extreme", "max", "min", "mean"]
 MOST_CELLS = 2_000_000
@@ -55,7 +55,7 @@ class Grid:
 
 
 def matrix(
-    stretches: Iterable[Records], series: Sequence[int], field: str, how: Reduction, columns: int
+    stretches: Iterable[Values], series: Sequence[int], how: Reduction, columns: int
 ) -> dict[str, Any]:
     """A row for each of `series`, in that order."""
     row_of = np.zeros(max(series, default=0) + 1, np.int64)
@@ -64,13 +64,12 @@ def matrix(
     columns = max(min(columns, MOST_CELLS // max(len(series), 1)), 1)
     grid = Grid(len(series), columns, nonfinite=np.add, **planes)
     for stretch in stretches:
-        rows = stretch.parts.rows
-        values = measure(rows, field)
+        values = stretch.value
         if how == "mean":
             own = {"sum": np.nan_to_num(values) * SUM_SCALE, "count": 1.0 * ~np.isnan(values)}
         else:
             own = {"max": values, "min": values}
-        grid.add(row_of[rows["series"]], rows["step"], nonfinite=1.0 * is_nonfinite(rows), **own)
+        grid.add(row_of[stretch.series], stretch.step, nonfinite=1.0 * stretch.nonfinite, **own)
     cells = grid.planes
     if how == "mean":
         with np.errstate(all="ignore"):

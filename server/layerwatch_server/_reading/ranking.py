@@ -5,21 +5,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from layerwatch_proto.fields import measure
 from layerwatch_proto.merge import run_starts
-from layerwatch_proto.parts import is_nonfinite
 from layerwatch_server._reading import extremes
 from layerwatch_server._reading.grid import SUM_SCALE
-from layerwatch_server._reading.ranks import Records
+from layerwatch_server._reading.values import Values
 from layerwatch_server._store.rows import SeriesName
 
 Summary = Literal["max", "min", "mean", "last"]
 
 
 def ranked(
-    stretches: Iterable[Records],
+    stretches: Iterable[Values],
     names: Sequence[SeriesName],
-    field: str,
     how: Summary,
     is_descending: bool,
 ) -> list[dict[str, Any]]:
@@ -28,10 +25,8 @@ def ranked(
     best, steps = np.full(size, np.nan), np.zeros(size, np.int64)
     sums, counts, nonfinite = np.zeros((3, size))
     for stretch in stretches:
-        rows = stretch.parts.rows
-        nonfinite += np.bincount(rows["series"], is_nonfinite(rows), size)
-        is_defined = ~np.isnan(values := measure(rows, field))
-        series, step, values = (each[is_defined] for each in (rows["series"], rows["step"], values))
+        nonfinite += np.bincount(stretch.series, stretch.nonfinite, size)
+        series, step, values, _ = (each[~np.isnan(stretch.value)] for each in stretch)
         if not len(values):
             continue
         sums += np.bincount(series, values * SUM_SCALE, size)

@@ -1,18 +1,21 @@
 """Reads a run's records: in stretches for the other readers, or as a page."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from layerwatch_proto.fields import public_fields
 from layerwatch_proto.messages import LEARNING_RATE_PREFIX, LOSS_SCALE, SKIPPED
 from layerwatch_proto.parts import Array
-from layerwatch_server._alerting.layout import Layout, Slot
+from layerwatch_server._alerting.layout import WEIGHT_KINDS, orders
 from layerwatch_server._reading import history
 from layerwatch_server._reading.ranks import Records, merge_ranks
+from layerwatch_server._reading.values import Values, columns_for, of_one_rank, of_rows
+from layerwatch_server._store import arrow
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.records import MOST_ROWS_AT_ONCE, Scan
 from layerwatch_server._store.rows import SeriesName
@@ -47,6 +50,7 @@ class RunReader:
         self._run = run
         self.streams = stores.control.runs.streams(run)
         self.series = stores.control.structure.series(run)
+        self._ranks = {stream.number: stream.rank for stream in self.streams}
 
     def select(self, wanted: Filter) -> list[int]:
         layer, layers = wanted.layer, {name.layer for name in self.series}
@@ -62,21 +66,23 @@ class RunReader:
             and wanted.phase in (None, name.phase)
         ]
 
-    def execution_order(self) -> Array:
-        """For each series, its layer's place in the forward pass. Infinite if that is unknown."""
+    def execution_order(self) -> Callable[[int], float]:
+        """For a series, its layer's place in the forward pass. Infinite if that is unknown."""
         layers = {
             layer.name: layer
             for attempt in sorted({stream.attempt for stream in self.streams})
             for layer in self._stores.control.structure.layers(self._run, attempt)
         }
-        layout = Layout(self.series, layers)
-        ends = {name: layer.order for name, layer in layers.items() if layer.order is not None}
-        order = np.array([ends.get(name.layer, np.inf) for name in self.series], float)
-        is_weight = (layout.slot >= Slot.PARAM) & (layout.slot < Slot.METRIC)
-        order[is_weight] = layout.weights.order[layout.column[is_weight]]
-        # A layer has its place by when it returns, and the model's input comes before them all.
-        order[layout.slot == Slot.INPUT] = -1
-        return order
+        ends, starts = orders(layers)
+
+        def place(series: int) -> float:
+            _, layer, kind, _ = self.series[series]
+            # A layer has its place by when it returns, but the model's input comes first.
+            if kind == "input" and (layers[layer].root if layer in layers else not layer):
+                return -1
+            return (starts if kind in WEIGHT_KINDS else ends).get(layer, np.inf)
+
+        return place
 
     def stretches(
         self,
@@ -86,18 +92,31 @@ class RunReader:
         rows: int = MOST_ROWS_AT_ONCE,
     ) -> Iterator[Records]:
         """Consecutive stretches of steps, each sorted by series and step."""
-        rank_of = {stream.number: stream.rank for stream in self.streams}
+        columns = arrow.PARTS.names if histograms else arrow.WITHOUT_HISTOGRAMS
+        for table in self._read(series, span, columns, rows):
+            records = merge_ranks(arrow.from_table(table), self._ranks)
+            yield records if span.rank is None else _whole(records)
+
+    def values(self, series: Sequence[int], span: Span, field: str) -> Iterator[Values]:
+        """The same stretches, as one field. One rank's need only a few columns, and no copy."""
+        if span.rank is None and len(set(self._ranks.values())) > 1:
+            yield from (of_rows(each.parts.rows, field) for each in self.stretches(series, span))
+        else:
+            tables = self._read(series, span, columns_for(field), MOST_ROWS_AT_ONCE)
+            yield from (of_one_rank(table, field) for table in tables)
+
+    def _read(
+        self, series: Sequence[int], span: Span, columns: Sequence[str], rows: int
+    ) -> Iterator[pa.Table]:
         last_end = history.NO_END if span.max_step is None else span.max_step + 1
         ends = {
             number: min(end, last_end)
             for number, end in history.visible_ends(self.streams, span.attempt).items()
-            if span.rank in (None, rank_of[number])
+            if span.rank in (None, self._ranks[number])
         }
         if series and ends:
-            scan = Scan(self._run, series, ends, span.min_step, histograms, rows)
-            for stored in self._stores.records.read(scan):
-                records = merge_ranks(stored, rank_of)
-                yield records if span.rank is None else _whole(records)
+            scan = Scan(self._run, series, ends, span.min_step, columns, rows)
+            yield from self._stores.records.read(scan)
 
     def attempts(self, records: Records) -> Array:
         numbers, attempts = np.array(sorted((s.number, s.attempt) for s in self.streams)).T

@@ -1,16 +1,15 @@
 """One field of some series over the steps, in a bounded number of points."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 
-from layerwatch_proto.fields import measure
 from layerwatch_proto.merge import run_starts
-from layerwatch_proto.parts import Array, is_nonfinite
+from layerwatch_proto.parts import Array
 from layerwatch_server._reading import extremes
-from layerwatch_server._reading.ranks import Records
+from layerwatch_server._reading.values import Values
 
-_POINT = np.dtype([("step", "<i8"), ("time", "<f8"), ("value", "<f8"), ("nonfinite", "?")])
+_POINT = np.dtype([("step", "<i8"), ("value", "<f8"), ("nonfinite", "?")])
 FEWEST_POINTS = 5
 
 
@@ -39,17 +38,13 @@ class Line:
             self._shift += 1
 
 
-def lines(stretches: Iterable[Records], field: str, most_points: int) -> dict[int, Line]:
+def lines(stretches: Iterable[Values], most_points: int) -> dict[int, Line]:
     found: dict[int, Line] = {}
     for stretch in stretches:
-        for series, points in _by_series(stretch.parts.rows, field):
-            found.setdefault(series, Line(most_points)).add(points)
+        points = np.zeros(len(stretch.step), _POINT)
+        for name in _POINT.names or ():
+            points[name] = getattr(stretch, name)
+        starts = run_starts(stretch.series)
+        for series, own in zip(stretch.series[starts], np.split(points, starts[1:]), strict=True):
+            found.setdefault(int(series), Line(most_points)).add(own)
     return found
-
-
-def _by_series(rows: Array, field: str) -> Iterator[tuple[int, Array]]:
-    points = np.zeros(len(rows), _POINT)
-    points["step"], points["time"] = rows["step"], rows["time"]
-    points["value"], points["nonfinite"] = measure(rows, field), is_nonfinite(rows)
-    starts = run_starts(rows["series"])
-    return zip(rows["series"][starts].tolist(), np.split(points, starts[1:]), strict=True)

@@ -22,7 +22,7 @@ from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.records import SPAN, Extract
 from layerwatch_server._store.rows import RunRow, StreamRow
-from layerwatch_server._store.sql.job import REFUSED, File, Job
+from layerwatch_server._store.sql.job import REFUSED, Job
 
 logger = logging.getLogger("layerwatch_server")
 
@@ -30,8 +30,8 @@ Row = tuple[Any, ...]
 _COMMAND = [sys.executable, "-P", "-m", "layerwatch_server._store.sql.child"]
 # Nothing else is passed on, since the environment may hold destinations' secrets.
 _INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "HOME")
-_ENVIRONMENT = {"ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "2"}
-_ENVIRONMENT |= dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "ARROW_IO_THREADS"), "2")
+# Both would reserve memory that counts against the limit.
+_ENVIRONMENT = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1"}
 _ALERT_FIELDS = ("id", "run_id", "attempt", "rule", "severity", "state", "step", "layer")
 _MOST_NAMES = 2_000_000
 _POLL_SECONDS = 0.1
@@ -62,8 +62,9 @@ def answer(
     }
     with stores.records.extract([run.number for run in measured]) as extracts:
         tables["_sources"] = list(_sources(extracts, streams))
-        files = [File(str(each.path.absolute()), each.run) for each in extracts]
-        job = Job(query, rows, limits.sql_seconds, limits.sql_memory_mb, tables, files)
+        files = [os.path.relpath(each.path, stores.folder) for each in extracts]
+        bounds = (rows, limits.sql_seconds, limits.sql_memory_mb)
+        job = Job(query, *bounds, tables, files, str(stores.folder))
         return _execute(job, is_stopping)
 
 

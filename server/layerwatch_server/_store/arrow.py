@@ -19,6 +19,7 @@ PARTS = pa.schema(
         ("histogram", pa.large_binary()),
     ]
 )
+WITHOUT_HISTOGRAMS = [name for name in PARTS.names if name != "histogram"]
 SKETCHES = pa.schema(
     [
         *map(PARTS.field, ("run", "stream", "seq", "position", "series", "step")),
@@ -60,17 +61,12 @@ def order(table: pa.Table, *names: str) -> Array:
 
 
 def from_table(table: pa.Table) -> StoredParts:
-    """It may lack `histogram`."""
+    """What it has no column for is 0."""
     rows, origins = np.zeros(len(table), PART), np.zeros(len(table), ORIGIN)
     if not len(table):
         return StoredParts(Parts(), origins)
-    # A few thousand rows at a time stay in the cache while their columns are filled.
-    start = 0
-    for batch in table.to_batches(8192):
-        own = slice(start, start := start + len(batch))
-        for target, names in ((rows[own], _PART_COLUMNS), (origins[own], _ORIGIN_COLUMNS)):
-            for name in names:
-                target[name] = batch[name].to_numpy(zero_copy_only=False)
+    for name in set(table.column_names) - {"histogram"}:
+        (rows if name in _PART_COLUMNS else origins)[name] = table[name].to_numpy()
     if "histogram" not in table.column_names:
         return StoredParts(Parts(rows), origins)
     histograms = table["histogram"].combine_chunks()

@@ -18,6 +18,8 @@ from layerwatch_server._store.sqlite import Database, Tables, among, listed
 _Row = TypeVar("_Row")
 _OF_RUNS = ("alerts", "calls", "skips", "layers", "series", "streams")
 _PROGRESS = ("last_seen", "seq", "last_step", "skipped_steps", "outcome", "detail", "is_relayed")
+_decode_series = msgspec.json.Decoder(list[SeriesName]).decode
+_decode_layers = msgspec.json.Decoder(list[LayerInfo]).decode
 
 
 class DeletedError(LookupError):
@@ -152,18 +154,21 @@ class _Runs(Tables):
 class _Structure(Tables):
     def series(self, run: int) -> list[SeriesName]:
         """A series' number is its position here."""
-        statement = "SELECT phase, layer, kind, tensor FROM series WHERE run = ? ORDER BY number"
-        return [SeriesName(*row) for row in self._database.execute(statement, run)]
+        # As one value, since each row would hand the interpreter over to another thread.
+        statement = """SELECT json_group_array(json_array(phase, layer, kind, tensor))
+            FROM (SELECT * FROM series WHERE run = ? ORDER BY number)"""
+        return _decode_series(self._database.execute(statement, run).fetchall()[0][0])
 
     def add_series(self, run: int, first_number: int, names: Sequence[SeriesName]) -> None:
         rows = [(run, number, *name) for number, name in enumerate(names, first_number)]
         self._database.execute_many("INSERT INTO series VALUES (?, ?, ?, ?, ?, ?)", rows)
 
     def layers(self, run: int, attempt: int, offset: int = 0, limit: int = -1) -> list[LayerInfo]:
-        statement = """SELECT info FROM layers WHERE run = ? AND attempt = ?
-            ORDER BY position, name LIMIT ? OFFSET ?"""
-        rows = self._database.execute(statement, run, attempt, limit, offset)
-        return [msgspec.json.decode(info, type=LayerInfo) for (info,) in rows]
+        statement = """SELECT '[' || ifnull(group_concat(info), '') || ']' FROM (
+            SELECT info FROM layers WHERE run = ? AND attempt = ?
+            ORDER BY position, name LIMIT ? OFFSET ?)"""
+        ((text,),) = self._database.execute(statement, run, attempt, limit, offset).fetchall()
+        return _decode_layers(text)
 
     def save_layers(self, run: int, attempt: int, layers: Iterable[LayerInfo]) -> None:
         """A rank on which a layer has yet to run does not undo what another has seen."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
+import pyarrow as pa
 
 from layerwatch_proto.messages import Sketch
 from layerwatch_proto.parts import Array, Parts
@@ -61,7 +62,8 @@ class Scan:
     # The streams to read, each up to but not including a step.
     streams: Mapping[int, int]
     first_step: int
-    histograms: bool
+    # Names of `arrow.PARTS`, among them `series`, `step` and `stream`.
+    columns: Sequence[str]
     # About how many rows the first stretch should hold, for a reader that may stop there.
     rows: int = MOST_ROWS_AT_ONCE
 
@@ -92,7 +94,6 @@ class Extract(NamedTuple):
     """A Parquet file of one run's parts. `split` is false only for a record's sole part in it."""
 
     path: Path
-    run: int
     spans: Array
 
 
@@ -107,7 +108,7 @@ class RecordStore(Protocol):
 
     def watermark(self, stream: int) -> Watermark: ...
 
-    def read(self, scan: Scan) -> Iterator[StoredParts]:
+    def read(self, scan: Scan) -> Iterator[pa.Table]:
         """Consecutive stretches of whole steps, each sorted by series, step and stream."""
 
     def replay(

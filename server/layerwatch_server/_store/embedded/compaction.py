@@ -13,13 +13,14 @@ from layerwatch_server._store.embedded.segments import SegmentFiles
 from layerwatch_server._store.records import Effort
 
 SEAL_BYTES = 600 << 20
-_SEAL_SECONDS = 600.0
+# Recent rows are slower to read, so a server that has the time seals them sooner.
+_SEAL_SECONDS, _EARLY_SECONDS, _EARLY_BYTES = 600.0, 30.0, 100 << 20
 # A lull is a good time to seal, if there is enough to be worth it.
 _LULL_SECONDS, _LULL_BYTES = 3.0, 8 << 20
 # A segment is sorted in memory.
 _SEGMENT_BYTES = 80 << 20
 # Segments under half that size are joined when there are this many, or no more are coming.
-_MANY = 8
+_MANY = 6
 
 
 class Interrupted(Exception):
@@ -83,10 +84,9 @@ class Compaction:
         *waiting, current = self._database.manifest.generations
         now = time.monotonic()
         is_lull = effort == "parting" or now - self.appended_at > _LULL_SECONDS
-        is_old = now - self._sealed_at > _SEAL_SECONDS
-        is_due = (
-            effort == "all" or is_old or current.bytes >= (_LULL_BYTES if is_lull else SEAL_BYTES)
-        )
+        age = now - self._sealed_at
+        enough = _LULL_BYTES if is_lull else _EARLY_BYTES if age > _EARLY_SECONDS else SEAL_BYTES
+        is_due = effort == "all" or age > _SEAL_SECONDS or current.bytes >= enough
         return bool(waiting) or (current.rows > 0 and is_due)
 
     def _segments_of(

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import secrets
+import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -27,6 +29,7 @@ from layerwatch_server._store.embedded.manifest import (
     Shelf,
     Table,
 )
+from layerwatch_server._store.embedded.segments import sync
 from layerwatch_server._store.records import SPAN, Watermark
 
 FILE_NAME = "records.duckdb"
@@ -61,6 +64,11 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
 _GROUP_ROWS = 8192
 _SPANS = """SELECT run, stream, count(*), min(seq), max(seq), min(step), max(step)
     FROM {} GROUP BY run, stream"""
+_USED_BYTES = (
+    "SELECT used_blocks * block_size FROM pragma_database_size() WHERE database_name = 'records'"
+)
+# Ingest waits while the file is written anew.
+_QUICKLY_COPIED_BYTES, _READERS_SECONDS = 64 << 20, 1.0
 _STREAMED_ROWS = 32_768
 # About what a recent row takes in memory.
 _ROW_BYTES = 150
@@ -74,6 +82,8 @@ class Database:
 
     def __init__(self, folder: Path) -> None:
         self.lock = threading.RLock()
+        self._cursors = 0
+        self._idle = threading.Condition()
         self._path = folder / FILE_NAME
         try:
             self._open()
@@ -110,7 +120,7 @@ class Database:
         columns, column, series = selection.columns, selection.column, selection.series
         statement = f"""SELECT {", ".join(columns)} FROM {generation.name(table)}
             WHERE run = {run} AND {column} >= {selection.start} AND {column} < {selection.end}"""
-        with self._connection.cursor() as cursor:
+        with self._cursor() as cursor:
             if not np.isin(generation.spans[table, run]["stream"], selection.streams).all():
                 statement += _among(cursor, "stream", np.array(selection.streams, np.int32))
             if series is not None:
@@ -121,7 +131,7 @@ class Database:
     def rows_of(self, generation: Generation, shelf: Shelf) -> Iterator[pa.RecordBatch]:
         """In the order of their arrival."""
         table, run = shelf
-        with self._connection.cursor() as cursor:
+        with self._cursor() as cursor:
             rows = cursor.sql(f"SELECT * FROM {generation.name(table)} WHERE run = {run}")
             for batch in rows.to_arrow_reader(_STREAMED_ROWS):
                 yield batch.cast(SCHEMAS[table])
@@ -169,23 +179,47 @@ class Database:
             self.manifest = Manifest(left, segments)
 
     def shrink(self) -> None:
-        """A checkpoint cuts free blocks off the file's end. An old reader can prevent it."""
-        with self.lock, self._writing() as cursor, suppress(duckdb.TransactionException):
-            cursor.execute("CHECKPOINT")
+        """DuckDB reuses free blocks but keeps them, so a mostly empty file is written anew."""
+        with self.lock:
+            # An old reader can prevent a checkpoint.
+            with self._writing() as cursor:
+                with suppress(duckdb.TransactionException):
+                    cursor.execute("CHECKPOINT records")
+                ((used,),) = cursor.execute(_USED_BYTES).fetchall()
+            if used < _QUICKLY_COPIED_BYTES and self._path.stat().st_size > 2 * used + (1 << 20):
+                self._rewrite()
+
+    def _rewrite(self) -> None:
+        (scratch := self._path.with_name("scratch")).mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            with self.snapshot() as write:
+                write(Path(folder))
+            with self._idle:
+                if not self._idle.wait_for(lambda: not self._cursors, _READERS_SECONDS):
+                    return
+                self._is_in_doubt = True
+                self._connection.close()
+                # A log that could not be applied belongs to the old file.
+                if not self._path.with_name(f"{FILE_NAME}.wal").exists():
+                    Path(folder, FILE_NAME).replace(self._path)
+                    sync(self._path.parent)
+                self._open()
 
     @contextmanager
     def snapshot(self) -> Iterator[Callable[[Path], None]]:
         def write(folder: Path) -> None:
-            with self._connection.cursor() as other:
-                other.execute(f"ATTACH {_quoted(folder / FILE_NAME)} AS backup")
+            copy = f"copy_{secrets.token_hex(4)}"
+            with self._cursor() as other:
+                other.execute(f"ATTACH {_quoted(folder / FILE_NAME)} AS {copy}")
                 try:
-                    cursor.execute("COPY FROM DATABASE records TO backup")
+                    cursor.execute(f"COPY FROM DATABASE records TO {copy}")
                     cursor.commit()
+                    other.execute(f"CHECKPOINT {copy}")
                 finally:
                     cursor.close()
-                    other.execute("DETACH backup")
+                    other.execute(f"DETACH {copy}")
 
-        with self._connection.cursor() as cursor:
+        with self._cursor() as cursor:
             cursor.begin()
             # A transaction takes its view of a database when it first reads from it.
             cursor.execute("SELECT count(*) FROM records.generations").fetchall()
@@ -193,6 +227,21 @@ class Database:
 
     def close(self) -> None:
         self._connection.close()
+
+    @contextmanager
+    def _cursor(self) -> Iterator[duckdb.DuckDBPyConnection]:
+        with self._idle:
+            self._cursors += 1
+        try:
+            with self._connection.cursor() as cursor:
+                yield cursor
+        except duckdb.FatalException:
+            self._is_in_doubt = True
+            raise
+        finally:
+            with self._idle:
+                self._cursors -= 1
+                self._idle.notify_all()
 
     @contextmanager
     def _transaction(self) -> Iterator[duckdb.DuckDBPyConnection]:
@@ -206,7 +255,7 @@ class Database:
     def _writing(self) -> Iterator[duckdb.DuckDBPyConnection]:
         self.mend()
         try:
-            with self._connection.cursor() as cursor:
+            with self._cursor() as cursor:
                 yield cursor
         except duckdb.Error:
             self._is_in_doubt = True
@@ -217,8 +266,9 @@ class Database:
     def mend(self) -> None:
         """A failed write can disable DuckDB, and may have been committed: only the file knows."""
         if self._is_in_doubt:
-            with self.lock:
+            with self.lock, self._idle:
                 if self._is_in_doubt:
+                    self._idle.wait_for(lambda: not self._cursors, _READERS_SECONDS)
                     self._connection.close()
                     self._open()
 
@@ -226,9 +276,9 @@ class Database:
         spill = {"temp_directory": str(self._path.with_name("scratch"))}
         self._connection = duckdb.connect(config=_SETTINGS | spill)
         try:
-            self._connection.execute(
-                f"ATTACH {_quoted(self._path)} AS records (ROW_GROUP_SIZE {_GROUP_ROWS}); USE records"
-            )
+            options = f"ROW_GROUP_SIZE {_GROUP_ROWS}"
+            self._connection.execute(f"ATTACH {_quoted(self._path)} AS records ({options})")
+            self._connection.execute("USE records")
             self._migrate()
             self._load()
             self._is_in_doubt = False

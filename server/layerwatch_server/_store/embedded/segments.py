@@ -152,6 +152,6 @@ def _write(rows: pa.Table, path: Path) -> None:
         compression="zstd",
         use_dictionary=False,
         column_encoding=encodings,
-        write_statistics=["series", "step"],
+        write_statistics=["run", "series", "step"],
         write_page_checksum=True,
     )

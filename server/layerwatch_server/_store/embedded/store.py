@@ -41,7 +41,6 @@ from layerwatch_server._store.records import (
     Watermark,
 )
 
-_WITHOUT_HISTOGRAMS = [name for name in arrow.PARTS.names if name != "histogram"]
 # About what a row takes on disk once it is sealed.
 _SEALED_BYTES = {"parts": 50, "sketches": 400}
 # With more recent rows than this, an extract seals them, and the next one finds that done.
@@ -80,25 +79,26 @@ class EmbeddedRecords:
         self._database.mend()
         return self._database.watermarks.get(stream, Watermark())
 
-    def read(self, scan: Scan) -> Iterator[StoredParts]:
-        columns = arrow.PARTS.names if scan.histograms else _WITHOUT_HISTOGRAMS
+    def read(self, scan: Scan) -> Iterator[pa.Table]:
         streams, ends = np.array(sorted(scan.streams.items())).T
         bounds = (scan.first_step, int(ends.max()))
         series = np.unique(scan.series)
-        whole = Selection(("parts", scan.run), streams.tolist(), "step", *bounds, columns, series)
+        whole = Selection(
+            ("parts", scan.run), streams.tolist(), "step", *bounds, scan.columns, series
+        )
         for start, end in whole.stretches(self._database.manifest.spans(whole.shelf), scan.rows):
             rows = self._select(replace(whole, start=start, end=end))
             if ends.min() < end:
                 own_ends = ends[streams.searchsorted(rows["stream"].to_numpy())]
                 rows = rows.filter(rows["step"].to_numpy() < own_ends)
             if len(rows):
-                yield arrow.from_table(rows).take(arrow.order(rows, "series", "step", "stream"))
+                yield rows.take(arrow.order(rows, "series", "step", "stream"))
 
     def replay(
         self, run: int, stream: int, after_seq: int
     ) -> Iterator[tuple[int, StoredParts, list[Sketch]]]:
         bounds = (after_seq + 1, self.watermark(stream).seq + 1)
-        parts = Selection(("parts", run), [stream], "seq", *bounds, _WITHOUT_HISTOGRAMS)
+        parts = Selection(("parts", run), [stream], "seq", *bounds, arrow.WITHOUT_HISTOGRAMS)
         sketches = replace(parts, shelf=("sketches", run), columns=arrow.SKETCHES.names)
         manifest = self._database.manifest
         heavy = manifest.spans(sketches.shelf)
@@ -159,7 +159,7 @@ class EmbeddedRecords:
                 manifest = self._database.manifest
                 segments = [s for run in runs for s in manifest.segments.get(("parts", run), ())]
                 stack.enter_context(self._files.pinned(segments))
-                found = [Extract(self._files.folder / s.path, s.run, s.spans) for s in segments]
+                found = [Extract(self._files.folder / s.path, s.spans) for s in segments]
                 for run in runs:
                     if manifest.recent_rows(("parts", run)):
                         found.append(self._extract_recent(manifest, run, scratch))
@@ -186,10 +186,10 @@ class EmbeddedRecords:
     def _extract_recent(self, manifest: Manifest, run: int, folder: Path) -> Extract:
         read = self._database.rows_of
         batches = [batch for each in manifest.generations for batch in read(each, ("parts", run))]
-        rows = pa.Table.from_batches(batches, arrow.PARTS).select(_WITHOUT_HISTOGRAMS)
+        rows = pa.Table.from_batches(batches, arrow.PARTS)
         rows = rows.append_column("split", pa.repeat(True, len(rows)))
         pq.write_table(rows, path := folder / f"{run}.parquet", use_dictionary=False)
-        return Extract(path, run, spans_by_run(rows).get(run, NO_SPANS))
+        return Extract(path, spans_by_run(rows).get(run, NO_SPANS))
 
     def _select(self, selection: Selection) -> pa.Table:
         """Compaction may remove what a manifest names. Then the next manifest has the same rows."""

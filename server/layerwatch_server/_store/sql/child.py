@@ -1,4 +1,4 @@
-"""Runs one query, and exits. DuckDB here has no access to files: Arrow reads the listed ones."""
+"""Runs one query, and exits. DuckDB here can open the listed files, and no others."""
 
 import json
 import os
@@ -12,14 +12,13 @@ from typing import Any
 import duckdb
 import msgspec
 import pyarrow as pa
-import pyarrow.dataset as ds
-import pyarrow.fs
 
 from layerwatch_server._store import arrow
 from layerwatch_server._store.sql import views
 from layerwatch_server._store.sql.job import REFUSED, Job
 
 _TABLE_FUNCTIONS = frozenset({"range", "generate_series", "unnest", "json_each"})
+_READING_NODES = frozenset({"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE"})
 _REFUSED_FUNCTIONS = frozenset({"current_setting", "getenv", "getvariable", "json_serialize_plan"})
 _LARGEST_ANSWER_BYTES = 64 << 20
 # DuckDB's limit leaves out some values and the libraries themselves, so the system has one too.
@@ -37,6 +36,7 @@ def main() -> None:
     os.nice(10)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_DATA, ((job.memory_mb + _OTHER_MEMORY_MB) << 20,) * 2)
+    os.chdir(job.folder)
     try:
         answer, status = _answer(job), 0
     except (duckdb.OutOfMemoryException, MemoryError):
@@ -56,6 +56,8 @@ def _answer(job: Job) -> bytes:
     settings |= {"temp_directory": ""}
     settings |= {"autoload_known_extensions": False, "python_enable_replacements": False}
     database = duckdb.connect(config=settings)
+    database.execute("SET allowed_paths = ?", [job.files])
+    database.execute("SET parquet_metadata_cache = true; SET enable_external_file_cache = false")
     database.execute("SET enable_external_access = false")
     _check(database, job.query)
     _load(database, job)
@@ -86,16 +88,13 @@ def _load(database: duckdb.DuckDBPyConnection, job: Job) -> None:
         schema = database.table(name).to_arrow_table().schema
         values = list(zip(*job.tables.get(name, ()), strict=True)) or [()] * len(schema)
         database.from_arrow(pa.table(values, schema=schema)).insert_into(name)
-    fields = [each for each in arrow.PARTS if each.name != "histogram"]
-    schema = pa.schema([*fields, ("split", pa.bool_()), ("file", pa.int32())])
-    facts = [
-        (ds.field("file") == pa.scalar(number, pa.int32()))
-        & (ds.field("run") == pa.scalar(file.run, pa.int32()))
-        for number, file in enumerate(job.files)
-    ]
-    paths, system = [file.path for file in job.files], pyarrow.fs.LocalFileSystem()
-    parts = ds.FileSystemDataset.from_paths(paths, schema, ds.ParquetFileFormat(), system, facts)
-    database.register("_parts", parts)
+    if job.files:
+        files = f"read_parquet({job.files!r}, hive_partitioning = false)"
+        parts = database.sql(f"SELECT *, file_index AS file FROM {files}")
+    else:
+        nothing = arrow.PARTS.append(pa.field("split", "bool")).append(pa.field("file", "int32"))
+        parts = database.from_arrow(nothing.empty_table())
+    parts.create_view("_parts")
     database.execute(views.SCRIPT)
 
 
@@ -141,7 +140,7 @@ def _check_reference(node: dict[str, Any], tables: frozenset[str]) -> None:
         raise _RefusedError(f"the function {node['function_name']!r} is not allowed")
     elif kind == "SHOW_REF" and not node.get("query"):
         raise _RefusedError(f"the views are {', '.join(sorted(views.NAMES))}: DESCRIBE one")
-    elif isinstance(kind, str) and kind.endswith("_QUERY_NODE"):
+    elif isinstance(kind, str) and kind.endswith("_NODE") and kind not in _READING_NODES:
         raise _RefusedError("only a SELECT is allowed")
 
 

@@ -8,11 +8,6 @@ from msgspec import Struct
 REFUSED = 3
 
 
-class File(Struct):
-    path: str
-    run: int
-
-
 class Job(Struct):
     query: str
     most_rows: int
@@ -20,4 +15,6 @@ class Job(Struct):
     memory_mb: int
     # The rows of each small table that `views` names.
     tables: dict[str, list[tuple[Any, ...]]]
-    files: list[File]
+    # Relative to the folder, whose own name DuckDB might take for a glob.
+    files: list[str]
+    folder: str = "."

@@ -23,12 +23,7 @@ _PARTS = f"""SELECT {_KEY}, time, numel, zeros, nans, infs, numel - nans - infs 
     FROM _parts JOIN _sources USING (file, stream, run) JOIN _series USING (run, series)
     WHERE step < end_step"""
 _IS_WHOLE = "NOT split AND step BETWEEN clear_from AND clear_to"
-
-
-def _scaled_norm(*values: str) -> str:
-    """The root of a sum of squares, none of which overflows."""
-    largest = f"greatest({', '.join(f'abs({value})' for value in values)}, 5e-324)"
-    return f"{largest} * sqrt({' + '.join(f'pow({value} / {largest}, 2)' for value in values)})"
+_L2 = "sqrt(n) * _hypot(mean, spread, greatest(abs(mean), spread, 5e-324))"
 
 
 # Most records are one part, which passes straight through. The others merge as the wire's
@@ -55,6 +50,8 @@ CREATE VIEW _merged AS
     )
     GROUP BY {_KEY};
 
+CREATE MACRO _hypot(a, b, size) AS CASE WHEN size BETWEEN 1e-140 AND 1e140 THEN sqrt(a * a + b * b)
+    ELSE size * sqrt(pow(a / size, 2) + pow(b / size, 2)) END;
 CREATE MACRO _defined(value, n) AS CASE WHEN n > 0 AND abs(value) <= {LARGEST_FLOAT} THEN value END;
 
 CREATE VIEW records AS
@@ -62,8 +59,8 @@ CREATE VIEW records AS
         numel, zeros, nans, infs, _defined(mean, n) AS mean,
         _defined(spread * sqrt(n / greatest(n - 1, 1)), n - 1) AS std,
         _defined(min, n) AS min, _defined(max, n) AS max, _defined(abs_mean, n) AS abs_mean,
-        _defined(sqrt(n) * {_scaled_norm("mean", "spread")}, n) AS l2,
-        _defined(sqrt(n) * {_scaled_norm("mean", "spread")} / weight_l2, n) AS ratio
+        _defined({_L2}, n) AS l2,
+        _defined({_L2} / weight_l2, n) AS ratio
     FROM _merged;
 
 CREATE VIEW metrics AS

@@ -1,0 +1,59 @@
+"""One field of many records, which is all that a plot or a ranking needs."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from layerwatch_proto.fields import measure
+from layerwatch_proto.merge import merge, run_starts
+from layerwatch_proto.parts import COUNTS, Array, is_nonfinite
+from layerwatch_server._store import arrow
+
+_ALWAYS = ("series", "step", "stream", *COUNTS)
+_NEEDED = {
+    "mean": ("mean",),
+    "std": ("mean", "spread"),
+    "l2": ("mean", "spread"),
+    "ratio": ("mean", "spread", "weight_l2"),
+    "min": ("min",),
+    "max": ("max",),
+    "abs_mean": ("abs_mean",),
+}
+
+
+class Values(NamedTuple):
+    """Sorted by series and step."""
+
+    series: Array
+    step: Array
+    # NaN where the field is not defined.
+    value: Array
+    nonfinite: Array
+
+
+def columns_for(field: str) -> list[str]:
+    return [*_ALWAYS, *_NEEDED.get(field, ())]
+
+
+def of_rows(rows: Any, field: str) -> Values:
+    """`rows` gives an array for each name."""
+    return Values(rows["series"], rows["step"], measure(rows, field), is_nonfinite(rows))
+
+
+def of_one_rank(table: pa.Table, field: str) -> Values:
+    """Only the few records that came in several parts are merged."""
+    parts = of_rows({name: table[name].to_numpy() for name in table.column_names}, field)
+    starts = run_starts(parts.series, parts.step)
+    if len(starts) == len(table):
+        return parts
+    sizes = np.diff(starts, append=len(table))
+    split = arrow.from_table(table.filter(np.repeat(sizes > 1, sizes))).parts
+    rows = split.rows
+    if field not in ("min", "max"):
+        # Merging scales by the largest magnitude, for which these stand in.
+        rows["max"] = np.maximum.reduce([np.abs(rows["mean"]), rows["spread"], rows["abs_mean"]])
+    merged = of_rows(merge(split, run_starts(rows["series"], rows["step"])).rows, field)
+    found = Values(*(column[starts] for column in parts))
+    found.value[sizes > 1], found.nonfinite[sizes > 1] = merged.value, merged.nonfinite
+    return found
