@@ -8,11 +8,11 @@ demo: $(VENV)/.demo
 	$(BIN)/layerwatch demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 # Adds the soaks and the large matrices.
 test-full: $(VENV)/.dev
-	$(BIN)/pytest -m ""
+	$(BIN)/pytest -n 2 -m ""
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu

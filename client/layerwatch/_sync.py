@@ -86,7 +86,7 @@ def _upload_with_bar(leftover: Leftover, label: str, address: str, token: str | 
                 leftover, hello, connection, lambda: bar.update(task, completed=size - spool.bytes)
             )
     return f"{records} records are stored at {address}" + (
-        "; its job is still running" if spool.growing else ""
+        "; its job may still be running" if spool.growing else ""
     )
 
 

@@ -48,7 +48,7 @@ def serve(
         typer.Option(
             "--insecure",
             envvar="LAYERWATCH_INSECURE",
-            help="Listen beyond loopback without --auth.",
+            help="Serve others without --auth.",
         ),
     ] = False,
     allowed_host: Annotated[

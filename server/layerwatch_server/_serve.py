@@ -95,6 +95,8 @@ def serve(options: Options) -> None:
 
 
 def _prepare_process() -> None:
+    # Other users of the machine must not read the data past the tokens.
+    os.umask(0o077)
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.set_threshold(_YOUNG_OBJECTS)
     # Each rank holds a connection, and the usual limit is 1,024 files.
@@ -108,6 +110,11 @@ def _origins(options: Options, is_loopback: bool) -> Origins:
         raise StartupError(
             f"--host {options.host!r} would let anyone on the network read and change every run: "
             "add --auth, or --insecure if you trust the network"
+        )
+    if options.allowed_hosts and not (options.auth or options.insecure):
+        raise StartupError(
+            "--allowed-host would let anyone who reaches that name read and change every run: "
+            "add --auth, or --insecure if you trust them all"
         )
     for name in options.allowed_hosts:
         if not host_name(name):

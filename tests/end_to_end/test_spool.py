@@ -1,7 +1,9 @@
 """What the server has not acknowledged waits on disk, and `layerwatch sync` uploads it."""
 
+import os
 import shutil
 import signal
+import socket
 import subprocess
 import time
 
@@ -105,7 +107,7 @@ def test_syncing_beside_a_running_offline_job(watch, own_server, spool):
     run = watch(mlp(), server="offline")
     log(run, range(50))
     assert len(list(spool.glob("*.spool"))) > 2
-    assert "still running" in sync(own_server).stdout
+    assert "still be running" in sync(own_server).stdout
     assert len(list(spool.glob("*.spool"))) == 1
     assert values(own_server.client, run) == once_each(range(50))
     log(run, range(50, 60))
@@ -254,3 +256,21 @@ def test_live_records_overtake_a_backlog_and_the_alerts_keep_their_order(
     assert (steps_of(records), {r["numel"] for r in records}) == (list(range(203)), {1})
     assert [(a["rule"], a["step"]) for a in client.alerts(run.id)] == [("non_finite", 200)]
     assert client.run(run.id)["dropped"] == {}
+
+
+def test_another_machines_lock_proves_nothing(watch, server, spool, monkeypatch):
+    monkeypatch.setattr(spool_module, "_FILE_BYTES", 1 << 20)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(socket, "gethostname", lambda: "another-node")
+        run = watch(mlp(), server="offline")
+    log(run, range(3))
+    (lock,), (path,) = spool.glob("*.lock"), spool.glob("*.spool")
+    lock.unlink()
+    sync(server)
+    assert path.exists()
+    os.utime(path, (0, 0))
+    sync(server)
+    log(run, [3])
+    run.close()
+    sync(server)
+    assert (values(server.client, run), list(spool.iterdir())) == (once_each(range(4)), [])

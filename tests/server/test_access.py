@@ -222,8 +222,7 @@ def test_tokens_are_not_stored_or_logged_or_sent_in_the_clear(lab, watch):
     files = [path for path in lab.server.data.rglob("*") if path.is_file()]
     for content in (proxy.seen, *(path.read_bytes() for path in (*files, lab.server.log))):
         assert token[3:40].encode() not in content
-    for name in ("access.sqlite", "server.json"):
-        assert stat.S_IMODE((lab.server.data / name).stat().st_mode) == 0o600
+    assert [path.name for path in files if stat.S_IMODE(path.stat().st_mode) & 0o077] == []
 
 
 @pytest.mark.parametrize(

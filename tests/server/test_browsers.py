@@ -73,6 +73,10 @@ def test_beyond_loopback_names_are_checked_unless_tokens_are(tmp_path):
     assert origins(True, False).own_names is None
     assert "localhost" in origins(False, True).own_names
     assert origins(True, False, ["Lab.example.org:443"]).public_names == {"lab.example.org"}
+    with pytest.raises(StartupError, match="add --auth"):
+        _origins(
+            Options(tmp_path, "localhost", 0, 0, None, False, False, ["lab.example.org"]), True
+        )
     with pytest.raises(StartupError, match="takes a name"):
         origins(True, False, ["https://lab.example.org/"])
 

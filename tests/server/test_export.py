@@ -1,6 +1,7 @@
 import csv
 import json
 
+import httpx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -63,3 +64,14 @@ def test_a_files_name_cannot_break_out_of_its_header(connect, http):
     raw.open(run=f'"; x=層{raw.run}')
     header = http.get(f"/runs/{raw.run}/export").headers["content-disposition"]
     assert header == f"attachment; filename*=UTF-8''%22%3B%20x%3D%E5%B1%A4{raw.run[6:]}.parquet"
+
+
+def test_an_export_whose_run_is_deleted_is_broken_and_not_short(connect, client, http):
+    raw = connect()
+    raw.open([("eval", f"{n:500}", "statistic", "x") for n in range(1000)])
+    raw.store(*(part(step, 1.0, n) for step in range(60) for n in range(1000)))
+    with http.stream("GET", f"/runs/{raw.finish()}/export?format=jsonl") as response:
+        next(pieces := response.iter_bytes())
+        client.delete(raw.run)
+        with pytest.raises(httpx.RemoteProtocolError):
+            list(pieces)

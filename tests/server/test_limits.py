@@ -30,6 +30,18 @@ def test_turns_go_to_whoever_has_cost_least(monkeypatch):
     assert (b"".join(served), queue.bytes) == (b"h" + b"l" * 8 + b"h" + b"l" * 4 + b"h", 0)
 
 
+def test_a_token_gains_nothing_by_more_connections(monkeypatch):
+    clock, queue, served = [0.0], turns.Turns(), []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    for peer in list(range(10)) * 50:
+        queue.add(turns.Arrival(bytes([peer]), b"many" if peer else b"one", memoryview(b"")))
+    for _ in range(90):
+        with queue.next() as arrival:
+            clock[0] += 1.0
+            served.append(arrival.key)
+    assert served.count(b"one") == 45
+
+
 def test_a_flood_does_not_starve_another_client(own_server, connect):
     flooder, other = (connect(own_server.start()), connect(own_server))
     flooder.open()

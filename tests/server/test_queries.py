@@ -111,6 +111,30 @@ def test_ranks_are_read_merged_singly_or_side_by_side(connect, client):
     assert client.frames.records(run, rank=1)[["rank", "mean"]].to_numpy().tolist() == [[1, 3]]
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_missing_shard_is_flagged_and_is_no_difference(connect, client, ranks):
+    whole, lagging = connect().run, connect().run
+    for run, rank, steps in [(whole, 0, 2), (whole, 1, 2), (lagging, 0, 2), (lagging, 1, 1)][
+        : 2 + ranks
+    ]:
+        raw = connect()
+        raw.open(
+            [("train", "a", "output", "0", rank, 2)],
+            run=run,
+            rank=rank,
+            world_size=2,
+            launch="one-launch",
+        )
+        raw.store(*map(part, range(steps)))
+    lacking = [0, 1][ranks - 1 :]
+    assert [line["incomplete"] for line in client.series([whole, lagging])] == [[], lacking]
+    assert client.matrix(lagging)["incomplete"] == [lacking]
+    assert client.top(lagging)[0]["incomplete"] == len(lacking)
+    assert client.series(lagging, rank=0)[0]["incomplete"] == []
+    found = client.diff(whole, lagging)
+    assert (found["first_difference"], found["compared"]) == (None, ranks - 1)
+
+
 class Backwards(torch.nn.Module):
     """Its layers run in the opposite order of their definition."""
 

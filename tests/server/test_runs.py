@@ -48,6 +48,7 @@ def project(server):
         ({"config": "amp=True"}, "base"),
         ({"config": "seed=7"}, "Fancy"),
         ({"config": {"lr": 3e-4, "opt.name": "adam"}}, "Fancy"),
+        ({"config": {"opt": {"name": "sgd"}}}, "fast"),
         ({"sort": "name"}, "bare base Fancy fast"),
         ({"sort": "-last_step"}, "base Fancy fast bare"),
         ({"sort": "config.lr"}, "Fancy base fast bare"),

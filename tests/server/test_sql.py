@@ -92,6 +92,12 @@ def test_rows_are_limited(client):
         client.frames.sql("FROM range(4)", limit=3)
 
 
+def test_an_error_that_comes_late_is_shown(client):
+    late = "SELECT if(i < 3000000, 0, ('x' || i)::INT) FROM range(4000000) t(i) WHERE i % 10 = 0"
+    with pytest.raises(layerwatch.QueryError, match="Could not convert"):
+        client.sql(late, limit=1_000_000)
+
+
 def refused(folder):
     return [
         "DELETE FROM runs",

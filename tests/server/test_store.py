@@ -20,6 +20,7 @@ from layerwatch_server._store.records import (
     StoredParts,
     StoredSketches,
     StoreError,
+    Thinning,
     Watermark,
 )
 
@@ -205,3 +206,23 @@ def test_the_database_shrinks_although_its_last_blocks_are_in_use(store, tmp_pat
     with closing(EmbeddedRecords(tmp_path)) as reopened:
         assert (reopened.usage(0).parts, read_all(reopened, 1)) == (320_000, sorted(late))
         assert reopened.watermark(0).seq == 8
+
+
+def test_a_failed_commit_leaves_no_segments_behind(store, tmp_path, monkeypatch):
+    sent = append(store, np.random.default_rng(0), 0)
+    with monkeypatch.context() as broken:
+        broken.setattr(database, "fields", lambda _: [])
+        with pytest.raises(ValueError, match="names"):
+            store.compact(never, "all")
+    assert list(tmp_path.glob("segments/*")) == []
+    assert store.compact(never)
+    assert read_all(store) == sorted(sent)
+
+
+def test_thinning_spares_what_came_after_its_choice(store):
+    chance = np.random.default_rng(0)
+    judged = append(store, chance, 0)
+    later = append(store, chance, 0) + append(store, chance, 1)
+    store.thin(0, Thinning(lambda series, steps: series == 3, {0: 1}, sketched_steps=1))
+    assert read_all(store) == sorted(later + [row for row in judged if row[0] == 3])
+    assert [sketch.step for sketch in store.latest_sketches(0, 0, 9)] == [2]

@@ -30,7 +30,7 @@ class Client:
     """
 
     def __init__(
-        self, url: str | None = None, token: str | None = None, *, timeout: float = 60.0
+        self, url: str | None = None, token: str | None = None, *, timeout: float = 120.0
     ) -> None:
         self._http = Http(url, token, timeout)
         self.url = self._http.url
@@ -63,7 +63,7 @@ class Client:
     ) -> list[Json]:
         """Newest first. `config` takes conditions such as "lr<0.01", or a dict of values."""
         if isinstance(config, Mapping):
-            config = [f"{key}={json.dumps(value)}" for key, value in config.items()]
+            config = list(_conditions(config))
         filters = {"tag": _several(tag), "state": _several(state), "config": _several(config)}
         return list(
             self._http.items("/runs", project=project, name=name, owner=owner, sort=sort, **filters)
@@ -288,6 +288,14 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _conditions(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in config.items():
+        if isinstance(value, Mapping) and value:
+            yield from _conditions(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}={json.dumps(value)}"
 
 
 def _several(values: str | Iterable[str]) -> list[str]:

@@ -42,13 +42,13 @@ class Frames:
 
     def series(self, runs: str | Iterable[str], field: str = "mean", **options: Any) -> "DataFrame":
         """A row for each point."""
-        pandas, labels = _pandas(), ("run_id", "rank", *NAMES)
+        pandas, labels, flags = _pandas(), ("run_id", "rank", *NAMES), ("nonfinite", "incomplete")
         rows = []
         for each in self._client.series(runs, field, **options):
-            place, nonfinite = [each[name] for name in labels], set(each["nonfinite"])
-            points = enumerate(zip(each["steps"], each["values"], strict=True))
-            rows += [(*place, *point, position in nonfinite) for position, point in points]
-        frame = pandas.DataFrame(rows, columns=[*labels, "step", field, "nonfinite"])
+            place, flagged = [each[name] for name in labels], [set(each[flag]) for flag in flags]
+            for position, point in enumerate(zip(each["steps"], each["values"], strict=True)):
+                rows.append((*place, *point, *(position in own for own in flagged)))
+        frame = pandas.DataFrame(rows, columns=[*labels, "step", field, *flags])
         return frame.astype({field: float})
 
     def matrix(self, run_id: str, field: str = "l2", **options: Any) -> "DataFrame":
@@ -76,7 +76,7 @@ class Frames:
         """A frame cannot say that it was cut short, so more rows than `limit` are an error."""
         pandas, found = _pandas(), self._client.sql(query, **options)
         if found["truncated"]:
-            cause = f"the answer has over {len(found['rows'])} rows: raise `limit`, or add a LIMIT"
+            cause = f"the answer has over {len(found['rows'])} rows: raise `limit`, or ask for less"
             raise QueryError(cause, 422)
         return pandas.DataFrame(found["rows"], columns=[each["name"] for each in found["columns"]])
 

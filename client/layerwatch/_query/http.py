@@ -84,6 +84,9 @@ class Http:
                     response.read()
                     raise self._refusal(response)
                 yield response
+        except httpx.ReadTimeout:
+            cause = f"{self.url} took too long to answer: ask for less, or raise `timeout`"
+            raise QueryError(cause) from None
         except httpx.TransportError as error:
             raise QueryError(
                 f"no answer from {self.url} ({error}): is `layerwatch-server serve` running there?"

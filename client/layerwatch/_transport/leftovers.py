@@ -1,5 +1,7 @@
 """Finds the streams in a spool folder, whether their processes have ended or not."""
 
+import socket
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +12,8 @@ from layerwatch._transport.spool_format import Entry, Kind
 from layerwatch_proto import codec, limits
 from layerwatch_proto.errors import ProtocolError
 from layerwatch_proto.messages import Declare, Hello, Series
+
+_ABANDONED_SECONDS = 86_400.0
 
 
 class LeftSpool(Spool):
@@ -26,7 +30,8 @@ class LeftSpool(Spool):
 @dataclass
 class Leftover:
     stream: str
-    is_running: bool
+    is_locked: bool
+    changed: float = 0.0
     spool: LeftSpool = field(default_factory=LeftSpool)
     server: str | None = None
     hello: Hello | None = None
@@ -34,6 +39,13 @@ class Leftover:
     has_ended: bool = False
     # Why it cannot be uploaded.
     fault: str | None = None
+
+    @property
+    def is_running(self) -> bool:
+        """A cluster's file system may keep its locks to one node, so another's proves nothing."""
+        host = self.hello and self.hello.environment.get("host")
+        is_recent = time.time() - self.changed < _ABANDONED_SECONDS
+        return self.is_locked or (is_recent and host not in (None, socket.gethostname()))
 
     @property
     def last_seq(self) -> int:
@@ -76,10 +88,11 @@ def find(folder: Path) -> list[Leftover]:
 
 
 def _read(folder: Path, stream: str, paths: list[Path]) -> Leftover:
-    leftover = Leftover(stream, _is_running(folder, stream))
+    leftover = Leftover(stream, _is_locked(folder, stream))
     try:
         for path in paths:
             with suppress(FileNotFoundError):
+                leftover.changed = path.stat().st_mtime
                 leftover.add(path, path.read_bytes())
     except (OSError, spool_format.LaterVersionError) as error:
         leftover.fault = f"{path} cannot be read: {getattr(error, 'strerror', error)}"
@@ -88,7 +101,7 @@ def _read(folder: Path, stream: str, paths: list[Path]) -> Leftover:
     return leftover
 
 
-def _is_running(folder: Path, stream: str) -> bool:
+def _is_locked(folder: Path, stream: str) -> bool:
     lock = lock_of(folder, stream)
     if not Path(lock.lock_file).exists():
         return False

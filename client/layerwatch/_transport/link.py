@@ -52,7 +52,7 @@ class Link:
         self._series = series
         self._backlog = backlog
         self._warn = warn
-        self._is_welcomed = False
+        self.is_welcomed = False
         self._declared = self._sent_seq = 0
         # The number and the size of each.
         self._in_flight: deque[tuple[int, int]] = deque()
@@ -68,7 +68,7 @@ class Link:
 
     @property
     def _awaits_connection(self) -> bool:
-        return not self._is_welcomed and self._asked_at is None
+        return not self.is_welcomed and self._asked_at is None
 
     def exchange(self, now: float) -> None:
         self._receive(now)
@@ -81,7 +81,7 @@ class Link:
             self._start_over()
         if self._awaits_connection:
             self._send(codec.encode(replace(self._hello, sent=time.time())), now)
-        elif self._is_welcomed and self._declare(now):
+        elif self.is_welcomed and self._declare(now):
             self._send_backlog(now)
             self._send_early(now)
             if now - self._sent_at > limits.HEARTBEAT_SECONDS:
@@ -145,7 +145,7 @@ class Link:
                 self._on_refusal(reply, now)
             elif reply.stream != self._hello.stream:
                 continue
-            elif isinstance(reply, Welcome) and not self._is_welcomed:
+            elif isinstance(reply, Welcome) and not self.is_welcomed:
                 self._on_welcome(reply)
             elif isinstance(reply, Ack):
                 self._on_ack(reply, now)
@@ -153,7 +153,7 @@ class Link:
     def _on_welcome(self, welcome: Welcome) -> None:
         self.on_welcome(welcome)
         self._backlog.acknowledge(welcome.seq)
-        self._is_welcomed = self.has_been_welcomed = True
+        self.is_welcomed = self.has_been_welcomed = True
         self._declared, self._sent_seq, self._asked_at = welcome.series, welcome.seq, None
         if welcome.seq >= self._backlog.last_seq:
             self._silent_since = self.refusal = None
@@ -162,7 +162,7 @@ class Link:
         for alert in ack.alerts:
             self.on_alert(alert)
         self._backlog.acknowledge(ack.seq)
-        if not self._is_welcomed:
+        if not self.is_welcomed:
             return
         self._sent_seq, before = max(self._sent_seq, ack.seq), len(self._in_flight)
         while self._in_flight and self._in_flight[0][0] <= ack.seq:
@@ -173,13 +173,13 @@ class Link:
 
     def _on_refusal(self, refusal: Refusal, now: float) -> None:
         if refusal.code in ROUTINE_REFUSALS:
-            if self._is_welcomed:
+            if self.is_welcomed:
                 self._start_over()
         elif refusal.code not in FINAL_REFUSALS:
             if refusal.code != "too_fast":
                 self._note_refusal(refusal.code, refusal.detail)
             self._pause(now)
-        elif self._is_welcomed and refusal.seq is not None:
+        elif self.is_welcomed and refusal.seq is not None:
             cause = one_line(refusal.detail)
             self._warn("refused batch", f"the server refused a batch, which is dropped: {cause}")
             with suppress(OSError):
@@ -201,5 +201,5 @@ class Link:
         self._asked_at = now
 
     def _start_over(self) -> None:
-        self._is_welcomed, self._asked_at = False, None
+        self.is_welcomed, self._asked_at = False, None
         self._in_flight.clear()

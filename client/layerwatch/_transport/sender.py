@@ -20,8 +20,8 @@ from layerwatch_proto.messages import AlertNote, End, Gap, Hello, Welcome
 
 # How long `close` waits for a server that has never answered.
 _NEVER_REACHED_SECONDS = 3.0
-# A batch that is acknowledged within this time never touches the disk.
-_SPOOL_AFTER_SECONDS = 0.25
+# A batch that is acknowledged within this time never touches the disk. A busy server is slower.
+_SPOOL_AFTER_SECONDS, _SPOOL_CONNECTED_SECONDS = 0.25, 1.0
 
 
 class _Flush:
@@ -141,9 +141,7 @@ class Sender:
                     self._harvest()
                 if self._link is not None:
                     self._link.exchange(now)
-                # Whoever flushes may be about to end.
-                is_urgent = self._link is None or any(f.needs_server for f in self._flushes)
-                due = self._backlog.spill(0.0 if is_urgent else _SPOOL_AFTER_SECONDS)
+                due = self._backlog.spill(self._age_to_spool())
                 self._settle_flushes()
                 due = min(due, harvested_at + HARVEST_SECONDS - time.monotonic())
                 self._wait(POLL_SECONDS if is_flush else due)
@@ -158,6 +156,12 @@ class Sender:
             self._link.connection.close()
         self._bell.close()
         self._ear.close()
+
+    def _age_to_spool(self) -> float:
+        # Whoever flushes may be about to end.
+        if self._link is None or any(flush.needs_server for flush in self._flushes):
+            return 0.0
+        return _SPOOL_CONNECTED_SECONDS if self._link.is_welcomed else _SPOOL_AFTER_SECONDS
 
     def _last_harvest(self) -> None:
         """A `close` with no patience still leaves everything in the spool."""

@@ -1,7 +1,7 @@
 """One stream's unacknowledged batches on disk.
 
 Each file begins with the stream's greeting and series, so it can be uploaded without the others.
-The lock only tells `layerwatch sync` that the last file may grow. Nothing is lost without it.
+The lock tells `layerwatch sync`, on the same machine, that the last file may grow.
 """
 
 import errno
@@ -75,11 +75,12 @@ class OwnSpool(Spool):
     def __init__(self, folder: Path, server: str, hello: Hello, series: Sequence[Series]) -> None:
         super().__init__()
         self.folder = folder
-        self._server = server
         self._hello = hello
         self._series = series
         self._lock = lock_of(folder, hello.stream)
-        self._declared = self._file_limit = 0
+        self._head = [Entry(Kind.SERVER, server.encode()), Entry(Kind.HELLO, codec.encode(hello))]
+        # How many of the head's entries the last file has.
+        self._written = self._file_limit = 0
 
     def append(self, batch: Entry) -> None:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -89,9 +90,10 @@ class OwnSpool(Spool):
         if not self._lock.is_locked:
             with suppress(OSError, NotImplementedError):
                 self._lock.acquire(timeout=1)
+        self._head += self._declarations(self._head[-1].seq)
         last = self.files[-1] if self.files else None
         if last and last.bytes < self._file_limit and last.path.exists():
-            self._write(last, self._declarations(self._declared), batch)
+            self._write(last, self._head[self._written :], batch)
         else:
             self._begin_file(batch)
 
@@ -112,19 +114,14 @@ class OwnSpool(Spool):
 
     def _begin_file(self, batch: Entry) -> None:
         file = SpoolFile(self.folder / f"{self._hello.stream}.{batch.seq:012}{SUFFIX}")
-        head = [
-            Entry(Kind.SERVER, self._server.encode()),
-            Entry(Kind.HELLO, codec.encode(self._hello)),
-        ]
-        head += self._declarations(0)
         try:
             file.path.touch(0o600)
-            self._write(file, head, batch)
+            self._write(file, self._head, batch)
         except OSError:
             file.path.unlink(missing_ok=True)
             raise
         self.files.append(file)
-        self._file_limit = max(_FILE_BYTES, 16 * sum(len(entry.frame) for entry in head))
+        self._file_limit = max(_FILE_BYTES, 16 * sum(len(entry.frame) for entry in self._head))
 
     def _declarations(self, first: int) -> list[Entry]:
         entries = []
@@ -143,7 +140,7 @@ class OwnSpool(Spool):
             opened.write(data)
         file.bytes += len(data)
         file.last_seq, file.records = batch.seq, file.records + batch.records
-        self._declared = max([self._declared, *(entry.seq for entry in head)])
+        self._written = len(self._head)
 
 
 def lock_of(folder: Path, stream: str) -> filelock.BaseFileLock:

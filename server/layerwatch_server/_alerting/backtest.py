@@ -19,10 +19,11 @@ from layerwatch_server._alerting.monitor import Monitor
 from layerwatch_server._alerting.peers import Peers
 from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._store.folder import Stores
-from layerwatch_server._store.records import StoredParts
+from layerwatch_server._store.records import MOST_ROWS_AT_ONCE, StoredParts
 from layerwatch_server._store.rows import RunRow, StreamRow
 
 _MOST_ALERTS = 1000
+_FEWEST_ROWS = 4096
 
 
 def backtest(
@@ -39,15 +40,17 @@ def backtest(
     for attempt, streams in groupby(stores.control.runs.streams(run.number), attrgetter("attempt")):
         layers = stores.control.structure.layers(run.number, attempt)
         layout, peers = Layout(series, {layer.name: layer for layer in layers}), Peers()
-        replays = []
-        for stream in streams:
+        replays, ranks = [], list(streams)
+        # All ranks are replayed at once.
+        rows = max(2 * MOST_ROWS_AT_ONCE // max(len(ranks), 2), _FEWEST_ROWS)
+        for stream in ranks:
             place = (run.mode, stream.start_step, stream.rank, stream.world_size)
             monitor = Monitor(Context(layout, peers, *place), errors)
             monitor.use(chosen)
             if stream.baseline is not None:
                 with suppress(NoBaselineError):
                     monitor.use_references(reference_levels(stores, stream.baseline, run.project))
-            replays.append(_replay(stores, stream, monitor))
+            replays.append(_replay(stores, stream, monitor, rows))
         incidents = Incidents([])
         raised: dict[Incident | None, None] = {}
         # Ranks take turns, so that they can be compared.
@@ -61,11 +64,11 @@ def backtest(
 
 
 def _replay(
-    stores: Stores, stream: StreamRow, monitor: Monitor
+    stores: Stores, stream: StreamRow, monitor: Monitor, rows: int
 ) -> Iterator[tuple[int, StreamRow, list[Change]]]:
     """The records' own times stand in for those of their arrival."""
     now, last = stream.started, None
-    for seq, last, sketches in stores.records.replay(stream.run, stream.number, 0):
+    for seq, last, sketches in stores.records.replay(stream.run, stream.number, 0, rows):
         if len(times := last.parts.rows["time"]):
             monitor.tick(float(times.min()), float(times.min()), now)
             now = float(times.max())

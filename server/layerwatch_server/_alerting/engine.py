@@ -12,17 +12,19 @@ from layerwatch_proto.messages import AlertNote, Baseline, Batch, Sketch
 from layerwatch_server._alerting.attempt import AttemptAlerts
 from layerwatch_server._alerting.detector import Context
 from layerwatch_server._alerting.detectors.run_lost import RunLost
+from layerwatch_server._alerting.detectors.run_stalled import RunStalled
 from layerwatch_server._alerting.finding import Change
 from layerwatch_server._alerting.inputs.reference import NoBaselineError, reference_levels
-from layerwatch_server._alerting.monitor import Monitor
+from layerwatch_server._alerting.monitor import ENGINE, Monitor, keep_error
 from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._alerting.rulebook import Rulebook
 from layerwatch_server._catalogue import Catalogue
 from layerwatch_server._store.folder import Stores
-from layerwatch_server._store.records import StoredParts
+from layerwatch_server._store.records import StoredParts, StoreError
 from layerwatch_server._store.rows import RunRow, StreamRow
 
 _SAVE_SECONDS, _SAVE_BATCHES = 30.0, 256
+_RESEND_SECONDS = 20.0
 
 
 class Engine:
@@ -80,19 +82,23 @@ class StreamAlerts:
             Context(attempt.layout, attempt.peers, *place), engine.errors, saved
         )
         self._follow_policy()
-        self._load_reference()
         self._has_ended = stream.outcome is not None
-        if not self._has_ended:
-            for seq, stored, sketches in engine.stores.records.replay(
-                stream.run, stream.number, self._monitor.seq
-            ):
-                self._monitor.feed(seq, stored, sketches, None)
+        try:
+            self._load_reference()
+            self._catch_up()
+        except StoreError as error:
+            # The detectors learn anew. To raise would stop ingest for everyone, at each retry.
+            keep_error(engine.errors, ENGINE, error)
         # After a crash between the two stores, this lags until the client has resent.
         self._seen_seq = engine.stores.records.watermark(stream.number).seq
         self._saved_seq, self._is_reconciled = self._monitor.seq, False
-        # A client cannot be heard while the server is down.
-        was_lost = (RunLost.name, "") in attempt.incidents.shown_by(stream.number)
-        self._deaf_until = 0.0 if was_lost else now
+        self._opened, self._deaf_until = now, 0.0
+        self.note_deafness(now)
+
+    def note_deafness(self, now: float) -> None:
+        """A client cannot be heard while the server is down, or held up."""
+        if not self._is_firing(RunLost.name):
+            self._deaf_until = now
 
     def greet(self) -> list[Baseline]:
         """Answers may have been lost, so the client is told of its alerts again."""
@@ -105,8 +111,9 @@ class StreamAlerts:
         self._policy = None
 
     def note_held_back(self, now: float) -> None:
-        """A run whose records the server turns away has not stalled."""
-        self._progressed_at = now
+        """A run whose records were turned away, or could not get through, has not stalled."""
+        if not self._is_firing(RunStalled.name):
+            self._progressed_at = now
 
     def notes(self) -> list[AlertNote]:
         return self._attempt.notes(self._told)
@@ -146,9 +153,14 @@ class StreamAlerts:
 
     def tick(self, now: float) -> None:
         """Call inside a transaction."""
-        if self._has_ended or self._seen_seq < self._stream.seq:
+        is_lagging = self._seen_seq < self._stream.seq
+        if self._has_ended or (is_lagging and now - self._opened < _RESEND_SECONDS):
             return
-        self._reconcile(now)
+        if is_lagging:
+            # The process may have died with the server, so the time alone is judged.
+            self._monitor.take_changes()
+        else:
+            self._reconcile(now)
         self._follow_policy()
         if self._stream.is_relayed:
             # Silence after an upload says nothing about the process.
@@ -163,6 +175,15 @@ class StreamAlerts:
         if not self._has_ended:
             self._states.save_monitor(self._stream.number, self._monitor.save())
             self._saved_at, self._saved_seq = now, self._monitor.seq
+
+    def _is_firing(self, rule: str) -> bool:
+        return (rule, "") in self._attempt.incidents.shown_by(self._stream.number)
+
+    def _catch_up(self) -> None:
+        if not self._has_ended:
+            place = (self._stream.run, self._stream.number, self._monitor.seq)
+            for seq, stored, sketches in self._engine.stores.records.replay(*place):
+                self._monitor.feed(seq, stored, sketches, None)
 
     def _follow_policy(self) -> None:
         policy, run = self._engine.rulebook.policy, self._run

@@ -26,6 +26,7 @@ from layerwatch_server._api.parameters import (
     TheWriter,
     find_run,
 )
+from layerwatch_server._api.traffic import Slots
 from layerwatch_server._delivery.muting import is_silenced
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.rows import AlertRow
@@ -65,7 +66,11 @@ def _first_event(
     return min(next(each for each in (last_event_id, after, latest) if each is not None), latest)
 
 
-@router.get("/alerts/events", response_class=EventSourceResponse)
+@router.get(
+    "/alerts/events",
+    response_class=EventSourceResponse,
+    dependencies=[Depends(Slots("event streams", in_all=500, each=100))],
+)
 async def follow_alerts(
     request: Request,
     services: TheServices,
@@ -92,7 +97,10 @@ async def follow_alerts(
     # This gives a reader that reconnects before the first event a place to go on from.
     yield ServerSentEvent(id=str(cursor), retry=1000)
     while not request.app.state.is_stopping():
-        before, (cursor, events) = cursor, await run_in_threadpool(poll, cursor)
+        before, events = cursor, list[ServerSentEvent]()
+        # This look is far cheaper than a trip to a thread.
+        if stores.control.alerts.last_event() > cursor:
+            cursor, events = await run_in_threadpool(poll, cursor)
         # Its token may have been revoked since it began.
         if services.gate.grant(request.state.key) is None:
             return

@@ -1,5 +1,6 @@
 """Routes that may run long: exports and SQL."""
 
+from collections.abc import Iterator
 from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
@@ -12,12 +13,13 @@ from layerwatch_server._api.parameters import (
     TheRun,
     TheServices,
     TheSpan,
-    TheStores,
     find_run,
 )
-from layerwatch_server._api.traffic import Slots
+from layerwatch_server._api.traffic import BrokenAnswerError, Slots
 from layerwatch_server._reading import export, sql
 from layerwatch_server._reading.records import RunReader
+from layerwatch_server._services import Services
+from layerwatch_server._store.rows import RunRow
 
 router = APIRouter(tags=["queries"])
 
@@ -29,8 +31,9 @@ router = APIRouter(tags=["queries"])
     dependencies=[Depends(Slots("exports", in_all=4, each=2))],
 )
 def export_run(
+    request: Request,
     run: TheRun,
-    stores: TheStores,
+    services: TheServices,
     wanted: TheFilter,
     span: TheSpan,
     format: export.Format = "parquet",
@@ -39,11 +42,18 @@ def export_run(
     """Records in step order, as one file that is made while it is sent."""
     if histograms and format == "csv":
         raise HTTPException(422, "`histograms`: CSV has no place for them; use another `format`")
-    reader = RunReader(stores, run.number)
-    content = export.export(reader, run.id, reader.select(wanted), span, format, histograms)
+    reader = RunReader(services.stores, run.number)
+
+    def content() -> Iterator[bytes]:
+        """An error breaks the connection, so that the file is not taken for whole."""
+        for piece in export.export(reader, run.id, reader.select(wanted), span, format, histograms):
+            _require_standing(request, services, run)
+            yield piece
+        _require_standing(request, services, run)
+
     name = quote(f"{run.id}.{format}", safe="")
     headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{name}"}
-    return StreamingResponse(content, headers=headers, media_type=export.MEDIA_TYPES[format])
+    return StreamingResponse(content(), headers=headers, media_type=export.MEDIA_TYPES[format])
 
 
 @router.post(
@@ -67,3 +77,10 @@ def run_sql(
     except sql.SqlError as error:
         raise HTTPException(422, str(error)) from None
     return Response(answer, media_type="application/json")
+
+
+def _require_standing(request: Request, services: Services, run: RunRow) -> None:
+    if services.gate.grant(request.state.key) is None:
+        raise BrokenAnswerError("its token was revoked")
+    if services.stores.control.runs.find(run.id) is None:
+        raise BrokenAnswerError("its run was deleted")

@@ -1,5 +1,6 @@
 """What every request passes first: its origin, its token, and its caller's rate."""
 
+import asyncio
 import logging
 import re
 import time
@@ -14,11 +15,13 @@ from layerwatch_server._access import Grant
 from layerwatch_server._api.metrics import Metrics
 from layerwatch_server._api.origins import Origins
 from layerwatch_server._api.problems import problem
-from layerwatch_server._api.traffic import Rates
+from layerwatch_server._api.traffic import BrokenAnswerError, Rates
 from layerwatch_server._services import Services
 
 logger = logging.getLogger("layerwatch_server")
 
+# Otherwise a stalled download would hold its slot for ever.
+_UNREAD_SECONDS = 60.0
 _HEALTH = "/api/v1/health"
 # They hold no project's data, or check a secret of their own. All other paths need a token.
 _OPEN = re.compile(rf"/|{_HEALTH}|/docs|/docs/[\w.-]+|/openapi\.json|/operator/\w+")
@@ -44,7 +47,11 @@ class Guard:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 MutableHeaders(scope=message)["X-Content-Type-Options"] = "nosniff"
-            await send(message)
+            try:
+                async with asyncio.timeout(_UNREAD_SECONDS):
+                    await send(message)
+            except TimeoutError:
+                raise BrokenAnswerError("the caller has stopped reading") from None
 
         try:
             self._admit(scope)
@@ -53,6 +60,8 @@ class Guard:
             answer = problem(error.status_code, error.detail, error.headers)
         try:
             await answer(scope, receive, send_marked)
+        except* BrokenAnswerError as errors:
+            logger.warning("gave up an answer", extra={"cause": str(errors.exceptions[0])})
         finally:
             self._note(scope, status, time.monotonic() - started)
 

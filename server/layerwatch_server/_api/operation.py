@@ -4,13 +4,14 @@ import secrets
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Header, HTTPException, Request, Response
+from fastapi import APIRouter, Body, Depends, Header, HTTPException, Request, Response
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
 from layerwatch_proto import limits
 from layerwatch_server._access import ALL_PROJECTS
 from layerwatch_server._api import models
-from layerwatch_server._api.parameters import COSTLY, TheCaller, TheServices, TheStores
+from layerwatch_server._api.parameters import LISTING, TheCaller, TheServices, TheStores
+from layerwatch_server._api.traffic import Slots
 from layerwatch_server._errors import StartupError
 from layerwatch_server._reading.projects import projects
 from layerwatch_server._upkeep import backup
@@ -55,13 +56,15 @@ async def describe_caller(caller: TheCaller) -> models.Caller:
     return models.Caller(token=caller.token, user=caller.user, role=caller.role, projects=names)
 
 
-@router.get("/projects", response_model=models.Page[models.Project], dependencies=[COSTLY])
+@router.get("/projects", response_model=models.Page[models.Project], dependencies=[LISTING])
 def list_projects(services: TheServices, caller: TheCaller) -> Any:
     """Those with runs, and how much they hold."""
     return {"items": projects(services.stores, services.settings, caller.projects), "next": None}
 
 
-@router.post("/compact", status_code=204, dependencies=[COSTLY])
+@router.post(
+    "/compact", status_code=204, dependencies=[Depends(Slots("compactions", in_all=2, each=1))]
+)
 def compact(request: Request, stores: TheStores, caller: TheCaller) -> None:
     """Do now what the server does by itself in time: sort recent rows, and return disk space."""
     if not caller.has("admin") or caller.projects is not None:
@@ -69,7 +72,7 @@ def compact(request: Request, stores: TheStores, caller: TheCaller) -> None:
     stores.records.compact(request.app.state.is_stopping, "all")
 
 
-@root_router.get("/metrics", dependencies=[COSTLY])
+@root_router.get("/metrics", dependencies=[LISTING])
 def metrics(request: Request, caller: TheCaller) -> Response:
     return Response(request.app.state.metrics.text(caller), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

@@ -21,6 +21,8 @@ _LAYER = "A name or a glob. An exact name wins, and an empty value is the model 
 
 # Reading competes with ingest for the interpreter, and takes memory.
 COSTLY = Depends(Slots("queries", in_all=4, each=2))
+# Lists have slots of their own, so that they do not wait behind long reads.
+LISTING = Depends(Slots("lists", in_all=4, each=2))
 Count = Annotated[int | None, Query(ge=0, le=limits.LARGEST_COUNT)]
 Name = Annotated[str | None, Query(max_length=limits.NAME_CHARS)]
 

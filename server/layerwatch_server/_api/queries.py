@@ -66,7 +66,8 @@ def read_series(
         for number, line in sorted(lines.items()):
             place = {"run_id": row.id, "rank": rank, "records": line.records}
             columns = {f"{name}s": line.points[name].tolist() for name in ("step", "value")}
-            columns["nonfinite"] = np.flatnonzero(line.points["nonfinite"]).tolist()
+            for flag in ("nonfinite", "incomplete"):
+                columns[flag] = np.flatnonzero(line.points[flag]).tolist()
             items.append(place | reader.series[number]._asdict() | columns)
     return as_json({"items": items, "next": None})
 

@@ -26,6 +26,7 @@ class Series(SeriesName):
     steps: list[int]
     values: list[float | None]
     nonfinite: list[int] = Field(description="The positions of points with NaN or infinities.")
+    incomplete: list[int] = Field(description="Those of points that lack a rank's shard.")
 
 
 class _Columns(BaseModel):
@@ -37,6 +38,7 @@ class Matrix(_Columns):
     rows: list[SeriesName] = Field(description="In the order of execution.")
     values: list[list[float | None]] = Field(description="By row, and then by column.")
     nonfinite: list[list[int]] = Field(description="Each row's columns with NaN or infinities.")
+    incomplete: list[list[int]] = Field(description="Those that lack a rank's shard.")
 
 
 class Histograms(SeriesName, _Columns):
@@ -50,6 +52,7 @@ class Ranked(SeriesName):
     step: int | None = Field(description="Where it had that value. Null for a mean.")
     records: int = Field(description="Those in which the field is defined.")
     nonfinite: int = Field(description="Records with NaN or infinities.")
+    incomplete: int = Field(description="Records that lack a rank's shard.")
 
 
 class ConfigDifference(BaseModel):

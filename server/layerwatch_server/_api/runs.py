@@ -7,12 +7,12 @@ from itertools import islice
 from typing import Annotated, Any
 
 import msgspec
-from fastapi import APIRouter, HTTPException, Query, Request
+from fastapi import APIRouter, Depends, HTTPException, Query, Request
 
 from layerwatch_proto import limits
 from layerwatch_server._api import models
 from layerwatch_server._api.parameters import (
-    COSTLY,
+    LISTING,
     Count,
     Name,
     TheCaller,
@@ -22,18 +22,21 @@ from layerwatch_server._api.parameters import (
     TheWriter,
     find_run,
 )
+from layerwatch_server._api.traffic import Slots
 from layerwatch_server._reading import history, run_list
 from layerwatch_server._store.control import ControlStore, DeletedError
 from layerwatch_server._store.rows import RunRow, StreamRow
 
 router = APIRouter(tags=["runs"])
 
+# Each change pauses ingest.
+_CHANGING = Depends(Slots("changes", in_all=2, each=1))
 _MOST_LISTED = 1000
 _SORT = "A field, or `config.KEY`. With `-` before it, in falling order."
 _CONDITION = "Such as `lr<0.01` or `optimizer.name=adam`. Repeat it to require all."
 
 
-@router.get("/runs", response_model=models.Page[models.Run], dependencies=[COSTLY])
+@router.get("/runs", response_model=models.Page[models.Run], dependencies=[LISTING])
 def list_runs(
     stores: TheStores,
     caller: TheCaller,
@@ -80,7 +83,7 @@ def get_run(run: TheRun, stores: TheStores) -> Any:
     }
 
 
-@router.patch("/runs/{id}", response_model=models.Run)
+@router.patch("/runs/{id}", response_model=models.Run, dependencies=[_CHANGING])
 def change_run(
     request: Request, run: TheRun, stores: TheStores, writer: TheWriter, change: models.RunChange
 ) -> Any:
@@ -97,7 +100,7 @@ def change_run(
         return _listed(stores.control, run.number)
 
 
-@router.delete("/runs/{id}", status_code=204)
+@router.delete("/runs/{id}", status_code=204, dependencies=[_CHANGING])
 def delete_run(request: Request, run: TheRun, stores: TheStores, writer: TheWriter) -> None:
     """For good, with its records and alerts. It takes the run's owner, or an admin."""
     if not (writer.has("admin") or writer.owns(run)):
@@ -110,7 +113,7 @@ def delete_run(request: Request, run: TheRun, stores: TheStores, writer: TheWrit
         intake.forget(run.number)
 
 
-@router.get("/runs/{id}/layers", response_model=models.Page[models.Layer], dependencies=[COSTLY])
+@router.get("/runs/{id}/layers", response_model=models.Page[models.Layer], dependencies=[LISTING])
 def list_layers(run: TheRun, stores: TheStores, paging: ThePaging, attempt: Count = None) -> Any:
     """The model's modules, in the order of `named_modules`. By default, the latest attempt's."""
     if attempt is None:

@@ -15,6 +15,10 @@ _PATIENCE_SECONDS = 45.0
 _MOST_WAITING = 64
 
 
+class BrokenAnswerError(Exception):
+    """Why an answer that has begun is given up."""
+
+
 class Rates:
     """For each caller, when the requests so far would have been paid off at the allowed rate."""
 

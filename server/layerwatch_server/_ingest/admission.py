@@ -1,5 +1,7 @@
 """Whether a sender may write to a project, and whether there is room."""
 
+import time
+
 from layerwatch_proto.errors import ProtocolError
 from layerwatch_server._access import Gate, Grant
 from layerwatch_server._health import Health
@@ -7,7 +9,7 @@ from layerwatch_server._settings import Settings
 from layerwatch_server._store.folder import Stores
 
 # Counting a project's bytes takes a look at each of its runs.
-_RECOUNT_SECONDS = 1.0
+_RECOUNT_SECONDS, _COUNTING_SHARE = 1.0, 0.005
 
 
 class Admission:
@@ -16,6 +18,7 @@ class Admission:
         self._gate = gate
         self._settings = settings
         self._health = health
+        # For each project, when to count again, and its bytes.
         self._used: dict[str, tuple[float, int]] = {}
 
     def writer(self, key: bytes) -> Grant:
@@ -38,7 +41,10 @@ class Admission:
             )
 
     def _bytes_of(self, project: str, now: float) -> int:
-        if now - self._used.get(project, (0.0, 0))[0] > _RECOUNT_SECONDS:
+        if now >= self._used.get(project, (0.0, 0))[0]:
+            started = time.monotonic()
             runs = self._stores.control.runs.numbers([project]).get(project, [])
-            self._used[project] = now, sum(self._stores.records.usage(run).bytes for run in runs)
+            used = sum(self._stores.records.usage(run).bytes for run in runs)
+            pause = max(_RECOUNT_SECONDS, (time.monotonic() - started) / _COUNTING_SHARE)
+            self._used[project] = now + pause, used
         return self._used[project][1]

@@ -1,6 +1,7 @@
 """The server's side of the protocol, apart from the socket."""
 
 import logging
+import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -32,6 +33,9 @@ from layerwatch_server._store.rows import RunRow, StreamRow
 logger = logging.getLogger("layerwatch_server")
 
 _FORGET_AFTER_SECONDS = 300.0
+# After such a pause, as on a stalled disk, heartbeats are waiting to be read.
+_HELD_UP_SECONDS = 10.0
+_SILENT_SECONDS = 3 * limits.HEARTBEAT_SECONDS
 
 
 class Intake:
@@ -49,6 +53,8 @@ class Intake:
             weakref.WeakValueDictionary()
         )
         self._open_streams: Counter[bytes | None] = Counter()
+        self._followed: Counter[str] = Counter()
+        self._ticked_at = math.inf
         self._heard: dict[str, Session] = {}
         self._to_acknowledge: dict[tuple[bytes, str], Session] = {}
 
@@ -95,10 +101,13 @@ class Intake:
                 self._session(stream, now)
             self._has_revived = True
         self._health.live_streams = sum(not s.stream.outcome for s in self._sessions.values())
+        was_held_up, self._ticked_at = now - self._ticked_at > _HELD_UP_SECONDS, now
         if not self._sessions:
             return
         with control.transaction():
             for session in list(self._sessions.values()):
+                if was_held_up:
+                    session.alerts.note_deafness(now)
                 session.alerts.tick(now)
                 if now - max(session.stream.last_seen, session.opened) > _FORGET_AFTER_SECONDS:
                     session.alerts.save(now)
@@ -121,6 +130,13 @@ class Intake:
         # Another project's stream gets the same answer as none.
         if session is None or session.greeter is None or not grant.sees(session.project):
             raise ProtocolError("unknown_stream", "the stream must send a hello first")
+        is_silent = now - session.spoke_at > _SILENT_SECONDS
+        if peer == session.relay:
+            session.stream.is_relayed |= is_silent
+        else:
+            if is_silent:
+                session.alerts.note_held_back(now)
+            session.stream.is_relayed, session.spoke_at = False, now
         session.stream.last_seen = now
         self._heard[key] = session
         if isinstance(message, Hello):
@@ -149,7 +165,7 @@ class Intake:
         control = self._stores.control
         stream = registration.find(control, hello)
         if hello.stream not in self._sessions:
-            self._require_room_for_stream(peer)
+            self._require_room_for_stream(peer, hello.project)
         if stream is None:
             self._admission.require_room(hello.project, now)
             stream = registration.register(control, hello, grant, now, self._insert_attempt)
@@ -160,18 +176,21 @@ class Intake:
         if hello.relayed:
             session.relay, baselines = peer, []
         else:
-            session.stream.is_relayed, baselines = False, session.alerts.greet()
+            baselines = session.alerts.greet()
         counts = (session.stream.attempt, session.watermark.seq, len(session.declared))
         self.group.replies.append(
             (peer, Welcome(hello.stream, *counts, baselines, session.alerts.baseline_error))
         )
 
-    def _require_room_for_stream(self, peer: bytes) -> None:
+    def _require_room_for_stream(self, peer: bytes, project: str) -> None:
         if self._open_streams[peer] >= limits.STREAMS_PER_CONNECTION:
             cause = f"a connection carries at most {limits.STREAMS_PER_CONNECTION} streams"
             raise ProtocolError("too_fast", cause)
-        if len(self._sessions) >= limits.LIVE_STREAMS:
-            cause = f"the server follows at most {limits.LIVE_STREAMS} streams at a time"
+        if (
+            self._followed[project] >= limits.LIVE_STREAMS // 2
+            or len(self._sessions) >= limits.LIVE_STREAMS
+        ):
+            cause = f"at most {limits.LIVE_STREAMS} streams are live, or half that in one project"
             raise ProtocolError("unavailable", cause)
 
     def _insert_attempt(self, run: int, attempt: int) -> None:
@@ -184,6 +203,7 @@ class Intake:
 
     def _drop(self, session: Session) -> None:
         del self._sessions[session.stream.key]
+        self._followed[session.project] -= 1
         self._open_streams -= Counter([session.greeter])
 
     def _session(self, stream: StreamRow, now: float) -> Session:
@@ -197,4 +217,5 @@ class Intake:
             project = control.runs.numbered(stream.run).project
             watermark = self._stores.records.watermark(stream.number)
             self._sessions[stream.key] = Session(stream, project, catalogue, alerts, watermark, now)
+            self._followed[project] += 1
         return self._sessions[stream.key]

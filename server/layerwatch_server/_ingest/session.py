@@ -55,6 +55,8 @@ class Session:
         self.greeter: bytes | None = None
         # The connection of `layerwatch sync`, which may speak beside the process itself.
         self.relay: bytes | None = None
+        # When the process itself was last heard.
+        self.spoke_at = 0.0 if stream.is_relayed else stream.last_seen
         self.declared: Array = np.zeros(0, _DECLARED)
         self._was_declaring_refused = False
 

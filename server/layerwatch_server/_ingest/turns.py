@@ -2,7 +2,7 @@
 
 import heapq
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -38,6 +38,8 @@ class Turns:
         # In seconds of work: when the latest turn was due, and how far ahead of it others are.
         self._clock = 0.0
         self._debts: dict[bytes, float] = {}
+        # For each token, its connections that wait. They share one token's part of the time.
+        self._rivals: Counter[bytes] = Counter()
 
     def __bool__(self) -> bool:
         return bool(self._due)
@@ -53,6 +55,7 @@ class Turns:
             queue = self._queues[arrival.peer] = _Queue()
             due = max(self._clock, self._debts.pop(arrival.peer, 0.0))
             heapq.heappush(self._due, (due, arrival.peer))
+            self._rivals[arrival.key] += 1
         if queue.bytes >= limits.WAITING_BYTES or len(queue.arrivals) >= limits.WAITING_MESSAGES:
             return False
         queue.arrivals.append(arrival)
@@ -71,11 +74,12 @@ class Turns:
         try:
             yield arrival
         finally:
-            due = self._clock + time.perf_counter() - started
+            due = self._clock + (time.perf_counter() - started) * self._rivals[arrival.key]
             if queue.arrivals:
                 heapq.heappush(self._due, (due, peer))
             else:
                 del self._queues[peer]
+                self._rivals[arrival.key] -= 1
                 self._debts[peer] = due
             if not self._due or len(self._debts) > limits.LIVE_STREAMS:
                 self._debts.clear()

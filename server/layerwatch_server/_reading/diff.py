@@ -96,7 +96,10 @@ def _pairs(
         for other in b.stretches(in_b, same):
             right = other.parts.rows
             position = keys.find(as_in_a[right["series"]], right["step"])
-            yield left[position[position >= 0]], right[position >= 0]
+            # Records that lack different shards describe different elements.
+            is_whole = stretch.complete[position] & other.complete
+            is_paired = (position >= 0) & (is_whole | (left["numel"][position] == right["numel"]))
+            yield left.take(position[is_paired]), right.compress(is_paired)
 
 
 def _differences(left: Array, right: Array, tolerance: float) -> Array:

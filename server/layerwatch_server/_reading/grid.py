@@ -14,6 +14,7 @@ from layerwatch_server._reading.values import Values
 
 Reduction = Literal["extreme", "max", "min", "mean"]
 MOST_CELLS = 2_000_000
+_FLAGS = ("nonfinite", "incomplete")
 # Sums are held this much smaller, so that none overflows.
 SUM_SCALE = 2.0**-60
 
@@ -43,7 +44,8 @@ class Grid:
             plane[: len(old_starts)] = (
                 old if len(old_starts) == len(old) else combine.reduceat(old, old_starts)
             )
-            combine.at(plane.reshape(-1), columns * old.shape[1] + rows, values[name])
+            if combine is not np.add or values[name].any():
+                combine.at(plane.reshape(-1), columns * old.shape[1] + rows, 1.0 * values[name])
             self.planes[name] = plane
 
     def widen(self, positions: Array) -> None:
@@ -62,14 +64,15 @@ def matrix(
     row_of[list(series)] = np.arange(len(series))
     planes = {"sum": np.add, "count": np.add} if how == "mean" else {"max": np.fmax, "min": np.fmin}
     columns = max(min(columns, MOST_CELLS // max(len(series), 1)), 1)
-    grid = Grid(len(series), columns, nonfinite=np.add, **planes)
+    grid = Grid(len(series), columns, **planes, **dict.fromkeys(_FLAGS, np.add))
     for stretch in stretches:
         values = stretch.value
         if how == "mean":
             own = {"sum": np.nan_to_num(values) * SUM_SCALE, "count": 1.0 * ~np.isnan(values)}
         else:
             own = {"max": values, "min": values}
-        grid.add(row_of[stretch.series], stretch.step, nonfinite=1.0 * stretch.nonfinite, **own)
+        own |= {flag: getattr(stretch, flag) for flag in _FLAGS}
+        grid.add(row_of[stretch.series], stretch.step, **own)
     cells = grid.planes
     if how == "mean":
         with np.errstate(all="ignore"):
@@ -78,8 +81,15 @@ def matrix(
         values = np.where(cells["max"] >= -cells["min"], cells["max"], cells["min"])
     else:
         values = cells[how]
-    nonfinite = [np.flatnonzero(row).tolist() for row in cells["nonfinite"].T]
-    return grid.steps() | {"values": values.T.tolist(), "nonfinite": nonfinite}
+    flags = {flag: _columns_of_rows(cells[flag].T) for flag in _FLAGS}
+    return grid.steps() | {"values": values.T.tolist()} | flags
+
+
+def _columns_of_rows(is_set: Array) -> list[list[int]]:
+    found: list[list[int]] = [[] for _ in range(len(is_set))]
+    for row in np.flatnonzero(is_set.any(axis=1)).tolist():
+        found[row] = np.flatnonzero(is_set[row]).tolist()
+    return found
 
 
 def histograms(stretches: Iterable[Records], columns: int) -> dict[str, Any]:

@@ -23,10 +23,11 @@ def ranked(
     """Series in which the field is never defined are left out."""
     size = len(names)
     best, steps = np.full(size, np.nan), np.zeros(size, np.int64)
-    sums, counts, nonfinite = np.zeros((3, size))
+    sums, counts, nonfinite, incomplete = np.zeros((4, size))
     for stretch in stretches:
         nonfinite += np.bincount(stretch.series, stretch.nonfinite, size)
-        series, step, values, _ = (each[~np.isnan(stretch.value)] for each in stretch)
+        incomplete += np.bincount(stretch.series, stretch.incomplete, size)
+        series, step, values = (each[~np.isnan(stretch.value)] for each in stretch[:3])
         if not len(values):
             continue
         sums += np.bincount(series, values * SUM_SCALE, size)
@@ -48,5 +49,6 @@ def ranked(
         names[each]._asdict()
         | {"value": float(best[each]), "step": None if how == "mean" else int(steps[each])}
         | {"records": int(counts[each]), "nonfinite": int(nonfinite[each])}
+        | {"incomplete": int(incomplete[each])}
         for each in found.tolist()
     ]

@@ -100,10 +100,13 @@ class RunReader:
     def values(self, series: Sequence[int], span: Span, field: str) -> Iterator[Values]:
         """The same stretches, as one field. One rank's need only a few columns, and no copy."""
         if span.rank is None and len(set(self._ranks.values())) > 1:
-            yield from (of_rows(each.parts.rows, field) for each in self.stretches(series, span))
+            for each in self.stretches(series, span):
+                yield of_rows(each.parts.rows, field, ~each.complete)
         else:
-            tables = self._read(series, span, columns_for(field), MOST_ROWS_AT_ONCE)
-            yield from (of_one_rank(table, field) for table in tables)
+            may_lack_shards = span.rank is None and any(s.world_size > 1 for s in self.streams)
+            columns = columns_for(field, may_lack_shards)
+            for table in self._read(series, span, columns, MOST_ROWS_AT_ONCE):
+                yield of_one_rank(table, field)
 
     def _read(
         self, series: Sequence[int], span: Span, columns: Sequence[str], rows: int

@@ -9,7 +9,7 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._reading import extremes
 from layerwatch_server._reading.values import Values
 
-_POINT = np.dtype([("step", "<i8"), ("value", "<f8"), ("nonfinite", "?")])
+_POINT = np.dtype([("step", "<i8"), ("value", "<f8"), ("nonfinite", "?"), ("incomplete", "?")])
 FEWEST_POINTS = 5
 
 

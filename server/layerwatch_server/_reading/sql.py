@@ -7,9 +7,8 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from itertools import islice
 from typing import Any
 
 import msgspec
@@ -33,9 +32,10 @@ _INHERITED = ("PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "
 # Both would reserve memory that counts against the limit.
 _ENVIRONMENT = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1"}
 _ALERT_FIELDS = ("id", "run_id", "attempt", "rule", "severity", "state", "step", "layer")
-_MOST_NAMES = 2_000_000
+_MOST_NAMES = 1_000_000
 _POLL_SECONDS = 0.1
-_ADVICE = "narrow it, or name fewer runs with `runs` or `project`"
+_FEWER = "name fewer runs with `runs` or `project`"
+_ADVICE = f"narrow it, or {_FEWER}"
 
 
 class SqlError(Exception):
@@ -52,25 +52,50 @@ def answer(
 ) -> bytes:
     """As JSON."""
     control, words = stores.control, set(re.findall(r"\w+", query.lower()))
+    deadline = time.monotonic() + limits.sql_seconds
+
+    def check_time() -> None:
+        if is_stopping():
+            raise SqlError("the server is stopping")
+        if time.monotonic() > deadline:
+            raise SqlError(f"the query took over {limits.sql_seconds:g} seconds: {_ADVICE}")
+
+    def table(is_named: bool, rows_of: Callable[[RunRow], Iterable[Row]]) -> list[Row]:
+        found: list[Row] = []
+        for run in runs if is_named else ():
+            check_time()
+            found += rows_of(run)
+            if len(found) > _MOST_NAMES:
+                raise SqlError(
+                    f"these runs have over {_MOST_NAMES} series, layers or alerts: {_FEWER}"
+                )
+        return found
+
     streams = {run: control.runs.streams(run.number) for run in runs}
-    measured = list(streams) if words & {"records", "metrics"} else []
+    is_measured, kind = (
+        bool(words & {"records", "metrics"}),
+        None if "records" in words else "metric",
+    )
     tables = {
-        "runs": [_run(run, own) for run, own in streams.items()] if "runs" in words else [],
-        "layers": _bounded(_layers(control, streams)) if "layers" in words else [],
-        "alerts": _bounded(_alerts(control, runs)) if "alerts" in words else [],
-        "_series": _bounded(_series(control, measured, "records" in words)),
+        "runs": table("runs" in words, lambda run: [_run(run, streams[run])]),
+        "layers": table("layers" in words, lambda run: _layers(control, run, streams[run])),
+        "alerts": table("alerts" in words, lambda run: _alerts(control, run)),
+        "_series": table(
+            is_measured, lambda run: control.structure.listed_series(run.number, kind)
+        ),
     }
-    with stores.records.extract([run.number for run in measured]) as extracts:
-        tables["_sources"] = list(_sources(extracts, streams))
+    with stores.records.extract(
+        [run.number for run in runs if is_measured], check_time
+    ) as extracts:
+        tables["_sources"] = list(_sources(extracts, streams)) if extracts else []
         files = [os.path.relpath(each.path, stores.folder) for each in extracts]
         bounds = (rows, limits.sql_seconds, limits.sql_memory_mb)
-        job = Job(query, *bounds, tables, files, str(stores.folder))
-        return _execute(job, is_stopping)
+        return _execute(Job(query, *bounds, tables, files, str(stores.folder)), check_time)
 
 
-def _execute(job: Job, is_stopping: Callable[[], bool]) -> bytes:
+def _execute(job: Job, check_time: Callable[[], None]) -> bytes:
     inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-    deadline, pipe = time.monotonic() + job.seconds, subprocess.PIPE
+    pipe = subprocess.PIPE
     with (
         subprocess.Popen(
             _COMMAND, stdin=pipe, stdout=pipe, stderr=pipe, env=inherited | _ENVIRONMENT
@@ -78,11 +103,11 @@ def _execute(job: Job, is_stopping: Callable[[], bool]) -> bytes:
         ThreadPoolExecutor(1) as waiter,
     ):
         outputs = waiter.submit(child.communicate, msgspec.msgpack.encode(job))
-        while not wait([outputs], _POLL_SECONDS).done:
-            if is_stopping() or time.monotonic() > deadline:
-                child.kill()
-                late = f"the query took over {job.seconds:g} seconds: {_ADVICE}"
-                raise SqlError("the server is stopping" if is_stopping() else late)
+        try:
+            while not wait([outputs], _POLL_SECONDS).done:
+                check_time()
+        finally:
+            child.kill()
     output, errors = outputs.result()
     if child.returncode == REFUSED:
         raise SqlError(output.decode(errors="replace"))
@@ -93,16 +118,6 @@ def _execute(job: Job, is_stopping: Callable[[], bool]) -> bytes:
     return output
 
 
-def _bounded(rows: Iterator[Row]) -> list[Row]:
-    found = list(islice(rows, _MOST_NAMES + 1))
-    if len(found) > _MOST_NAMES:
-        raise SqlError(
-            f"these runs have over {_MOST_NAMES} series, layers or alerts: "
-            "name fewer with `runs` or `project`"
-        )
-    return found
-
-
 def _run(run: RunRow, streams: list[StreamRow]) -> Row:
     state = history.state(history.latest_attempt(streams), time.time())
     labels = (run.id, run.name, run.project, run.owner, run.mode, state)
@@ -110,25 +125,16 @@ def _run(run: RunRow, streams: list[StreamRow]) -> Row:
     return (*labels, run.config, json.loads(run.tags), *progress)
 
 
-def _layers(control: ControlStore, streams: dict[RunRow, list[StreamRow]]) -> Iterator[Row]:
-    for run, own in streams.items():
-        for attempt in sorted({stream.attempt for stream in own}):
-            for layer in control.structure.layers(run.number, attempt):
-                yield run.id, attempt, layer.name, layer.type, layer.index, layer.order
+def _layers(control: ControlStore, run: RunRow, streams: list[StreamRow]) -> Iterator[Row]:
+    for attempt in sorted({stream.attempt for stream in streams}):
+        for layer in control.structure.layers(run.number, attempt):
+            yield run.id, attempt, layer.name, layer.type, layer.index, layer.order
 
 
-def _alerts(control: ControlStore, runs: Sequence[RunRow]) -> Iterator[Row]:
-    for run in runs:
-        for row in control.alerts.oldest(run.number, None):
-            alert = public.of_row(row, run)
-            yield tuple(alert[name] for name in (*_ALERT_FIELDS, "message", "fired", "resolved"))
-
-
-def _series(control: ControlStore, runs: Sequence[RunRow], is_all: bool) -> Iterator[Row]:
-    for run in runs:
-        for number, name in enumerate(control.structure.series(run.number)):
-            if name.kind == "metric" or (is_all and name.kind != "state"):
-                yield run.number, number, *name
+def _alerts(control: ControlStore, run: RunRow) -> Iterator[Row]:
+    for row in control.alerts.oldest(run.number, None):
+        alert = public.of_row(row, run)
+        yield tuple(alert[name] for name in (*_ALERT_FIELDS, "message", "fired", "resolved"))
 
 
 def _sources(extracts: Sequence[Extract], streams: dict[RunRow, list[StreamRow]]) -> Iterator[Row]:

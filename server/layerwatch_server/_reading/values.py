@@ -30,20 +30,25 @@ class Values(NamedTuple):
     # NaN where the field is not defined.
     value: Array
     nonfinite: Array
+    # Where a rank's shard is missing.
+    incomplete: Array
 
 
-def columns_for(field: str) -> list[str]:
-    return [*_ALWAYS, *_NEEDED.get(field, ())]
+def columns_for(field: str, may_lack_shards: bool) -> list[str]:
+    return [*_ALWAYS, *_NEEDED.get(field, ()), *["shards"] * may_lack_shards]
 
 
-def of_rows(rows: Any, field: str) -> Values:
+def of_rows(rows: Any, field: str, incomplete: Array | None = None) -> Values:
     """`rows` gives an array for each name."""
-    return Values(rows["series"], rows["step"], measure(rows, field), is_nonfinite(rows))
+    incomplete = np.zeros(len(rows["step"]), bool) if incomplete is None else incomplete
+    facts = (measure(rows, field), is_nonfinite(rows), incomplete)
+    return Values(rows["series"], rows["step"], *facts)
 
 
 def of_one_rank(table: pa.Table, field: str) -> Values:
     """Only the few records that came in several parts are merged."""
-    parts = of_rows({name: table[name].to_numpy() for name in table.column_names}, field)
+    columns = {name: table[name].to_numpy() for name in table.column_names}
+    parts = of_rows(columns, field, columns["shards"] > 1 if "shards" in columns else None)
     starts = run_starts(parts.series, parts.step)
     if len(starts) == len(table):
         return parts

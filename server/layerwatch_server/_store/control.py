@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -159,6 +159,13 @@ class _Structure(Tables):
             FROM (SELECT * FROM series WHERE run = ? ORDER BY number)"""
         return _decode_series(self._database.execute(statement, run).fetchall()[0][0])
 
+    def listed_series(self, run: int, kind: str | None) -> list[tuple[Any, ...]]:
+        """Those of records, each with its run and its number before its name."""
+        statement = """SELECT json_group_array(json_array(run, number, phase, layer, kind, tensor))
+            FROM series WHERE run = ? AND kind = ifnull(?, nullif(kind, 'state'))"""
+        ((text,),) = self._database.execute(statement, run, kind).fetchall()
+        return msgspec.json.decode(text, type=list[tuple[Any, ...]])
+
     def add_series(self, run: int, first_number: int, names: Sequence[SeriesName]) -> None:
         rows = [(run, number, *name) for number, name in enumerate(names, first_number)]
         self._database.execute_many("INSERT INTO series VALUES (?, ?, ?, ?, ?, ?)", rows)
@@ -223,6 +230,14 @@ class _Notes(Tables):
 
     def add_call(self, call: CallRow) -> None:
         self._database.save("calls", call)
+
+    def thin_calls(self, run: int, kept: int) -> None:
+        """Of the calls that were only their window's most extreme, the highest scores stay."""
+        self._database.execute(
+            """DELETE FROM calls WHERE id IN (SELECT id FROM calls
+                WHERE run = ? AND reason = 'extreme' ORDER BY score DESC LIMIT -1 OFFSET ?)""",
+            *(run, kept),
+        )
 
     def calls(self, run: int, label: str | None, from_id: int, limit: int) -> list[CallRow]:
         rest = "WHERE run = ?1 AND id >= ?2 AND (?3 IS NULL OR label = ?3) ORDER BY id LIMIT ?4"

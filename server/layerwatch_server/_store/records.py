@@ -97,6 +97,16 @@ class Extract(NamedTuple):
     spans: Array
 
 
+@dataclass(frozen=True)
+class Thinning:
+    # Whether to keep the parts with these series and steps.
+    kept: Callable[[Array, Array], Array]
+    # Each stream's last batch when that was decided. All later ones stay.
+    judged: Mapping[int, int]
+    # Of each stream's last steps, the sketches stay.
+    sketched_steps: int
+
+
 class RecordStore(Protocol):
     def append(
         self,
@@ -112,9 +122,12 @@ class RecordStore(Protocol):
         """Consecutive stretches of whole steps, each sorted by series, step and stream."""
 
     def replay(
-        self, run: int, stream: int, after_seq: int
+        self, run: int, stream: int, after_seq: int, rows: int = MOST_ROWS_AT_ONCE
     ) -> Iterator[tuple[int, StoredParts, list[Sketch]]]:
-        """Each later batch's number, parts and sketches, as they were sent, without histograms."""
+        """Each later batch's number, parts and sketches, as they were sent, without histograms.
+
+        It holds about so many rows at a time.
+        """
 
     def latest_sketches(self, run: int, stream: int, limit: int) -> list[Sketch]:
         """Oldest first."""
@@ -124,13 +137,14 @@ class RecordStore(Protocol):
     def compact(self, is_stopping: Callable[[], bool], effort: Effort = "due") -> bool:
         """Sort recent rows and return disk space. True if more may be due at once."""
 
-    def thin(self, run: int, kept: Callable[[Array, Array], Array], sketched_steps: int) -> None:
-        """Keep the parts whose series and steps pass, and the sketches of the last steps."""
+    def thin(self, run: int, thinning: Thinning) -> None: ...
 
     def delete(self, run: int) -> None: ...
 
-    def extract(self, runs: Collection[int]) -> AbstractContextManager[list[Extract]]:
-        """Files that hold these runs' parts and no others, for as long as the block lasts."""
+    def extract(
+        self, runs: Collection[int], check_time: Callable[[], None]
+    ) -> AbstractContextManager[list[Extract]]:
+        """Files of these runs' parts alone, while the block lasts. `check_time` may raise."""
 
     def snapshot(self) -> AbstractContextManager[Callable[[Path], None]]:
         """A function that writes the store, as it was on entry, into a folder."""

@@ -8,6 +8,8 @@ from typing import Self
 
 from layerwatch_server._reading import history
 from layerwatch_server._services import Services
+from layerwatch_server._store.records import StoreError
+from layerwatch_server._store.rows import RunRow
 from layerwatch_server._upkeep.thinning import thin
 
 logger = logging.getLogger("layerwatch_server")
@@ -25,6 +27,7 @@ class Keeper:
         self._stopping = threading.Event()
         self._deadline = math.inf
         self._retained_at = 0.0
+        self._unreadable: set[int] = set()
         self._thread = threading.Thread(target=self._run, name="upkeep")
 
     def __enter__(self) -> Self:
@@ -75,13 +78,22 @@ class Keeper:
         for project in runs.numbers(None):
             days = self._services.settings.storage(project).thin_after_days
             for run in () if days is None else runs.due_for_thinning(project, now - days * 86_400):
-                if all(history.stream_state(s, now) != "running" for s in runs.streams(run.number)):
-                    before = self._stores.records.usage(run.number).parts
-                    if not thin(self._stores, run, self._is_out_of_time):
-                        return False
-                    runs.note_thinned(run.number, now)
-                    after = self._stores.records.usage(run.number).parts
-                    logger.info("thinned", extra={"run": run.id, "before": before, "after": after})
+                states = {history.stream_state(each, now) for each in runs.streams(run.number)}
+                if "running" not in states and run.number not in self._unreadable:
+                    self._thin(run, now)
                     return True
         self._retained_at = now
         return False
+
+    def _thin(self, run: RunRow, now: float) -> None:
+        before = self._stores.records.usage(run.number).parts
+        try:
+            if not thin(self._stores, run, self._is_out_of_time):
+                return
+        except StoreError:
+            # One damaged run must not keep the others from being thinned.
+            self._unreadable.add(run.number)
+            raise
+        self._stores.control.runs.note_thinned(run.number, now)
+        after = self._stores.records.usage(run.number).parts
+        logger.info("thinned", extra={"run": run.id, "before": before, "after": after})

@@ -16,16 +16,20 @@ from layerwatch_server._reading.keys import Keys
 from layerwatch_server._reading.ranks import Records
 from layerwatch_server._reading.records import RunReader, Span
 from layerwatch_server._store.folder import Stores
+from layerwatch_server._store.records import Thinning
 from layerwatch_server._store.rows import RunRow
 
 # As powers of two: evenly spaced records, those of them with histograms, and sets of extremes.
 _EVEN, _HISTOGRAMS, _EXTREMES = 8, 5, 3
 _STEPS_AROUND_ALERTS = 50
+_EXTREME_CALLS = 1000
 _KEY = ["series", "step"]
 
 
 def thin(stores: Stores, run: RunRow, is_stopping: Callable[[], bool]) -> bool:
     """False if it was stopped, and then nothing has changed."""
+    streams = stores.control.runs.streams(run.number)
+    judged = {each.number: stores.records.watermark(each.number).seq for each in streams}
     reader = RunReader(stores, run.number)
     everything = range(len(reader.series))
     chosen = [repack_fields(np.zeros(0, PART)[_KEY])]
@@ -40,17 +44,15 @@ def thin(stores: Stores, run: RunRow, is_stopping: Callable[[], bool]) -> bool:
     found = np.concatenate(chosen)
     notable = Keys(found["series"], found["step"])
     whole = [n for n, name in enumerate(reader.series) if name[2:] == ("state", SKIPPED)]
-    last_step = found["step"].max(initial=-1)
     moments = np.array([-np.inf, *_alerted_steps(stores, run), np.inf])
 
     def kept(series: Array, steps: Array) -> Array:
         following = moments[moments.searchsorted(steps - _STEPS_AROUND_ALERTS)]
         is_kept: Array = following <= steps + _STEPS_AROUND_ALERTS
-        # A run may have been resumed since the choice was made.
-        is_kept |= steps > last_step
         return is_kept | np.isin(series, whole) | (notable.find(series, steps) >= 0)
 
-    stores.records.thin(run.number, kept, MOST_SKETCHES)
+    stores.records.thin(run.number, Thinning(kept, judged, MOST_SKETCHES))
+    stores.control.notes.thin_calls(run.number, _EXTREME_CALLS)
     return True
 
 

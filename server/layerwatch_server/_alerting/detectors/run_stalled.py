@@ -26,6 +26,8 @@ class RunStalled(Detector[StallSettings]):
 
     has_ended: bool = False
     progressed_at: float | None = None
+    # Only what was seen of a pause counts, so that an outage does not pass for one.
+    pause: float = 0.0
     longest_pause: float = 0.0
 
     def on_end(self, end: End, step: int) -> None:
@@ -37,13 +39,13 @@ class RunStalled(Detector[StallSettings]):
         if self.has_ended or clock.step <= self.context.start_step:
             return
         if clock.progressed_at != self.progressed_at:
-            if self.progressed_at is not None and not self.findings:
-                pause = clock.progressed_at - self.progressed_at
-                self.longest_pause = max(self.longest_pause, pause)
-            self.progressed_at = clock.progressed_at
+            if not self.findings:
+                self.longest_pause = max(self.longest_pause, self.pause)
+            self.progressed_at, self.pause = clock.progressed_at, 0.0
             self.clear(clock.step)
         idle = clock.now - clock.progressed_at
         is_alive = clock.now - clock.heard_at < 3 * limits.HEARTBEAT_SECONDS
+        self.pause = idle if is_alive else self.pause
         patience = max(self.settings.seconds, self.settings.factor * self.longest_pause)
         if is_alive and idle > patience and not self.findings:
             finding = Finding(

@@ -10,7 +10,7 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._store.embedded.database import Database
 from layerwatch_server._store.embedded.manifest import SCHEMAS, Generation, Segment, Shelf, joined
 from layerwatch_server._store.embedded.segments import SegmentFiles
-from layerwatch_server._store.records import Effort
+from layerwatch_server._store.records import Effort, Thinning
 
 SEAL_BYTES = 600 << 20
 # Recent rows are slower to read, so a server that has the time seals them sooner.
@@ -35,6 +35,7 @@ class Compaction:
         self._database = database
         self._files = files
         self._deleted: set[int] = set()
+        self._unreadable: set[Shelf] = set()
 
     def advance(self, is_stopping: Callable[[], bool], effort: Effort) -> bool:
         if is_due := self._is_sealing_due(effort):
@@ -54,13 +55,16 @@ class Compaction:
         self._database.shrink()
         self._sealed_at = time.monotonic()
 
-    def thin(self, run: int, kept: Callable[[Array, Array], Array], sketched_steps: int) -> None:
+    def thin(self, run: int, thinning: Thinning) -> None:
         def kept_parts(rows: pa.Table) -> Array:
-            return kept(rows["series"].to_numpy(), rows["step"].to_numpy())
+            streams, position = np.unique(rows["stream"].to_numpy(), return_inverse=True)
+            judged = np.array([thinning.judged.get(each, 0) for each in streams.tolist()])
+            is_new: Array = rows["seq"].to_numpy() > judged[position]
+            return is_new | thinning.kept(rows["series"].to_numpy(), rows["step"].to_numpy())
 
         def kept_sketches(rows: pa.Table) -> Array:
             own = spans[spans["stream"].searchsorted(rows["stream"].to_numpy())]
-            is_late: Array = rows["step"].to_numpy() > own["last_step"] - sketched_steps
+            is_late: Array = rows["step"].to_numpy() > own["last_step"] - thinning.sketched_steps
             return is_late
 
         self._seal_if_recent(run)
@@ -104,7 +108,8 @@ class Compaction:
         for shelf, segments in manifest.segments.items():
             small = [each for each in segments if each.unpacked_bytes < _SEGMENT_BYTES // 2]
             has_stopped = is_quiet and shelf not in manifest.generations[-1].spans
-            if len(small) >= (2 if is_thorough or has_stopped else _MANY):
+            is_due = len(small) >= (2 if is_thorough or has_stopped else _MANY)
+            if is_due and shelf not in self._unreadable:
                 self._join(shelf, small)
                 return True
         return False
@@ -114,7 +119,12 @@ class Compaction:
         small = sorted(small, key=lambda each: each.spans["first_step"].min())
         sizes = np.cumsum([segment.unpacked_bytes for segment in small])
         chosen = small[: sizes.searchsorted(_SEGMENT_BYTES)]
-        rows = pa.concat_tables(map(self._files.read, chosen))
+        try:
+            rows = pa.concat_tables(map(self._files.read, chosen))
+        except (OSError, pa.ArrowException):
+            # A damaged file must not hold up all other upkeep.
+            self._unreadable.add(shelf)
+            raise
         self._exchange([self._write(shelf, rows)], chosen)
 
     def _filter(self, shelf: Shelf, kept: Callable[[pa.Table], Array]) -> None:
@@ -146,6 +156,10 @@ class Compaction:
         except BaseException:
             self._files.remove(written)
             raise
-        # If this fails, it may have been committed all the same. The next start clears up.
-        self._database.exchange(written, old, sealed)
-        self._files.remove(old)
+        try:
+            self._database.exchange(written, old, sealed)
+        finally:
+            # A commit that fails may have gone through all the same. Only the file knows.
+            self._database.mend()
+            listed = set(self._database.manifest.all_segments())
+            self._files.remove({*written, *old} - listed)

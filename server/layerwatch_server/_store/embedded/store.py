@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from layerwatch_proto import limits
 from layerwatch_proto.messages import Sketch
-from layerwatch_proto.parts import Array, Parts
+from layerwatch_proto.parts import Parts
 from layerwatch_server._errors import StartupError
 from layerwatch_server._store import arrow
 from layerwatch_server._store.embedded.compaction import SEAL_BYTES, Compaction, Interrupted
@@ -37,6 +37,7 @@ from layerwatch_server._store.records import (
     StoredParts,
     StoredSketches,
     StoreError,
+    Thinning,
     Usage,
     Watermark,
 )
@@ -45,6 +46,7 @@ from layerwatch_server._store.records import (
 _SEALED_BYTES = {"parts": 50, "sketches": 400}
 # With more recent rows than this, an extract seals them, and the next one finds that done.
 _MOST_EXTRACTED_ROWS = 250_000
+_FAULTS = (OSError, duckdb.Error, pa.ArrowException)
 _SKETCHES_AT_ONCE = 16_384
 _NO_END = limits.LARGEST_COUNT + 1
 
@@ -95,7 +97,7 @@ class EmbeddedRecords:
                 yield rows.take(arrow.order(rows, "series", "step", "stream"))
 
     def replay(
-        self, run: int, stream: int, after_seq: int
+        self, run: int, stream: int, after_seq: int, rows: int = MOST_ROWS_AT_ONCE
     ) -> Iterator[tuple[int, StoredParts, list[Sketch]]]:
         bounds = (after_seq + 1, self.watermark(stream).seq + 1)
         parts = Selection(("parts", run), [stream], "seq", *bounds, arrow.WITHOUT_HISTOGRAMS)
@@ -104,13 +106,11 @@ class EmbeddedRecords:
         heavy = manifest.spans(sketches.shelf)
         heavy["rows"] *= MOST_ROWS_AT_ONCE // _SKETCHES_AT_ONCE
         spans = np.concatenate([manifest.spans(parts.shelf), heavy])
-        for start, end in parts.stretches(spans, MOST_ROWS_AT_ONCE):
-            rows, sketched = (
-                _as_sent(self._select(replace(each, start=start, end=end)))
-                for each in (parts, sketches)
-            )
-            stored, decoded = arrow.from_table(rows), arrow.to_sketches(sketched)
-            seqs, sketch_seqs = rows["seq"].to_numpy(), sketched["seq"].to_numpy()
+        for start, end in parts.stretches(spans, rows, most_rows=rows):
+            stored = arrow.from_table(_as_sent(self._select(replace(parts, start=start, end=end))))
+            sketched = _as_sent(self._select(replace(sketches, start=start, end=end)))
+            seqs, sketch_seqs = stored.origins["seq"].copy(), sketched["seq"].to_numpy()
+            decoded = arrow.to_sketches(sketched)
             for seq in np.union1d(seqs, sketch_seqs).tolist():
                 own = slice(*seqs.searchsorted([seq, seq + 1]))
                 batch = StoredParts(Parts(stored.parts.rows[own]), stored.origins[own])
@@ -137,32 +137,23 @@ class EmbeddedRecords:
             return self._compaction.advance(is_stopping, effort)
         return False
 
-    def thin(self, run: int, kept: Callable[[Array, Array], Array], sketched_steps: int) -> None:
+    def thin(self, run: int, thinning: Thinning) -> None:
         with self._upkeep:
-            self._compaction.thin(run, kept, sketched_steps)
+            self._compaction.thin(run, thinning)
 
     def delete(self, run: int) -> None:
         with self._upkeep:
             self._compaction.delete(run)
 
     @contextmanager
-    def extract(self, runs: Collection[int]) -> Iterator[list[Extract]]:
-        manifest = self._database.manifest
-        if sum(manifest.recent_rows(("parts", run)) for run in runs) > _MOST_EXTRACTED_ROWS:
-            with self._upkeep:
-                self._compaction.seal()
+    def extract(
+        self, runs: Collection[int], check_time: Callable[[], None]
+    ) -> Iterator[list[Extract]]:
         with ExitStack() as stack:
-            self._scratch.mkdir(exist_ok=True)
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
-            # Without upkeep, no generation is dropped and no segment removed.
-            with self._upkeep:
-                manifest = self._database.manifest
-                segments = [s for run in runs for s in manifest.segments.get(("parts", run), ())]
-                stack.enter_context(self._files.pinned(segments))
-                found = [Extract(self._files.folder / s.path, s.spans) for s in segments]
-                for run in runs:
-                    if manifest.recent_rows(("parts", run)):
-                        found.append(self._extract_recent(manifest, run, scratch))
+            try:
+                found = self._extract(runs, check_time, stack) if runs else []
+            except _FAULTS as error:
+                raise StoreError(first_line(error)) from error
             yield found
 
     @contextmanager
@@ -183,6 +174,30 @@ class EmbeddedRecords:
     def close(self) -> None:
         self._database.close()
 
+    def _extract(
+        self, runs: Collection[int], check_time: Callable[[], None], stack: ExitStack
+    ) -> list[Extract]:
+        self._scratch.mkdir(exist_ok=True)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
+        # Without upkeep, no generation is dropped and no segment removed.
+        while not self._upkeep.acquire(timeout=0.1):
+            check_time()
+        try:
+            recent = sum(self._database.manifest.recent_rows(("parts", run)) for run in runs)
+            if recent > _MOST_EXTRACTED_ROWS:
+                self._compaction.seal()
+            manifest = self._database.manifest
+            segments = [each for run in runs for each in manifest.segments.get(("parts", run), ())]
+            stack.enter_context(self._files.pinned(segments))
+            found = [Extract(self._files.folder / each.path, each.spans) for each in segments]
+            for run in runs:
+                check_time()
+                if manifest.recent_rows(("parts", run)):
+                    found.append(self._extract_recent(manifest, run, scratch))
+            return found
+        finally:
+            self._upkeep.release()
+
     def _extract_recent(self, manifest: Manifest, run: int, folder: Path) -> Extract:
         read = self._database.rows_of
         batches = [batch for each in manifest.generations for batch in read(each, ("parts", run))]
@@ -197,7 +212,7 @@ class EmbeddedRecords:
             manifest = self._database.manifest
             try:
                 return self._select_in(manifest, selection)
-            except (OSError, duckdb.Error) as error:
+            except _FAULTS as error:
                 with self._database.lock, suppress(duckdb.Error):
                     self._database.mend()
                 if manifest is self._database.manifest:

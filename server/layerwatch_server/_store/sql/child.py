@@ -6,7 +6,6 @@ import resource
 import signal
 import sys
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import duckdb
@@ -41,7 +40,14 @@ def main() -> None:
         answer, status = _answer(job), 0
     except (duckdb.OutOfMemoryException, MemoryError):
         answer, status = f"the query needs over {job.memory_mb} MB of memory".encode(), REFUSED
-    except (duckdb.Error, pa.ArrowException, _RefusedError, ValueError, OverflowError) as error:
+    except (
+        duckdb.Error,
+        pa.ArrowException,
+        _RefusedError,
+        OSError,
+        ValueError,
+        OverflowError,
+    ) as error:
         answer, status = str(error)[:2000].encode(errors="replace"), REFUSED
     except RecursionError:
         answer, status = b"the query is nested too deeply", REFUSED
@@ -68,13 +74,14 @@ def _answer(job: Job) -> bytes:
         {"name": n, "type": str(t)} for n, t in zip(result.columns, result.types, strict=True)
     ]
     encode = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
-    rows, size = [], 0
-    for row in islice(_rows(result.to_arrow_reader(1024)), job.most_rows + 1):
-        rows.append(msgspec.Raw(line := encode(row)))
-        if (size := size + len(line)) > _LARGEST_ANSWER_BYTES:
-            raise _RefusedError(f"the answer is over {_LARGEST_ANSWER_BYTES >> 20} MiB")
-    is_cut = len(rows) > job.most_rows
-    return encode({"columns": columns, "rows": rows[: job.most_rows], "truncated": is_cut})
+    rows: list[msgspec.Raw] = []
+    size, is_cut = 0, False
+    for row in _rows(result.to_arrow_reader(1024)):
+        size += len(line := encode(row))
+        if is_cut := len(rows) == job.most_rows or size > _LARGEST_ANSWER_BYTES:
+            break
+        rows.append(msgspec.Raw(line))
+    return encode({"columns": columns, "rows": rows, "truncated": is_cut})
 
 
 def _rows(batches: pa.RecordBatchReader) -> Iterator[tuple[Any, ...]]:

@@ -1,0 +1,120 @@
+"""What the server could not hear raises no alert, and what it can still tell does."""
+
+import json
+
+import msgpack
+import pytest
+
+from layerwatch_server._access import Gate
+from layerwatch_server._alerting.rulebook import Rulebook
+from layerwatch_server._health import Health
+from layerwatch_server._ingest.intake import Intake
+from layerwatch_server._ingest.turns import Arrival
+from layerwatch_server._services import Services
+from layerwatch_server._settings import Settings
+from layerwatch_server._store.access import AccessStore
+from layerwatch_server._store.folder import open_folder
+from tests.support.wire import columns, part
+
+
+class Scene:
+    """The real intake and stores, with a clock that the test moves."""
+
+    def __init__(self, stores):
+        gate = Gate(AccessStore(stores.folder), False)
+        self.services = Services(stores, gate, Rulebook(stores.control), None, Settings(), Health())
+        self.now, self.seq = 1e9, 0
+        self.restart()
+
+    def restart(self):
+        self.intake = Intake(self.services)
+
+    def say(self, kind, peer=b"job", is_stored=True, **fields):
+        frame = msgpack.packb({"v": 1, "type": kind, "stream": "a-stream"} | fields)
+        with self.intake.receiving():
+            self.intake.receive(Arrival(peer, b"", memoryview(frame)), self.now)
+        group = self.intake.take_group()
+        assert "Refusal" not in repr(group.replies)
+        if is_stored and group.watermarks:
+            group.append_to(self.services.stores.records)
+
+    def greet(self, peer=b"job"):
+        self.say("hello", peer, run="run", name="", relayed=peer != b"job")
+        self.say("declare", peer, first=0, series=[["train", "", "metric", "x"]])
+
+    def step(self, peer=b"job", **options):
+        self.seq += 1
+        self.say("batch", peer, seq=self.seq, parts=columns(part(1000 * self.seq)), **options)
+
+    def wait(self, seconds, heartbeats=False):
+        for _ in range(seconds // 5):
+            self.now += 5
+            if heartbeats:
+                self.say("heartbeat")
+            self.intake.tick(self.now)
+
+    def events(self):
+        found = self.services.stores.control.alerts.events(0, 99)
+        return [(json.loads(each.body)["rule"], each.type) for each in found]
+
+
+@pytest.fixture
+def scene(tmp_path):
+    with open_folder(tmp_path) as stores:
+        begun = Scene(stores)
+        begun.greet()
+        for _ in range(8):
+            begun.step()
+            begun.wait(5)
+        yield begun
+
+
+@pytest.mark.parametrize("outage", ["server", "network"])
+def test_an_outage_is_no_stall_and_does_not_dull_the_stall_detector(scene, outage):
+    if outage == "server":
+        scene.restart()
+        scene.now += 8 * 3600
+    else:
+        scene.wait(280)
+    scene.greet()
+    scene.wait(5, heartbeats=True)
+    scene.step()
+    before = scene.events()
+    assert "run_stalled" not in repr(before)
+    scene.wait(620, heartbeats=True)
+    assert scene.events()[len(before) :] == [("run_stalled", "fired")]
+
+
+def test_a_server_that_was_held_up_does_not_blame_its_runs(scene):
+    scene.now += 100
+    scene.intake.tick(scene.now)
+    assert scene.events() == []
+    scene.wait(65)
+    assert scene.events() == [("run_lost", "fired")]
+
+
+def test_a_job_that_died_with_the_server_between_its_two_commits_is_lost(scene):
+    scene.step(is_stored=False)
+    scene.restart()
+    scene.wait(70)
+    assert scene.events() == [("run_lost", "fired")]
+
+
+def test_uploads_for_a_job_that_was_cut_off_raise_nothing_more(scene):
+    for _ in range(3):
+        scene.wait(100)
+        scene.greet(b"sync")
+        scene.step(b"sync")
+    assert scene.events() == [("run_lost", "fired"), ("run_lost", "resolved")]
+
+
+def test_a_damaged_segment_of_a_live_run_does_not_stop_ingest(scene, tmp_path):
+    scene.step()
+    scene.services.stores.records.compact(lambda: False, "all")
+    (path,) = tmp_path.glob("segments/*/*")
+    path.write_bytes(b"damaged")
+    scene.restart()
+    scene.wait(5)
+    scene.greet()
+    scene.step()
+    assert "StoreError" in scene.services.health.rule_errors["engine"]
