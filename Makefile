@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Two workers whose torch threads spin on the same cores would slow each other many times over.
+PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 .PHONY: demo test test-full test-gpu lint format clean
 
@@ -8,11 +10,11 @@ demo: $(VENV)/.demo
 	$(BIN)/layerwatch demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2
+	$(PARALLEL_PYTEST)
 
 # Adds the soaks and the large matrices.
 test-full: $(VENV)/.dev
-	$(BIN)/pytest -n 2 -m ""
+	$(PARALLEL_PYTEST) -m ""
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu

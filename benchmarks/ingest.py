@@ -111,7 +111,7 @@ def _raw_duckdb(recording: load.Recording, samples: int, is_tuned: bool) -> floa
     seconds = records = 0
     with tempfile.TemporaryDirectory() as folder:
         database = (
-            Database(Path(folder))._connection if is_tuned else duckdb.connect(f"{folder}/raw")
+            Database(Path(folder)).file._connection if is_tuned else duckdb.connect(f"{folder}/raw")
         )
         with closing(database):
             for table in islice(_tables(recording), samples):

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
 import layerwatch
@@ -17,6 +18,7 @@ from layerwatch_proto import limits
 from tests.support.proxy import Proxy
 from tests.support.servers import Server, command
 from tests.support.training import finish, mlp, script
+from tests.support.wire import RawClient, columns, part
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 5))]
 METRICS = 40
@@ -144,3 +146,30 @@ def test_a_proxy_cuts_stalls_and_repeats(watch, tmp_path, seed, auth):
         assert client.run(run.id)["dropped"] == {}
     finally:
         server.stop()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_large_commits_survive_kills_too(own_server, seed):
+    """DuckDB writes these straight to its file, and not to its log."""
+    chance, size = random.Random(seed), 20_000
+    template, series = (
+        columns(*(part(0, 1.0, n % 2000) for n in range(size))),
+        [("eval", str(n), "statistic", "x") for n in range(2000)],
+    )
+    first, acknowledged = RawClient(own_server.address), 0
+    first.socket.close()
+    for is_last in (False, False, False, True):
+        raw = RawClient(own_server.start().address)
+        raw.stream = first.stream
+        stored = raw.open(series, run=first.run)["seq"]
+        assert stored >= acknowledged
+        if not is_last:
+            for seq in range(stored + 1, stored + 9):
+                steps = (10 * seq + np.arange(size) // 2000).astype("<i8").tobytes()
+                raw.send("batch", seq=seq, parts=template | {"step": steps})
+            acknowledged = raw.receive()["seq"]
+            time.sleep(chance.uniform(0, 0.3))
+            own_server.stop(signal.SIGKILL)
+        raw.socket.close()
+    records = own_server.client.frames.records(first.run)
+    assert (len(records), set(records.numel), set(records["mean"])) == (stored * size, {1}, {1})

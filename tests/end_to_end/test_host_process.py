@@ -82,7 +82,7 @@ def test_with_a_dead_server_the_program_still_exits():
     _, errors = finish(
         script(PRELUDE + "watch(); sys.exit(3)", f"tcp://127.0.0.1:{free_port()}"), 3
     )
-    assert "records not stored" in errors
+    assert "`layerwatch sync` uploads them" in errors
 
 
 def test_a_failure_says_what_was_raised(watch, client):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import random
 import re
 import shutil
@@ -115,17 +116,20 @@ def test_a_project_over_its_quota_waits_and_the_others_do_not(own_server, connec
     assert (values(client, run.id), client.run(run.id)["dropped"]) == (once_each(range(5)), {})
 
 
-def folder_bytes(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+def folder_bytes(folder, pattern):
+    with suppress(FileNotFoundError):
+        return sum(path.stat().st_size for path in folder.glob(pattern))
+    return math.inf
 
 
 def test_compaction_and_deletion_return_disk_space(own_server, connect):
     client, raw = own_server.start().client, connect(own_server)
     raw.open(outputs(1000))
     many(raw, 150, 1000)
-    before, recent = client.frames.records(raw.finish()), folder_bytes(own_server.data)
+    recent = folder_bytes(own_server.data, "records.duckdb*")
+    before = client.frames.records(raw.finish())
     # It needs no asking.
-    wait_for(lambda: folder_bytes(own_server.data) < 0.6 * recent)
+    wait_for(lambda: folder_bytes(own_server.data, "records.duckdb*") < recent / 3)
     assert client.frames.records(raw.run).equals(before)
     assert len(list(own_server.data.glob("segments/*/*"))) == 1
     client.delete(raw.run)

@@ -71,7 +71,7 @@ def test_a_migration_runs_once_and_keeps_the_data(own_server, connect, monkeypat
     script = "CREATE TABLE added AS SELECT * FROM {}"
     monkeypatch.setattr(database, "_MIGRATIONS", [*database._MIGRATIONS, script.format("parts_1")])
     for _ in range(2):
-        database.Database(own_server.data).close()
+        database.Database(own_server.data).file.close()
         control = Database(own_server.data / "control.sqlite", [*MIGRATIONS, script.format("runs")])
     assert control.execute("SELECT id FROM added").fetchall() == [(raw.run,)]
     control.close()

@@ -198,7 +198,7 @@ def test_the_database_shrinks_although_its_last_blocks_are_in_use(store, tmp_pat
     large = path.stat().st_size
     store._database.begin_generation()
     late = append(store, chance, 2)
-    store._database.shrink()
+    store._database.file.shrink()
     assert store.compact(never, "all")
     assert path.stat().st_size < large / 5
     late += append(store, chance, 2)

@@ -10,7 +10,7 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._store.embedded.database import Database
 from layerwatch_server._store.embedded.manifest import SCHEMAS, Generation, Segment, Shelf, joined
 from layerwatch_server._store.embedded.segments import SegmentFiles
-from layerwatch_server._store.records import Effort, Thinning
+from layerwatch_server._store.records import Effort, StoreError, Thinning
 
 SEAL_BYTES = 600 << 20
 # Recent rows are slower to read, so a server that has the time seals them sooner.
@@ -52,7 +52,7 @@ class Compaction:
             self._database.begin_generation()
         for generation in self._database.manifest.generations[:-1]:
             self._exchange(self._segments_of(generation, is_stopping), (), generation)
-        self._database.shrink()
+        self._database.file.shrink()
         self._sealed_at = time.monotonic()
 
     def thin(self, run: int, thinning: Thinning) -> None:
@@ -97,10 +97,15 @@ class Compaction:
         self, generation: Generation, is_stopping: Callable[[], bool]
     ) -> Iterator[Segment]:
         for shelf in [each for each in generation.spans if each[1] not in self._deleted]:
+            rows = 0
             for segment in self._written(shelf, self._database.rows_of(generation, shelf)):
                 yield segment
+                rows += segment.rows
                 if is_stopping():
                     raise Interrupted
+            # The generation is about to be dropped, and the file may have been reopened meanwhile.
+            if rows != generation.spans[shelf]["rows"].sum():
+                raise StoreError(f"sealing read only {rows} of run {shelf[1]}'s rows")
 
     def _join_any(self, is_thorough: bool) -> bool:
         manifest = self._database.manifest
@@ -160,6 +165,6 @@ class Compaction:
             self._database.exchange(written, old, sealed)
         finally:
             # A commit that fails may have gone through all the same. Only the file knows.
-            self._database.mend()
+            self._database.file.mend()
             listed = set(self._database.manifest.all_segments())
             self._files.remove({*written, *old} - listed)

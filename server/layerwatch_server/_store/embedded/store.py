@@ -20,7 +20,8 @@ from layerwatch_proto.parts import Parts
 from layerwatch_server._errors import StartupError
 from layerwatch_server._store import arrow
 from layerwatch_server._store.embedded.compaction import SEAL_BYTES, Compaction, Interrupted
-from layerwatch_server._store.embedded.database import FILE_NAME, Database, first_line
+from layerwatch_server._store.embedded.database import Database
+from layerwatch_server._store.embedded.duckdb_file import FILE_NAME, first_line
 from layerwatch_server._store.embedded.manifest import (
     NO_SPANS,
     SCHEMAS,
@@ -78,7 +79,7 @@ class EmbeddedRecords:
         self._compaction.appended_at = time.monotonic()
 
     def watermark(self, stream: int) -> Watermark:
-        self._database.mend()
+        self._database.file.mend()
         return self._database.watermarks.get(stream, Watermark())
 
     def read(self, scan: Scan) -> Iterator[pa.Table]:
@@ -165,14 +166,14 @@ class EmbeddedRecords:
                 shutil.copyfile(self._files.folder / segment.path, folder / segment.path)
 
         with ExitStack() as stack:
-            with self._database.lock:
+            with self._database.file.lock:
                 segments = self._database.manifest.all_segments()
                 stack.enter_context(self._files.pinned(segments))
-                write_database = stack.enter_context(self._database.snapshot())
+                write_database = stack.enter_context(self._database.file.snapshot())
             yield write
 
     def close(self) -> None:
-        self._database.close()
+        self._database.file.close()
 
     def _extract(
         self, runs: Collection[int], check_time: Callable[[], None], stack: ExitStack
@@ -213,8 +214,8 @@ class EmbeddedRecords:
             try:
                 return self._select_in(manifest, selection)
             except _FAULTS as error:
-                with self._database.lock, suppress(duckdb.Error):
-                    self._database.mend()
+                with self._database.file.lock, suppress(duckdb.Error):
+                    self._database.file.mend()
                 if manifest is self._database.manifest:
                     raise StoreError(first_line(error)) from error
 
