@@ -7,16 +7,17 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
 
 import layerwatch
 from layerwatch._transport import link
+from layerwatch._transport.connection import Connection
 from layerwatch_proto import limits
 from tests.support.proxy import Proxy
-from tests.support.servers import Server, command
+from tests.support.servers import Server, command, free_port
 from tests.support.training import finish, mlp, script
 from tests.support.wire import RawClient, columns, part
 
@@ -123,6 +124,12 @@ def test_clients_are_killed_at_random_points(own_server, spool, seed):
         assert list(counts) == list(range(len(counts)))
         assert all(counts[step] == METRICS for step in range(max(safe, default=0) + 1))
     assert not list(spool.glob("*.spool"))
+
+
+def test_zeromqs_own_heartbeats_stay_off():
+    """With them, the longer runs of the next test die of an assertion inside libzmq."""
+    with closing(Connection(f"tcp://127.0.0.1:{free_port()}", None)) as connection:
+        assert connection.socket.heartbeat_ivl == 0
 
 
 @pytest.mark.parametrize("auth", [False, True])

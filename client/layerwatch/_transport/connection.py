@@ -51,9 +51,12 @@ class Connection:
                 self.refusal = self.refusal or self._cause(event, value)
         # After a refusal or a garbled frame, ZeroMQ does not try again by itself.
         if now - self._broken_at > (_REOPEN_REFUSED_SECONDS if self.refusal else _REOPEN_SECONDS):
-            self._close_socket()
-            self._open()
+            self.reopen()
         return has_broken
+
+    def reopen(self) -> None:
+        self._close_socket()
+        self._open()
 
     def close(self) -> None:
         self._close_socket()
@@ -83,8 +86,7 @@ class Connection:
         socket.ipv6 = self.address.startswith("tcp://[")
         socket.maxmsgsize = limits.MESSAGE_BYTES
         socket.reconnect_ivl_max = 1000
-        socket.heartbeat_ivl = int(limits.HEARTBEAT_SECONDS * 1000)
-        socket.heartbeat_timeout = int(limits.LOST_AFTER_SECONDS * 500)
+        # No ZeroMQ heartbeats: one that falls due on a broken connection can abort the process.
         if self._keys is not None:
             socket.curve_secretkey, socket.curve_publickey = self._keys.secret, self._keys.public
             socket.curve_serverkey = self._keys.server

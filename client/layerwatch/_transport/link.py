@@ -58,6 +58,7 @@ class Link:
         self._in_flight: deque[tuple[int, int]] = deque()
         self._patience = _FIRST_PATIENCE
         self._sent_at = 0.0
+        self._heard_at = time.monotonic()
         # When the oldest unanswered message left, and since when there has been no progress.
         self._asked_at: float | None = None
         self._silent_since: float | None = None
@@ -79,6 +80,10 @@ class Link:
         if self._asked_at is not None and now - self._asked_at > self._patience:
             self._patience = min(2 * self._patience, _LONGEST_PATIENCE)
             self._start_over()
+            # The connection may be dead without TCP's knowing, or stuck in a garbled frame.
+            if now - self._heard_at > limits.LOST_AFTER_SECONDS / 2:
+                self._heard_at = now
+                self.connection.reopen()
         if self._awaits_connection:
             self._send(codec.encode(replace(self._hello, sent=time.time())), now)
         elif self.is_welcomed and self._declare(now):
@@ -136,6 +141,7 @@ class Link:
 
     def _receive(self, now: float) -> None:
         while self.connection.socket.poll(0):
+            self._heard_at = now
             try:
                 reply = codec.decode_from_server(self.connection.socket.recv())
             except ProtocolError as error:

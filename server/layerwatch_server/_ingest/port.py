@@ -30,8 +30,9 @@ class Port:
         socket.backlog = 1024
         socket.rcvhwm = _QUEUED_PER_CLIENT
         socket.maxmsgsize = limits.FRAME_BYTES
-        socket.heartbeat_ivl = int(limits.LOST_AFTER_SECONDS * 1000)
-        socket.heartbeat_timeout = int(limits.LOST_AFTER_SECONDS * 5000)
+        # Not ZeroMQ's heartbeats: one that falls due on a broken connection can abort the process.
+        socket.tcp_keepalive = 1
+        socket.tcp_keepalive_idle = socket.tcp_keepalive_intvl = int(limits.LOST_AFTER_SECONDS)
         socket.ipv6 = ":" in host
         # With a domain, ZeroMQ refuses its unversioned protocol, as which a web page's POST passes.
         socket.zap_domain = b"layerwatch"
