@@ -7,7 +7,6 @@ The server is real, with its default rules. Other processes send to it over Zero
 """
 
 import argparse
-import json
 import os
 import shutil
 import signal
@@ -70,11 +69,7 @@ def main() -> None:
         result["mlflow_values_per_s"] = _mlflow(recording)
         values_per_s = result["records_per_s"] * len(_FIELDS)
         result["times_mlflow"] = values_per_s / result["mlflow_values_per_s"]
-    if options.json:
-        print(json.dumps(result))
-    else:
-        for name, value in result.items():
-            print(f"{name:28}{value:>16,.{0 if value >= 100 or value % 1 == 0 else 2}f}")
+    load.report(result, options.json)
 
 
 def _through_server(

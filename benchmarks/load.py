@@ -1,5 +1,6 @@
 """Replays a recording as many runs, through the client's own link. It needs no torch."""
 
+import json
 import multiprocessing
 import secrets
 import time
@@ -149,6 +150,14 @@ def peak_megabytes(pid: int) -> float:
 
 def folder_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def report(result: dict[str, float], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+    else:
+        for name, value in result.items():
+            print(f"{name:32}{value:>16,.{0 if value >= 100 or value % 1 == 0 else 2}f}")
 
 
 def _moved(sketch: Sketch, steps: int, chance: np.random.Generator) -> Sketch:

@@ -7,7 +7,6 @@ every second, while the queries run. Nothing is compacted for the occasion.
 """
 
 import argparse
-import json
 import random
 import sys
 import tempfile
@@ -63,11 +62,7 @@ def main() -> None:
             process.terminate()
             process.wait()
         result["bytes_per_record"] = load.folder_bytes(data) / records
-    if options.json:
-        print(json.dumps(result))
-    else:
-        for name, value in result.items():
-            print(f"{name:32}{value:>16,.1f}")
+    load.report(result, options.json)
 
 
 def _measure(

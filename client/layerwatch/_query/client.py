@@ -16,6 +16,7 @@ from layerwatch._query.frames import Frames
 from layerwatch._query.http import Http, Json, QueryError, run_path
 from layerwatch._tensorboard import TensorBoardWriter
 from layerwatch._text import nearest
+from layerwatch_proto.configs import flattened
 
 _RECORDS_PER_PAGE = 5000
 _RECONNECT_SECONDS = 1.0
@@ -63,7 +64,7 @@ class Client:
     ) -> list[Json]:
         """Newest first. `config` takes conditions such as "lr<0.01", or a dict of values."""
         if isinstance(config, Mapping):
-            config = list(_conditions(config))
+            config = [f"{key}={json.dumps(value)}" for key, value in flattened(config)]
         filters = {"tag": _several(tag), "state": _several(state), "config": _several(config)}
         return list(
             self._http.items("/runs", project=project, name=name, owner=owner, sort=sort, **filters)
@@ -288,14 +289,6 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _conditions(config: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in config.items():
-        if isinstance(value, Mapping) and value:
-            yield from _conditions(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}={json.dumps(value)}"
 
 
 def _several(values: str | Iterable[str]) -> list[str]:

@@ -74,21 +74,21 @@ class Listener:
 
     def _run(self) -> None:
         while not self._stopping.is_set():
-            self._round(_IDLE_SECONDS)
+            self._round()
         deadline = time.monotonic() + _DRAIN_SECONDS
-        while time.monotonic() < deadline and (self._round(_IDLE_SECONDS) or self._turns):
+        while time.monotonic() < deadline and (self._round() or self._turns):
             pass
         with self.paused():
             self._writer.shutdown()
             self._port.close()
 
-    def _round(self, patience: float) -> bool:
+    def _round(self) -> bool:
         """Whether there was a message."""
         with self._turnstile:
             pass
         with self._working, self._recovering():
             if not self._turns:
-                self._port.wait(_BUSY_SECONDS if self._writing else patience)
+                self._port.wait(_BUSY_SECONDS if self._writing else _IDLE_SECONDS)
             self._read_port()
             if is_busy := bool(self._turns):
                 self._receive()

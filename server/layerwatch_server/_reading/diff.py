@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from layerwatch_proto.configs import flattened
 from layerwatch_proto.fields import measure
 from layerwatch_proto.parts import Array
 from layerwatch_server._reading.keys import Keys
@@ -20,15 +21,6 @@ _FIELDS = ("numel", "nans", "infs", "mean", "std", "abs_mean", "min", "max", "ze
 # Most runs that part do so early.
 _FIRST_ROWS = 20_000
 _MOST_LISTED = 1000
-
-
-def flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested keys are joined by dots."""
-    for key, value in config.items():
-        if isinstance(value, dict) and value:
-            yield from flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def of_configs(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -23,9 +23,6 @@ class Records:
     def take(self, index: Array) -> "Records":
         return Records(self.parts.take(index), self.streams[index], self.complete[index])
 
-    def in_step_order(self) -> "Records":
-        return self.take(np.argsort(self.parts.rows["step"], kind="stable"))
-
 
 def merge_ranks(stored: StoredParts, rank_of: Mapping[int, int]) -> Records:
     """`stored` is sorted by series, step and stream, and so is the result."""

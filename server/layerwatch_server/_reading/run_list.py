@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from layerwatch_proto.configs import flattened
 from layerwatch_server._alerting.rule import matches
 from layerwatch_server._reading import history
-from layerwatch_server._reading.diff import flattened, is_same
+from layerwatch_server._reading.diff import is_same
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.rows import RunRow, StreamRow
 
