@@ -18,6 +18,7 @@ from layerwatch._places import state_folder
 from layerwatch_proto import extras, limits
 
 _START_SECONDS = 60.0
+_SHARED = "server"
 _announced: set[int] = set()
 
 
@@ -32,7 +33,7 @@ def ingest_address() -> str:
     """The address of this user's server, which is started if need be and outlives the caller."""
     folder = state_folder()
     folder.mkdir(parents=True, exist_ok=True)
-    data = folder / "server"
+    data = folder / _SHARED
     with filelock.FileLock(folder / "server.lock"):
         server = find(data)
         if server is None:
@@ -47,6 +48,10 @@ def ingest_address() -> str:
             file=sys.stderr,
         )
     return server.ingest
+
+
+def find_shared() -> LocalServer | None:
+    return find(state_folder() / _SHARED)
 
 
 def find(data: Path) -> LocalServer | None:

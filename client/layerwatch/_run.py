@@ -15,6 +15,7 @@ from layerwatch._capture.capture import Capture
 from layerwatch._capture.timeline_of_windows import current_label
 from layerwatch._identity import Identity
 from layerwatch._local.readers import Readers
+from layerwatch._notebook import View, given_url
 from layerwatch._notices import Notices, one_line
 from layerwatch._recording.journal import Journal
 from layerwatch._recording.recorder import Recorder
@@ -25,7 +26,7 @@ from layerwatch_proto.messages import End
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_CLOSE_SECONDS = 10.0
+_CLOSE_SECONDS, _SHOW_SECONDS = 10.0, 3.0
 _CATCH_UP_SECONDS = 60.0
 _Function = TypeVar("_Function")
 
@@ -128,6 +129,23 @@ class Run:
         """A row for each series, with its averages, extremes and counts over all steps so far."""
         self._catch_up()
         return self._readers.frames.summary(layer, kind)
+
+    def show(self, url: str | None = None, height: int = 720) -> View:
+        """Display the run's dashboard in this notebook cell. Elsewhere, print what it returns.
+
+        `url` is the server's, as the browser reaches it. It defaults to `LAYERWATCH_URL`, and then
+        to what the server says.
+        """
+        height, url = _options.whole_number("height", height, 1), given_url(url)
+        if isinstance(self._sender, Sender):
+            # Until the server has heard of the run, its page would say that there is none.
+            self.flush(_SHOW_SECONDS)
+            url = url or self._sender.dashboard
+        if url is None or not self._has_server:
+            raise RuntimeError("the run has no server to show it: use `summary` or `dataframe`")
+        view = View(url, self._id, height)
+        view._ipython_display_()
+        return view
 
     def flush(self, timeout: float | None = 30.0) -> bool:
         """Wait for the server to store everything so far, and say whether it did in time."""

@@ -2,7 +2,15 @@
 
 from importlib.util import find_spec
 
-_SERVER = ("duckdb", "fastapi", "fastapi_offline", "prometheus_client", "pyarrow", "uvicorn")
+_SERVER = (
+    "duckdb",
+    "fastapi",
+    "fastapi_offline",
+    "plotly",
+    "prometheus_client",
+    "pyarrow",
+    "uvicorn",
+)
 _MODULES = {
     "torch": ("torch",),
     "server": _SERVER,

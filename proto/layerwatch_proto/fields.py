@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,16 +11,21 @@ from layerwatch_proto.parts import COUNTS, Array, Parts, finite_count, l2, sampl
 
 NAMES = ("phase", "layer", "kind", "tensor")
 MEASURES = ("mean", "std", "min", "max", "abs_mean", "l2", "ratio")
+FieldName = Literal[
+    "mean", "std", "min", "max", "abs_mean", "l2", "rms", "ratio",
+    "numel", "zeros", "nans", "infs", "zero_share",
+]  # fmt: skip
 names_of = attrgetter(*NAMES)
 _DERIVED: dict[str, Callable[[Array], Array]] = {
     "std": sample_std,
     "l2": l2,
+    "rms": lambda rows: np.hypot(rows["mean"], rows["spread"]),
     "ratio": lambda rows: l2(rows) / rows["weight_l2"],
 }
 
 
 def measure(rows: Array, name: str) -> Array:
-    """One of MEASURES or COUNTS, or `zero_share`. NaN where it is not defined."""
+    """One of MEASURES or COUNTS, `rms` or `zero_share`. NaN where it is not defined."""
     if name in COUNTS:
         counts: Array = rows[name].astype(np.float64)
         return counts

@@ -260,6 +260,9 @@ class Welcome(_Message, frozen=True):
     baselines: list[Baseline] = []
     # Why the reference run cannot serve as the baseline.
     baseline_error: str | None = None
+    # Where the dashboard is: at `public_url` if there is one, or else on this host.
+    http_port: Annotated[int, Meta(ge=1, le=65535)] = limits.DEFAULT_HTTP_PORT
+    public_url: str | None = None
 
 
 class Ack(_Message, frozen=True):

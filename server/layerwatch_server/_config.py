@@ -52,9 +52,9 @@ def following(path: Path | None, services: Services) -> Iterator[None]:
     stopping, health, dispatch = threading.Event(), services.health, services.dispatch
 
     def apply(content: bytes) -> None:
-        rules, notifiers, public_url, settings = _parse(content)
+        rules, notifiers, settings = _parse(content)
         services.rulebook.use_file(rules)
-        dispatch.use(notifiers, public_url)
+        dispatch.use(notifiers, settings.public_url or services.url)
         vars(services.settings).update(vars(settings))
 
     def follow(path: Path, applied: bytes) -> None:
@@ -84,7 +84,7 @@ def following(path: Path | None, services: Services) -> Iterator[None]:
         yield
     finally:
         stopping.set()
-        dispatch.use([], None)
+        dispatch.use([], services.url)
 
 
 def _read(path: Path) -> bytes:
@@ -98,7 +98,7 @@ def _read(path: Path) -> bytes:
     return content
 
 
-def _parse(content: bytes) -> tuple[Policy, list[Notifier], str | None, Settings]:
+def _parse(content: bytes) -> tuple[Policy, list[Notifier], Settings]:
     try:
         file = _File.model_validate(tomllib.loads(content.decode("utf-8-sig")))
         projects = {ALL_PROJECTS: file, **file.projects}
@@ -118,12 +118,10 @@ def _parse(content: bytes) -> tuple[Policy, list[Notifier], str | None, Settings
         raise _ConfigError(str(error)) from None
     if len({each.name for each in file.destinations}) < len(file.destinations):
         raise _ConfigError("`name`: two destinations have the same")
-    return (
-        rules,
-        list(map(_notifier, file.destinations)),
-        file.public_url and file.public_url.rstrip("/"),
-        Settings(file.limits, file.storage, {name: p.storage for name, p in file.projects.items()}),
-    )
+    public_url = file.public_url and file.public_url.rstrip("/")
+    storages = {name: project.storage for name, project in file.projects.items()}
+    settings = Settings(public_url, file.limits, file.storage, storages)
+    return rules, list(map(_notifier, file.destinations)), settings
 
 
 def _notifier(destination: Destination) -> Notifier:

@@ -62,7 +62,11 @@ def serve(options: Options) -> None:
         gate = Gate(stack.enter_context(closing(AccessStore(options.data))), options.auth)
         http = stack.enter_context(_listen(address, options.port))
         alerting = (Rulebook(stores.control), Dispatch(stores.control))
-        services = Services(stores, gate, *alerting, Settings(), Health())
+        port = http.getsockname()[1]
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        is_everywhere = ipaddress.ip_address(address).is_unspecified
+        linked = f"http://{socket.gethostname()}:{port}" if is_everywhere else url
+        services = Services(stores, gate, *alerting, Settings(), Health(), linked)
         stack.enter_context(_config.following(options.config, services))
         stack.enter_context(Keeper(services))
         listener = stack.enter_context(Listener(address, options.ingest_port, services))
@@ -78,7 +82,6 @@ def serve(options: Options) -> None:
         # uvicorn raises a signal again once it has stopped, which would skip the last commit.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        url = f"http://{f'[{address}]' if ':' in address else address}:{http.getsockname()[1]}"
         note = {"pid": os.getpid(), "url": url, "ingest": listener.address, "instance": instance}
         stack.enter_context(announce(options.data, note | {"operator": operator}))
         logger.info(

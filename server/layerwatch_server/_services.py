@@ -18,3 +18,5 @@ class Services:
     dispatch: Dispatch
     settings: Settings
     health: Health
+    # Its own, which a `public_url` outranks.
+    url: str

@@ -1,4 +1,4 @@
-"""What the configuration file says of storage and of request rates."""
+"""What the configuration file says of the public address, storage and request rates."""
 
 from dataclasses import dataclass, field
 
@@ -26,6 +26,7 @@ class Limits(_Section):
 class Settings:
     """The file's thread replaces all fields at once."""
 
+    public_url: str | None = None
     limits: Limits = field(default_factory=Limits)
     general: Storage = field(default_factory=Storage)
     projects: dict[str, Storage] = field(default_factory=dict)

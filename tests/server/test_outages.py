@@ -22,7 +22,9 @@ class Scene:
 
     def __init__(self, stores):
         gate = Gate(AccessStore(stores.folder), False)
-        self.services = Services(stores, gate, Rulebook(stores.control), None, Settings(), Health())
+        self.services = Services(
+            stores, gate, Rulebook(stores.control), None, Settings(), Health(), ""
+        )
         self.now, self.seq = 1e9, 0
         self.restart()
 

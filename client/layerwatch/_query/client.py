@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
-from layerwatch._query.filters import COMMON_FILTERS, FILTERS, known
+from layerwatch._query import files
+from layerwatch._query.filters import COMMON_FILTERS, FILTERS, NAMES, known
 from layerwatch._query.frames import Frames
 from layerwatch._query.http import Http, Json, QueryError, run_path
 from layerwatch._tensorboard import TensorBoardWriter
@@ -20,7 +21,6 @@ from layerwatch_proto.configs import flattened
 
 _RECORDS_PER_PAGE = 5000
 _RECONNECT_SECONDS = 1.0
-_FORMATS = ("parquet", "arrow", "csv", "jsonl")
 
 
 class Client:
@@ -66,9 +66,7 @@ class Client:
         if isinstance(config, Mapping):
             config = [f"{key}={json.dumps(value)}" for key, value in flattened(config)]
         filters = {"tag": _several(tag), "state": _several(state), "config": _several(config)}
-        return list(
-            self._http.items("/runs", project=project, name=name, owner=owner, sort=sort, **filters)
-        )
+        return list(self._runs(project=project, name=name, owner=owner, sort=sort, **filters))
 
     def run(self, run_id: str) -> Json:
         """With its attempts, and the detail of what was dropped or skipped."""
@@ -89,6 +87,10 @@ class Client:
 
     def layers(self, run_id: str) -> list[Json]:
         return list(self._http.items(run_path(run_id, "/layers")))
+
+    def names(self, run_id: str, **filters: Any) -> list[Json]:
+        """The run's series, in the order of execution. Takes `layer`, `kind`, `tensor`, `phase`."""
+        return list(self._http.items(run_path(run_id, "/names"), **known(filters, NAMES)))
 
     def records(
         self,
@@ -131,6 +133,11 @@ class Client:
         chosen = _known(options, "reduce", "order", "limit")
         return list(self._http.items(run_path(run_id, "/top"), field=field, **chosen))
 
+    def inputs(self, run_id: str, **options: Any) -> list[Json]:
+        """The model's inputs against their baseline. Takes `kind`, `columns`, `rank` and steps."""
+        chosen = known(options, (FILTERS - NAMES) | {"kind", "columns"})
+        return list(self._http.items(run_path(run_id, "/inputs"), **chosen))
+
     def diff(self, a: str, b: str, **options: Any) -> Json:
         """Where two runs first part. Takes `tolerance`, and filters but `rank` and `attempt`."""
         return self._http.get("/diff", a=a, b=b, **known(options, COMMON_FILTERS | {"tolerance"}))
@@ -154,21 +161,8 @@ class Client:
 
         Takes the filters of `records`, and `histograms`. The file appears only once it is whole.
         """
-        path = Path(path)
-        format = format or path.suffix.lower().removeprefix(".")
-        if format not in _FORMATS:
-            raise ValueError(f"the format must be one of {', '.join(_FORMATS)}, not {format!r}")
-        query = _known(options, "histograms") | {"format": format}
-        draft = path.with_name(f"{path.name}.partial")
-        try:
-            with (
-                self._http.stream("GET", run_path(run_id, "/export"), **query) as response,
-                draft.open("wb") as file,
-            ):
-                file.writelines(response.iter_bytes())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        format, chosen = files.format_of(Path(path), format), _known(options, "histograms")
+        files.save(self._exported(run_id, format, chosen), Path(path))
 
     def to_tensorboard(
         self,
@@ -289,6 +283,18 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _runs(self, **query: Any) -> Iterator[Json]:
+        return self._http.items("/runs", **query)
+
+    def _exported(self, run_id: str, format: str, options: Json) -> Iterator[bytes]:
+        path = run_path(run_id, "/export")
+        with self._http.stream("GET", path, format=format, **options) as response:
+            yield from response.iter_bytes()
+
+    def _last_event(self) -> int:
+        with self._http.stream("GET", "/alerts/events") as response:
+            return int(next(_events(response.iter_lines()))["id"])
 
 
 def _several(values: str | Iterable[str]) -> list[str]:

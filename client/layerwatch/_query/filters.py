@@ -5,7 +5,8 @@ from collections.abc import Collection
 from layerwatch._query.http import Json
 from layerwatch._text import nearest
 
-COMMON_FILTERS = frozenset({"layer", "kind", "tensor", "phase", "min_step", "max_step"})
+NAMES = frozenset({"layer", "kind", "tensor", "phase"})
+COMMON_FILTERS = NAMES | {"min_step", "max_step"}
 FILTERS = COMMON_FILTERS | {"rank", "attempt"}
 
 

@@ -42,8 +42,12 @@ class Http:
         token = _places.token(token)
         if token and not (token.isascii() and token.isprintable()):
             raise ValueError(tokens.MALFORMED)
+        try:
+            base_url = httpx.URL(f"{self.url}/api/v1")
+        except httpx.InvalidURL as error:
+            raise ValueError(f"{self.url!r} is not a URL: {error}") from None
         self._client = httpx.Client(
-            base_url=f"{self.url}/api/v1",
+            base_url=base_url,
             headers={"Authorization": f"Bearer {token}"} if token else None,
             timeout=timeout,
             # Clusters often set a proxy, which cannot reach this machine's own loopback.
@@ -89,7 +93,8 @@ class Http:
             raise QueryError(cause) from None
         except httpx.TransportError as error:
             raise QueryError(
-                f"no answer from {self.url} ({error}): is `layerwatch-server serve` running there?"
+                f"no answer from {self.url} ({error}): is `layerwatch-server serve` running there? "
+                "If it is elsewhere, set LAYERWATCH_URL"
             ) from None
 
     def _send(self, request: httpx.Request) -> httpx.Response:

@@ -26,6 +26,7 @@ class Connection:
     def __init__(self, address: str, token: str | None) -> None:
         self.address = address
         self.refusal: str | None = None
+        self.has_shaken_hands = False
         self._keys = None
         try:
             self._keys = None if token is None else tokens.keys_of(token)
@@ -47,6 +48,7 @@ class Connection:
                 self._broken_at = math.inf
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
                 self.refusal, self._hangups, self._broken_at = None, 0, math.inf
+                self.has_shaken_hands = True
             else:
                 self.refusal = self.refusal or self._cause(event, value)
         # After a refusal or a garbled frame, ZeroMQ does not try again by itself.

@@ -16,6 +16,7 @@ from layerwatch._transport.connection import Connection
 from layerwatch._transport.harvest import HARVEST_SECONDS, POLL_SECONDS, Source
 from layerwatch._transport.link import Link
 from layerwatch._transport.outbox import Outbox
+from layerwatch_proto import limits
 from layerwatch_proto.messages import AlertNote, End, Gap, Hello, Welcome
 
 # How long `close` waits for a server that has never answered.
@@ -53,7 +54,9 @@ class Sender:
         self._notices = notices
         self._outbox = Outbox(backlog, self._on_drop)
         self._link: Link | None = None
+        self.dashboard: str | None = None
         if address != OFFLINE:
+            self.dashboard = self._on_its_host(limits.DEFAULT_HTTP_PORT)
             connection = Connection(address, token)
             self._link = Link(connection, hello, source.series, backlog, notices.warn)
             self._link.on_welcome, self._link.on_alert = self._on_welcome, on_alert
@@ -207,10 +210,14 @@ class Sender:
         if welcome.seq < self._backlog.acknowledged:
             self._notices.warn("server data", "the server has lost this run's earlier records")
             self._outbox.describe_again()
+        self.dashboard = welcome.public_url or self._on_its_host(welcome.http_port)
         self._source.use_baselines(welcome.baselines)
         if welcome.baseline_error is not None:
             cause = one_line(welcome.baseline_error)
             self._notices.warn("baseline", f"{cause}; this run's own calls serve as the baseline")
+
+    def _on_its_host(self, port: int) -> str:
+        return f"http://{self._address.removeprefix('tcp://').rpartition(':')[0]}:{port}"
 
     def _on_drop(self, gap: Gap) -> None:
         self._dropped += gap.records

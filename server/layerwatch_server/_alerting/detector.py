@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from layerwatch_proto.messages import CheckNote, End, Mode, OddCall, Severity
 from layerwatch_proto.parts import Array
-from layerwatch_server._alerting.finding import Change, Finding
+from layerwatch_server._alerting.finding import Change, Finding, Plot
 from layerwatch_server._alerting.inputs.track import Reading
 from layerwatch_server._alerting.layout import Layout
 from layerwatch_server._alerting.peers import Peers
@@ -78,6 +78,8 @@ class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
     # Whether its own findings are one incident if they begin together.
     has_one_cause: ClassVar[bool] = True
     modes: ClassVar[tuple[Mode, ...]] = ("train",)
+    # For the findings that have none of their own.
+    plot: ClassVar[Plot | None] = None
 
     findings: dict[str, Finding] = {}
 
@@ -123,6 +125,7 @@ class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
             severity=severity or finding.severity,
             observed=_as_json(finding.observed),
             expected=_as_json(finding.expected),
+            plot=finding.plot or self.plot,
         )
         if finding != self.findings.get(key):
             self.findings[key] = finding

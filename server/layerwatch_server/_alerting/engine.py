@@ -40,7 +40,7 @@ class Engine:
         """A new attempt resolves the alerts of those before it."""
         control = self.stores.control
         run = control.runs.numbered(stream.run)
-        earlier = {row.attempt for row in control.alerts.oldest(run.number, firing=True)}
+        earlier = {row.attempt for row in control.alerts.matching(run.number, firing=True)}
         earlier |= {attempt for number, attempt in self._attempts if number == run.number}
         for attempt in [each for each in earlier if each < stream.attempt]:
             with control.transaction():

@@ -4,7 +4,28 @@ import math
 
 from msgspec import Struct
 
-from layerwatch_proto.messages import Severity
+from layerwatch_proto.fields import FieldName
+from layerwatch_proto.messages import Phase, RecordKind, Severity
+from layerwatch_server._store.rows import SeriesName
+
+
+class Plot(Struct, frozen=True):
+    """The records that show a finding. Without a `layer`, they are the origin's, or all layers'."""
+
+    kind: RecordKind
+    field: FieldName = "rms"
+    layer: str | None = None
+    tensor: str | None = None
+    phase: Phase | None = None
+
+    @staticmethod
+    def of_series(name: SeriesName, field: FieldName) -> "Plot | None":
+        phase, layer, kind, tensor = name
+        return None if kind == "state" else Plot(kind, field, layer, tensor, phase)
+
+    @staticmethod
+    def of_metric(name: str) -> "Plot":
+        return Plot("metric", "mean", "", name)
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -25,6 +46,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     expected: float | None = None
     # Of the request, in serving.
     label: str | None = None
+    plot: Plot | None = None
 
     @property
     def earliest(self) -> int:

@@ -43,4 +43,5 @@ def of_row(row: AlertRow, run: RunRow) -> Json:
 
 def _evidence(held: Held) -> Json:
     names = ("since", "label", "measure", "observed", "expected")
-    return {name: getattr(held.finding, name) for name in names} | {"rank": held.rank}
+    facts = {"rank": held.rank, "plot": msgspec.to_builtins(held.finding.plot)}
+    return {name: getattr(held.finding, name) for name in names} | facts

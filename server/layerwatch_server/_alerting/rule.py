@@ -1,20 +1,17 @@
 """A user's own rule, as it is written in a request or in the configuration file."""
 
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from layerwatch_proto import limits
+from layerwatch_proto.fields import FieldName
 from layerwatch_proto.messages import Phase, RecordKind, Severity
 from layerwatch_server._alerting.detector import Settings
 from layerwatch_server._store.rows import SeriesName
 
 Name = Annotated[str, Field(max_length=limits.NAME_CHARS)]
-FieldName = Literal[
-    "mean", "std", "min", "max", "abs_mean", "l2", "ratio",
-    "numel", "zeros", "nans", "infs", "zero_share",
-]  # fmt: skip
 
 
 class Rule(Settings):

@@ -3,11 +3,11 @@
 import numpy as np
 from msgspec import field
 
-from layerwatch_proto.fields import measures
+from layerwatch_proto.fields import measure
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Clock, Detector
-from layerwatch_server._alerting.finding import Finding, and_others, number, quoted
-from layerwatch_server._alerting.rule import FieldName, Rule
+from layerwatch_server._alerting.finding import Finding, Plot, and_others, number, quoted
+from layerwatch_server._alerting.rule import Rule
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import widened
 
@@ -63,7 +63,7 @@ class UserRule(Detector[Rule]):
         rule, series, step = self.settings, rows["series"], int(rows["step"][0])
         state = self.state if is_final else self.state.copy()
         since, since_time, baseline, count = state[:, series]
-        values = measured = _values(rows, rule.field)
+        values = measured = measure(rows, rule.field)
         above, below = rule.above, rule.below
         if (above, below) == (None, None):
             values = np.where(count >= rule.baseline_records, values / baseline, np.nan)
@@ -174,14 +174,6 @@ class UserRule(Detector[Rule]):
             measure=values[0],
             observed=values[1],
             expected=values[2],
+            plot=None if name is None else Plot.of_series(name, self.settings.field),
         )
         self.report(finding)
-
-
-def _values(rows: Array, name: FieldName) -> Array:
-    """NaN where the API has null."""
-    if name in ("numel", "zeros", "nans", "infs"):
-        return rows[name].astype(float)
-    if name == "zero_share":
-        return np.where(rows["numel"] > 0, rows["zeros"] / rows["numel"], np.nan)
-    return measures(rows)[name]

@@ -4,12 +4,23 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from layerwatch_proto.messages import Severity
+from layerwatch_proto.fields import FieldName
+from layerwatch_proto.messages import Phase, RecordKind, Severity
 from layerwatch_server._alerting.rule import Name, Rule
 from layerwatch_server._api.models import Request
 
 AlertState = Literal["firing", "resolved"]
 _YEAR_SECONDS = 366 * 86_400
+
+
+class Plot(BaseModel):
+    """Filters and a field for `/series`. Null stands for any."""
+
+    kind: RecordKind
+    field: FieldName
+    layer: str | None = Field(description="If null, the finding's `layer` is the one to look at.")
+    tensor: str | None
+    phase: Phase | None
 
 
 class Effect(BaseModel):
@@ -29,6 +40,7 @@ class Effect(BaseModel):
     expected: float | None
     label: str | None = Field(description="In serving, that of the first request concerned.")
     rank: int | None = Field(description="Whose evidence this is. Null with one process.")
+    plot: Plot | None = Field(default=None, description="The records that show it, if any do.")
 
 
 class Incident(Effect):

@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import AsyncIterator
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Path, Request
 from fastapi.concurrency import run_in_threadpool
@@ -46,13 +46,16 @@ def list_alerts(
     run: Name = None,
     project: Name = None,
     state: models.AlertState | None = None,
+    order: Literal["asc", "desc"] = "asc",
 ) -> Any:
-    """Alerts of one run or of all, oldest first. Resolved ones stay listed."""
-    control = stores.control
+    """Alerts of one run or of all, by default oldest first. Resolved ones stay listed."""
+    control, projects, is_descending = stores.control, caller.within(project), order == "desc"
     number = None if run is None else find_run(run, stores, caller).number
     firing = None if state is None else state == "firing"
-    (first,) = paging.position(0)
-    alerts = control.alerts.oldest(number, firing, caller.within(project), first, paging.limit + 1)
+    (first,) = paging.position(limits.LARGEST_COUNT if is_descending else 0)
+    alerts = control.alerts.matching(
+        number, firing, projects, first, paging.limit + 1, is_descending
+    )
     return paging.page(alerts, lambda alert: alert.id, _Presenter(control).of_row)
 
 

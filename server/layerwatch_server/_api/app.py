@@ -3,12 +3,12 @@
 from importlib.metadata import version
 
 from fastapi import APIRouter, Depends, FastAPI
-from fastapi.responses import RedirectResponse
 from fastapi.security import HTTPBearer
 
 from layerwatch_server._api import (
     alerts,
     bulk,
+    dashboard,
     delivery,
     documentation,
     operation,
@@ -43,10 +43,6 @@ def create_app(
     app.state.instance, app.state.operator = instance, operator
     app.state.metrics = Metrics(services)
 
-    @app.get("/", include_in_schema=False)
-    async def index() -> RedirectResponse:
-        return RedirectResponse("docs")
-
     # This only describes the token. The guard checks it.
     bearer = Depends(HTTPBearer(auto_error=False, description="If the server runs with `--auth`."))
     api = APIRouter(prefix=_PREFIX, responses=problems.RESPONSES, dependencies=[bearer])
@@ -55,6 +51,7 @@ def create_app(
     app.include_router(operation.open_router, prefix=_PREFIX, responses=problems.RESPONSES)
     app.include_router(api)
     app.include_router(operation.root_router)
+    dashboard.install(app)
     documentation.install(app)
     problems.install(app)
     app.add_middleware(Guard, services, origins, app.state.metrics)

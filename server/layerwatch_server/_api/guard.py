@@ -24,7 +24,9 @@ logger = logging.getLogger("layerwatch_server")
 _UNREAD_SECONDS = 60.0
 _HEALTH = "/api/v1/health"
 # They hold no project's data, or check a secret of their own. All other paths need a token.
-_OPEN = re.compile(rf"/|{_HEALTH}|/docs|/docs/[\w.-]+|/openapi\.json|/operator/\w+")
+_OPEN = re.compile(
+    rf"/|/dashboard/[\w./-]+|{_HEALTH}|/docs|/docs/[\w.-]+|/openapi\.json|/operator/\w+"
+)
 
 
 class Guard:
@@ -67,7 +69,7 @@ class Guard:
 
     def _admit(self, scope: Scope) -> None:
         headers, state = Headers(scope=scope), scope.setdefault("state", {})
-        self._origins.check(scope["method"], headers)
+        self._origins.check(scope["method"], scope["path"], headers)
         state["key"] = key = _key(headers)
         grant: Grant | None = self._services.gate.grant(key)
         state["grant"], state["caller"] = grant, (grant and grant.token) or scope["client"][0]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from layerwatch_proto import limits
-from layerwatch_proto.messages import Mode, Phase, RecordKind
+from layerwatch_proto.messages import Mode, Phase, RecordKind, Severity
 from layerwatch_server._reading.history import State
 from layerwatch_server._store.access import Role
 
@@ -37,6 +37,7 @@ class Health(BaseModel):
     version: str
     protocol: int
     instance: str = Field(description="Changes when the server restarts.")
+    ingest_port: int
     auth: bool = Field(description="Whether it needs tokens.")
     parts_stored: int = Field(description="Since the server started.")
     refused: dict[str, int] = Field(description="Messages refused since then, by code.")
@@ -87,6 +88,7 @@ class Run(BaseModel):
     dropped: dict[str, int] = Field(description="Records measured but lost, by reason.")
     skipped: dict[str, int] = Field(description="Tensors that could not be measured, by reason.")
     skipped_steps: int = Field(description="Steps that a loss scaler skipped.")
+    firing: dict[Severity, int] = Field(description="Alerts that have not resolved, by severity.")
 
 
 class Stream(BaseModel):
@@ -100,6 +102,7 @@ class Stream(BaseModel):
     last_step: int | None
     started: float
     last_seen: float
+    baseline: str | None = Field(description="The run that its inputs are judged against.")
     environment: dict[str, str]
 
 

@@ -39,6 +39,7 @@ async def health(request: Request, services: TheServices) -> models.Health:
         version=request.app.version,
         protocol=limits.VERSION,
         instance=request.app.state.instance,
+        ingest_port=int(request.app.state.listener.address.rpartition(":")[2]),
         auth=services.gate.is_required,
         parts_stored=health.parts_stored,
         refused=dict(health.refused),

@@ -17,7 +17,7 @@ class Origins:
     # This machine's own, or None if any name will do.
     own_names: frozenset[str] | None
 
-    def check(self, method: str, headers: Headers) -> None:
+    def check(self, method: str, path: str, headers: Headers) -> None:
         host = headers.get("host", "").lower()
         name = host_name(host)
         if self.own_names is not None and not (
@@ -29,8 +29,10 @@ class Origins:
             authority = headers["origin"].lower().partition("://")[2]
             is_foreign = authority != host and host_name(authority) not in self.public_names
         else:
-            # An image or a script tag sends no origin. Following a link is fine.
-            is_link = method == "GET" and headers.get("sec-fetch-dest") == "document"
+            # An image or a script tag sends no origin. Following a link is fine, and so is a
+            # notebook's frame around the dashboard, which then changes nothing.
+            places = ("document", "iframe") if path == "/" else ("document",)
+            is_link = method == "GET" and headers.get("sec-fetch-dest") in places
             is_foreign = (
                 headers.get("sec-fetch-site") in ("cross-site", "same-site") and not is_link
             )

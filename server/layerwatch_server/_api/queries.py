@@ -8,7 +8,7 @@ import numpy as np
 from fastapi import APIRouter, HTTPException, Query, Response
 
 from layerwatch_proto import limits
-from layerwatch_server._alerting.rule import FieldName
+from layerwatch_proto.fields import FieldName
 from layerwatch_server._api import query_models as models
 from layerwatch_server._api.models import Page
 from layerwatch_server._api.parameters import (
@@ -22,7 +22,7 @@ from layerwatch_server._api.parameters import (
     as_json,
     find_run,
 )
-from layerwatch_server._reading import diff, grid, ranking, series
+from layerwatch_server._reading import diff, grid, inputs, ranking, series
 from layerwatch_server._reading.records import RunReader, Span
 from layerwatch_server._store.rows import RunRow
 
@@ -70,6 +70,16 @@ def read_series(
                 columns[flag] = np.flatnonzero(line.points[flag]).tolist()
             items.append(place | reader.series[number]._asdict() | columns)
     return as_json({"items": items, "next": None})
+
+
+@router.get("/runs/{id}/names", response_model=Page[models.SeriesName])
+def list_names(run: TheRun, stores: TheStores, wanted: TheFilter) -> Response:
+    """The series that the run has, in the order of execution."""
+    reader = RunReader(stores, run.number)
+    chosen = reader.select(wanted)
+    if wanted.kind != "metric":
+        chosen.sort(key=reader.execution_order())
+    return as_json({"items": [reader.series[number]._asdict() for number in chosen], "next": None})
 
 
 @router.get("/runs/{id}/matrix", response_model=models.Matrix)
@@ -133,6 +143,20 @@ def read_top(
     how = reduce or ("max" if is_descending else "min")
     items = ranking.ranked(reader.values(chosen, span, field), reader.series, how, is_descending)
     return {"items": items[:limit], "next": None}
+
+
+@router.get("/runs/{id}/inputs", response_model=Page[models.Input])
+def read_inputs(
+    run: TheRun,
+    stores: TheStores,
+    span: TheSpan,
+    kind: Literal["input", "output"] = "input",
+    columns: Annotated[int, Query(ge=1, le=1000)] = 300,
+) -> Response:
+    """The model's inputs, or a service's outputs, against their baseline. Of one rank."""
+    return as_json(
+        {"items": inputs.against_baselines(stores, run, kind, span, columns), "next": None}
+    )
 
 
 @router.get("/diff", response_model=models.Diff)

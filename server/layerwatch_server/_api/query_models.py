@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from layerwatch_proto import limits
+from layerwatch_proto.fields import FieldName
 from layerwatch_proto.messages import Phase, RecordKind
-from layerwatch_server._alerting.rule import FieldName
 from layerwatch_server._api.models import Request
 
 MOST_RUNS = 200
@@ -45,6 +45,42 @@ class Histograms(SeriesName, _Columns):
     lower: list[float]
     upper: list[float]
     counts: list[list[float]] = Field(description="By column, and then by bucket.")
+
+
+class Band(BaseModel):
+    usual: float | None = Field(description="The mean of the baseline's calls.")
+    usual_low: float | None = Field(description="The least that any of them had.")
+    usual_high: float | None
+    mean: list[float | None] = Field(description="Of each column's calls.")
+    low: list[float | None]
+    high: list[float | None]
+
+
+class OddInput(BaseModel):
+    step: int
+    number: int | None = Field(description="In serving, that of the first call.")
+    label: str | None
+    score: float
+    message: str
+
+
+class Input(_Columns):
+    layer: str
+    kind: RecordKind
+    tensor: str
+    rank: int
+    dtype: str = Field(description="Of the latest call.")
+    shape: list[int]
+    calls: int
+    baseline_run: str | None = Field(description="Null while there are too few calls for one.")
+    features: dict[str, Band]
+    scores: list[float | None] = Field(description="Each column's highest. Odd from 1 on.")
+    pattern: list[list[float | None]] = Field(
+        description="By region of an item, and then by column: how far the region's mean lies "
+        "from the baseline's, in deviations between its calls."
+    )
+    odd_count: int
+    odd: list[OddInput] = Field(description="The first 100.")
 
 
 class Ranked(SeriesName):

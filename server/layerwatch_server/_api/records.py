@@ -1,10 +1,11 @@
 """Routes that read a run's numbers."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgpack
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Query, Response
 
+from layerwatch_proto import limits
 from layerwatch_proto.columns import from_columns
 from layerwatch_proto.fields import public_fields
 from layerwatch_server._api import models
@@ -23,6 +24,8 @@ from layerwatch_server._reading.records import RunReader, Span
 from layerwatch_server._store.rows import CallRow
 
 router = APIRouter(tags=["records"], dependencies=[COSTLY])
+
+CallReason = Literal["non-finite", "odd", "extreme"]
 
 
 @router.get("/runs/{id}/records", response_model=models.Page[models.Record])
@@ -52,10 +55,21 @@ def list_steps(
 
 
 @router.get("/runs/{id}/calls", response_model=models.Page[models.Call])
-def list_calls(run: TheRun, stores: TheStores, paging: ThePaging, label: Name = None) -> Any:
+def list_calls(
+    run: TheRun,
+    stores: TheStores,
+    paging: ThePaging,
+    label: Name = None,
+    reason: Annotated[list[CallReason], Query(max_length=3, description="Any of these.")] = [],  # noqa: B006
+    min_step: Count = None,
+    max_step: Count = None,
+) -> Any:
     """The non-finite and the most extreme calls of each window of a served model."""
     (first,) = paging.position(0)
-    calls = stores.control.notes.calls(run.number, label, first, paging.limit + 1)
+    steps = (min_step or 0, limits.LARGEST_COUNT if max_step is None else max_step)
+    calls = stores.control.notes.calls(
+        run.number, label, reason or None, steps, first, paging.limit + 1
+    )
     reader = RunReader(stores, run.number)
     streams = {stream.number: stream for stream in reader.streams}
 

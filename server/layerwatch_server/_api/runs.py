@@ -45,6 +45,7 @@ def list_runs(
     name: Annotated[
         str | None, Query(max_length=limits.NAME_CHARS, description="Or a glob.")
     ] = None,
+    id_prefix: Name = None,
     owner: Name = None,
     tag: Annotated[list[str], Query(max_length=limits.TAGS, description="All of these.")] = [],  # noqa: B006
     state: Annotated[list[history.State], Query(description="Any of these.")] = [],  # noqa: B006
@@ -57,6 +58,7 @@ def list_runs(
     control, wanted = stores.control, run_list.RunFilter(name, owner, tag, state, config)
     (position,) = paging.position(0 if sort else limits.LARGEST_COUNT)
     rows = control.runs.newest(caller.within(project), limits.LARGEST_COUNT if sort else position)
+    rows = (row for row in rows if row.id.startswith(id_prefix or ""))
     try:
         found = wanted.apply(control, rows)
     except run_list.ConditionError as error:
@@ -147,6 +149,7 @@ def _summary(control: ControlStore, run: RunRow, streams: list[StreamRow]) -> di
         "dropped": control.notes.dropped(run.number),
         "skipped": control.notes.skipped(run.number),
         "skipped_steps": skipped_steps.total(),
+        "firing": control.alerts.firing_by_severity(run.number),
     }
 
 

@@ -38,11 +38,7 @@ def _as_posted(notice: Notice, alert: Json, ended: float | None) -> Json:
         "annotations": annotations,
         "startsAt": _text(alert["fired"]),
     }
-    return (
-        posted
-        | ({"endsAt": _text(ended)} if ended else {})
-        | ({"generatorURL": notice.link} if notice.link else {})
-    )
+    return posted | ({"endsAt": _text(ended)} if ended else {}) | {"generatorURL": notice.link}
 
 
 def _text(seconds: float) -> str:

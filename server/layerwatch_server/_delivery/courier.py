@@ -27,7 +27,7 @@ _MOST_AT_ONCE = 200
 
 
 class Courier:
-    def __init__(self, control: ControlStore, notifier: Notifier, public_url: str | None) -> None:
+    def __init__(self, control: ControlStore, notifier: Notifier, public_url: str) -> None:
         self.destination = notifier.destination
         self.public_url = public_url
         self._control = control
@@ -126,7 +126,7 @@ class Courier:
         previous = json.loads(told.body) if told else None
         is_first = previous is None or previous["state"] == "resolved"
         kind = "resolved" if alert["state"] == "resolved" else "fired" if is_first else "updated"
-        link = self.public_url and f"{self.public_url}/api/v1/alerts/{event.alert}"
+        link = f"{self.public_url}/#/alerts/{event.alert}"
         identity = f"evt_{event.id}_{int(event.time * 1e6)}"
         failure = None
         try:

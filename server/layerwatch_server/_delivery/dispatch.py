@@ -23,7 +23,7 @@ class Dispatch:
         self.couriers: list[Courier] = []
         self._control = control
 
-    def use(self, notifiers: Sequence[Notifier], public_url: str | None) -> None:
+    def use(self, notifiers: Sequence[Notifier], public_url: str) -> None:
         wanted = [notifier.destination for notifier in notifiers]
         kept = []
         for courier in self.couriers:

@@ -46,7 +46,7 @@ class Notice(NamedTuple):
     alert: Json
     # As the destination last heard of it.
     previous: Json | None
-    link: str | None
+    link: str
 
 
 class DeliveryError(Exception):

@@ -31,7 +31,7 @@ class AppriseNotifier(Notifier):
 
         body = one_line(notice.alert["message"]).translate(_DEFUSED)
         is_sent = self._apprise.notify(
-            body=f"{body}\n\n{notice.link}" if notice.link else body,
+            body=f"{body}\n\n{notice.link}",
             title=headline(notice).translate(_DEFUSED),
             body_format=apprise.NotifyFormat.TEXT,
         )

@@ -19,9 +19,8 @@ class SlackNotifier(HttpNotifier):
             {"type": "section", "text": {"type": "plain_text", "text": line, "emoji": False}}
             for line in lines
         ]
-        if notice.link:
-            link = {"type": "mrkdwn", "text": f"<{_escaped(notice.link)}|Evidence>"}
-            blocks.append({"type": "section", "text": link})
+        link = {"type": "mrkdwn", "text": f"<{_escaped(notice.link)}|Evidence>"}
+        blocks.append({"type": "section", "text": link})
         self.post(self.destination.url, json={"text": title, "mrkdwn": False, "blocks": blocks})
 
 

@@ -77,6 +77,6 @@ def _note(control: ControlStore, session: Session, accepted: Accepted) -> None:
         control.notes.add_skips(stream.run, batch.skips)
     control.notes.add_gaps(stream.number, batch.gaps)
     for call, parts in zip(batch.calls, accepted.calls, strict=True):
-        facts = (call.number, call.label, call.reason, call.score)
+        facts = (call.number, call.label, call.reason, call.score, int(parts.rows["step"][0]))
         packed = msgpack.packb(to_columns(parts))
         control.notes.add_call(CallRow(None, stream.run, stream.number, *facts, packed))

@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 from layerwatch_proto import codec, limits
 from layerwatch_proto.errors import ProtocolError
@@ -43,6 +44,7 @@ class Intake:
 
     def __init__(self, services: Services) -> None:
         self.group = Group()
+        self._services = services
         self._stores = stores = services.stores
         self._health = health = services.health
         self._engine = Engine(stores, services.rulebook, health.rule_errors)
@@ -178,9 +180,11 @@ class Intake:
         else:
             baselines = session.alerts.greet()
         counts = (session.stream.attempt, session.watermark.seq, len(session.declared))
-        self.group.replies.append(
-            (peer, Welcome(hello.stream, *counts, baselines, session.alerts.baseline_error))
+        dashboard = (urlsplit(self._services.url).port or 80, self._services.settings.public_url)
+        welcome = Welcome(
+            hello.stream, *counts, baselines, session.alerts.baseline_error, *dashboard
         )
+        self.group.replies.append((peer, welcome))
 
     def _require_room_for_stream(self, peer: bytes, project: str) -> None:
         if self._open_streams[peer] >= limits.STREAMS_PER_CONNECTION:

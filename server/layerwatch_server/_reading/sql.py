@@ -132,7 +132,7 @@ def _layers(control: ControlStore, run: RunRow, streams: list[StreamRow]) -> Ite
 
 
 def _alerts(control: ControlStore, run: RunRow) -> Iterator[Row]:
-    for row in control.alerts.oldest(run.number, None):
+    for row in control.alerts.matching(run.number, None):
         alert = public.of_row(row, run)
         yield tuple(alert[name] for name in (*_ALERT_FIELDS, "message", "fired", "resolved"))
 

@@ -15,6 +15,7 @@ _NEEDED = {
     "mean": ("mean",),
     "std": ("mean", "spread"),
     "l2": ("mean", "spread"),
+    "rms": ("mean", "spread"),
     "ratio": ("mean", "spread", "weight_l2"),
     "min": ("min",),
     "max": ("max",),

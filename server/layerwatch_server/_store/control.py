@@ -239,9 +239,20 @@ class _Notes(Tables):
             *(run, kept),
         )
 
-    def calls(self, run: int, label: str | None, from_id: int, limit: int) -> list[CallRow]:
-        rest = "WHERE run = ?1 AND id >= ?2 AND (?3 IS NULL OR label = ?3) ORDER BY id LIMIT ?4"
-        return self._database.select(CallRow, "calls", rest, run, from_id, label, limit)
+    def calls(
+        self,
+        run: int,
+        label: str | None,
+        reasons: Collection[str] | None,
+        steps: tuple[int, int],
+        from_id: int,
+        limit: int,
+    ) -> list[CallRow]:
+        rest = f"""WHERE run = ?1 AND id >= ?2 AND (?3 IS NULL OR label = ?3)
+            AND (?5 IS NULL OR {among("reason", 5)}) AND step BETWEEN ?6 AND ?7
+            ORDER BY id LIMIT ?4"""
+        values = (run, from_id, label, limit, listed(reasons), *steps)
+        return self._database.select(CallRow, "calls", rest, *values)
 
 
 def _existing(rows: list[_Row]) -> list[_Row]:

@@ -8,20 +8,27 @@ from layerwatch_server._store.sqlite import Tables, among, listed
 
 
 class Alerts(Tables):
-    def oldest(
+    def matching(
         self,
         run: int | None,
         firing: bool | None,
         projects: Collection[str] | None = None,
         from_id: int = 0,
         limit: int = -1,
+        is_descending: bool = False,
     ) -> list[AlertRow]:
         of_run = "?1 IS NULL" if run is None else "run = ?1"
-        rest = f"""WHERE {of_run} AND (?2 IS NULL OR (resolved IS NULL) = ?2) AND id >= ?4
+        beyond, order = ("<=", "DESC") if is_descending else (">=", "ASC")
+        rest = f"""WHERE {of_run} AND (?2 IS NULL OR (resolved IS NULL) = ?2) AND id {beyond} ?4
             AND (?3 IS NULL OR run IN (SELECT number FROM runs WHERE {among("project", 3)}))
-            ORDER BY id LIMIT ?5"""
+            ORDER BY id {order} LIMIT ?5"""
         values = (run, firing, listed(projects), from_id, limit)
         return self._database.select(AlertRow, "alerts", rest, *values)
+
+    def firing_by_severity(self, run: int) -> dict[str, int]:
+        statement = """SELECT json_extract(shown, '$.severity'), count(*) FROM alerts
+            WHERE run = ? AND resolved IS NULL GROUP BY 1"""
+        return dict(self._database.execute(statement, run).fetchall())
 
     def latest(self, run: int, attempt: int, limit: int) -> list[AlertRow]:
         """Oldest first. Those that fire are chosen before any others."""

@@ -56,7 +56,7 @@ MIGRATIONS = [
     CREATE TABLE calls (
         id INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER NOT NULL REFERENCES runs,
         stream INTEGER NOT NULL REFERENCES streams, number INTEGER NOT NULL, label TEXT,
-        reason TEXT NOT NULL, score REAL NOT NULL, parts BLOB NOT NULL
+        reason TEXT NOT NULL, score REAL NOT NULL, step INTEGER NOT NULL, parts BLOB NOT NULL
     ) STRICT;
     CREATE INDEX calls_by_run ON calls (run);
 

@@ -129,6 +129,9 @@ class RecordStore(Protocol):
         It holds about so many rows at a time.
         """
 
+    def sketches(self, run: int, stream: int, first_step: int, end: int) -> Iterator[list[Sketch]]:
+        """Consecutive stretches of whole steps, each as it was sent."""
+
     def latest_sketches(self, run: int, stream: int, limit: int) -> list[Sketch]:
         """Oldest first."""
 

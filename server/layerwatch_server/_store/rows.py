@@ -65,6 +65,7 @@ class CallRow(Struct, frozen=True):
     label: str | None
     reason: str
     score: float
+    step: int
     parts: bytes
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, quoted
+from layerwatch_server._alerting.finding import Finding, Plot, quoted
 from layerwatch_server._alerting.growth import Growth
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
@@ -26,6 +26,7 @@ class ActivationGrowth(Detector[ActivationGrowthSettings]):
     """A layer's output keeps growing exponentially, or has grown huge."""
 
     name = "activation_growth"
+    plot = Plot("output")
     defaults = ActivationGrowthSettings()
     can_lag = worsens = True
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, quoted, times
+from layerwatch_server._alerting.finding import Finding, Plot, quoted, times
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Recent, Streaks, empty, widened
@@ -30,6 +30,7 @@ class ActivationJump(Detector[ActivationJumpSettings]):
     """A layer's output has suddenly become much larger or smaller."""
 
     name = "activation_jump"
+    plot = Plot("output")
     defaults = ActivationJumpSettings()
 
     recent: Recent = field(default_factory=Recent)

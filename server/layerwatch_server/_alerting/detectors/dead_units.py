@@ -9,7 +9,7 @@ from pydantic import Field
 from layerwatch_proto import messages
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, quoted
+from layerwatch_server._alerting.finding import Finding, Plot, quoted
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Recent, Streaks, empty, widened
@@ -26,6 +26,7 @@ class DeadUnits(Detector[DeadSettings]):
     """Nearly all of a layer's units have died, or many have at once."""
 
     name = "dead_units"
+    plot = Plot("output", "zero_share")
     defaults = DeadSettings()
     can_lag = True
 

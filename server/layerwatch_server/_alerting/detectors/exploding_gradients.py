@@ -8,7 +8,7 @@ from pydantic import Field
 
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, quoted, times
+from layerwatch_server._alerting.finding import Finding, Plot, quoted, times
 from layerwatch_server._alerting.gains import GainShift
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
@@ -24,6 +24,7 @@ class ExplodingGradients(Detector[ExplodingSettings]):
     """Gradients swell on their way back through the model, or suddenly grow at one layer."""
 
     name = "exploding_gradients"
+    plot = Plot("grad_output", "l2")
     defaults = ExplodingSettings()
     worsens = True
 

@@ -5,12 +5,13 @@ from functools import partial
 
 import numpy as np
 from msgspec import field
+from msgspec.structs import replace
 from pydantic import Field
 
 from layerwatch_proto import messages
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, number, times
+from layerwatch_server._alerting.finding import Finding, Plot, number, times
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks, empty, widened
@@ -28,6 +29,7 @@ class GradientSpike(Detector[GradientSpikeSettings]):
     """A gradient, or a logged `grad_norm`, is many times larger than it has ever been."""
 
     name = "gradient_spike"
+    plot = Plot("param_grad", "l2")
     defaults = GradientSpikeSettings()
     can_lag = True
 
@@ -76,7 +78,8 @@ class GradientSpike(Detector[GradientSpikeSettings]):
         if is_spike and self.logged_count > _FEWEST_LOGGED:
             self.logged_spike_at = step
             if "logged" not in self.findings:
-                self.report(_spike(f"`{name}`", step, step, value, self.logged_highest), "logged")
+                spike = _spike(f"`{name}`", step, step, value, self.logged_highest)
+                self.report(replace(spike, plot=Plot.of_metric(name)), "logged")
             return
         self.logged_highest = max(self.logged_highest, value)
         if step - self.logged_spike_at > _QUIET_STEPS:

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import Field
 
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding
+from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.inputs.account import account, subject
 from layerwatch_server._alerting.inputs.track import Reading
 
@@ -22,6 +22,7 @@ class InputDrift(Detector[DriftSettings]):
     """The inputs have slowly moved away from what they were at first."""
 
     name = "input_drift"
+    plot = Plot("input", "std")
     defaults = DriftSettings()
     caused_by = ("input_form", "repeated_input", "input_shift", "odd_input")
     can_lag = worsens = True

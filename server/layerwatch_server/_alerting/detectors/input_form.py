@@ -1,7 +1,7 @@
 """A new dtype or number of dimensions, or a new size of a dimension that had been fixed."""
 
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding
+from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.inputs.account import subject
 from layerwatch_server._alerting.inputs.track import Reading, Stretch, extended
 
@@ -12,6 +12,7 @@ class InputForm(Detector[Settings]):
     """An input's dtype or shape has changed. The first dimension, the batch, is free to."""
 
     name = "input_form"
+    plot = Plot("input", "std")
     defaults = Settings()
     caused_by = ()
     modes = ("train", "serve")

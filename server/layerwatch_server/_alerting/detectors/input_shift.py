@@ -8,7 +8,7 @@ from pydantic import Field
 from layerwatch_proto.messages import Mode
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding
+from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.inputs.account import account, subject
 from layerwatch_server._alerting.inputs.track import Mark, Reading
 
@@ -28,6 +28,7 @@ class InputShift(Detector[ShiftSettings]):
     """The inputs have changed, and stay changed."""
 
     name = "input_shift"
+    plot = Plot("input", "std")
     defaults = ShiftSettings()
     caused_by: ClassVar[tuple[str, ...]] = (
         "input_form",

@@ -4,7 +4,7 @@ from pydantic import Field
 
 from layerwatch_proto import messages
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, number
+from layerwatch_server._alerting.finding import Finding, Plot, number
 from layerwatch_server._alerting.steps import Step
 
 _SETTLED_STEPS = 20
@@ -20,6 +20,7 @@ class LossScaleCollapse(Detector[LossScaleSettings]):
     """The loss scale keeps falling, and the scaler skips step after step."""
 
     name = "loss_scale_collapse"
+    plot = Plot("grad_output", "l2")
     defaults = LossScaleSettings()
 
     # The scale at which steps last went through for a while.

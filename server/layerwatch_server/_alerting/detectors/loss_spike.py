@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, number
+from layerwatch_server._alerting.finding import Finding, Plot, number
 from layerwatch_server._alerting.losses import Loss
 from layerwatch_server._alerting.steps import Step
 
@@ -71,6 +71,7 @@ def _finding(loss: Loss, value: float, step: int) -> Finding:
         summary=f"`{loss.name}` leapt to {number(value)} at step {step}, from about "
         f"{number(loss.level)}.",
         advice="Check that step's batch and targets, and the learning rate.",
+        plot=Plot.of_metric(loss.name),
         measure=loss.name,
         observed=value,
         expected=loss.level,

@@ -9,7 +9,7 @@ from layerwatch_proto import messages
 from layerwatch_proto.messages import Severity
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, quoted
+from layerwatch_server._alerting.finding import Finding, Plot, quoted
 from layerwatch_server._alerting.layout import holds, lineage
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
@@ -24,6 +24,7 @@ class MissingGradients(Detector[Settings]):
     """Gradients stop at a layer, and do not reach the weights before it."""
 
     name = "missing_gradients"
+    plot = Plot("param_grad", "l2")
     defaults = Settings()
     caused_by = (
         "dead_units",

@@ -14,7 +14,7 @@ from layerwatch_proto.merge import run_starts
 from layerwatch_proto.messages import FINITE_INPUTS, LOSS_SCALE, OddCall, Severity
 from layerwatch_proto.parts import PART, Array, is_nonfinite
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding
+from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.nonfinite_origin import Evidence, Sighting, diagnose
 from layerwatch_server._alerting.streaks import empty, widened
 from layerwatch_server._store.rows import SeriesName
@@ -142,6 +142,7 @@ class NonFinite(Detector[Settings]):
             measure="non-finite values",
             observed=first.nans + first.infs,
             expected=0.0,
+            plot=Plot.of_series(self.layout.series[first.series], "rms"),
         )
         self.report(self._labelled(finding))
 

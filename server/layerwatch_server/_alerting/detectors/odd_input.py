@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding
+from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.inputs.account import account, subject
 from layerwatch_server._alerting.inputs.track import Reading
 
@@ -22,6 +22,7 @@ class OddInput(Detector[OddInputSettings]):
     """A batch or request differs grossly from the baseline."""
 
     name = "odd_input"
+    plot = Plot("input", "std")
     defaults = OddInputSettings()
     caused_by = ("input_shift", "input_form", "repeated_input", "input_drift")
     modes = ("train", "serve")

@@ -6,7 +6,7 @@ from msgspec import Struct
 from pydantic import Field
 
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, number
+from layerwatch_server._alerting.finding import Finding, Plot, number
 from layerwatch_server._alerting.losses import Loss, loss_kind
 from layerwatch_server._alerting.steps import Step
 
@@ -65,6 +65,7 @@ class Overfitting(Detector[OverfittingSettings]):
                 summary=f"`{name}` has risen to {number(value)} from {number(course.best)} at step "
                 f"{course.best_step}, while `{training.name}` fell to {number(training.level)}.",
                 advice="Stop early, regularise more, or use more data.",
+                plot=Plot.of_metric(name),
                 measure=name,
                 observed=value,
                 expected=course.best,

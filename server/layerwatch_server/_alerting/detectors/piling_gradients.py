@@ -2,7 +2,7 @@
 
 from layerwatch_proto import messages
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding
+from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.steps import Step
 
 _SIGHTINGS = 3
@@ -12,6 +12,7 @@ class PilingGradients(Detector[Settings]):
     """Each step's gradient is added to those of earlier steps."""
 
     name = "piling_gradients"
+    plot = Plot("param_grad", "l2")
     defaults = Settings()
     caused_by = ()
     worsens = True

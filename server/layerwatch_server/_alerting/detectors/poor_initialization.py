@@ -7,7 +7,7 @@ from pydantic import Field
 from layerwatch_proto import messages
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, and_others, number, quoted
+from layerwatch_server._alerting.finding import Finding, Plot, and_others, number, quoted
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
 
@@ -32,6 +32,7 @@ class PoorInitialization(Detector[InitializationSettings]):
     """Fresh weights, or unscaled inputs, make the first activations huge, tiny or all alike."""
 
     name = "poor_initialization"
+    plot = Plot("output")
     defaults = InitializationSettings()
     caused_by = ()
     worsens = True

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, and_others, quoted, times
+from layerwatch_server._alerting.finding import Finding, Plot, and_others, quoted, times
 from layerwatch_server._alerting.layout import Slot
 from layerwatch_server._alerting.peers import Meeting
 from layerwatch_server._alerting.sample import Sample
@@ -31,6 +31,7 @@ class RankDifference(Detector[RankSettings]):
     """Replicas' weights differ, one rank's data or loss stand out, or all get the same data."""
 
     name = "rank_difference"
+    plot = Plot("param")
     defaults = RankSettings()
     caused_by = ("input_shift", "odd_input", "repeated_input", "input_form")
     worsens = True

@@ -5,7 +5,7 @@ from pydantic import Field
 
 from layerwatch_proto import sketches
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding
+from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.inputs.account import subject
 from layerwatch_server._alerting.inputs.track import Reading, Stretch, extended
 
@@ -28,6 +28,7 @@ class RepeatedInput(Detector[RepeatSettings]):
     """Inputs that used to vary now repeat, or the model has only ever been given blank ones."""
 
     name = "repeated_input"
+    plot = Plot("input", "std")
     defaults = RepeatSettings()
     caused_by = ("input_form",)
     modes = ("train", "serve")

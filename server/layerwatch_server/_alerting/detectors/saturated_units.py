@@ -9,7 +9,7 @@ from pydantic import Field
 from layerwatch_proto import messages
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, and_others, quoted
+from layerwatch_server._alerting.finding import Finding, Plot, and_others, quoted
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Recent, Streaks
@@ -28,6 +28,7 @@ class SaturatedUnits(Detector[SaturationSettings]):
     """Most of a hidden tanh or sigmoid layer's outputs lie at the ends of its range."""
 
     name = "saturated_units"
+    plot = Plot("output")
     defaults = SaturationSettings()
     can_lag = True
 

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, number
+from layerwatch_server._alerting.finding import Finding, Plot, number
 from layerwatch_server._alerting.losses import Loss
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
@@ -93,6 +93,7 @@ def _finding(loss: Loss, mean: float, chance: float | None, step: int) -> Findin
         summary=f"`{loss.name}` has not fallen in {step} steps, and stays at "
         f"{number(mean)}{guessing}.",
         advice="Check that the targets belong to the inputs, and the learning rate.",
+        plot=Plot.of_metric(loss.name),
         measure=loss.name,
         observed=mean,
     )

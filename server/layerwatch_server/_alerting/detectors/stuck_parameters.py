@@ -7,7 +7,7 @@ from msgspec import field
 
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, and_others, number, quoted
+from layerwatch_server._alerting.finding import Finding, Plot, and_others, number, quoted
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks, empty, widened
@@ -17,6 +17,7 @@ class StuckParameters(Detector[Settings]):
     """Updates have stopped, and no schedule brought the learning rate down."""
 
     name = "stuck_parameters"
+    plot = Plot("update", "ratio")
     defaults = Settings()
     caused_by = (
         "vanishing_gradients",

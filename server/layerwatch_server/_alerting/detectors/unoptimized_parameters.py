@@ -6,7 +6,7 @@ from msgspec import field
 
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, and_others, quoted
+from layerwatch_server._alerting.finding import Finding, Plot, and_others, quoted
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks, empty, widened
@@ -16,6 +16,7 @@ class UnoptimizedParameters(Detector[Settings]):
     """Trainable parameters are missing from the optimizer, and never change."""
 
     name = "unoptimized_parameters"
+    plot = Plot("update", "ratio")
     defaults = Settings()
     caused_by = ()
 

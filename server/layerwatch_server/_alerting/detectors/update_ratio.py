@@ -10,7 +10,7 @@ from pydantic import Field
 
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, and_others, number, quoted
+from layerwatch_server._alerting.finding import Finding, Plot, and_others, number, quoted
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks, empty, widened
@@ -28,6 +28,7 @@ class UpdateRatio(Detector[RatioSettings]):
     """Updates are far too large or too small for the weights, as with a wrong learning rate."""
 
     name = "update_ratio"
+    plot = Plot("update", "ratio")
     defaults = RatioSettings()
     caused_by = (
         "piling_gradients",

@@ -4,7 +4,7 @@ from pydantic import Field
 
 from layerwatch_proto import sketches
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding
+from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.inputs.account import account, subject
 from layerwatch_server._alerting.inputs.track import Reading
 
@@ -19,6 +19,7 @@ class ValidationSkew(Detector[SkewSettings]):
     """Validation inputs have another scale or offset than training inputs."""
 
     name = "validation_skew"
+    plot = Plot("input", "std")
     defaults = SkewSettings()
     caused_by = ("input_shift", "input_drift", "odd_input")
     can_lag = True

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, quoted, times
+from layerwatch_server._alerting.finding import Finding, Plot, quoted, times
 from layerwatch_server._alerting.gains import GainShift
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
@@ -25,6 +25,7 @@ class VanishingGradients(Detector[VanishingSettings]):
     """Gradients fade on their way back through the model, or suddenly shrink at one layer."""
 
     name = "vanishing_gradients"
+    plot = Plot("grad_output", "l2")
     defaults = VanishingSettings()
     worsens = True
 

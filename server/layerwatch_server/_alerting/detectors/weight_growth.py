@@ -6,7 +6,7 @@ from pydantic import Field
 
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, quoted
+from layerwatch_server._alerting.finding import Finding, Plot, quoted
 from layerwatch_server._alerting.growth import Growth
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
@@ -21,6 +21,7 @@ class WeightGrowth(Detector[WeightGrowthSettings]):
     """A parameter keeps growing exponentially, beyond the size of a usual initialisation."""
 
     name = "weight_growth"
+    plot = Plot("param")
     defaults = WeightGrowthSettings()
     can_lag = worsens = True
 

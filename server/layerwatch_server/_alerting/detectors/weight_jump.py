@@ -8,7 +8,7 @@ from pydantic import Field
 
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, and_others, number, quoted
+from layerwatch_server._alerting.finding import Finding, Plot, and_others, number, quoted
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Recent, Streaks, empty, widened
@@ -30,6 +30,7 @@ class WeightJump(Detector[WeightJumpSettings]):
     """Something other than the optimizer has rescaled, shifted or replaced a parameter."""
 
     name = "weight_jump"
+    plot = Plot("param")
     defaults = WeightJumpSettings()
     caused_by = (
         "update_ratio",

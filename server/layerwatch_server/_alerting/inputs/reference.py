@@ -34,12 +34,12 @@ def reference_levels(stores: Stores, run_id: str, project: str) -> dict[TrackKey
     streams = stores.control.runs.streams(run.number)
     for stream in sorted(streams, key=lambda each: (-each.attempt, each.rank))[:_MOST_STREAMS]:
         sketches = stores.records.latest_sketches(run.number, stream.number, MOST_SKETCHES)
-        if levels := _learn(sketches, series, run.mode == "serve"):
+        if levels := learn(sketches, series, run.mode == "serve"):
             return levels
     raise NoBaselineError(f"the run {run_id!r} has too few inputs to use as `baseline`")
 
 
-def _learn(
+def learn(
     sketches: Iterable[Sketch], series: Sequence[SeriesName], is_serving: bool
 ) -> dict[TrackKey, Level]:
     tracks: dict[TrackKey, Track] = {}

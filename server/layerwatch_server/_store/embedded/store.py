@@ -117,6 +117,13 @@ class EmbeddedRecords:
                 batch = StoredParts(Parts(stored.parts.rows[own]), stored.origins[own])
                 yield seq, batch, decoded[slice(*sketch_seqs.searchsorted([seq, seq + 1]))]
 
+    def sketches(self, run: int, stream: int, first_step: int, end: int) -> Iterator[list[Sketch]]:
+        names = arrow.SKETCHES.names
+        whole = Selection(("sketches", run), [stream], "step", first_step, end, names)
+        spans = self._database.manifest.spans(whole.shelf)
+        for start, end in whole.stretches(spans, _SKETCHES_AT_ONCE, most_rows=_SKETCHES_AT_ONCE):
+            yield arrow.to_sketches(_as_sent(self._select(replace(whole, start=start, end=end))))
+
     def latest_sketches(self, run: int, stream: int, limit: int) -> list[Sketch]:
         whole = Selection(("sketches", run), [stream], "seq", 0, _NO_END, arrow.SKETCHES.names)
         spans, found = self._database.manifest.spans(whole.shelf), arrow.SKETCHES.empty_table()

@@ -1,0 +1,115 @@
+"""Writes to a terminal or a pipe. Users' text only ever arrives there as text."""
+
+import io
+import json
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+Cell = str | Text
+# A pipe has no width, and whoever reads it wants a line for each row.
+_UNBOUNDED = 100_000
+_UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
+
+
+class CommandError(Exception):
+    """One line that says what to do."""
+
+
+def console(is_error: bool = False) -> Console:
+    stream = sys.stderr if is_error else sys.stdout
+    if isinstance(stream, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")
+    return Console(
+        file=stream,
+        width=None if stream.isatty() else _UNBOUNDED,
+        color_system=None if os.environ.get("NO_COLOR") else "auto",
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
+
+
+def visible(text: object) -> str:
+    """With control codes written out, as in a Python string."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def styled(text: object, style: str = "") -> Text:
+    return Text(visible(text), style)
+
+
+def say(*pieces: Cell, is_error: bool = False) -> None:
+    console(is_error).print(Text.assemble(*map(_as_text, pieces)), soft_wrap=True)
+
+
+def print_json(content: object, indent: int | None = 2) -> None:
+    print(json.dumps(content, indent=indent), flush=True)
+
+
+def print_table(headings: Sequence[Cell | Column], rows: Iterable[Sequence[Cell]]) -> None:
+    columns = [
+        c if isinstance(c, Column) else Column(_as_text(c), overflow="fold") for c in headings
+    ]
+    table = Table(*columns, box=None, pad_edge=False, header_style="dim")
+    for row in rows:
+        table.add_row(*map(_as_text, row))
+    out = console()
+    with out.capture() as captured:
+        out.print(table)
+    print("\n".join(line.rstrip(" ") for line in captured.get().splitlines()), flush=True)
+
+
+def numbers(heading: str) -> Column:
+    return Column(styled(heading), justify="right", no_wrap=True)
+
+
+@contextmanager
+def progress(*columns: ProgressColumn) -> Iterator[Progress]:
+    """On standard error, if that is a terminal. It leaves nothing behind."""
+    shown = (TextColumn("{task.description}", markup=False), BarColumn(), *columns)
+    with Progress(
+        *shown,
+        TimeElapsedColumn(),
+        console=console(is_error=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    ) as bar:
+        yield bar
+
+
+@contextmanager
+def waiting(description: str) -> Iterator[None]:
+    with progress() as bar:
+        bar.add_task(description, total=None)
+        yield
+
+
+def number(value: float | None, digits: int = 3) -> str:
+    return "-" if value is None else f"{value:.{digits}g}"
+
+
+def ago(moment: float) -> str:
+    seconds = time.time() - moment
+    return next((f"{seconds // n:.0f} {unit} ago" for unit, n in _UNITS if seconds >= n), "now")
+
+
+def series_name(layer: str, kind: str, tensor: str) -> str:
+    if kind == "metric":
+        return tensor
+    root = "(input)" if kind == "input" else "(model)"
+    if tensor == "0":
+        return layer or root
+    return f"{layer}.{tensor}" if layer else f"{root} {tensor}"
+
+
+def _as_text(cell: Cell) -> Text:
+    return cell if isinstance(cell, Text) else styled(cell)

@@ -1,0 +1,121 @@
+// Series as lines, with their bands and their non-finite points.
+
+import { colour, colours } from "../core/theme.js";
+import { axis, literal } from "./plot.js";
+import { columnsOf } from "./steps.js";
+
+const DASHES = ["solid", "dash", "dot"];
+const FEW_POINTS = 30;
+// Values that span more than this are drawn on a logarithmic axis.
+const WIDE_RATIO = 30;
+
+/**
+ * A line has a `name`, `steps` and `values`, and perhaps `nonfinite` positions, a band from `low`
+ * to `high`, a `colour` and a `dash`. A level has a `name` and a `value`, or a `low` and a `high`.
+ */
+export function drawLines(plot, lines, { levels = [], scale = null, empty, ...layout } = {}) {
+  const drawn = lines.filter((line) => line.steps.length);
+  if (!drawn.length) return plot.say(empty ?? "There are no records in these steps.");
+  const palette = colours("lines");
+  const traces = drawn.flatMap((line, at) => {
+    const dash = DASHES[Math.floor(at / palette.length) % DASHES.length];
+    return tracesOf({ colour: palette[at % palette.length], dash, ...line });
+  });
+  const marks = nonfiniteMarks(drawn);
+  const isLog = scale ? scale === "log" : isWide([...drawn, ...levels.map(asLine)]);
+  return plot.draw([...levels.flatMap(levelTraces), ...traces, ...marks], {
+    showlegend: true,
+    hovermode: "x unified",
+    yaxis: axis({ type: isLog ? "log" : "linear", hoverformat: ".4~g", nticks: 6, ...logTicks(isLog) }),
+    yaxis2: axis({ overlaying: "y", range: [0, 1], visible: false }),
+    xaxis2: axis({ overlaying: "x", range: [0, 1], visible: false }),
+    ...layout,
+  });
+}
+
+/** Of answers of `/matrix` for one series, by `reduce`. */
+export function bandOf(name, middle, low, high) {
+  const on = (matrix) => {
+    const byStep = new Map(matrix.steps.map((step, at) => [step, matrix.values[0][at]]));
+    return middle.steps.map((step) => byStep.get(step) ?? null);
+  };
+  const { steps, last_steps, nonfinite } = middle;
+  const line = { name, steps, last_steps, values: on(middle), nonfinite: nonfinite[0] };
+  return { ...line, low: on(low), high: on(high) };
+}
+
+function logTicks(isLog) {
+  return isLog ? { minorloglabels: "complete" } : {};
+}
+
+function asLine({ value, low, high }) {
+  return { values: [value, low, high].filter((each) => each !== undefined) };
+}
+
+function isWide(lines) {
+  let [least, most] = [Infinity, 0];
+  for (const value of lines.flatMap((line) => [line.values, line.low ?? [], line.high ?? []].flat())) {
+    if (value !== null) [least, most] = [Math.min(least, value), Math.max(most, value)];
+  }
+  return least > 0 && most > WIDE_RATIO * least;
+}
+
+function tracesOf(line) {
+  const name = literal(line.name);
+  const stretches = stretchesOf(line);
+  const joined = (values) => stretches.flatMap((each) => [...each.map((at) => values[at]), null]);
+  const alone = new Set(stretches.filter((each) => each.length === 1).flat());
+  const sizes = line.steps.map((_, at) => (line.steps.length <= FEW_POINTS || alone.has(at) ? 5 : 0));
+  const trace = {
+    name,
+    legendgroup: name,
+    x: joined(line.steps),
+    y: joined(line.values),
+    mode: sizes.includes(5) ? "lines+markers" : "lines",
+    marker: { size: joined(sizes).map(Number), opacity: 1, line: { width: 0 } },
+    line: { color: line.colour, width: 1.5, dash: line.dash },
+  };
+  if (!line.low) return [trace];
+  const outline = (there, back) =>
+    stretches.flatMap((each) => [
+      ...each.map((at) => there[at]),
+      ...each.toReversed().map((at) => back[at]),
+      null,
+    ]);
+  const band = { x: outline(line.steps, line.steps), y: outline(line.low, line.high) };
+  return [{ ...band, ...shaded(line.colour), legendgroup: name, showlegend: false }, trace];
+}
+
+/** Positions of points that a line may join. Only whole columns show where steps are missing. */
+function stretchesOf(line) {
+  const places = line.last_steps ? columnsOf(line).places : line.steps.map((_, at) => at);
+  const stretches = [];
+  line.values.forEach((value, at) => {
+    if (value === null) return;
+    const goesOn = at > 0 && line.values[at - 1] !== null && places[at] === places[at - 1] + 1;
+    if (goesOn) stretches.at(-1).push(at);
+    else stretches.push([at]);
+  });
+  return stretches;
+}
+
+function shaded(tint) {
+  return { mode: "none", fill: "toself", fillcolor: `${tint}30`, hoverinfo: "skip" };
+}
+
+function levelTraces({ name, value, low, high }) {
+  const across = { name: literal(name), xaxis: "x2", hoverinfo: "skip" };
+  if (value === undefined) {
+    return [{ ...across, x: [0, 1, 1, 0], y: [low, low, high, high], ...shaded(colour("faint")) }];
+  }
+  const line = { color: colour("faint"), width: 1, dash: "dash" };
+  return [{ ...across, x: [0, 1], y: [value, value], mode: "lines", line }];
+}
+
+function nonfiniteMarks(lines) {
+  const steps = lines.flatMap((line) => (line.nonfinite ?? []).map((at) => line.steps[at]));
+  const x = [...new Set(steps)];
+  const marker = { symbol: "x-thin", size: 6, line: { color: colour("nonfinite"), width: 1.5 } };
+  const place = { x, y: x.map(() => 0.96), yaxis: "y2", hovertemplate: "NaN or infinite<extra></extra>" };
+  return x.length ? [{ ...place, name: "NaN or infinite", mode: "markers", marker }] : [];
+}

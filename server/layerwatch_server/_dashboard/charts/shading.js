@@ -1,0 +1,108 @@
+// Turns a matrix's values into shades: by themselves, or against a history or another run.
+
+import { MAGNITUDES, number } from "../core/format.js";
+import { colours } from "../core/theme.js";
+import { colourBar, colourScale } from "./plot.js";
+
+// The scale ends at 16 times as large or as small, or at so many usual differences.
+const DOUBLINGS = 4;
+const DIFFERENCES = 24;
+
+/**
+ * Each gives `shades`, an array for each row with NaN where there is none, the `strength` by which
+ * a folded block picks among its rows, the `colouring` of a heatmap, and `describe`.
+ */
+export function byValue({ values }, field) {
+  const isLog = MAGNITUDES.has(field);
+  let [least, most] = [Infinity, -Infinity];
+  const shades = values.map((row) =>
+    Float64Array.from(row, (value) => {
+      const shade = value === null ? NaN : isLog ? Math.log10(value) : value;
+      if (Number.isFinite(shade)) [least, most] = [Math.min(least, shade), Math.max(most, shade)];
+      return shade;
+    }),
+  );
+  if (least > most) [least, most] = [0, 0];
+  const isSigned = !isLog && least < 0;
+  const reach = Math.max(most, -least);
+  const [zmin, zmax] = isSigned ? [-reach, reach] : [least, most > least ? most : least + 1];
+  const tickvals = [0, 0.25, 0.5, 0.75, 1].map((share) => zmin + share * (zmax - zmin));
+  const ticktext = tickvals.map((tick) => number(isLog ? 10 ** tick : tick));
+  const colorscale = isSigned ? colourScale(colours("diverging")) : "Viridis";
+  return {
+    shades,
+    strength: isSigned ? Math.abs : (shade) => Math.max(shade, -Number.MAX_VALUE),
+    colouring: { zmin, zmax, colorscale, colorbar: colourBar({ tickvals, ticktext }) },
+    describe: () => "",
+  };
+}
+
+/** `whole` covers the whole run, so that a cell keeps its history on zooming. */
+export function byHistory(matrix, whole, field) {
+  return against(matrix, whole, earlierMedians, field, "its earlier median", Infinity);
+}
+
+export function byRun(matrix, other, field) {
+  const spacing = other.steps.at(-1) - other.last_steps.at(-2) || 1;
+  const end = other.last_steps.at(-1) + spacing;
+  return against(matrix, other, numbers, field, "the other run's", end);
+}
+
+function against(matrix, source, referencesOf, field, name, end) {
+  const isRatio = MAGNITUDES.has(field);
+  const keyOf = ({ layer, tensor }) => JSON.stringify([layer, tensor]);
+  const sourceRows = new Map(source.rows.map((row, at) => [keyOf(row), source.values[at]]));
+  let latest = -1;
+  const columns = matrix.steps.map((step) => {
+    while (source.steps[latest + 1] <= step) latest += 1;
+    return step < end ? latest : -1;
+  });
+  const references = matrix.rows.map((row) => referencesOf(sourceRows.get(keyOf(row)) ?? []));
+  const shades = matrix.values.map((values, row) => {
+    const found = new Float64Array(values.length);
+    for (let at = 0; at < values.length; at++) {
+      const [value, usual] = [values[at] ?? NaN, references[row][columns[at]] ?? NaN];
+      found[at] = value === usual ? 0 : isRatio ? Math.log2(value / usual) : value - usual;
+    }
+    return isRatio ? found : inUsualDifferences(found);
+  });
+  const reach = isRatio ? DOUBLINGS : DIFFERENCES;
+  const tickvals = [-1, -0.5, 0, 0.5, 1].map((share) => share * reach);
+  const ticktext = isRatio ? ["÷16", "÷4", "same", "×4", "×16"] : ["far less", "", "same", "", "far more"];
+  const colorbar = colourBar({ tickvals, ticktext });
+  return {
+    shades,
+    strength: Math.abs,
+    colouring: { zmin: -reach, zmax: reach, colorscale: colourScale(colours("diverging")), colorbar },
+    describe: (row, at) => `, against ${name} ${number(references[row][columns[at]] ?? null)}`,
+  };
+}
+
+function numbers(values) {
+  return Float64Array.from(values, (value) => value ?? NaN);
+}
+
+/** For each cell, the median of those before it. The first stands for itself. */
+function earlierMedians(values) {
+  const [medians, sorted] = [new Float64Array(values.length), new Float64Array(values.length)];
+  let size = 0;
+  for (let at = 0; at < values.length; at++) {
+    const value = values[at];
+    medians[at] = size ? sorted[size >> 1] / 2 + sorted[(size - 1) >> 1] / 2 : (value ?? NaN);
+    if (value === null) continue;
+    let [low, high] = [0, size];
+    while (low < high) {
+      const middle = (low + high) >> 1;
+      if (sorted[middle] < value) low = middle + 1;
+      else high = middle;
+    }
+    sorted.copyWithin(low + 1, low, size++)[low] = value;
+  }
+  return medians;
+}
+
+function inUsualDifferences(differences) {
+  const sizes = differences.filter((each) => !Number.isNaN(each)).map(Math.abs).sort();
+  const usual = sizes[sizes.length >> 1];
+  return differences.map((each) => (each === 0 ? 0 : each / usual));
+}

@@ -1,0 +1,79 @@
+// Numbers, times and the API's names, as people read them.
+
+export const KINDS = {
+  output: "outputs",
+  grad_output: "output gradients",
+  input: "inputs",
+  grad_input: "input gradients",
+  param: "weights",
+  param_grad: "weight gradients",
+  update: "updates",
+  statistic: "your statistics",
+};
+
+export const FIELDS = {
+  rms: "root mean square",
+  l2: "l2 norm",
+  std: "standard deviation",
+  abs_mean: "mean magnitude",
+  mean: "mean",
+  min: "minimum",
+  max: "maximum",
+  zero_share: "share of zeros",
+  ratio: "update ratio",
+  zeros: "zeros",
+  nans: "NaNs",
+  infs: "infinities",
+  numel: "elements",
+};
+
+/** Those that are compared by their ratios. */
+export const MAGNITUDES = new Set(["rms", "l2", "std", "abs_mean", "ratio"]);
+
+export function fieldsOf(kind) {
+  const fields = Object.keys(FIELDS).filter((field) => field !== "ratio");
+  if (kind === "statistic") return ["mean", "min", "max"];
+  return kind === "update" ? ["ratio", ...fields] : fields;
+}
+
+export function kindsIn(names) {
+  return Object.keys(KINDS).filter((kind) => names.some((name) => name.kind === kind));
+}
+
+export function number(value, digits = 3) {
+  if (value === null || Number.isNaN(value)) return "–";
+  const size = Math.abs(value);
+  if (size >= 1e6 || (size && size < 1e-3)) return value.toExponential(digits - 1).replace("e+", "e");
+  return size >= 10 ** digits ? count(Math.round(value)) : String(Number(value.toPrecision(digits)));
+}
+
+export function count(value) {
+  return value === null ? "–" : value.toLocaleString("en-US");
+}
+
+export function plural(amount, noun) {
+  return `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
+}
+
+const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60]];
+const relative = new Intl.RelativeTimeFormat("en");
+
+export function when(time) {
+  const seconds = time - Date.now() / 1000;
+  const [unit, size] = UNITS.find(([, each]) => Math.abs(seconds) >= each) ?? [];
+  return unit ? relative.format(Math.round(seconds / size), unit) : "just now";
+}
+
+export function layerName(layer, kind = "output") {
+  return layer || (kind === "input" ? "(input)" : "(model)");
+}
+
+export function seriesName({ layer, kind, tensor }) {
+  if (kind === "metric") return tensor;
+  if (tensor === "0") return layerName(layer, kind);
+  return layer ? `${layer}.${tensor}` : `${layerName(layer, kind)} ${tensor}`;
+}
+
+export function distinct(items, key) {
+  return [...new Set(items.map((item) => item[key]))];
+}

@@ -1,0 +1,62 @@
+// Shows the view that the address names.
+
+import { get, hasToken, onUnauthorized } from "./core/api.js";
+import { h } from "./core/dom.js";
+import { listenToKeys } from "./core/keys.js";
+import { Page } from "./core/page.js";
+import { onThemeChange } from "./core/theme.js";
+import { showBar } from "./parts/bar.js";
+import alert from "./views/alert.js";
+import alerts from "./views/alerts.js";
+import compare from "./views/compare.js";
+import inputs from "./views/inputs.js";
+import layer from "./views/layer.js";
+import rules from "./views/rules.js";
+import run from "./views/run.js";
+import runs from "./views/runs.js";
+import signIn from "./views/sign-in.js";
+
+const ROUTES = [
+  [/^\/?$/, runs],
+  [/^\/runs\/([^/]+)$/, run],
+  [/^\/runs\/([^/]+)\/layer$/, layer],
+  [/^\/runs\/([^/]+)\/inputs$/, inputs],
+  [/^\/compare$/, compare],
+  [/^\/alerts$/, alerts],
+  [/^\/alerts\/(\d+)$/, alert],
+  [/^\/rules$/, rules],
+];
+
+let page = null;
+
+function nowhere(page) {
+  const back = h("a", { href: "#/" }, "See the runs.");
+  page.show("Not found", h("section.card.narrow", h("h1", "There is no such page"), h("p", back)));
+}
+
+function open(view, ...parameters) {
+  page?.close();
+  page = new Page(document.querySelector("main"));
+  page.start(view, parameters);
+}
+
+async function route() {
+  const path = location.hash.slice(1).split("?")[0];
+  const [pattern, view] = ROUTES.find(([each]) => each.test(path)) ?? [/^/, nowhere];
+  open(view, ...pattern.exec(path).slice(1));
+  showBar(path, null);
+  if (hasToken()) showBar(path, await get("me").catch(() => null));
+}
+
+onUnauthorized((cause) => {
+  showBar("", null);
+  open((page) => signIn(page, hasToken() ? cause : "", route));
+});
+onThemeChange(route);
+listenToKeys(() => page);
+addEventListener("hashchange", () => {
+  route();
+  scrollTo(0, 0);
+  document.querySelector("main").focus({ preventScroll: true });
+});
+route();

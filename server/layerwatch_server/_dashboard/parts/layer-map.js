@@ -1,0 +1,83 @@
+// The heatmap of a run, with the choice of what it shows.
+
+import { runPath } from "../core/api.js";
+import { fill, h } from "../core/dom.js";
+import { FIELDS, KINDS, distinct, fieldsOf, kindsIn } from "../core/format.js";
+import { Heatmap } from "../charts/heatmap.js";
+import { byHistory, byRun, byValue } from "../charts/shading.js";
+import { choice, labelled, search } from "./controls.js";
+import { rankOptions, versionOf } from "./runs.js";
+
+const COLUMNS = 400;
+const REDUCTIONS = { extreme: "extreme", min: "least", mean: "mean" };
+
+export class LayerMap {
+  #page;
+  #steps;
+  #heatmap;
+  #choices = h("span.row");
+  #buttons = h("span.row.push");
+
+  constructor(page, steps) {
+    this.#page = page;
+    this.#steps = steps;
+    this.#heatmap = new Heatmap(page, steps);
+    this.tools = [this.#choices, search(page, "layers", "Only", "blocks.3.*"), this.#buttons];
+    this.element = this.#heatmap.element;
+  }
+
+  /** `usual` has the `kind`, `field`, `phase` and `shade` to begin with. `other` is a run. */
+  async show(get, run, names, alerts, { other = null, ...usual } = {}) {
+    const page = this.#page;
+    const chosen = (name, options) =>
+      page.among(name, options.includes(usual[name]) ? [usual[name], ...options] : options);
+    const kinds = kindsIn(names);
+    const kind = chosen("kind", kinds) ?? "output";
+    const field = chosen("field", fieldsOf(kind));
+    const phases = distinct(names.filter((name) => name.kind === kind), "phase").sort().reverse();
+    const phase = chosen("phase", phases);
+    const shadings = { history: "against its history", value: "by value" };
+    if (other) shadings.run = `against ${other.name}`;
+    const shade = chosen("shade", Object.keys(shadings));
+    const reduce = page.among("reduce", Object.keys(REDUCTIONS));
+    const filters = { kind, field, phase, reduce, layer: page.value("layers"), columns: COLUMNS };
+    const rank = page.count("rank");
+    const read = (of, steps) =>
+      get(runPath(of.id, "matrix"), { ...filters, rank, ...steps }, versionOf(of));
+
+    const showChoices = (hasWideColumns) =>
+      fill(
+        this.#choices,
+        choice(page, "kind", "Kind", labelled(kinds, KINDS), kind),
+        choice(page, "field", "Statistic", labelled(fieldsOf(kind), FIELDS), field),
+        choice(page, "shade", "Colour", Object.entries(shadings), shade),
+        choice(page, "phase", "Phase", phases, phase),
+        choice(page, "rank", "Rank", [["", "all"], ...rankOptions(run)]),
+        hasWideColumns && choice(page, "reduce", "Per column", Object.entries(REDUCTIONS), reduce),
+      );
+    if (!this.#choices.firstChild) showChoices(false);
+    fill(this.#buttons, this.#heatmap.foldButtons(), this.#steps.buttons());
+
+    await this.#heatmap.show(run, alerts, async () => {
+      const pending = read(run, this.#steps.query);
+      const [matrix, source] = await Promise.all([
+        pending,
+        shade === "run" ? read(other, this.#steps.query)
+          : shade === "history" && this.#steps.isZoomed ? read(run, {})
+          : pending,
+      ]);
+      showChoices(matrix.steps.some((step, at) => step < matrix.last_steps[at]));
+      const [shader, meaning] = {
+        history: [byHistory, "against the median of each layer's earlier steps"],
+        run: [byRun, `against the same step of ${other?.name}`],
+        value: [() => byValue(matrix, field), "by value"],
+      }[shade];
+      return {
+        matrix,
+        sources: [source],
+        shade: () => shader(matrix, source, field),
+        meaning: `The ${FIELDS[field]} of ${KINDS[kind]}, ${meaning}.`,
+      };
+    });
+  }
+}

@@ -1,0 +1,63 @@
+// What a run lost or left out, its processes, and its config.
+
+import { card, facts, h, table } from "../core/dom.js";
+import { KINDS, count, plural, seriesName, when } from "../core/format.js";
+import { flattened, stateBadge } from "./runs.js";
+
+const MOST_LISTED = 20;
+
+export function omissions(run) {
+  const totals = [
+    ...Object.entries(run.dropped).map(([why, n]) => `${plural(n, "record")} dropped: ${why}.`),
+    ...Object.entries(run.skipped).map(([why, n]) => `${plural(n, "tensor")} skipped: ${why}.`),
+    run.skipped_steps > 0 && `The loss scaler skipped ${plural(run.skipped_steps, "step")}.`,
+    run.thinned !== null && `Retention thinned the records ${when(run.thinned)}.`,
+  ].filter(Boolean);
+  const gaps = run.gaps.map((gap) => [
+    `steps ${count(gap.first_step)} to ${count(gap.last_step)}`,
+    run.world_size > 1 ? `rank ${gap.rank}` : "",
+    `dropped: ${gap.reason}`,
+    count(gap.records),
+  ]);
+  const skips = run.skips.map((skip) => [
+    seriesName(skip),
+    KINDS[skip.kind] ?? skip.kind,
+    `skipped: ${skip.reason}`,
+    count(skip.count),
+  ]);
+  return card(
+    "Dropped and skipped",
+    null,
+    totals.length ? totals.map((text) => h("p", text)) : h("p.faint", "Nothing was dropped or skipped."),
+    listed(["What", "", "Why", "Count"], gaps),
+    listed(["What", "", "Why", "Count"], skips),
+  );
+}
+
+export function processes(run) {
+  const isBroken = (stream) => Number(stream.state === "failed" || stream.state === "lost");
+  const streams = run.streams.toSorted((a, b) => b.attempt - a.attempt || isBroken(b) - isBroken(a));
+  const rows = streams.map((stream) => [
+    stream.attempt + 1,
+    stream.rank,
+    [stateBadge(stream), " ", stream.detail],
+    `${count(stream.start_step)} to ${count(stream.last_step)}`,
+    stream.environment.host,
+  ]);
+  const { host, ...environment } = streams[0].environment;
+  const about = facts([["id", run.id], ["tags", run.tags.join(", ")], ...Object.entries(environment)]);
+  return card("Processes", null, listed(["Attempt", "Rank", "State", "Steps", "Host"], rows), about);
+}
+
+export function config(run) {
+  const entries = flattened(run.config);
+  return entries.length > 0 && card("Config", null, facts(entries));
+}
+
+function listed(headings, rows) {
+  const more = rows.length - MOST_LISTED;
+  return [
+    rows.length > 0 && table(headings, rows.slice(0, MOST_LISTED)),
+    more > 0 && h("p.faint", `The API lists ${count(more)} more.`),
+  ];
+}

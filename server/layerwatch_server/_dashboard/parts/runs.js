@@ -1,0 +1,111 @@
+// What several views show of a run.
+
+import { runPath } from "../core/api.js";
+import { badge, h, link } from "../core/dom.js";
+import { count, plural, when } from "../core/format.js";
+import { href } from "../core/page.js";
+
+export const SEVERITIES = ["critical", "warning", "info"];
+export const SIGNS = { critical: "■", warning: "▲", info: "●" };
+
+// A process that has just spoken may have more on its way, which need not change its last step.
+const SETTLING_SECONDS = 10;
+
+/** Changes when the run's records may have. */
+export function versionOf(...runs) {
+  return JSON.stringify(
+    runs.map((run) => {
+      const heard = Math.floor(run.last_seen / (run.state === "running" ? SETTLING_SECONDS : 1e-3));
+      return [run.id, run.attempt, run.state, run.last_step, run.thinned, heard];
+    }),
+  );
+}
+
+export function runLink(run) {
+  return link(href(runPath(run.id)), run.name);
+}
+
+export function layerHref(runId, { layer, kind, tensor }, steps = {}) {
+  return href(runPath(runId, "layer"), { name: layer, kind, tensor, ...steps });
+}
+
+export function stateBadge(run) {
+  return badge(run.state, run.state);
+}
+
+export function healthBadges(run) {
+  const firing = SEVERITIES.filter((severity) => run.firing[severity]);
+  const lost = Object.values(run.dropped).reduce((a, b) => a + b, 0);
+  return h(
+    "span.row",
+    firing.map((each) => badge(each, `${SIGNS[each]} ${run.firing[each]} ${each}`)),
+    !firing.length && badge("healthy", "✓ nothing firing"),
+    lost > 0 && badge("warning", `${plural(lost, "record")} dropped`),
+  );
+}
+
+/** `steps` is the zoom, which the tabs share. */
+export function runHeader(run, current, steps) {
+  const tabs = [["Overview", ""], ["Layer", "layer"], ["Inputs", "inputs"]].map(([name, rest]) => {
+    const place = { href: href(runPath(run.id, rest), steps), "data-key": name };
+    return h("a", { ...place, "aria-current": name === current && "page" }, name);
+  });
+  const about = [
+    run.owner,
+    `${run.mode === "serve" ? "window" : "step"} ${count(run.last_step)}`,
+    run.world_size > 1 && plural(run.world_size, "rank"),
+    run.attempt > 0 && `attempt ${run.attempt + 1}`,
+    `started ${when(run.created)}`,
+  ];
+  return h(
+    "div.row",
+    h("h1", h("span.faint", link(href("", { project: run.project }), run.project), " / "), run.name),
+    stateBadge(run),
+    healthBadges(run),
+    h("span.faint", about.filter(Boolean).join(" · ")),
+    h(
+      "nav.push",
+      { "aria-label": "Run" },
+      tabs,
+      link(href("alerts", { run: run.id, state: "all" }), "Alerts"),
+      link(href("compare", { run: run.id }), "Compare"),
+    ),
+  );
+}
+
+export function rankOptions(run) {
+  const ranks = Array.from({ length: run.world_size }, (_, rank) => String(rank));
+  return run.world_size > 1 ? ranks : [];
+}
+
+/** The project's other runs, and the latest earlier one that ended well. */
+export async function peersOf(get, run) {
+  const { items } = await get("runs", { project: run.project, limit: 100 }, run.id);
+  const others = items.filter((each) => each.id !== run.id && each.mode === run.mode);
+  const isGood = (each) =>
+    each.state === "finished" && !each.firing.critical && !each.firing.warning;
+  const good = others.filter(isGood);
+  return { others, lastGood: good.find((each) => each.created < run.created) ?? good.at(-1) };
+}
+
+export function runOptions(runs) {
+  return runs.map((run) => [run.id, `${run.name} (${run.id.slice(0, 6)})`]);
+}
+
+/** The metric to show first. */
+export function mainMetric(names) {
+  const isHeldOut = (name) => /val|eval|test/i.test(name);
+  const losses = names.filter((name) => /loss(?!.?scale)|nll|mse|xent/i.test(name));
+  const plain = losses.find((name) => /^(train(ing)?.)?loss$/i.test(name));
+  return plain ?? losses.find((name) => !isHeldOut(name)) ?? losses[0];
+}
+
+/** Nested keys are joined by dots. */
+export function flattened(config, prefix = "") {
+  return Object.entries(config).flatMap(([key, value]) => {
+    const isNested = value && typeof value === "object" && !Array.isArray(value);
+    return isNested && Object.keys(value).length
+      ? flattened(value, `${prefix}${key}.`)
+      : [[prefix + key, JSON.stringify(value)]];
+  });
+}
