@@ -20,12 +20,12 @@ _BLOCKS, _WIDTH, _TOKENS = 37, 64, 64
 
 
 class _Transformer(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, blocks: int) -> None:
         super().__init__()
         self.embed = nn.Embedding(_TOKENS, _WIDTH)
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(_WIDTH, 2, 2 * _WIDTH, 0, batch_first=True, norm_first=True)
-            for _ in range(_BLOCKS)
+            for _ in range(blocks)
         )
         self.norm = nn.LayerNorm(_WIDTH)
         self.head = nn.Linear(_WIDTH, _TOKENS)
@@ -37,10 +37,10 @@ class _Transformer(nn.Module):
         return self.head(self.norm(hidden))
 
 
-def train(steps: int, server: str, every: int = 10) -> str:
+def train(steps: int, server: str, every: int = 10, blocks: int = _BLOCKS) -> str:
     """Says the run's id."""
     torch.manual_seed(0)
-    model = _Transformer()
+    model = _Transformer(blocks)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, foreach=True)
     with layerwatch.watch(model, optimizer, server=server, every=every, dense_steps=0) as run:
         for _ in range(steps):
@@ -54,13 +54,13 @@ def train(steps: int, server: str, every: int = 10) -> str:
     return run.id
 
 
-def record(every: int = 10) -> Recording:
+def record(every: int = 10, blocks: int = _BLOCKS) -> Recording:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, LAYERWATCH_DIR=folder),
     ):
         with mock.patch("layerwatch._notices.logger"):
-            train(CYCLE_SAMPLES * every, "offline", every)
+            train(CYCLE_SAMPLES * every, "offline", every, blocks)
         (left,) = leftovers.find(Path(folder, "spool"))
         frames = [left.spool.find(seq).frame for seq in range(1, left.last_seq + 1)]
     batches = list(map(codec.decode_from_client, frames))

@@ -177,7 +177,7 @@ for step in range(100_001):
     run.log(loss=loss)
     if step in (20_000, 100_000):
         # Resident memory shrinks when the system reclaims pages, which could hide a leak.
-        print(psutil.Process().memory_info().data)
+        print(psutil.Process().memory_info().data, sys.getallocatedblocks())
 """
 
 
@@ -186,6 +186,9 @@ for step in range(100_001):
 @pytest.mark.parametrize("is_up", [True, False])
 def test_memory_stays_flat_over_100_000_steps(server, is_up):
     address = server.address if is_up else f"tcp://127.0.0.1:{free_port()}"
-    early, late = map(int, finish(script(MEMORY, address), seconds=880)[0].split())
-    print(f"grew by {(late - early) / 2**20:.2f} MiB")
-    assert late - early < 4 << 20
+    early, early_objects, late, late_objects = map(
+        int, finish(script(MEMORY, address), seconds=880)[0].split()
+    )
+    # The allocator keeps what the largest harvest took, which is a few MiB on a busy machine.
+    assert late_objects - early_objects < 40_000
+    assert late - early < 10 << 20

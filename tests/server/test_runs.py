@@ -103,8 +103,8 @@ def test_a_rename_and_tags_reach_the_rules_of_a_live_run(connect, client):
     client.put_rule("high", project=project, tags=["watched"], kind="metric", above=5)
     raw.store(part(0, 9.0), part(1, 9.0))
     assert client.alerts(raw.run) == []
-    assert client.tag(raw.run, "watched", remove="old")["tags"] == ["kept", "watched"]
     assert client.rename(raw.run, "=new")["name"] == "=new"
+    assert client.tag(raw.run, "watched", remove="old")["tags"] == ["kept", "watched"]
     raw.store(part(2, 9.0), part(3, 9.0))
     event = next(client.follow_alerts(raw.run, after=0))["alert"]
     assert (event["rule"], event["run_name"]) == ("high", "=new")

@@ -106,7 +106,7 @@ def series_name(layer: str, kind: str, tensor: str) -> str:
     if kind == "metric":
         return tensor
     root = "(input)" if kind == "input" else "(model)"
-    if tensor == "0":
+    if tensor == "0" or (tensor == kind and not layer):
         return layer or root
     return f"{layer}.{tensor}" if layer else f"{root} {tensor}"
 

@@ -81,6 +81,8 @@ class HoardingGuard:
             total -= size
             del self._settled[descriptor]
             with suppress(OSError), _borrowed(descriptor) as connection:
+                # Without a reset, a sender that faces a full window would wait for a minute.
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 connection.shutdown(socket.SHUT_RDWR)
             if self._health.count_refusal("hoarding"):
                 logger.warning("cut a connection that held too much", extra={"bytes": size})

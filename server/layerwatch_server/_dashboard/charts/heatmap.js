@@ -41,7 +41,7 @@ export class Heatmap {
   /** `load` gives the `matrix`, a function to `shade` it, and the other `sources` of that. */
   async show(run, alerts, load) {
     const isShown = await this.plot.guarded(async () => {
-      const { matrix, shade, sources, meaning } = await load();
+      const { matrix, shade, sources } = await load();
       const marked = alerts.filter((alert) => alert.layer !== null);
       const folding = {
         opened: this.#page.values("open"),
@@ -50,15 +50,15 @@ export class Heatmap {
         isFlat: this.#page.value("fold") === "none",
       };
       if (!matrix.steps.length) return this.plot.say("No layer has such records in these steps.");
-      if (this.plot.isStale(matrix, ...sources, meaning, JSON.stringify(folding))) {
-        await this.#draw(run, matrix, shade(), fold(matrix.rows, folding), marked, meaning);
+      if (this.plot.isStale(matrix, ...sources, JSON.stringify(folding))) {
+        await this.#draw(run, matrix, shade(), fold(matrix.rows, folding), marked);
       }
       return true;
     });
     for (const part of [this.#labels, this.#hatch, this.#legend]) part.hidden = !isShown;
   }
 
-  async #draw(run, matrix, shading, lines, alerts, meaning) {
+  async #draw(run, matrix, shading, lines, alerts) {
     const { edges, places } = columnsOf(matrix);
     const cells = lines.map((line) => cellsOf(line, matrix, shading, places, edges.length - 1));
     const lineHeight =
@@ -88,7 +88,7 @@ export class Heatmap {
     this.#hatch.style.cssText = `top: ${t}px; height: ${height}px; left: ${l}px; right: ${r}px`;
     this.#labels.style.cssText = `top: ${t}px; width: ${l}px`;
     this.#label(run, matrix, lines, height / lines.length);
-    fill(this.#legend, legend(meaning, matrix, lines));
+    fill(this.#legend, legend(matrix, lines));
     await this.plot.draw(traces, {
       height: height + t + b,
       showlegend: false,
@@ -118,7 +118,7 @@ export class Heatmap {
       if (line.key) name.ariaExpanded = "false";
       const size = line.key && h("span.faint", `+${line.members.length}`);
       const style = `top: ${at * lineHeight}px; height: ${Math.max(lineHeight, LABEL_HEIGHT)}px`;
-      return h("div.label", { style }, parent || null, name, size || null);
+      return h(line.parent ? "div.label.first" : "div.label", { style }, parent || null, name, size || null);
     });
     fill(this.#labels, labels);
   }
@@ -179,7 +179,7 @@ function nonfiniteTraces(grid, cells, lineHeight) {
     hoverinfo: "skip",
     marker: { symbol: "x-thin", size: 6, line: { color: colour("ink"), width: 1.4 } },
   };
-  const cover = { ...grid, z, colorscale: [[0, tint], [1, tint]], showscale: false, hoverinfo: "skip" };
+  const cover = { ...grid, z, colorscale: [[0, tint], [1, tint]], showscale: false, opacity: 0.8, hoverinfo: "skip" };
   return lineHeight >= LABEL_HEIGHT && starts.length < 2000 ? [cover, crosses] : [cover];
 }
 
@@ -197,10 +197,10 @@ function hint(matrix, shading, { line, row, column }) {
   ].filter(Boolean);
 }
 
-function legend(meaning, matrix, lines) {
+function legend(matrix, lines) {
   const partial = matrix.incomplete.reduce((sum, columns) => sum + columns.length, 0);
   return [
-    h("span", meaning),
+    h("span"),
     h("span", h("i.nonfinite"), "NaN or infinite"),
     h("span", h("i.gap"), "no records"),
     lines.some((line) => line.key) && h("span", "A folded block shows its most extreme layer."),

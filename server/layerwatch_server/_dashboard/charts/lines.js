@@ -22,11 +22,14 @@ export function drawLines(plot, lines, { levels = [], scale = null, empty, ...la
     return tracesOf({ colour: palette[at % palette.length], dash, ...line });
   });
   const marks = nonfiniteMarks(drawn);
-  const isLog = scale ? scale === "log" : isWide([...drawn, ...levels.map(asLine)]);
+  const { ratio, isPositive } = extentOf([...drawn, ...levels.map(asLine)]);
+  const isLog = scale ? scale === "log" : isPositive && ratio > WIDE_RATIO;
+  const dtick = ratio > 100 ? Math.ceil(Math.log10(ratio) / 5) : ratio > 5 ? "D2" : undefined;
+  const logarithmic = { type: "log", dtick, minorloglabels: "complete" };
   return plot.draw([...levels.flatMap(levelTraces), ...traces, ...marks], {
     showlegend: true,
     hovermode: "x unified",
-    yaxis: axis({ type: isLog ? "log" : "linear", hoverformat: ".4~g", nticks: 6, ...logTicks(isLog) }),
+    yaxis: axis({ type: "linear", hoverformat: ".4~g", nticks: 6, ...(isLog && logarithmic) }),
     yaxis2: axis({ overlaying: "y", range: [0, 1], visible: false }),
     xaxis2: axis({ overlaying: "x", range: [0, 1], visible: false }),
     ...layout,
@@ -44,20 +47,19 @@ export function bandOf(name, middle, low, high) {
   return { ...line, low: on(low), high: on(high) };
 }
 
-function logTicks(isLog) {
-  return isLog ? { minorloglabels: "complete" } : {};
-}
-
 function asLine({ value, low, high }) {
   return { values: [value, low, high].filter((each) => each !== undefined) };
 }
 
-function isWide(lines) {
-  let [least, most] = [Infinity, 0];
-  for (const value of lines.flatMap((line) => [line.values, line.low ?? [], line.high ?? []].flat())) {
-    if (value !== null) [least, most] = [Math.min(least, value), Math.max(most, value)];
+/** `ratio` is that of the greatest to the least positive value. */
+function extentOf(lines) {
+  const all = lines.flatMap((line) => [line.values, line.low ?? [], line.high ?? []].flat());
+  let [least, most, isPositive] = [Infinity, 0, true];
+  for (const value of all.filter((each) => each !== null)) {
+    if (value > 0) [least, most] = [Math.min(least, value), Math.max(most, value)];
+    else isPositive = false;
   }
-  return least > 0 && most > WIDE_RATIO * least;
+  return { ratio: Math.min(most / least, Number.MAX_VALUE), isPositive };
 }
 
 function tracesOf(line) {

@@ -7,6 +7,8 @@ import { colourBar, colourScale } from "./plot.js";
 // The scale ends at 16 times as large or as small, or at so many usual differences.
 const DOUBLINGS = 4;
 const DIFFERENCES = 24;
+// Distances from the median: as a ratio, or in twice the range between the quartiles.
+const [STEADY, JUMP, STEADY_COLUMNS] = [2, 3, 10];
 
 /**
  * Each gives `shades`, an array for each row with NaN where there is none, the `strength` by which
@@ -38,8 +40,12 @@ export function byValue({ values }, field) {
 }
 
 /** `whole` covers the whole run, so that a cell keeps its history on zooming. */
-export function byHistory(matrix, whole, field) {
-  return against(matrix, whole, earlierMedians, field, "its earlier median", Infinity);
+export function byHistory(matrix, whole, field, alerts) {
+  const faults = alerts.filter((alert) => alert.state === "firing" && alert.severity !== "info");
+  const onsets = faults.map((alert) => whole.last_steps.findIndex((step) => step >= alert.since));
+  const end = Math.min(...onsets.filter((column) => column >= STEADY_COLUMNS));
+  const referencesOf = (values) => earlierMedians(values, end, MAGNITUDES.has(field));
+  return against(matrix, whole, referencesOf, field, "its usual", Infinity);
 }
 
 export function byRun(matrix, other, field) {
@@ -82,14 +88,23 @@ function numbers(values) {
   return Float64Array.from(values, (value) => value ?? NaN);
 }
 
-/** For each cell, the median of those before it. The first stands for itself. */
-function earlierMedians(values) {
+/**
+ * For each cell, the median of those before it. A fault must not become usual, or it would seem to
+ * end. So the history stops at the column `end`, and leaves out a jump from a steady level.
+ */
+function earlierMedians(values, end, isRatio) {
   const [medians, sorted] = [new Float64Array(values.length), new Float64Array(values.length)];
-  let size = 0;
+  let [size, steady] = [0, 0];
   for (let at = 0; at < values.length; at++) {
     const value = values[at];
-    medians[at] = size ? sorted[size >> 1] / 2 + sorted[(size - 1) >> 1] / 2 : (value ?? NaN);
-    if (value === null) continue;
+    const usual = size ? sorted[size >> 1] / 2 + sorted[(size - 1) >> 1] / 2 : (value ?? NaN);
+    medians[at] = usual;
+    if (value === null || (at >= end && size)) continue;
+    const distance = isRatio
+      ? Math.max(value / usual, usual / value)
+      : Math.abs(value - usual) / (2 * (sorted[(3 * size) >> 2] - sorted[size >> 2]));
+    if (steady >= STEADY_COLUMNS && distance > JUMP && (usual || !isRatio)) continue;
+    steady = distance > STEADY ? 0 : steady + 1;
     let [low, high] = [0, size];
     while (low < high) {
       const middle = (low + high) >> 1;

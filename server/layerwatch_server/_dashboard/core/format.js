@@ -70,7 +70,7 @@ export function layerName(layer, kind = "output") {
 
 export function seriesName({ layer, kind, tensor }) {
   if (kind === "metric") return tensor;
-  if (tensor === "0") return layerName(layer, kind);
+  if (tensor === "0" || (tensor === kind && !layer)) return layerName(layer, kind);
   return layer ? `${layer}.${tensor}` : `${layerName(layer, kind)} ${tensor}`;
 }
 

@@ -14,7 +14,7 @@ export function drawFeature(plot, input, name, layout = {}) {
   const { mean, low, high, usual, usual_low, usual_high } = input.features[name];
   const line = { ...input, name: "calls", values: mean, low, high };
   const levels = [
-    { name: "the baseline's range", low: usual_low, high: usual_high },
+    { name: "baseline", low: usual_low, high: usual_high },
     { name: "its mean", value: usual },
   ];
   return drawLines(plot, [line], { levels: usual === null ? [] : levels, height: 190, ...layout });

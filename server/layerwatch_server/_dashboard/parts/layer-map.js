@@ -15,6 +15,7 @@ export class LayerMap {
   #page;
   #steps;
   #heatmap;
+  #meaning = h("span.faint.grow");
   #choices = h("span.row");
   #buttons = h("span.row.push");
 
@@ -22,7 +23,8 @@ export class LayerMap {
     this.#page = page;
     this.#steps = steps;
     this.#heatmap = new Heatmap(page, steps);
-    this.tools = [this.#choices, search(page, "layers", "Only", "blocks.3.*"), this.#buttons];
+    const only = search(page, "layers", "Only", "a glob: *.attn");
+    this.tools = [this.#meaning, this.#buttons, h("div.row.whole", this.#choices, only)];
     this.element = this.#heatmap.element;
   }
 
@@ -68,15 +70,15 @@ export class LayerMap {
       ]);
       showChoices(matrix.steps.some((step, at) => step < matrix.last_steps[at]));
       const [shader, meaning] = {
-        history: [byHistory, "against the median of each layer's earlier steps"],
+        history: [byHistory, "against each layer's earlier median"],
         run: [byRun, `against the same step of ${other?.name}`],
         value: [() => byValue(matrix, field), "by value"],
       }[shade];
+      fill(this.#meaning, `The ${FIELDS[field]} of ${KINDS[kind]}, ${meaning}.`);
       return {
         matrix,
-        sources: [source],
-        shade: () => shader(matrix, source, field),
-        meaning: `The ${FIELDS[field]} of ${KINDS[kind]}, ${meaning}.`,
+        sources: [source, shade, alerts.map((alert) => alert.state).join()],
+        shade: () => shader(matrix, source, field, alerts),
       };
     });
   }

@@ -28,7 +28,7 @@ export default function alertView(page, id) {
   const [header, story, title, tools, effects] = [h("div.row"), h("div"), h("span", "Evidence"), h("span.row"), h("div")];
   const evidence = new Plot(steps, "Evidence", WIDE_MARGIN);
   let alert = null;
-  const actions = h("div.row.changes", acknowledging(page, id), silencing(page, () => alert));
+  const actions = h("div.row.actions.changes", acknowledging(page, id), silencing(page, () => alert));
   page.show(
     "Alert",
     header,

@@ -20,7 +20,7 @@ export default function compare(page) {
   const [header, partings, configs] = [h("div.row"), h("div", note("Comparing…")), h("div")];
   const [partingTools, metricTools, layerTools, subjectTools] = [1, 2, 3, 4].map(() => h("span.row"));
   const [metrics, layers] = [new Plot(steps, "Metric"), new Plot(steps, "Layer")];
-  const mapCard = card("Layers", [subjectTools, map.tools], map.element);
+  const mapCard = card("Layers", [subjectTools, ...map.tools], map.element);
   const partingCard = card("Where they first part", partingTools, partings);
   const body = [
     h("div.columns.two", partingCard, card("Config differences", null, configs)),
@@ -151,7 +151,7 @@ function parting(first, run, diff) {
   const where =
     found.kind === "metric"
       ? h("code", found.tensor)
-      : [`the ${FIELDS[found.field]} of the ${KINDS[found.kind]} of `, link(parts.layerHref(run.id, found), seriesName(found))];
+      : [link(parts.layerHref(run.id, found), seriesName(found)), ` (${KINDS[found.kind]}, ${FIELDS[found.field]})`];
   const values = `: ${number(found.b, 5)} against ${number(found.a, 5)}.`;
   return h("p", name, ` parts from ${first.name} at `, h("b", `step ${count(found.step)}`), ", in ", where, values, alone);
 }

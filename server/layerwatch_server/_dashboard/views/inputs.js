@@ -14,7 +14,7 @@ import { FEATURES, drawFeature } from "../parts/input-feature.js";
 import { rankOptions, runHeader, versionOf } from "../parts/runs.js";
 
 const MARGIN = { l: 64, r: 64 };
-const MOST_LISTED = 15;
+const MOST_LISTED = 8;
 const MOST_CALLS = 1000;
 const DEVIATIONS = 6;
 
@@ -23,14 +23,14 @@ export default function inputs(page, id) {
   const [header, about, odd] = [h("div"), h("section.card"), h("div")];
   const scores = new Plot(steps, "Distance from the baseline", MARGIN);
   const pattern = new Plot(steps, "Regions", { ...MARGIN, t: 8 });
-  const features = Object.entries(FEATURES).map(([name, title]) => [name, new Plot(steps, title, MARGIN)]);
+  const features = Object.entries(FEATURES).map(([name, title]) => [name, new Plot(steps, title)]);
   const plots = h(
     "div.columns.two",
     card("Distance from the baseline", null, scores.element),
     card("Regions", h("span.faint", "Each part of an item, in deviations from the baseline."), pattern.element),
-    features.map(([name, plot]) => card(FEATURES[name], null, plot.element)),
   );
-  page.show("Inputs", header, about, plots, odd);
+  const details = h("div.columns", features.map(([name, plot]) => card(FEATURES[name], null, plot.element)));
+  page.show("Inputs", header, about, plots, odd, details);
 
   return async (get) => {
     const run = await get(runPath(id));
@@ -56,7 +56,7 @@ export default function inputs(page, id) {
       input ? description(run, input) : note("No finite input has been recorded in these steps."),
       alerts.length > 0 && alertTable(alerts.slice(0, MOST_LISTED)),
     );
-    plots.hidden = !input;
+    plots.hidden = details.hidden = !input;
     const calls = run.mode === "serve" ? await oddCalls(read, steps.range) : [];
     fill(odd, run.mode === "serve" ? requests(calls) : input && batches(id, input));
     if (!input || !scores.isStale(input)) return;

@@ -20,12 +20,13 @@ export default function layer(page, id) {
   const [range, statistic, histograms, ranks] = ["Range", "Statistic", "Histograms", "Ranks"].map(
     (label) => new Plot(steps, label, MARGIN),
   );
+  const histogramCard = card("Histograms", binTools, histograms.element);
   const rankCard = card("Rank by rank", null, ranks.element);
   const plots = h(
     "div.columns.two",
     card("Mean, with minimum and maximum", null, range.element),
     card("Train against eval", fieldTools, statistic.element),
-    card("Histograms", binTools, histograms.element),
+    histogramCard,
     rankCard,
   );
   rankCard.hidden = true;
@@ -44,7 +45,10 @@ export default function layer(page, id) {
     const kind = page.among("kind", kindsIn(own));
     const tensors = distinct(own.filter((each) => each.kind === kind), "tensor");
     const tensor = page.among("tensor", tensors);
-    const move = (by) => () => page.set({ name: layers[layers.indexOf(page.value("name") ?? layers.find(Boolean)) + by] ?? page.value("name") });
+    const move = (by) => () => {
+      const current = page.value("name", name);
+      page.set({ name: layers[layers.indexOf(current) + by] ?? current });
+    };
     Object.assign(page.keys, { j: move(1), k: move(-1) });
     const onchange = (event) => page.set({ name: event.target.value });
     const options = [...new Set([...layers, name])].map((each) => [each, layerName(each)]);
@@ -78,6 +82,7 @@ export default function layer(page, id) {
     fill(fieldTools, choice(page, "field", "Statistic", labelled(fieldsOf(kind), FIELDS), chosen));
     fill(binTools, choice(page, "bins", "Bins", BINS), choice(page, "phase", "Phase", phases, phase));
     rankCard.hidden = run.world_size < 2;
+    histogramCard.classList.toggle("whole", rankCard.hidden);
 
     async function showBands(plot, [middle, low, high]) {
       const matrix = (phase, field, reduce) =>

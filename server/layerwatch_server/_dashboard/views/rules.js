@@ -85,11 +85,9 @@ export default function rules(page) {
       items.length > 0 && alertTable(items.slice(0, 20), { runId: id }),
     );
     steps.follow([run], items);
-    const { items: names } = await get(runPath(id, "names"), { layer: rule.layer, kind: rule.kind }, versionOf(run));
-    const chosen = [...items.map(({ plot }) => plot).filter(Boolean), ...names.filter((each) => matches(each.tensor, rule.tensor))];
-    const distinct = new Map(chosen.map(({ phase, layer, kind, tensor }) => [JSON.stringify([phase, layer, kind, tensor]), { phase, layer, kind, tensor }]));
+    const names = await likeliest(get, run, rule, items);
     const read = (name) => get("series", { run: id, ...name, field: rule.field, ...steps.query }, versionOf(run));
-    const answers = await Promise.all([...distinct.values()].slice(0, MOST_LINES).map(read));
+    const answers = await Promise.all(names.map(read));
     if (!plot.isStale(...answers, key)) return;
     const label = (each) => `${seriesName(each)} (${each.kind}${each.phase === "eval" ? ", eval" : ""})`;
     const lines = answers.flatMap(({ items }) => items).map((each) => ({ ...each, name: label(each) }));
@@ -122,6 +120,19 @@ export default function rules(page) {
       plot.say("");
     }
   };
+}
+
+/** The series that fired, and then those that came nearest. */
+async function likeliest(get, run, rule, alerts) {
+  const read = async (rest, query) =>
+    (await get(runPath(run.id, rest), { layer: rule.layer, kind: rule.kind, ...query }, versionOf(run))).items;
+  const order = "below" in rule || "ratio_below" in rule ? "asc" : "desc";
+  const found = await Promise.all([read("top", { field: rule.field, order, limit: 200 }), read("names")]);
+  const selected = found.flat().filter((each) => matches(each.tensor, rule.tensor));
+  const names = [...alerts.map((alert) => alert.plot).filter(Boolean), ...selected].map(
+    ({ phase, layer, kind, tensor }) => JSON.stringify({ phase, layer, kind, tensor }),
+  );
+  return [...new Set(names)].slice(0, MOST_LINES).map((text) => JSON.parse(text));
 }
 
 function ruleForm(draft, projects, runs, submit) {
