@@ -3,8 +3,9 @@
     python -m benchmarks.dashboard [--samples 10000] [--json]
 
 A real transformer of 1,000 layers is replayed into the real server, with all that the defaults
-record. Each time is from the navigation to the frame after the heatmap is drawn, in a browser with
-an empty cache. Beside it stands the same page for a run of ten samples, which is the fixed cost.
+record. Each time is from a new tab's navigation to the frame after the heatmap is drawn. The
+browser has Plotly's script in its cache, except on a `first_visit`. The server caches no answer.
+Beside it stands the same page for a run of ten samples, which is the fixed cost.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from playwright.sync_api import Browser, sync_playwright
+from playwright.sync_api import BrowserContext, sync_playwright
 
 import layerwatch
 from benchmarks import load
@@ -23,7 +24,8 @@ from layerwatch import _local_server
 
 # Each has nine layers.
 _BLOCKS = 111
-_REPEATS = 5
+_REPEATS = 7
+_VIEWPORT = {"width": 1440, "height": 900}
 _NOTE_WHEN_DRAWN = """
 window.drawn = new Promise((resolve) => {
   const observer = new MutationObserver(() => {
@@ -42,7 +44,9 @@ def main() -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one object")
     parser.add_argument("--samples", type=int, default=10_000)
-    parser.add_argument("--data", type=Path, help="keep the runs in this folder, and use them again")
+    parser.add_argument(
+        "--data", type=Path, help="keep the runs in this folder, and use them again"
+    )
     options = parser.parse_args()
     if (chromium := shutil.which("chromium")) is None:
         sys.exit("this needs `chromium` on the PATH")
@@ -54,8 +58,11 @@ def main() -> None:
             if not client.runs():
                 _load(server.ingest, options.samples)
                 client.compact()
-            browser = playwright.chromium.launch(executable_path=chromium)
+            browser = playwright.chromium.launch_persistent_context(
+                Path(name, "profile"), executable_path=chromium, viewport=_VIEWPORT
+            )
             result = _measure(browser, client)
+            browser.close()
         finally:
             process.terminate()
             process.wait()
@@ -71,7 +78,7 @@ def _load(address: str, samples: int) -> None:
         load.drive(recording, address, [number], count, count)
 
 
-def _measure(browser: Browser, client: layerwatch.Client) -> dict[str, float]:
+def _measure(browser: BrowserContext, client: layerwatch.Client) -> dict[str, float]:
     last_step = client.run("run-0")["last_step"]
     places = {
         "heatmap": "run-0",
@@ -79,22 +86,22 @@ def _measure(browser: Browser, client: layerwatch.Client) -> dict[str, float]:
         "all_layers_unfolded": "run-0?fold=none",
         "zoomed_to_a_tenth": f"run-0?shade=value&from={last_step // 2}&to={last_step * 6 // 10}",
     }
+    first_visit = _milliseconds(browser, f"{client.url}/#/runs/run-0")
     times: dict[str, list[float]] = {name: [] for name in places}
     for _ in range(_REPEATS):
         for name, place in places.items():
             times[name].append(_milliseconds(browser, f"{client.url}/#/runs/{place}"))
     started = time.perf_counter()
-    matrix = client.matrix("run-0", "rms", columns=400)
+    matrix = client.matrix("run-0", "rms", columns=400, digits=5)
     result = {"query_alone_ms": 1000 * (time.perf_counter() - started)}
     result |= {"layers": len(matrix["rows"]), "sampled_steps": (last_step + 1) / 10}
     result |= {f"{name}_ms": statistics.median(own) for name, own in times.items()}
-    result |= {"first_heatmap_ms": times["heatmap"][0], "slowest_heatmap_ms": max(times["heatmap"])}
+    result |= {"first_visit_ms": first_visit, "slowest_heatmap_ms": max(times["heatmap"])}
     return result | {"against_ten_samples": result["heatmap_ms"] / result["ten_samples_ms"]}
 
 
-def _milliseconds(browser: Browser, url: str) -> float:
-    with browser.new_context(viewport={"width": 1440, "height": 900}) as context:
-        page = context.new_page()
+def _milliseconds(browser: BrowserContext, url: str) -> float:
+    with browser.new_page() as page:
         page.add_init_script(_NOTE_WHEN_DRAWN)
         page.goto(url, wait_until="commit")
         elapsed: float = page.evaluate("window.drawn")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from layerwatch_proto import histogram
-from layerwatch_proto.parts import COUNTS, Array, Parts, finite_count, l2, sample_std
+from layerwatch_proto.parts import COUNTS, Array, Parts, finite_count, l2, rms, sample_std
 
 NAMES = ("phase", "layer", "kind", "tensor")
 MEASURES = ("mean", "std", "min", "max", "abs_mean", "l2", "ratio")
@@ -19,7 +19,7 @@ names_of = attrgetter(*NAMES)
 _DERIVED: dict[str, Callable[[Array], Array]] = {
     "std": sample_std,
     "l2": l2,
-    "rms": lambda rows: np.hypot(rows["mean"], rows["spread"]),
+    "rms": rms,
     "ratio": lambda rows: l2(rows) / rows["weight_l2"],
 }
 

@@ -85,6 +85,18 @@ def is_nonfinite(rows: Array) -> Array:
     return found
 
 
+def rms(rows: Array) -> Array:
+    """The root mean square. `hypot` is several times slower, so it serves only extreme values."""
+    mean, spread = rows["mean"], rows["spread"]
+    found: Array
+    try:
+        with np.errstate(over="raise", under="raise"):
+            found = np.sqrt(mean * mean + spread * spread)
+    except FloatingPointError:
+        found = np.hypot(mean, spread)
+    return found
+
+
 def l2(rows: Array) -> Array:
     """Infinite where the norm is past the range of float64."""
     with np.errstate(over="ignore"):

@@ -120,8 +120,8 @@ class Client:
         return list(self._http.items("/series", run=_several(runs), field=field, **chosen))
 
     def matrix(self, run_id: str, field: str = "l2", **options: Any) -> Json:
-        """Layers against steps. Takes the filters of `records`, `columns` and `reduce`."""
-        chosen = _known(options, "columns", "reduce")
+        """Layers against steps. Takes `columns`, `reduce`, `digits` and the filters."""
+        chosen = _known(options, "columns", "reduce", "digits")
         return self._http.get(run_path(run_id, "/matrix"), field=field, **chosen)
 
     def histograms(self, run_id: str, **options: Any) -> Json:

@@ -1,10 +1,12 @@
 """Serves the dashboard's files. They hold no data, and the page reads only the public API."""
 
 import gzip
+import hashlib
 import mimetypes
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
+from string import Template
 from typing import Annotated
 
 from fastapi import FastAPI, Header, Response
@@ -18,22 +20,27 @@ _POLICY = (
     "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'self' 'unsafe-inline'; "
     "img-src 'self' data: blob:; base-uri 'none'; form-action 'none'"
 )
+_LASTING = {"Cache-Control": "max-age=31536000, immutable"}
 _PLOTLY = distribution("plotly")
 
 
 class _Files(StaticFiles):
     async def get_response(self, path: str, scope: Scope) -> Response:
-        """After an upgrade, a browser must not mix old modules with new ones."""
         response = await super().get_response(path, scope)
-        response.headers.update({"Cache-Control": "no-cache", "Content-Security-Policy": _POLICY})
+        response.headers.update(_LASTING | {"Content-Security-Policy": _POLICY})
         return response
 
 
 def install(app: FastAPI) -> None:
     # A browser refuses a module of another type, and some systems' tables give one.
     mimetypes.add_type("text/javascript", ".js")
+    # Addresses change with the content, so a browser keeps the files, and never mixes versions.
+    files = sorted(path for path in _FOLDER.rglob("*") if path.is_file())
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12]
     script = f"dashboard/plotly-{_PLOTLY.version}.js"
-    page = (_FOLDER / "index.html").read_text("utf-8").replace("dashboard/plotly.js", script)
+    page = Template((_FOLDER / "index.html").read_text("utf-8")).substitute(
+        files=f"dashboard/{digest}", plotly=script
+    )
 
     @app.get("/", include_in_schema=False)
     async def index() -> HTMLResponse:
@@ -43,11 +50,11 @@ def install(app: FastAPI) -> None:
     @app.get(f"/{script}", include_in_schema=False)
     def plotly(accept_encoding: Annotated[str, Header()] = "") -> Response:
         is_packed = "gzip" in accept_encoding
-        headers = {"Cache-Control": "max-age=31536000, immutable", "Vary": "Accept-Encoding"}
+        headers = _LASTING | {"Vary": "Accept-Encoding"}
         headers |= {"Content-Encoding": "gzip"} if is_packed else {}
         return Response(_plotly_script(is_packed), headers=headers, media_type="text/javascript")
 
-    app.mount("/dashboard", _Files(directory=_FOLDER))
+    app.mount(f"/dashboard/{digest}", _Files(directory=_FOLDER))
 
 
 @cache

@@ -91,6 +91,7 @@ def read_matrix(
     field: FieldName = "l2",
     columns: _Columns = 500,
     reduce: grid.Reduction = "extreme",
+    digits: Annotated[int | None, Query(ge=1, le=15, description="Rounds, to save bytes.")] = None,
 ) -> Response:
     """Layers against steps. `kind` is by default `output`, and `phase` `train` if there is any."""
     reader, wanted = RunReader(stores, run.number), replace(wanted, kind=wanted.kind or "output")
@@ -98,7 +99,7 @@ def read_matrix(
     if len(chosen) > _MOST_ROWS:
         raise HTTPException(422, f"a matrix has at most {_MOST_ROWS} rows: narrow it with `layer`")
     chosen.sort(key=reader.execution_order())
-    cells = grid.matrix(reader.values(chosen, span, field), chosen, reduce, columns)
+    cells = grid.matrix(reader.values(chosen, span, field), chosen, reduce, columns, digits)
     return as_json({"rows": [reader.series[number]._asdict() for number in chosen]} | cells)
 
 

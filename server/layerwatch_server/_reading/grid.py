@@ -24,40 +24,64 @@ class Grid:
 
     def __init__(self, rows: int, most_columns: int, **planes: np.ufunc) -> None:
         self.first_steps = self.last_steps = np.zeros(0, np.int64)
-        self.planes = {name: np.zeros((0, rows)) for name in planes}
         self._combine = planes
         self._most_columns = most_columns
         self._shift = 0
+        # With room for more columns, since copying them all at each stretch would cost the most.
+        self._cells = {name: np.zeros((0, rows)) for name in planes}
+
+    @property
+    def planes(self) -> dict[str, Array]:
+        """By column, and then by row."""
+        return {name: cells[: len(self.first_steps)] for name, cells in self._cells.items()}
 
     def add(self, rows: Array, steps: Array, **values: Array) -> None:
         """The steps follow all earlier ones."""
-        new = np.unique(steps)
+        new, known = _distinct(steps), self.planes
         firsts, lasts = (np.concatenate([old, new]) for old in (self.first_steps, self.last_steps))
         self._shift = extremes.shift_for(firsts, self._most_columns, self._shift)
         starts = run_starts(firsts >> self._shift)
         old_starts = starts[starts < len(self.first_steps)]
         self.first_steps, self.last_steps = firsts[starts], np.maximum.reduceat(lasts, starts)
-        columns = self.first_steps.searchsorted(steps, "right") - 1
+        # Neighbours mostly share a cell, and combining them in place is quicker than scattering.
+        cell_starts = run_starts(rows, steps >> self._shift)
+        columns = self.first_steps.searchsorted(steps[cell_starts], "right") - 1
         for name, combine in self._combine.items():
-            old = self.planes[name]
-            plane = np.full((len(starts), old.shape[1]), 0.0 if combine is np.add else np.nan)
-            plane[: len(old_starts)] = (
-                old if len(old_starts) == len(old) else combine.reduceat(old, old_starts)
-            )
+            old, cells = known[name], self._cells[name]
+            if len(old_starts) < len(old) or len(cells) < len(starts):
+                shape = (min(2 * len(starts), self._most_columns), old.shape[1])
+                cells = self._cells[name] = np.full(shape, 0.0 if combine is np.add else np.nan)
+                cells[: len(old_starts)] = (
+                    old if len(old_starts) == len(old) else combine.reduceat(old, old_starts)
+                )
             if combine is not np.add or values[name].any():
-                combine.at(plane.reshape(-1), columns * old.shape[1] + rows, 1.0 * values[name])
-            self.planes[name] = plane
+                own = combine.reduceat(values[name], cell_starts, dtype=float)
+                combine.at(cells.reshape(-1), columns * old.shape[1] + rows[cell_starts], own)
 
     def widen(self, positions: Array) -> None:
         """Add empty rows before these, where every plane adds."""
-        self.planes = {name: np.insert(p, positions, 0, axis=1) for name, p in self.planes.items()}
+        self._cells = {name: np.insert(c, positions, 0, axis=1) for name, c in self._cells.items()}
 
     def steps(self) -> dict[str, list[int]]:
         return {"steps": self.first_steps.tolist(), "last_steps": self.last_steps.tolist()}
 
 
+def _distinct(steps: Array) -> Array:
+    first = steps.min()
+    if steps.max() - first > len(steps):
+        return np.unique(steps)
+    is_there = np.zeros(len(steps) + 1, bool)
+    is_there[steps - first] = True
+    found: Array = np.flatnonzero(is_there) + first
+    return found
+
+
 def matrix(
-    stretches: Iterable[Values], series: Sequence[int], how: Reduction, columns: int
+    stretches: Iterable[Values],
+    series: Sequence[int],
+    how: Reduction,
+    columns: int,
+    digits: int | None = None,
 ) -> dict[str, Any]:
     """A row for each of `series`, in that order."""
     row_of = np.zeros(max(series, default=0) + 1, np.int64)
@@ -81,8 +105,16 @@ def matrix(
         values = np.where(cells["max"] >= -cells["min"], cells["max"], cells["min"])
     else:
         values = cells[how]
+    values = values if digits is None else _rounded(values, digits)
     flags = {flag: _columns_of_rows(cells[flag].T) for flag in _FLAGS}
     return grid.steps() | {"values": values.T.tolist()} | flags
+
+
+def _rounded(values: Array, digits: int) -> Array:
+    with np.errstate(all="ignore"):
+        scale = 10.0 ** (digits - 1 - np.floor(np.log10(np.abs(values))))
+        rounded = np.round(values * scale) / scale
+    return np.where(np.isfinite(rounded), rounded, values)
 
 
 def _columns_of_rows(is_set: Array) -> list[list[int]]:

@@ -1,6 +1,7 @@
 """Reads a run's records: in stretches for the other readers, or as a page."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -105,7 +106,7 @@ class RunReader:
         else:
             may_lack_shards = span.rank is None and any(s.world_size > 1 for s in self.streams)
             columns = columns_for(field, may_lack_shards)
-            for table in self._read(series, span, columns, MOST_ROWS_AT_ONCE):
+            for table in _ahead(self._read(series, span, columns, MOST_ROWS_AT_ONCE)):
                 yield of_one_rank(table, field)
 
     def _read(
@@ -171,6 +172,15 @@ class RunReader:
         for item in items:
             item["learning_rates"] = [rate for _, rate in sorted(item["learning_rates"].items())]
         return items[:limit], items[limit]["step"] if len(items) > limit else None
+
+
+def _ahead(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
+    """Reads the next while the caller works on this one."""
+    with ThreadPoolExecutor(1, "reader") as reader:
+        pending = reader.submit(next, tables, None)
+        while (table := pending.result()) is not None:
+            pending = reader.submit(next, tables, None)
+            yield table
 
 
 def _whole(records: Records) -> Records:

@@ -59,7 +59,10 @@ function ranged(nodes) {
   const ranges = Array.from({ length: Math.ceil(nodes.length / size) }, (_, at) => {
     const children = nodes.slice(at * size, (at + 1) * size);
     if (children.length === 1) return children[0];
-    const [first, last] = [children[0].label.split(" … ")[0], children.at(-1).label.split(" … ").at(-1)];
+    const [first, last] = [
+      children[0].label.split(" … ")[0],
+      children.at(-1).label.split(" … ").at(-1),
+    ];
     const stem = first.slice(0, first.lastIndexOf(".") + 1);
     const label = `${first} … ${last.startsWith(stem) ? last.slice(stem.length) : last}`;
     return { key: label, label, children, members: children.flatMap((child) => child.members) };
@@ -69,7 +72,7 @@ function ranged(nodes) {
 
 function openByDefault(root) {
   const open = new Set();
-  for (let shown = root.children; shown.some((node) => node.children); ) {
+  for (let shown = root.children; shown.some((node) => node.children);) {
     const deeper = shown.flatMap((node) => node.children ?? [node]);
     if (deeper.length > ROOM) break;
     shown.forEach((node) => open.add(node));

@@ -71,7 +71,9 @@ export class Heatmap {
     const grid = { type: "heatmap", x: edges, y, hoverinfo: "none" };
     const bar = { ...shading.colouring.colorbar, lenmode: "pixels", len: Math.min(height, 240) };
     const colorbar = { ...bar, y: 1, yanchor: "top" };
-    const traces = [{ ...grid, ...shading.colouring, colorbar, z: cells.map((each) => each.shades) }];
+    const traces = [
+      { ...grid, ...shading.colouring, colorbar, z: cells.map((each) => each.shades) },
+    ];
     if (cells.some((each) => each.nonfinite.includes(1))) {
       traces.push(...nonfiniteTraces(grid, cells, lineHeight));
     }
@@ -106,7 +108,14 @@ export class Heatmap {
       const shared = { title: line.label, "data-key": line.key ?? line.parent };
       const name = line.key
         ? h("button.block", { ...shared, onclick: () => this.#toggle(line.key, true) }, text)
-        : h("a", { title: line.label, href: layerHref(run.id, matrix.rows[line.members[0]], this.#steps.state) }, text);
+        : h(
+            "a",
+            {
+              title: line.label,
+              href: layerHref(run.id, matrix.rows[line.members[0]], this.#steps.state),
+            },
+            text,
+          );
       const parent =
         line.parent &&
         button("−", () => this.#toggle(line.parent, false), {
@@ -118,7 +127,13 @@ export class Heatmap {
       if (line.key) name.ariaExpanded = "false";
       const size = line.key && h("span.faint", `+${line.members.length}`);
       const style = `top: ${at * lineHeight}px; height: ${Math.max(lineHeight, LABEL_HEIGHT)}px`;
-      return h(line.parent ? "div.label.first" : "div.label", { style }, parent || null, name, size || null);
+      return h(
+        line.parent ? "div.label.first" : "div.label",
+        { style },
+        parent || null,
+        name,
+        size || null,
+      );
     });
     fill(this.#labels, labels);
   }
@@ -138,8 +153,18 @@ export class Heatmap {
       if (y < 0 || alert.since < from || alert.since > to) return [];
       const tone = colour(alert.severity);
       const isEarly = alert.since - from < (to - from) / 5;
-      const arrow = { ax: isEarly ? 28 : -28, ay: 0, xanchor: isEarly ? "left" : "right", arrowhead: 2 };
-      const look = { arrowcolor: tone, bordercolor: tone, bgcolor: colour("card"), font: { color: tone } };
+      const arrow = {
+        ax: isEarly ? 28 : -28,
+        ay: 0,
+        xanchor: isEarly ? "left" : "right",
+        arrowhead: 2,
+      };
+      const look = {
+        arrowcolor: tone,
+        bordercolor: tone,
+        bgcolor: colour("card"),
+        font: { color: tone },
+      };
       return { x: alert.since, y, text: literal(alert.rule), ...arrow, ...look };
     });
   }
@@ -160,7 +185,8 @@ function cellsOf({ members }, matrix, { shades, strength, colouring }, places, w
     }
   }
   for (const row of members.toReversed()) {
-    for (const at of matrix.nonfinite[row]) [cells.nonfinite[places[at]], cells.rows[places[at]]] = [1, row];
+    for (const at of matrix.nonfinite[row])
+      [cells.nonfinite[places[at]], cells.rows[places[at]]] = [1, row];
   }
   return cells;
 }
@@ -170,7 +196,9 @@ function nonfiniteTraces(grid, cells, lineHeight) {
   const tint = colour("nonfinite");
   const z = cells.map((each) => each.nonfinite);
   const starts = z.flatMap((row, y) =>
-    row.flatMap((is, at) => (is && !row[at - 1] ? { x: (grid.x[at] + grid.x[at + 1]) / 2, y } : [])),
+    row.flatMap((is, at) =>
+      is && !row[at - 1] ? { x: (grid.x[at] + grid.x[at + 1]) / 2, y } : [],
+    ),
   );
   const crosses = {
     x: starts.map((start) => start.x),
@@ -179,7 +207,17 @@ function nonfiniteTraces(grid, cells, lineHeight) {
     hoverinfo: "skip",
     marker: { symbol: "x-thin", size: 6, line: { color: colour("ink"), width: 1.4 } },
   };
-  const cover = { ...grid, z, colorscale: [[0, tint], [1, tint]], showscale: false, opacity: 0.8, hoverinfo: "skip" };
+  const cover = {
+    ...grid,
+    z,
+    colorscale: [
+      [0, tint],
+      [1, tint],
+    ],
+    showscale: false,
+    opacity: 0.8,
+    hoverinfo: "skip",
+  };
   return lineHeight >= LABEL_HEIGHT && starts.length < 2000 ? [cover, crosses] : [cover];
 }
 

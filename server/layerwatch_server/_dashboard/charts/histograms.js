@@ -18,20 +18,41 @@ export function drawHistograms(plot, histograms, isLog) {
   const { edges, places } = columnsOf(histograms);
   const z = bounds.map(() => Array(edges.length - 1).fill(null));
   // The root keeps thin tails in sight.
-  shares.forEach((column, at) => column.forEach((share, bin) => (z[bin][places[at]] = Math.sqrt(share))));
+  shares.forEach((column, at) =>
+    column.forEach((share, bin) => (z[bin][places[at]] = Math.sqrt(share))),
+  );
   const ticks = [0, 0.25, 0.5, 0.75, 1].map((share) => Math.round(share * (bounds.length - 1)));
-  const y = isLog ? [...bounds.keys(), bounds.length] : [...bounds.map(([low]) => low), bounds.at(-1)[1]];
-  const labels = isLog ? { tickvals: ticks, ticktext: ticks.map((bin) => number(bounds[bin][0])) } : {};
+  const y = isLog
+    ? [...bounds.keys(), bounds.length]
+    : [...bounds.map(([low]) => low), bounds.at(-1)[1]];
+  const labels = isLog
+    ? { tickvals: ticks, ticktext: ticks.map((bin) => number(bounds[bin][0])) }
+    : {};
   const tickvals = [0, 0.1, 0.2, 0.3, 0.5, 0.7, 1];
-  const colorbar = colourBar({ tickvals, ticktext: tickvals.map((root) => `${number(100 * root ** 2)}%`) });
+  const colorbar = colourBar({
+    tickvals,
+    ticktext: tickvals.map((root) => `${number(100 * root ** 2)}%`),
+  });
   const colorscale = colourScale(isDark() ? ["#181c22", ...BLUES.slice(1).reverse()] : BLUES);
   plot.onHover = ({ pointNumber: [bin, place] }) => {
     const at = places.indexOf(place);
     if (at < 0) return ["No histogram"];
     const range = bounds[bin].map((edge) => number(edge)).join(" to ");
-    return [`Step ${count(histograms.steps[at])}`, `${number(100 * shares[at][bin])}% from ${range}`];
+    return [
+      `Step ${count(histograms.steps[at])}`,
+      `${number(100 * shares[at][bin])}% from ${range}`,
+    ];
   };
-  const trace = { type: "heatmap", x: edges, y, z, zmin: 0, colorscale, colorbar, hoverinfo: "none" };
+  const trace = {
+    type: "heatmap",
+    x: edges,
+    y,
+    z,
+    zmin: 0,
+    colorscale,
+    colorbar,
+    hoverinfo: "none",
+  };
   return plot.draw([trace], { height: 300, yaxis: axis({ showgrid: false, ...labels }) });
 }
 
@@ -52,20 +73,24 @@ function evenly({ lower, upper, counts }) {
       below += share;
     });
   }
-  const width = (most / BINS - least / BINS) || 1;
+  const width = most / BINS - least / BINS || 1;
   const place = (value) => value / width - least / width;
   const shares = stored.map((column) => {
     const bins = Array(BINS).fill(0);
     column.forEach((share, at) => {
       const [from, to] = [place(lower[at]), place(upper[at])];
-      if (from === to && from >= 0 && from <= BINS) bins[Math.min(Math.floor(from), BINS - 1)] += share;
+      if (from === to && from >= 0 && from <= BINS)
+        bins[Math.min(Math.floor(from), BINS - 1)] += share;
       for (let bin = Math.max(Math.floor(from), 0); from < to && bin < Math.min(to, BINS); bin++) {
         bins[bin] += (share * (Math.min(to, bin + 1) - Math.max(from, bin))) / (to - from);
       }
     });
     return bins;
   });
-  const bounds = Array.from({ length: BINS }, (_, bin) => [least + bin * width, least + (bin + 1) * width]);
+  const bounds = Array.from({ length: BINS }, (_, bin) => [
+    least + bin * width,
+    least + (bin + 1) * width,
+  ]);
   return { shares, bounds };
 }
 

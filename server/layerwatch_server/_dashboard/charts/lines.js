@@ -67,7 +67,9 @@ function tracesOf(line) {
   const stretches = stretchesOf(line);
   const joined = (values) => stretches.flatMap((each) => [...each.map((at) => values[at]), null]);
   const alone = new Set(stretches.filter((each) => each.length === 1).flat());
-  const sizes = line.steps.map((_, at) => (line.steps.length <= FEW_POINTS || alone.has(at) ? 5 : 0));
+  const sizes = line.steps.map((_, at) =>
+    line.steps.length <= FEW_POINTS || alone.has(at) ? 5 : 0,
+  );
   const trace = {
     name,
     legendgroup: name,
@@ -118,6 +120,11 @@ function nonfiniteMarks(lines) {
   const steps = lines.flatMap((line) => (line.nonfinite ?? []).map((at) => line.steps[at]));
   const x = [...new Set(steps)];
   const marker = { symbol: "x-thin", size: 6, line: { color: colour("nonfinite"), width: 1.5 } };
-  const place = { x, y: x.map(() => 0.96), yaxis: "y2", hovertemplate: "NaN or infinite<extra></extra>" };
+  const place = {
+    x,
+    y: x.map(() => 0.96),
+    yaxis: "y2",
+    hovertemplate: "NaN or infinite<extra></extra>",
+  };
   return x.length ? [{ ...place, name: "NaN or infinite", mode: "markers", marker }] : [];
 }

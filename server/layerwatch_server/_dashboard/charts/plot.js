@@ -1,5 +1,6 @@
 // Plotly, with the theme, users' text kept as text, and the steps as a shared axis.
 
+import { ApiError } from "../core/api.js";
 import { fill, h, prose } from "../core/dom.js";
 import { colour } from "../core/theme.js";
 
@@ -7,13 +8,19 @@ const CONFIG = { displayModeBar: false, responsive: true, doubleClick: false, sh
 const LONGEST_LABEL = 80;
 const DOUBLE_CLICK_MS = 320;
 
-// Its script is large, so the page does not wait for it.
-const loaded = new Promise((resolve, reject) => {
-  if (window.Plotly) resolve();
-  const script = document.getElementById("plotly");
-  script.addEventListener("load", resolve);
-  script.addEventListener("error", () => reject(new Error("Plotly did not load: reload the page.")));
-});
+let loading = null;
+
+/** Starting it holds the page up, so call this once the slowest query is under way. */
+export function loadPlotly() {
+  return (loading ??= new Promise((resolve, reject) => {
+    const onerror = () => {
+      loading = null;
+      reject(new ApiError("The server does not answer.", 0));
+    };
+    const src = document.getElementById("plotly").href;
+    document.head.append(h("script", { src, onload: resolve, onerror }));
+  }));
+}
 
 /** Plotly reads tags and entities in any label. */
 export function literal(text) {
@@ -31,7 +38,15 @@ export function colourScale(colours) {
 }
 
 export function colourBar(options = {}) {
-  return { thickness: 10, outlinewidth: 0, x: 1, xpad: 8, ypad: 0, exponentformat: "e", ...options };
+  return {
+    thickness: 10,
+    outlinewidth: 0,
+    x: 1,
+    xpad: 8,
+    ypad: 0,
+    exponentformat: "e",
+    ...options,
+  };
 }
 
 export class Plot {
@@ -80,7 +95,10 @@ export class Plot {
   }
 
   async draw(traces, { height = 230, shapes = [], annotations = [], ...layout }) {
-    await loaded;
+    await loadPlotly().catch((error) => {
+      this.#drawn = null;
+      throw error;
+    });
     if (!this.element.isConnected) return;
     this.#note.hidden = true;
     this.#canvas.hidden = false;
@@ -99,7 +117,12 @@ export class Plot {
         namelength: -1,
       },
       legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", maxheight: this.margin.t },
-      xaxis: axis({ range: this.#steps.range, fixedrange: false, tickformat: ",~r", hoverformat: ",d" }),
+      xaxis: axis({
+        range: this.#steps.range,
+        fixedrange: false,
+        tickformat: ",~r",
+        hoverformat: ",d",
+      }),
       shapes: [...shapes, ...marks],
       annotations,
       ...layout,
@@ -113,7 +136,8 @@ export class Plot {
     this.#isListening = true;
     this.#canvas.on("plotly_relayout", (change) => {
       const [from, to] = [change["xaxis.range[0]"], change["xaxis.range[1]"]];
-      if (from !== undefined || to !== undefined) this.#steps.zoomTo(...this.#canvas.layout.xaxis.range);
+      if (from !== undefined || to !== undefined)
+        this.#steps.zoomTo(...this.#canvas.layout.xaxis.range);
     });
     // The first click of a double click must not leave the page.
     let pending = null;
@@ -128,7 +152,10 @@ export class Plot {
     this.#canvas.on("plotly_unhover", () => (this.#hint.hidden = true));
     this.#canvas.on("plotly_hover", ({ points, event }) => {
       if (!this.onHover) return;
-      fill(this.#hint, this.onHover(points[0]).map((line) => h("div", line)));
+      fill(
+        this.#hint,
+        this.onHover(points[0]).map((line) => h("div", line)),
+      );
       const side = event.clientX > innerWidth / 2 ? "calc(-100% - 14px)" : "14px";
       this.#hint.style.cssText = `left: ${event.clientX}px; top: ${event.clientY}px; translate: ${side} 8px`;
       this.#hint.hidden = false;

@@ -74,12 +74,19 @@ function against(matrix, source, referencesOf, field, name, end) {
   });
   const reach = isRatio ? DOUBLINGS : DIFFERENCES;
   const tickvals = [-1, -0.5, 0, 0.5, 1].map((share) => share * reach);
-  const ticktext = isRatio ? ["÷16", "÷4", "same", "×4", "×16"] : ["far less", "", "same", "", "far more"];
+  const ticktext = isRatio
+    ? ["÷16", "÷4", "same", "×4", "×16"]
+    : ["far less", "", "same", "", "far more"];
   const colorbar = colourBar({ tickvals, ticktext });
   return {
     shades,
     strength: Math.abs,
-    colouring: { zmin: -reach, zmax: reach, colorscale: colourScale(colours("diverging")), colorbar },
+    colouring: {
+      zmin: -reach,
+      zmax: reach,
+      colorscale: colourScale(colours("diverging")),
+      colorbar,
+    },
     describe: (row, at) => `, against ${name} ${number(references[row][columns[at]] ?? null)}`,
   };
 }
@@ -117,7 +124,10 @@ function earlierMedians(values, end, isRatio) {
 }
 
 function inUsualDifferences(differences) {
-  const sizes = differences.filter((each) => !Number.isNaN(each)).map(Math.abs).sort();
+  const sizes = differences
+    .filter((each) => !Number.isNaN(each))
+    .map(Math.abs)
+    .sort();
   const usual = sizes[sizes.length >> 1];
   return differences.map((each) => (each === 0 ? 0 : each / usual));
 }

@@ -49,13 +49,22 @@ export function badge(tone, text) {
 /** A heading is text, or a whole `th`. */
 export function table(headings, rows) {
   const head = headings.map((each) => (each instanceof Node ? each : h("th", each)));
-  const body = rows.map((cells) => h("tr", null, cells.map((cell) => h("td", null, cell))));
+  const body = rows.map((cells) =>
+    h(
+      "tr",
+      null,
+      cells.map((cell) => h("td", null, cell)),
+    ),
+  );
   return h("div.scroll", h("table", h("thead", h("tr", head)), h("tbody", body)));
 }
 
 export function facts(pairs) {
   const given = pairs.filter(([, value]) => isPresent(value) && value !== "");
-  return h("dl.facts", given.map(([name, value]) => h("div", h("dt", name), h("dd", null, value))));
+  return h(
+    "dl.facts",
+    given.map(([name, value]) => h("div", h("dt", name), h("dd", null, value))),
+  );
 }
 
 /** The server's messages put names between backticks. */

@@ -43,25 +43,32 @@ export function kindsIn(names) {
 export function number(value, digits = 3) {
   if (value === null || Number.isNaN(value)) return "–";
   const size = Math.abs(value);
-  if (size >= 1e6 || (size && size < 1e-3)) return value.toExponential(digits - 1).replace("e+", "e");
-  return size >= 10 ** digits ? count(Math.round(value)) : String(Number(value.toPrecision(digits)));
+  if (size >= 1e6 || (size && size < 1e-3))
+    return value.toExponential(digits - 1).replace("e+", "e");
+  return size >= 10 ** digits
+    ? count(Math.round(value))
+    : String(Number(value.toPrecision(digits)));
 }
 
 export function count(value) {
-  return value === null ? "–" : value.toLocaleString("en-US");
+  return value === null ? "–" : String(value).replace(/\B(?=(\d{3})+$)/g, ",");
 }
 
 export function plural(amount, noun) {
   return `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 }
 
-const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60]];
-const relative = new Intl.RelativeTimeFormat("en");
+const UNITS = [
+  ["day", 86400],
+  ["hour", 3600],
+  ["minute", 60],
+];
 
 export function when(time) {
   const seconds = time - Date.now() / 1000;
   const [unit, size] = UNITS.find(([, each]) => Math.abs(seconds) >= each) ?? [];
-  return unit ? relative.format(Math.round(seconds / size), unit) : "just now";
+  const span = unit && plural(Math.round(Math.abs(seconds) / size), unit);
+  return !unit ? "just now" : seconds < 0 ? `${span} ago` : `in ${span}`;
 }
 
 export function layerName(layer, kind = "output") {

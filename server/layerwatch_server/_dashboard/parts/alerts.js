@@ -17,7 +17,10 @@ export async function alertsOf(get, run) {
 
 export function severityBadge({ severity, state }) {
   const isOver = state === "resolved";
-  return badge(isOver ? state : severity, `${SIGNS[severity]} ${severity}${isOver ? ", over" : ""}`);
+  return badge(
+    isOver ? state : severity,
+    `${SIGNS[severity]} ${severity}${isOver ? ", over" : ""}`,
+  );
 }
 
 export function originOf(finding, runId) {

@@ -12,7 +12,12 @@ const SECTIONS = [
 
 export function showBar(path, caller) {
   document.body.classList.toggle("framed", isFramed);
-  const logo = h("img", { src: "dashboard/icon.svg", width: 20, height: 20, alt: "" });
+  const logo = h("img", {
+    src: new URL("../icon.svg", import.meta.url),
+    width: 20,
+    height: 20,
+    alt: "",
+  });
   const sections = SECTIONS.map(([name, href, pattern]) =>
     h("a", { href, "aria-current": pattern.test(path) && "page" }, name),
   );

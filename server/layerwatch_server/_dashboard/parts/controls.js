@@ -23,7 +23,9 @@ export function select(options, chosen, attributes) {
 /** It is left out where there is nothing to choose. An empty value stands for none. */
 export function choice(page, name, label, options, chosen = page.value(name, "")) {
   const onchange = (event) => page.set({ [name]: event.target.value || null });
-  return options.length > 1 && field(label, select(options, chosen, { onchange, "data-key": name }));
+  return (
+    options.length > 1 && field(label, select(options, chosen, { onchange, "data-key": name }))
+  );
 }
 
 /** Applied on Enter. */

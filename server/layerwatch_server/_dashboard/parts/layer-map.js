@@ -4,6 +4,7 @@ import { runPath } from "../core/api.js";
 import { fill, h } from "../core/dom.js";
 import { FIELDS, KINDS, distinct, fieldsOf, kindsIn } from "../core/format.js";
 import { Heatmap } from "../charts/heatmap.js";
+import { loadPlotly } from "../charts/plot.js";
 import { byHistory, byRun, byValue } from "../charts/shading.js";
 import { choice, labelled, search } from "./controls.js";
 import { rankOptions, versionOf } from "./runs.js";
@@ -36,7 +37,12 @@ export class LayerMap {
     const kinds = kindsIn(names);
     const kind = chosen("kind", kinds) ?? "output";
     const field = chosen("field", fieldsOf(kind));
-    const phases = distinct(names.filter((name) => name.kind === kind), "phase").sort().reverse();
+    const phases = distinct(
+      names.filter((name) => name.kind === kind),
+      "phase",
+    )
+      .sort()
+      .reverse();
     const phase = chosen("phase", phases);
     const shadings = { history: "against its history", value: "by value" };
     if (other) shadings.run = `against ${other.name}`;
@@ -45,7 +51,7 @@ export class LayerMap {
     const filters = { kind, field, phase, reduce, layer: page.value("layers"), columns: COLUMNS };
     const rank = page.count("rank");
     const read = (of, steps) =>
-      get(runPath(of.id, "matrix"), { ...filters, rank, ...steps }, versionOf(of));
+      get(runPath(of.id, "matrix"), { ...filters, rank, digits: 5, ...steps }, versionOf(of));
 
     const showChoices = (hasWideColumns) =>
       fill(
@@ -64,9 +70,12 @@ export class LayerMap {
       const pending = read(run, this.#steps.query);
       const [matrix, source] = await Promise.all([
         pending,
-        shade === "run" ? read(other, this.#steps.query)
-          : shade === "history" && this.#steps.isZoomed ? read(run, {})
-          : pending,
+        shade === "run"
+          ? read(other, this.#steps.query)
+          : shade === "history" && this.#steps.isZoomed
+            ? read(run, {})
+            : pending,
+        loadPlotly(),
       ]);
       showChoices(matrix.steps.some((step, at) => step < matrix.last_steps[at]));
       const [shader, meaning] = {

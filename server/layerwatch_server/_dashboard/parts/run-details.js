@@ -28,7 +28,9 @@ export function omissions(run) {
   return card(
     "Dropped and skipped",
     null,
-    totals.length ? totals.map((text) => h("p", text)) : h("p.faint", "Nothing was dropped or skipped."),
+    totals.length
+      ? totals.map((text) => h("p", text))
+      : h("p.faint", "Nothing was dropped or skipped."),
     listed(["What", "", "Why", "Count"], gaps),
     listed(["What", "", "Why", "Count"], skips),
   );
@@ -36,7 +38,9 @@ export function omissions(run) {
 
 export function processes(run) {
   const isBroken = (stream) => Number(stream.state === "failed" || stream.state === "lost");
-  const streams = run.streams.toSorted((a, b) => b.attempt - a.attempt || isBroken(b) - isBroken(a));
+  const streams = run.streams.toSorted(
+    (a, b) => b.attempt - a.attempt || isBroken(b) - isBroken(a),
+  );
   const rows = streams.map((stream) => [
     stream.attempt + 1,
     stream.rank,
@@ -45,8 +49,17 @@ export function processes(run) {
     stream.environment.host,
   ]);
   const { host, ...environment } = streams[0].environment;
-  const about = facts([["id", run.id], ["tags", run.tags.join(", ")], ...Object.entries(environment)]);
-  return card("Processes", null, listed(["Attempt", "Rank", "State", "Steps", "Host"], rows), about);
+  const about = facts([
+    ["id", run.id],
+    ["tags", run.tags.join(", ")],
+    ...Object.entries(environment),
+  ]);
+  return card(
+    "Processes",
+    null,
+    listed(["Attempt", "Rank", "State", "Steps", "Host"], rows),
+    about,
+  );
 }
 
 export function config(run) {

@@ -46,7 +46,11 @@ export function healthBadges(run) {
 
 /** `steps` is the zoom, which the tabs share. */
 export function runHeader(run, current, steps) {
-  const tabs = [["Overview", ""], ["Layer", "layer"], ["Inputs", "inputs"]].map(([name, rest]) => {
+  const tabs = [
+    ["Overview", ""],
+    ["Layer", "layer"],
+    ["Inputs", "inputs"],
+  ].map(([name, rest]) => {
     const place = { href: href(runPath(run.id, rest), steps), "data-key": name };
     return h("a", { ...place, "aria-current": name === current && "page" }, name);
   });
@@ -59,7 +63,11 @@ export function runHeader(run, current, steps) {
   ];
   return h(
     "div.row",
-    h("h1", h("span.faint", link(href("", { project: run.project }), run.project), " / "), run.name),
+    h(
+      "h1",
+      h("span.faint", link(href("", { project: run.project }), run.project), " / "),
+      run.name,
+    ),
     stateBadge(run),
     healthBadges(run),
     h("span.faint", about.filter(Boolean).join(" · ")),

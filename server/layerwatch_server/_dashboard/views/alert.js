@@ -15,20 +15,43 @@ import { drawFeature } from "../parts/input-feature.js";
 import { LayerMap } from "../parts/layer-map.js";
 import { mainMetric, peersOf, runLink, runOptions, stateBadge, versionOf } from "../parts/runs.js";
 
-const DURATIONS = [[3600, "1 hour"], [8 * 3600, "8 hours"], [86400, "1 day"], [7 * 86400, "1 week"]];
-const SCOPES = [["run", "this rule, in this run"], ["all", "all rules, in this run"], ["project", "this rule, in the project"]];
+const DURATIONS = [
+  [3600, "1 hour"],
+  [8 * 3600, "8 hours"],
+  [86400, "1 day"],
+  [7 * 86400, "1 week"],
+];
+const SCOPES = [
+  ["run", "this rule, in this run"],
+  ["all", "all rules, in this run"],
+  ["project", "this rule, in the project"],
+];
 // The features of inputs, by what alerts call them.
-const MEASURES = { "share of zeros": "zero_share", "difference between neighbours": "roughness", "share of repeats": "roughness" };
+const MEASURES = {
+  "share of zeros": "zero_share",
+  "difference between neighbours": "roughness",
+  "share of repeats": "roughness",
+};
 const STEPS_AROUND = 300;
 const MOST_LINES = 4;
 
 export default function alertView(page, id) {
   const steps = new Steps(page);
   const map = new LayerMap(page, steps);
-  const [header, story, title, tools, effects] = [h("div.row"), h("div"), h("span", "Evidence"), h("span.row"), h("div")];
+  const [header, story, title, tools, effects] = [
+    h("div.row"),
+    h("div"),
+    h("span", "Evidence"),
+    h("span.row"),
+    h("div"),
+  ];
   const evidence = new Plot(steps, "Evidence", WIDE_MARGIN);
   let alert = null;
-  const actions = h("div.row.actions.changes", acknowledging(page, id), silencing(page, () => alert));
+  const actions = h(
+    "div.row.actions.changes",
+    acknowledging(page, id),
+    silencing(page, () => alert),
+  );
   page.show(
     "Alert",
     header,
@@ -41,11 +64,14 @@ export default function alertView(page, id) {
   async function showInput(get, run) {
     const query = { rank: alert.rank, ...steps.query };
     const answer = await get(runPath(run.id, "inputs"), query, versionOf(run));
-    const input = answer.items.find((each) => alert.message.includes(`\`${each.tensor}\``)) ?? answer.items[0];
+    const input =
+      answer.items.find((each) => alert.message.includes(`\`${each.tensor}\``)) ?? answer.items[0];
     if (!input) return evidence.say("No finite input has been recorded in these steps.");
-    const feature = alert.measure in input.features ? alert.measure : (MEASURES[alert.measure] ?? "std");
+    const feature =
+      alert.measure in input.features ? alert.measure : (MEASURES[alert.measure] ?? "std");
     fill(title, `Evidence: the ${FIELDS[feature] ?? alert.measure} of ${seriesName(input)}`);
-    if (evidence.isStale(answer, feature)) await drawFeature(evidence, input, feature, { height: 240 });
+    if (evidence.isStale(answer, feature))
+      await drawFeature(evidence, input, feature, { height: 240 });
   }
 
   async function showSeries(get, run, other, names) {
@@ -53,19 +79,38 @@ export default function alertView(page, id) {
     if (!shown) return evidence.say("No records bear on this alert.");
     const { field, chosen } = shown;
     const read = (of, name) =>
-      get("series", { run: of.id, ...name, field, rank: of === run ? alert.rank : null, ...steps.query }, versionOf(of));
+      get(
+        "series",
+        { run: of.id, ...name, field, rank: of === run ? alert.rank : null, ...steps.query },
+        versionOf(of),
+      );
     const runs = other ? [run, other] : [run];
     const answers = await Promise.all(runs.flatMap((of) => chosen.map((name) => read(of, name))));
     const [{ kind, tensor }] = chosen;
-    fill(title, `Evidence: ${kind === "metric" ? tensor : `the ${FIELDS[field]} of ${KINDS[kind]}`}`);
-    if (!evidence.isStale(...answers)) return;
-    const lines = answers.flatMap(({ items }) => items).map((each) =>
-      each.run_id === run.id
-        ? { ...each, name: seriesName(each) }
-        : { ...each, name: `${seriesName(each)} in ${other.name}`, colour: colour("faint"), dash: "dot", nonfinite: [] },
+    fill(
+      title,
+      `Evidence: ${kind === "metric" ? tensor : `the ${FIELDS[field]} of ${KINDS[kind]}`}`,
     );
-    const isMeasured = [field, FIELDS[field], tensor].includes(alert.measure) && alert.expected !== null;
-    await drawLines(evidence, lines, { levels: isMeasured ? [{ name: "expected", value: alert.expected }] : [], height: 240 });
+    if (!evidence.isStale(...answers)) return;
+    const lines = answers
+      .flatMap(({ items }) => items)
+      .map((each) =>
+        each.run_id === run.id
+          ? { ...each, name: seriesName(each) }
+          : {
+              ...each,
+              name: `${seriesName(each)} in ${other.name}`,
+              colour: colour("faint"),
+              dash: "dot",
+              nonfinite: [],
+            },
+      );
+    const isMeasured =
+      [field, FIELDS[field], tensor].includes(alert.measure) && alert.expected !== null;
+    await drawLines(evidence, lines, {
+      levels: isMeasured ? [{ name: "expected", value: alert.expected }] : [],
+      height: 240,
+    });
   }
 
   return async (get) => {
@@ -73,18 +118,34 @@ export default function alertView(page, id) {
     const run = await get(runPath(alert.run_id));
     page.title = `${alert.rule} · ${run.name}`;
     const end = alert.step + STEPS_AROUND;
-    steps.follow([run], [alert], { from: Math.max(alert.since - STEPS_AROUND, 0), to: end < run.last_step ? end : null });
+    steps.follow([run], [alert], {
+      from: Math.max(alert.since - STEPS_AROUND, 0),
+      to: end < run.last_step ? end : null,
+    });
     const name = h("h1", alert.rule, h("span.faint", " in "), runLink(run));
-    fill(header, name, severityBadge(alert), marksOf(alert), h("span.faint", "The run is"), stateBadge(run));
+    fill(
+      header,
+      name,
+      severityBadge(alert),
+      marksOf(alert),
+      h("span.faint", "The run is"),
+      stateBadge(run),
+    );
     fill(story, storyOf(alert));
     actions.firstChild.hidden = alert.acknowledged !== null;
-    fill(effects, alert.effects.length > 0 && card("What followed", null, alertTable(alert.effects, { runId: run.id })));
+    fill(
+      effects,
+      alert.effects.length > 0 &&
+        card("What followed", null, alertTable(alert.effects, { runId: run.id })),
+    );
 
     const [{ items: names }, { others, lastGood }] = await Promise.all([
       get(runPath(run.id, "names"), {}, versionOf(run)),
       peersOf(get, run),
     ]);
-    const other = page.value("beside") ? others.find((each) => each.id === page.value("beside")) : lastGood;
+    const other = page.value("beside")
+      ? others.find((each) => each.id === page.value("beside"))
+      : lastGood;
     fill(
       tools,
       choice(page, "beside", "Beside", ["none", ...runOptions(others)], other?.id ?? "none"),
@@ -94,7 +155,9 @@ export default function alertView(page, id) {
     const isOfInputs = kind === "input" && alert.plot.layer === null;
     const usual = kind === "input" || kind === "metric" ? {} : { kind, field, phase };
     await Promise.all([
-      evidence.guarded(() => (isOfInputs ? showInput(get, run) : showSeries(get, run, other, names))),
+      evidence.guarded(() =>
+        isOfInputs ? showInput(get, run) : showSeries(get, run, other, names),
+      ),
       map.show(get, run, names, [alert], { other, ...usual }),
     ]);
   };
@@ -104,7 +167,10 @@ export default function alertView(page, id) {
 function seriesOf({ plot, layer: origin }, names) {
   const layer = plot?.layer ?? origin;
   const ofKind = names.filter(
-    (each) => each.kind === plot?.kind && [null, each.tensor].includes(plot.tensor) && [null, each.phase].includes(plot.phase),
+    (each) =>
+      each.kind === plot?.kind &&
+      [null, each.tensor].includes(plot.tensor) &&
+      [null, each.phase].includes(plot.phase),
   );
   const trained = ofKind.filter((each) => each.phase === "train");
   const candidates = trained.length ? trained : ofKind;
@@ -116,7 +182,9 @@ function seriesOf({ plot, layer: origin }, names) {
     return { field: plot.field, chosen: found.filter((_, at) => at % stride === 0) };
   }
   const metrics = names.filter((each) => each.kind === "metric");
-  const loss = metrics.find((each) => each.tensor === mainMetric(metrics.map((name) => name.tensor)));
+  const loss = metrics.find(
+    (each) => each.tensor === mainMetric(metrics.map((name) => name.tensor)),
+  );
   return loss && { field: "mean", chosen: [loss] };
 }
 
@@ -144,7 +212,12 @@ function acknowledging(page, id) {
     await send("POST", `alerts/${id}/acknowledge`, { note });
     page.refresh();
   }
-  const input = h("input", { name: "note", maxlength: 2000, placeholder: "what you are doing about it", size: 28 });
+  const input = h("input", {
+    name: "note",
+    maxlength: 2000,
+    placeholder: "what you are doing about it",
+    size: 28,
+  });
   return form("form.row", submit, field("Note", input), h("button.primary", "Acknowledge"));
 }
 

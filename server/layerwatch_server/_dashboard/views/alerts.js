@@ -18,9 +18,18 @@ export default function alerts(page) {
   page.show("Alerts", incidents, silences, problem);
 
   function silenceRow(silence) {
-    const end = () => attempt(problem, () => send("DELETE", `silences/${silence.id}`).then(() => page.refresh()));
+    const end = () =>
+      attempt(problem, () => send("DELETE", `silences/${silence.id}`).then(() => page.refresh()));
     const ending = button("End", end, { class: "changes", "data-key": `end ${silence.id}` });
-    return [silence.project, silence.run, silence.rule, silence.layer, silence.comment, when(silence.until), ending];
+    return [
+      silence.project,
+      silence.run,
+      silence.rule,
+      silence.layer,
+      silence.comment,
+      when(silence.until),
+      ending,
+    ];
   }
 
   return async (get) => {
@@ -38,11 +47,21 @@ export default function alerts(page) {
       choice(page, "state", "State", STATES, state),
       run
         ? h("span.field", "of ", runLink(run), link("#/alerts", "(see all runs)"))
-        : choice(page, "project", "Project", [["", "all"], ...projects.items.map((each) => each.name)]),
+        : choice(page, "project", "Project", [
+            ["", "all"],
+            ...projects.items.map((each) => each.name),
+          ]),
     );
     const nothing = note(state === "firing" ? "Nothing is firing." : "There are no such alerts.");
-    fill(list, found.items.length ? alertTable(found.items, { hasRuns: true }) : nothing, pager(page, found.next));
+    fill(
+      list,
+      found.items.length ? alertTable(found.items, { hasRuns: true }) : nothing,
+      pager(page, found.next),
+    );
     const headings = ["Project", "Run", "Rule", "Layer", "Comment", "Ends", ""];
-    fill(silences, held.items.length > 0 && card("Silences", null, table(headings, held.items.map(silenceRow))));
+    fill(
+      silences,
+      held.items.length > 0 && card("Silences", null, table(headings, held.items.map(silenceRow))),
+    );
   };
 }

@@ -27,9 +27,16 @@ export default function inputs(page, id) {
   const plots = h(
     "div.columns.two",
     card("Distance from the baseline", null, scores.element),
-    card("Regions", h("span.faint", "Each part of an item, in deviations from the baseline."), pattern.element),
+    card(
+      "Regions",
+      h("span.faint", "Each part of an item, in deviations from the baseline."),
+      pattern.element,
+    ),
   );
-  const details = h("div.columns", features.map(([name, plot]) => card(FEATURES[name], null, plot.element)));
+  const details = h(
+    "div.columns",
+    features.map(([name, plot]) => card(FEATURES[name], null, plot.element)),
+  );
   page.show("Inputs", header, about, plots, odd, details);
 
   return async (get) => {
@@ -37,7 +44,9 @@ export default function inputs(page, id) {
     const read = (rest, query) => get(runPath(id, rest), query, versionOf(run));
     const kinds = run.mode === "serve" ? ["input", "output"] : ["input"];
     const kind = page.among("kind", kinds);
-    const alerts = (await alertsOf(get, run)).filter((alert) => alert.layer === "" || run.mode === "serve");
+    const alerts = (await alertsOf(get, run)).filter(
+      (alert) => alert.layer === "" || run.mode === "serve",
+    );
     page.title = `Inputs · ${run.name}`;
     steps.follow([run], alerts);
     fill(header, runHeader(run, "Inputs", steps.state));
@@ -71,11 +80,17 @@ export default function inputs(page, id) {
 function description(run, input) {
   const source = input.baseline_run;
   const baseline =
-    source === run.id ? "this run's first calls"
-    : source === null ? "none yet: there are too few calls"
-    : link(href(runPath(source, "inputs")), `run ${source}`);
+    source === run.id
+      ? "this run's first calls"
+      : source === null
+        ? "none yet: there are too few calls"
+        : link(href(runPath(source, "inputs")), `run ${source}`);
   const form = `${input.dtype} [${input.shape.join(", ")}]`;
-  return facts([["form", form], ["calls", count(input.calls)], ["baseline", baseline]]);
+  return facts([
+    ["form", form],
+    ["calls", count(input.calls)],
+    ["baseline", baseline],
+  ]);
 }
 
 function drawScores(plot, input) {
@@ -92,16 +107,31 @@ function drawPattern(plot, input) {
     values.forEach((value, at) => (row[places[at]] = value));
     return row;
   });
-  const colouring = { zmin: -DEVIATIONS, zmax: DEVIATIONS, colorscale: colourScale(colours("diverging")) };
+  const colouring = {
+    zmin: -DEVIATIONS,
+    zmax: DEVIATIONS,
+    colorscale: colourScale(colours("diverging")),
+  };
   const hovertemplate = "region %{y}: %{z:.2~f}<extra></extra>";
-  const trace = { type: "heatmap", x: edges, z, ...colouring, colorbar: colourBar(), hovertemplate };
+  const trace = {
+    type: "heatmap",
+    x: edges,
+    z,
+    ...colouring,
+    colorbar: colourBar(),
+    hovertemplate,
+  };
   return plot.draw([trace], { yaxis: axis({ autorange: "reversed", showgrid: false }) });
 }
 
 function batches(id, input) {
   const rows = input.odd.slice(0, MOST_LISTED).map((each) => {
     const around = { from: Math.max(each.step - 30, 0), to: each.step + 30 };
-    return [link(href(runPath(id), around), count(each.step)), number(each.score), `It is ${each.message}.`];
+    return [
+      link(href(runPath(id), around), count(each.step)),
+      number(each.score),
+      `It is ${each.message}.`,
+    ];
   });
   return listCard("Odd batches", ["Step", "Distance", "How"], rows, input.odd_count);
 }
@@ -115,20 +145,28 @@ function requests(calls) {
   const summary = (each) =>
     `${seriesName(each)}: mean ${number(each.mean)}, from ${number(each.min)} to ${number(each.max)}` +
     (each.nans + each.infs ? `, ${count(each.nans + each.infs)} not finite` : "");
-  const rows = calls.slice(0, MOST_LISTED).map((call) => [
-    call.label ?? h("span.faint", "no label"),
-    count(call.number),
-    count(call.step),
-    call.score === null ? "not finite" : number(call.score),
-    call.tensors.map((each) => h("div", summary(each))),
-  ]);
-  return listCard("Odd requests", ["Label", "Call", "Window", "Distance", "Tensors"], rows, calls.length);
+  const rows = calls
+    .slice(0, MOST_LISTED)
+    .map((call) => [
+      call.label ?? h("span.faint", "no label"),
+      count(call.number),
+      count(call.step),
+      call.score === null ? "not finite" : number(call.score),
+      call.tensors.map((each) => h("div", summary(each))),
+    ]);
+  return listCard(
+    "Odd requests",
+    ["Label", "Call", "Window", "Distance", "Tensors"],
+    rows,
+    calls.length,
+  );
 }
 
 function listCard(title, headings, rows, total) {
   return card(
     title,
-    total > rows.length && h("span.faint", `The first of ${plural(total, "call")}. Zoom in to see others.`),
+    total > rows.length &&
+      h("span.faint", `The first of ${plural(total, "call")}. Zoom in to see others.`),
     rows.length ? table(headings, rows) : note("None stands out in these steps."),
   );
 }

@@ -12,11 +12,19 @@ import { button, choice, field, labelled, select } from "../parts/controls.js";
 import { runHeader, versionOf } from "../parts/runs.js";
 
 const MARGIN = { l: 64, r: 64 };
-const BINS = [["", "even"], ["log", "logarithmic"]];
+const BINS = [
+  ["", "even"],
+  ["log", "logarithmic"],
+];
 
 export default function layer(page, id) {
   const steps = new Steps(page);
-  const [header, about, fieldTools, binTools] = [h("div"), h("section.card"), h("span.row"), h("span.row")];
+  const [header, about, fieldTools, binTools] = [
+    h("div"),
+    h("section.card"),
+    h("span.row"),
+    h("span.row"),
+  ];
   const [range, statistic, histograms, ranks] = ["Range", "Statistic", "Histograms", "Ranks"].map(
     (label) => new Plot(steps, label, MARGIN),
   );
@@ -35,7 +43,10 @@ export default function layer(page, id) {
   return async (get) => {
     const run = await get(runPath(id));
     const read = (path, query) => get(path, query, versionOf(run));
-    const [alerts, { items: names }] = await Promise.all([alertsOf(get, run), read(runPath(id, "names"))]);
+    const [alerts, { items: names }] = await Promise.all([
+      alertsOf(get, run),
+      read(runPath(id, "names")),
+    ]);
     steps.follow([run], alerts);
     fill(header, runHeader(run, "Layer", steps.state));
     const recorded = names.filter((each) => each.kind !== "metric");
@@ -43,7 +54,10 @@ export default function layer(page, id) {
     const name = page.value("name") ?? layers.find(Boolean) ?? "";
     const own = recorded.filter((each) => each.layer === name);
     const kind = page.among("kind", kindsIn(own));
-    const tensors = distinct(own.filter((each) => each.kind === kind), "tensor");
+    const tensors = distinct(
+      own.filter((each) => each.kind === kind),
+      "tensor",
+    );
     const tensor = page.among("tensor", tensors);
     const move = (by) => () => {
       const current = page.value("name", name);
@@ -75,12 +89,19 @@ export default function layer(page, id) {
     if (!own.length) return;
 
     const filters = { layer: name, kind, tensor, ...steps.query };
-    const phases = distinct(own.filter((each) => each.kind === kind && each.tensor === tensor), "phase");
+    const phases = distinct(
+      own.filter((each) => each.kind === kind && each.tensor === tensor),
+      "phase",
+    );
     phases.sort().reverse();
     const chosen = page.among("field", fieldsOf(kind));
     const phase = page.among("phase", phases);
     fill(fieldTools, choice(page, "field", "Statistic", labelled(fieldsOf(kind), FIELDS), chosen));
-    fill(binTools, choice(page, "bins", "Bins", BINS), choice(page, "phase", "Phase", phases, phase));
+    fill(
+      binTools,
+      choice(page, "bins", "Bins", BINS),
+      choice(page, "phase", "Phase", phases, phase),
+    );
     rankCard.hidden = run.world_size < 2;
     histogramCard.classList.toggle("whole", rankCard.hidden);
 
@@ -88,10 +109,18 @@ export default function layer(page, id) {
       const matrix = (phase, field, reduce) =>
         read(runPath(id, "matrix"), { ...filters, phase, field, reduce, columns: 400 });
       const ofPhase = (each) =>
-        Promise.all([matrix(each, middle, "mean"), matrix(each, low, "min"), matrix(each, high, "max")]);
+        Promise.all([
+          matrix(each, middle, "mean"),
+          matrix(each, low, "min"),
+          matrix(each, high, "max"),
+        ]);
       const answers = await Promise.all(phases.map(ofPhase));
       if (!plot.isStale(...answers.flat())) return;
-      await drawLines(plot, phases.map((each, at) => bandOf(each, ...answers[at])), { height: 260 });
+      await drawLines(
+        plot,
+        phases.map((each, at) => bandOf(each, ...answers[at])),
+        { height: 260 },
+      );
     }
 
     async function showHistograms() {
@@ -119,7 +148,8 @@ export default function layer(page, id) {
 
 function description(module) {
   const shaped = ({ dtype, shape }) => `${dtype} [${(shape ?? ["?"]).join(", ")}]`;
-  const state = (each) => (!each.trainable ? ", frozen" : each.in_optimizer ? "" : ", in no optimizer");
+  const state = (each) =>
+    !each.trainable ? ", frozen" : each.in_optimizer ? "" : ", in no optimizer";
   return facts([
     ["type", module.type],
     ["takes", module.inputs.map(shaped).join("; ")],

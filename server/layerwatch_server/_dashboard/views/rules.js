@@ -18,7 +18,21 @@ const CONDITIONS = {
   ratio_below: "is below its baseline times",
   absent: "stops coming",
 };
-const DRAFT = ["name", "project", "run", "layer", "kind", "tensor", "field", "when", "limit", "for_steps", "severity", "advice", "on"];
+const DRAFT = [
+  "name",
+  "project",
+  "run",
+  "layer",
+  "kind",
+  "tensor",
+  "field",
+  "when",
+  "limit",
+  "for_steps",
+  "severity",
+  "advice",
+  "on",
+];
 const MOST_LINES = 6;
 
 export default function rules(page) {
@@ -30,7 +44,13 @@ export default function rules(page) {
   const trial = card("Backtest", save, verdict, plot.element);
   const writing = h("section.card.changes", h("header", h("h2", "Write a rule")), editor);
   trial.hidden = true;
-  page.show("Rules", h("section.card", h("header", h("h1", "Rules")), list), writing, trial, problem);
+  page.show(
+    "Rules",
+    h("section.card", h("header", h("h1", "Rules")), list),
+    writing,
+    trial,
+    problem,
+  );
   const draft = () => Object.fromEntries(DRAFT.map((name) => [name, page.value(name, "")]));
   // Only what has been tried is saved.
   editor.addEventListener("input", () => (save.disabled = true));
@@ -50,7 +70,9 @@ export default function rules(page) {
     const path = `rules/${encodeURIComponent(rule.name)}`;
     const remove = () =>
       confirm(`Delete the rule ${rule.name}?`) &&
-      attempt(problem, () => send("DELETE", path, undefined, { project: rule.project }).then(() => page.refresh()));
+      attempt(problem, () =>
+        send("DELETE", path, undefined, { project: rule.project }).then(() => page.refresh()),
+      );
     const draft = draftOf(rule);
     const actions = h(
       "span.row.changes",
@@ -59,7 +81,13 @@ export default function rules(page) {
     );
     const scope = `${rule.project} / ${rule.run}${rule.tags.map((tag) => ` #${tag}`).join("")}`;
     const severity = rule.enabled ? rule.severity : "disabled";
-    return [rule.name, scope, sentence(rule), severity, rule.source === "api" ? actions : "in the config file"];
+    return [
+      rule.name,
+      scope,
+      sentence(rule),
+      severity,
+      rule.source === "api" ? actions : "in the config file",
+    ];
   }
 
   async function backtest(get) {
@@ -76,7 +104,10 @@ export default function rules(page) {
       const answer = send("POST", runPath(id, "backtest"), { rules: [rule] });
       tried = { key, answer: answer.then((result) => ((save.disabled = false), result)) };
     }
-    const [run, { items, rule_errors: errors }] = await Promise.all([get(runPath(id)), tried.answer]);
+    const [run, { items, rule_errors: errors }] = await Promise.all([
+      get(runPath(id)),
+      tried.answer,
+    ]);
     const outcome = items.length ? `raised ${plural(items.length, "alert")}` : "stayed quiet";
     fill(
       verdict,
@@ -86,14 +117,21 @@ export default function rules(page) {
     );
     steps.follow([run], items);
     const names = await likeliest(get, run, rule, items);
-    const read = (name) => get("series", { run: id, ...name, field: rule.field, ...steps.query }, versionOf(run));
+    const read = (name) =>
+      get("series", { run: id, ...name, field: rule.field, ...steps.query }, versionOf(run));
     const answers = await Promise.all(names.map(read));
     if (!plot.isStale(...answers, key)) return;
-    const label = (each) => `${seriesName(each)} (${each.kind}${each.phase === "eval" ? ", eval" : ""})`;
-    const lines = answers.flatMap(({ items }) => items).map((each) => ({ ...each, name: label(each) }));
+    const label = (each) =>
+      `${seriesName(each)} (${each.kind}${each.phase === "eval" ? ", eval" : ""})`;
+    const lines = answers
+      .flatMap(({ items }) => items)
+      .map((each) => ({ ...each, name: label(each) }));
     const limit = rule.above ?? rule.below;
     const empty = "The rule selects no records of this run. Check its layer, kind and tensor.";
-    await drawLines(plot, lines, { levels: limit === undefined ? [] : [{ name: "limit", value: limit }], empty });
+    await drawLines(plot, lines, {
+      levels: limit === undefined ? [] : [{ name: "limit", value: limit }],
+      empty,
+    });
   }
 
   return async (get) => {
@@ -104,9 +142,18 @@ export default function rules(page) {
       get("projects", {}, 0),
     ]);
     const none = note("There are no rules of your own. The built-in detectors need none.");
-    fill(list, inForce.items.length ? table(["Name", "Runs", "Fires when", "Severity", ""], inForce.items.map(row)) : none);
+    fill(
+      list,
+      inForce.items.length
+        ? table(["Name", "Runs", "Fires when", "Severity", ""], inForce.items.map(row))
+        : none,
+    );
     if (!editor.firstChild) {
-      const scopes = new Set([...caller.projects, ...projects.items.map((each) => each.name), page.value("project")]);
+      const scopes = new Set([
+        ...caller.projects,
+        ...projects.items.map((each) => each.name),
+        page.value("project"),
+      ]);
       editor.append(ruleForm(draft(), [...scopes].filter(Boolean), recent.items, submit));
     }
     trial.hidden = !page.value("name") || (!page.value("on") && recent.items.length > 0);
@@ -125,9 +172,18 @@ export default function rules(page) {
 /** The series that fired, and then those that came nearest. */
 async function likeliest(get, run, rule, alerts) {
   const read = async (rest, query) =>
-    (await get(runPath(run.id, rest), { layer: rule.layer, kind: rule.kind, ...query }, versionOf(run))).items;
+    (
+      await get(
+        runPath(run.id, rest),
+        { layer: rule.layer, kind: rule.kind, ...query },
+        versionOf(run),
+      )
+    ).items;
   const order = "below" in rule || "ratio_below" in rule ? "asc" : "desc";
-  const found = await Promise.all([read("top", { field: rule.field, order, limit: 200 }), read("names")]);
+  const found = await Promise.all([
+    read("top", { field: rule.field, order, limit: 200 }),
+    read("names"),
+  ]);
   const selected = found.flat().filter((each) => matches(each.tensor, rule.tensor));
   const names = [...alerts.map((alert) => alert.plot).filter(Boolean), ...selected].map(
     ({ phase, layer, kind, tensor }) => JSON.stringify({ phase, layer, kind, tensor }),
@@ -136,16 +192,27 @@ async function likeliest(get, run, rule, alerts) {
 }
 
 function ruleForm(draft, projects, runs, submit) {
-  const input = (name, label, attributes = {}) => field(label, h("input", { name, value: draft[name], ...attributes }));
-  const menu = (name, label, options, usual) => field(label, select(options, draft[name] || usual, { name }));
+  const input = (name, label, attributes = {}) =>
+    field(label, h("input", { name, value: draft[name], ...attributes }));
+  const menu = (name, label, options, usual) =>
+    field(label, select(options, draft[name] || usual, { name }));
   return form(
     "form.grid",
     submit,
     input("name", "Name", { required: true, placeholder: "loud-attention" }),
-    menu("project", "Project", projects.map((name) => [name, name === "*" ? "all" : name])),
+    menu(
+      "project",
+      "Project",
+      projects.map((name) => [name, name === "*" ? "all" : name]),
+    ),
     input("run", "Runs", { placeholder: "* (a glob)" }),
     input("layer", "Layers", { placeholder: "* (a glob, as in *.attn)" }),
-    menu("kind", "Kind", [["", "any"], ...Object.entries(KINDS), ["metric", "metrics"]], draft.name ? "" : "output"),
+    menu(
+      "kind",
+      "Kind",
+      [["", "any"], ...Object.entries(KINDS), ["metric", "metrics"]],
+      draft.name ? "" : "output",
+    ),
     input("tensor", "Tensor or metric", { placeholder: "* (a glob)" }),
     menu("field", "Statistic", Object.entries(FIELDS), "mean"),
     menu("when", "Condition", Object.entries(CONDITIONS)),
@@ -153,7 +220,11 @@ function ruleForm(draft, projects, runs, submit) {
     input("for_steps", "For steps", { type: "number", min: 0, placeholder: "0" }),
     menu("severity", "Severity", SEVERITIES, "warning"),
     input("advice", "Advice", { maxlength: 500, placeholder: "ends the message" }),
-    h("div.row", runs.length > 0 && menu("on", "Try it on", runOptions(runs)), h("button.primary", "Backtest")),
+    h(
+      "div.row",
+      runs.length > 0 && menu("on", "Try it on", runOptions(runs)),
+      h("button.primary", "Backtest"),
+    ),
   );
 }
 
@@ -166,7 +237,8 @@ function ruleOf({ when, limit, for_steps, on, ...texts }) {
 /** Null for a rule that says more than the form can. */
 function draftOf(rule) {
   const [when, ...more] = conditionsOf(rule);
-  const isPlain = !more.length && !rule.tags.length && !rule.phase && !rule.for_seconds && rule.layer;
+  const isPlain =
+    !more.length && !rule.tags.length && !rule.phase && !rule.for_seconds && rule.layer;
   if (!isPlain || !rule.enabled || rule.baseline_records !== 20) return null;
   const fields = Object.fromEntries(DRAFT.map((name) => [name, rule[name]]));
   return { ...fields, when, limit: when === "absent" ? null : rule[when] };
@@ -177,15 +249,28 @@ function conditionsOf(rule) {
 }
 
 function sentence(rule) {
-  const conditions = conditionsOf(rule).map((name) => `${CONDITIONS[name]}${name === "absent" ? "" : ` ${rule[name]}`}`);
+  const conditions = conditionsOf(rule).map(
+    (name) => `${CONDITIONS[name]}${name === "absent" ? "" : ` ${rule[name]}`}`,
+  );
   const [layer, tensor] = [rule.layer ?? "*", rule.tensor ?? "*"];
-  const records = [KINDS[rule.kind] ?? rule.kind ?? "records", tensor !== "*" && tensor, layer !== "*" && `in ${layer || "the model"}`];
-  const lasting = [rule.for_steps && ` for ${plural(rule.for_steps, "step")}`, rule.for_seconds && ` for ${count(rule.for_seconds)} s`];
+  const records = [
+    KINDS[rule.kind] ?? rule.kind ?? "records",
+    tensor !== "*" && tensor,
+    layer !== "*" && `in ${layer || "the model"}`,
+  ];
+  const lasting = [
+    rule.for_steps && ` for ${plural(rule.for_steps, "step")}`,
+    rule.for_seconds && ` for ${count(rule.for_seconds)} s`,
+  ];
   return `the ${FIELDS[rule.field]} of ${records.filter(Boolean).join(" ")} ${conditions.join(" or ")}${lasting.filter(Boolean).join("")}`;
 }
 
 function matches(text, glob = "*") {
-  const pattern = glob.replace(/[.+^${}()|\\]/g, "\\$&").replaceAll("*", ".*").replaceAll("?", ".").replaceAll("[!", "[^");
+  const pattern = glob
+    .replace(/[.+^${}()|\\]/g, "\\$&")
+    .replaceAll("*", ".*")
+    .replaceAll("?", ".")
+    .replaceAll("[!", "[^");
   try {
     return text === glob || new RegExp(`^${pattern}$`, "s").test(text);
   } catch {

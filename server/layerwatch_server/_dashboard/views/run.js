@@ -21,10 +21,18 @@ const SCALES = [["", "automatic"], "linear", "log"];
 export default function run(page, id) {
   const steps = new Steps(page);
   const map = new LayerMap(page, steps);
-  const [header, incidents, metricTools, details] = [h("div"), h("div"), h("span.row"), h("div.columns")];
+  const [header, incidents, metricTools, details] = [
+    h("div"),
+    h("div"),
+    h("span.row"),
+    h("div.columns"),
+  ];
   const metrics = new Plot(steps, "Metrics", WIDE_MARGIN);
   const flow = new Plot(steps, "Gradient flow", WIDE_MARGIN);
-  const about = h("span.faint", "The median norm in each band of layers, from the input to the output.");
+  const about = h(
+    "span.faint",
+    "The median norm in each band of layers, from the input to the output.",
+  );
   page.show(
     "Run",
     header,
@@ -36,7 +44,10 @@ export default function run(page, id) {
   );
 
   async function showMetrics(get, run, names) {
-    const logged = distinct(names.filter((name) => name.kind === "metric"), "tensor");
+    const logged = distinct(
+      names.filter((name) => name.kind === "metric"),
+      "tensor",
+    );
     if (!logged.length) return metrics.say("Nothing has been logged. Try `run.log(loss=loss)`.");
     const first = page.among("metric", [mainMetric(logged) ?? logged[0], ...logged]);
     const second = page.among("beside", ["", ...logged]);
@@ -50,7 +61,9 @@ export default function run(page, id) {
     const read = (tensor) => get("series", { ...query, tensor }, versionOf(run));
     const answers = await Promise.all((second ? [first, second] : [first]).map(read));
     if (metrics.isStale(...answers, page.value("axis"))) {
-      const lines = answers.flatMap(({ items }) => items.map((each) => ({ ...each, name: each.tensor })));
+      const lines = answers.flatMap(({ items }) =>
+        items.map((each) => ({ ...each, name: each.tensor })),
+      );
       await drawLines(metrics, lines, { scale: page.value("axis"), height: 170 });
     }
   }

@@ -36,7 +36,14 @@ export default function runs(page) {
     for (const name of ["project", "state", "sort", "cursor"]) query[name] = page.value(name);
     const compare = () => location.assign(href("compare", { run: picked }));
     const label = picked.length < 2 ? "Pick runs to compare" : `Compare ${picked.length} runs`;
-    fill(picking, button(label, compare, { class: "primary", disabled: picked.length < 2, title: picked.join() }));
+    fill(
+      picking,
+      button(label, compare, {
+        class: "primary",
+        disabled: picked.length < 2,
+        title: picked.join(),
+      }),
+    );
     let found;
     try {
       found = await get("runs", query);
@@ -62,7 +69,10 @@ export default function runs(page) {
 function conditions(text) {
   const query = { tag: [], config: [] };
   const words = [];
-  for (const word of text.replace(/\s*([<>!]?=|[<>])\s*/g, "$1").split(/\s+/).filter(Boolean)) {
+  for (const word of text
+    .replace(/\s*([<>!]?=|[<>])\s*/g, "$1")
+    .split(/\s+/)
+    .filter(Boolean)) {
     const [, key, value] = /^(owner|tag):(.+)/.exec(word) ?? [];
     if (key === "owner") query.owner = value;
     else if (key === "tag") query.tag.push(value);
@@ -80,7 +90,11 @@ function listOf(page, { items, next }, trends) {
   if (!items.length) return [note("No run matches. ", link("#/", "Clear the filters.")), pages];
   const rows = items.map((run) => [
     pickBox(page, run),
-    h("span.row", runLink(run), run.tags.map((tag) => badge("resolved", tag))),
+    h(
+      "span.row",
+      runLink(run),
+      run.tags.map((tag) => badge("resolved", tag)),
+    ),
     run.project,
     stateBadge(run),
     healthBadges(run),
@@ -116,12 +130,20 @@ async function lossTrends(get, runs) {
   const trends = new Map();
   const read = async (group, tensor) => {
     const query = { run: group.map((run) => run.id), kind: "metric", tensor, points: 80 };
-    const { items } = group.length ? await get("series", query, versionOf(...group)) : { items: [] };
+    const { items } = group.length
+      ? await get("series", query, versionOf(...group))
+      : { items: [] };
     for (const series of items) trends.set(series.run_id, series);
   };
   const training = runs.filter((run) => run.mode === "train");
-  await read(training.filter((run) => run.state === "running"), "loss");
-  await read(training.filter((run) => run.state !== "running"), "loss");
+  await read(
+    training.filter((run) => run.state === "running"),
+    "loss",
+  );
+  await read(
+    training.filter((run) => run.state !== "running"),
+    "loss",
+  );
   for (const run of training.filter((each) => !trends.has(each.id))) {
     const { items } = await get(runPath(run.id, "names"), { kind: "metric" }, versionOf(run));
     const tensor = mainMetric(items.map((name) => name.tensor));

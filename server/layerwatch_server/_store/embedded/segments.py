@@ -65,6 +65,12 @@ class SegmentFiles:
             return file.read(SCHEMAS[segment.table].names, use_threads=False)
 
     def select(self, segment: Segment, selection: Selection) -> pa.Table:
+        rows, is_wanted = self.candidates(segment, selection)
+        values = rows[selection.column].to_numpy()
+        return rows.filter(is_wanted & (values >= selection.start) & (values < selection.end))
+
+    def candidates(self, segment: Segment, selection: Selection) -> tuple[pa.Table, Array]:
+        """The row groups that matter, and which of their rows have the series and the streams."""
         _, least, most = self._footer(segment)
         groups, series = np.arange(len(least)), selection.series
         if series is not None:
@@ -73,13 +79,14 @@ class SegmentFiles:
             rows = file.read_row_groups(
                 groups.tolist(), selection.columns, use_threads=len(groups) > 2
             )
-        values = rows[selection.column].to_numpy()
-        wanted = (values >= selection.start) & (values < selection.end)
+        wanted = np.ones(len(rows), bool)
         if not np.isin(segment.spans["stream"], selection.streams).all():
             wanted &= np.isin(rows["stream"].to_numpy(), selection.streams)
         if series is not None:
-            wanted &= np.isin(rows["series"].to_numpy(), series, kind="table")
-        return rows if wanted.all() else rows.filter(wanted)
+            own = rows["series"].to_numpy()
+            starts = run_starts(own)
+            wanted &= np.repeat(np.isin(own[starts], series), np.diff(starts, append=len(own)))
+        return rows, wanted
 
     def remove(self, segments: Iterable[Segment]) -> None:
         """One that is pinned goes when it no longer is."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import duckdb
@@ -30,6 +31,7 @@ from layerwatch_server._store.embedded.manifest import (
     spans_by_run,
 )
 from layerwatch_server._store.embedded.segments import SegmentFiles
+from layerwatch_server._store.embedded.sweep import Sweep
 from layerwatch_server._store.records import (
     MOST_ROWS_AT_ONCE,
     Effort,
@@ -48,6 +50,7 @@ _SEALED_BYTES = {"parts": 50, "sketches": 400}
 # With more recent rows than this, an extract seals them, and the next one finds that done.
 _MOST_EXTRACTED_ROWS = 250_000
 _FAULTS = (OSError, duckdb.Error, pa.ArrowException)
+_NO_ROWS = {table: schema.empty_table() for table, schema in SCHEMAS.items()}
 _SKETCHES_AT_ONCE = 16_384
 _NO_END = limits.LARGEST_COUNT + 1
 
@@ -89,13 +92,15 @@ class EmbeddedRecords:
         whole = Selection(
             ("parts", scan.run), streams.tolist(), "step", *bounds, scan.columns, series
         )
-        for start, end in whole.stretches(self._database.manifest.spans(whole.shelf), scan.rows):
-            rows = self._select(replace(whole, start=start, end=end))
+        sweep, manifest = Sweep(self._files, whole), self._database.manifest
+        stretches = whole.stretches(manifest.spans(whole.shelf), scan.rows)
+        for start, end in sweep.cut(manifest, stretches):
+            rows = self._retried(partial(self._sorted, sweep, replace(whole, start=start, end=end)))
             if ends.min() < end:
                 own_ends = ends[streams.searchsorted(rows["stream"].to_numpy())]
                 rows = rows.filter(rows["step"].to_numpy() < own_ends)
             if len(rows):
-                yield rows.take(arrow.order(rows, "series", "step", "stream"))
+                yield rows
 
     def replay(
         self, run: int, stream: int, after_seq: int, rows: int = MOST_ROWS_AT_ONCE
@@ -215,22 +220,38 @@ class EmbeddedRecords:
         return Extract(path, spans_by_run(rows).get(run, NO_SPANS))
 
     def _select(self, selection: Selection) -> pa.Table:
+        return self._retried(partial(self._unsorted, selection))
+
+    def _retried(self, read: Callable[[Manifest], pa.Table]) -> pa.Table:
         """Compaction may remove what a manifest names. Then the next manifest has the same rows."""
         while True:
             manifest = self._database.manifest
             try:
-                return self._select_in(manifest, selection)
+                return read(manifest)
             except _FAULTS as error:
                 with self._database.file.lock, suppress(duckdb.Error):
                     self._database.file.mend()
                 if manifest is self._database.manifest:
                     raise StoreError(first_line(error)) from error
 
-    def _select_in(self, manifest: Manifest, selection: Selection) -> pa.Table:
-        found = [SCHEMAS[selection.shelf[0]].empty_table().select(selection.columns)]
-        for segment in manifest.segments.get(selection.shelf, ()):
-            if len(selection.touching(segment.spans)):
-                found.append(self._files.select(segment, selection))
+    def _unsorted(self, selection: Selection, manifest: Manifest) -> pa.Table:
+        sealed = [
+            self._files.select(segment, selection)
+            for segment in manifest.segments.get(selection.shelf, ())
+            if len(selection.touching(segment.spans))
+        ]
+        return pa.concat_tables([*sealed, self._recent(selection, manifest)])
+
+    def _sorted(self, sweep: Sweep, selection: Selection, manifest: Manifest) -> pa.Table:
+        sealed = sweep.select(manifest, selection.start, selection.end)
+        recent = self._recent(selection, manifest)
+        if len(sealed) == 1 and not len(recent):
+            return sealed[0]
+        rows = pa.concat_tables([*sealed, recent])
+        return rows.take(arrow.order(rows, "series", "step", "stream"))
+
+    def _recent(self, selection: Selection, manifest: Manifest) -> pa.Table:
+        found = [_NO_ROWS[selection.shelf[0]].select(selection.columns)]
         for generation in manifest.generations:
             if len(selection.touching(generation.spans.get(selection.shelf, NO_SPANS))):
                 found.append(self._database.select(generation, selection))
