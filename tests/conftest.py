@@ -3,13 +3,16 @@ import os
 import re
 import subprocess
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import settings
 
 import layerwatch
+from layerwatch._demo.show import fill
 from tests.support.servers import Server, require
+from tests.support.wire import RawClient
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -61,6 +64,31 @@ def server(tmp_path_factory):
     assert shared.stop() == 0
     assert (health["store_error"], health["rule_errors"]) == (None, {})
     assert not re.search("Traceback|Warning", shared.log.read_text())
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """A server with the demo's runs, and their `ids` by name."""
+    filled = Server(tmp_path_factory.mktemp("demo") / "data").start()
+    with mock.patch.dict(os.environ, LAYERWATCH_DIR=str(filled.data.parent)):
+        filled.ids = fill(filled.address)
+    yield filled
+    assert filled.stop() == 0
+    assert "Traceback" not in filled.log.read_text()
+
+
+@pytest.fixture
+def connect(request):
+    """Makes raw clients, of the shared server unless another is named."""
+    clients = []
+
+    def new(server=None, token=None):
+        clients.append(RawClient((server or request.getfixturevalue("server")).address, token))
+        return clients[-1]
+
+    yield new
+    for each in clients:
+        each.socket.close()
 
 
 @pytest.fixture

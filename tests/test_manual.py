@@ -7,6 +7,7 @@ import pytest
 import typer.main
 
 import layerwatch
+from layerwatch._cli import app as client_app
 from layerwatch_server._alerting.detectors import DETECTORS
 from layerwatch_server._alerting.rule import Rule
 from layerwatch_server._api.alert_models import Alert
@@ -45,6 +46,11 @@ def test_every_flag_and_variable_is_documented():
     options = typer.main.get_command(app).commands["serve"].params
     names = {name for option in options for name in (*option.opts, option.envvar)}
     assert names <= quoted_in("server.md")
+
+
+def test_every_command_is_documented():
+    named = re.findall(r"^\| `(\w+)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
+    assert set(named) == set(typer.main.get_command(client_app).commands)
 
 
 def test_the_examples_of_queries_run(watch, own_server, monkeypatch, tmp_path, capsys):

@@ -1,5 +1,6 @@
 """The `layerwatch` command. Commands import what they need, so that help appears at once."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 # 1 is kept for what a command found.
-_ERROR = 2
+_ERROR, _PIPE_CLOSED = 2, 141
 _RUN = "A run's name, its id, or the start of that."
 _Run = Annotated[str, Argument(help=_RUN)]
 _Url = Annotated[str | None, Option(envvar="LAYERWATCH_URL", help="The server's HTTP address.")]
@@ -97,9 +98,10 @@ def alerts(
 ) -> None:
     """List alerts, the oldest first."""
     from layerwatch._terminal import alerts
-    from layerwatch._terminal.runs import find_run
+    from layerwatch._terminal.runs import find_run, require_project
 
     with _connected(url, token) as client:
+        require_project(client, project)
         run_id = None if run is None else find_run(client, run, project)["id"]
         listing = alerts.follow if follow else alerts.list_alerts
         for alert in listing(client, run_id, project, state, json):
@@ -151,12 +153,13 @@ def export(
 ) -> None:
     """Save a run's records."""
     from layerwatch._terminal.bulk import export
-    from layerwatch._terminal.runs import find_run
+    from layerwatch._terminal.runs import find_run, require_records
 
     with _connected(url, token) as client:
         filters = {"layer": layer, "kind": kind, "tensor": tensor, "phase": phase, "rank": rank}
         filters |= {"min_step": min_step, "max_step": max_step, "histograms": histograms}
-        export(client, find_run(client, run, project)["id"], path, format, json, **filters)
+        require_records(client, found := find_run(client, run, project), layer, rank)
+        export(client, found["id"], path, format, json, **filters)
 
 
 @app.command()
@@ -239,6 +242,13 @@ def _in_one_line() -> Iterator[None]:
         yield
     except (QueryError, output.CommandError, ValueError) as error:
         output.say(f"layerwatch: {' '.join(str(error).splitlines())}", is_error=True)
+        raise typer.Exit(_ERROR) from None
+    except OSError as error:
+        # Python would try again to write the rest as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise typer.Exit(_PIPE_CLOSED) from None
+        output.say(f"layerwatch: {error}", is_error=True)
         raise typer.Exit(_ERROR) from None
 
 

@@ -137,13 +137,12 @@ class Run:
         to what the server says.
         """
         height, url = _options.whole_number("height", height, 1), given_url(url)
-        if isinstance(self._sender, Sender):
-            # Until the server has heard of the run, its page would say that there is none.
-            self.flush(_SHOW_SECONDS)
-            url = url or self._sender.dashboard
-        if url is None or not self._has_server:
+        sender = self._sender
+        if not isinstance(sender, Sender) or sender.dashboard is None:
             raise RuntimeError("the run has no server to show it: use `summary` or `dataframe`")
-        view = View(url, self._id, height)
+        # Until the server has heard of the run, it has not said where its dashboard is.
+        self.flush(_SHOW_SECONDS)
+        view = View(url or sender.dashboard, self._id, height)
         view._ipython_display_()
         return view
 

@@ -88,10 +88,9 @@ def is_nonfinite(rows: Array) -> Array:
 def rms(rows: Array) -> Array:
     """The root mean square. `hypot` is several times slower, so it serves only extreme values."""
     mean, spread = rows["mean"], rows["spread"]
-    found: Array
     try:
         with np.errstate(over="raise", under="raise"):
-            found = np.sqrt(mean * mean + spread * spread)
+            found: Array = np.sqrt(mean * mean + spread * spread)
     except FloatingPointError:
         found = np.hypot(mean, spread)
     return found

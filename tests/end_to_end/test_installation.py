@@ -34,11 +34,11 @@ def new_environment(folder):
 
 def assert_is_the_demo(output):
     text = " ".join(output.split())
-    assert re.search(r"healthy, at step 250 \(final held-out accuracy 9\d\.\d%\)", text)
-    assert re.search(r"compress [\d.]+ [\d.]+ 0% 0% [1-9]\d%", text)
-    assert text.count("ALERT") == 2
-    assert "ALERT critical, non_finite, layer compress: At step 250" in text
-    assert re.search(r"input_shift, input: .* 1[56][.\d]* times larger .* since step 250", text)
+    assert "In the healthy run, nothing goes wrong. No alerts." in text
+    assert re.search(r"blocks\.1\.up [▁-▃]+█+ 1\d\.", text)
+    assert len(re.findall(r"#\d+ ", text)) == 4
+    assert "non_finite in demo/faulty, step 350, layer compress" in text
+    assert re.search(r"input_shift .* 1[56][.\d]* times larger .* since step 350", text)
 
 
 def test_the_wheel(tmp_path):
@@ -76,6 +76,7 @@ def test_on_a_terminal_the_demo_stays_up_until_ctrl_c():
     process = subprocess.Popen(
         [sys.executable, "-m", "layerwatch", "demo"],
         stdout=terminal,
+        env=os.environ | {"BROWSER": "true"},
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
@@ -84,8 +85,9 @@ def test_on_a_terminal_the_demo_stays_up_until_ctrl_c():
         output = b""
         while b"Ctrl-C" not in output:
             output += os.read(controller, 65536)
-        url = re.search(rb"curl '(.*)'", output)[1].decode()
-        assert httpx.get(url).json()["items"][25]["infs"] > 0
+        url = re.search(rb"dashboard is at .*?(http://[\d.:]+)", output)[1].decode()
+        assert "<title>layerwatch" in httpx.get(url).text
+        assert len(httpx.get(f"{url}/api/v1/runs").json()["items"]) == 5
     finally:
         os.killpg(process.pid, signal.SIGINT)
         code = process.wait(60)

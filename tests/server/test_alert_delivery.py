@@ -109,7 +109,8 @@ def test_a_webhook_is_signed_and_hears_of_its_projects_only(serving, receiver, f
         signed = "{webhook-id}.{webhook-timestamp}.".format_map(request.headers).encode()
         digest = base64.b64encode(hmac.digest(KEY, signed + request.body, hashlib.sha256))
         assert request.headers["webhook-signature"] == f"v1,{digest.decode()}"
-        assert request.json["data"]["link"].startswith("https://watch.example/")
+        alert = request.json["data"]
+        assert alert["link"] == f"https://watch.example/#/alerts/{alert['id']}"
 
 
 def test_receivers_that_fail_hang_or_ask_to_wait_delay_nothing_else(serving, receiver, fire):

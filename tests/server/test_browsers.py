@@ -34,6 +34,7 @@ from tests.support.wire import part
         ({"Origin": "null"}, 403),
         ({"Host": "localhost:1", "Origin": "http://localhost:2"}, 403),
         ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "image"}, 403),
+        ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "iframe"}, 403),
     ],
 )
 def test_host_and_origin(http, headers, status):
@@ -82,7 +83,7 @@ def test_beyond_loopback_names_are_checked_unless_tokens_are(tmp_path):
 
 
 def test_the_api_docs_load_nothing_from_elsewhere(server):
-    page = httpx.get(server.url, follow_redirects=True)
+    page = httpx.get(f"{server.url}/docs")
     assert "http" not in page.text
     addresses = re.findall(r"""(?:href=|src=|url: )["']([^"']+)""", page.text)
     assert len(addresses) == 4
@@ -120,7 +121,8 @@ def test_the_manuals_nginx_serves_tls_under_a_path_prefix(tmp_path, connect, mon
             assert next(client.follow_alerts(after=0))["alert"]["rule"] == "non_finite"
             trust = ssl.create_default_context(cafile=certificate)
             with httpx.Client(verify=trust, trust_env=False, follow_redirects=True) as browser:
-                assert str(browser.get(base).raise_for_status().url) == f"{base}docs"
+                for file in re.findall(r'(?:src|href)="(.*?)"', browser.get(base).text):
+                    assert browser.get(urljoin(base, file)).status_code == 200
                 (own,) = browser.get(f"{base}openapi.json").json()["servers"]
                 assert urljoin(f"{base}openapi.json", own["url"]) == base
                 public = {"Host": "lab.example.org", "Origin": "https://lab.example.org"}

@@ -15,6 +15,11 @@ def format_of(path: Path, given: str | None) -> str:
 
 def save(pieces: Iterable[bytes], path: Path) -> None:
     """The file appears only once it is whole."""
+    if path.exists() and not path.is_file():
+        # A pipe or a device must not be replaced.
+        with path.open("wb") as file:
+            return file.writelines(pieces)
+    path = path.resolve()
     draft = path.with_name(f"{path.name}.partial")
     try:
         with draft.open("wb") as file:

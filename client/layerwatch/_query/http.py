@@ -46,6 +46,8 @@ class Http:
             base_url = httpx.URL(f"{self.url}/api/v1")
         except httpx.InvalidURL as error:
             raise ValueError(f"{self.url!r} is not a URL: {error}") from None
+        if (base_url.port or 0) > 65535:
+            raise ValueError(f"{self.url!r} is not a URL: its port is above 65535")
         self._client = httpx.Client(
             base_url=base_url,
             headers={"Authorization": f"Bearer {token}"} if token else None,
@@ -114,7 +116,7 @@ class Http:
             )
         if status == httpx.codes.UNAUTHORIZED and "authorization" not in self._client.headers:
             return QueryError(
-                f"{self.url} needs a token: pass `token`, or set LAYERWATCH_TOKEN", status
+                f"{self.url} needs a token: set LAYERWATCH_TOKEN, or pass one", status
             )
         return QueryError(response.json()["detail"], status)
 

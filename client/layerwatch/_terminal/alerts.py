@@ -10,6 +10,8 @@ from layerwatch._terminal.runs import SEVERITY_STYLES
 from layerwatch_proto.messages import SEVERITIES
 
 _POLL_SECONDS = 0.5
+# A lost run may come back after an outage, but a killed job never says that it has ended.
+_SILENT_SECONDS = 600
 
 
 def list_alerts(
@@ -67,13 +69,16 @@ def _of_all(client: Client, project: str | None) -> Iterator[Json]:
 def _until_it_ends(client: Client, run: str) -> Iterator[Json]:
     while True:
         try:
-            has_ended = client.run(run)["state"] not in ("running", "lost")
+            found = client.run(run)
+            has_ended = found["state"] not in ("running", "lost")
             if has_ended:
                 # A run's last alerts are stored a moment after its end.
                 time.sleep(_POLL_SECONDS)
             yield from client.alerts(run)
             if has_ended:
                 return
+            if found["state"] == "lost" and time.time() - found["last_seen"] > _SILENT_SECONDS:
+                raise output.CommandError("the run has gone silent without ending: see its log")
         except QueryError as error:
             if (error.status or 500) < 500:
                 raise

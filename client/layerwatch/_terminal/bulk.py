@@ -21,7 +21,7 @@ def export(
     is_piped = str(path) == STANDARD_STREAM
     if is_piped and sys.stdout.isatty():
         raise CommandError("records would garble the terminal: name a file, or pipe them")
-    form = files.format_of(path, form or ("csv" if is_piped else None))
+    form = files.format_of(path, form or (("jsonl" if is_json else "csv") if is_piped else None))
     with output.progress(FileSizeColumn()) as bar:
         task = bar.add_task("Exporting", total=None)
 
@@ -59,7 +59,9 @@ def sql(
         output.print_json(result)
     else:
         headings = [column["name"] for column in result["columns"]]
-        output.print_table(headings, (list(map(_cell, row)) for row in result["rows"]))
+        output.print_table(
+            headings, (list(map(_cell, row)) for row in result["rows"]), may_wrap=False
+        )
     if result["truncated"]:
         shown = len(result["rows"])
         output.say(f"These are the first {shown} rows: `--limit` shows more.", is_error=True)

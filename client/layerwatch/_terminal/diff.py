@@ -27,8 +27,9 @@ def diff(client: Client, a: Json, b: Json, is_json: bool, **options: object) -> 
     output.say()
     for side, name in names.items():
         if layers := found[f"layers_only_in_{side}"]:
+            named = ", ".join(layer or "(model)" for layer in layers[:_MOST_NAMED])
             more = " and more" if layers[_MOST_NAMED:] else ""
-            output.say(f"Only {name} has {', '.join(layers[:_MOST_NAMED])}{more}.")
+            output.say(f"Only {name} has {named}{more}.")
     _print_parting(found, names)
 
 

@@ -16,6 +16,7 @@ from rich.text import Text
 Cell = str | Text
 # A pipe has no width, and whoever reads it wants a line for each row.
 _UNBOUNDED = 100_000
+_OF_PARAMETERS = ("param", "param_grad", "update")
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60))
 
 
@@ -23,11 +24,17 @@ class CommandError(Exception):
     """One line that says what to do."""
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """rich would exit with 1, which here means that an alert was found."""
+        raise BrokenPipeError
+
+
 def console(is_error: bool = False) -> Console:
     stream = sys.stderr if is_error else sys.stdout
     if isinstance(stream, io.TextIOWrapper):
         stream.reconfigure(errors="backslashreplace")
-    return Console(
+    return _Console(
         file=stream,
         width=None if stream.isatty() else _UNBOUNDED,
         color_system=None if os.environ.get("NO_COLOR") else "auto",
@@ -54,7 +61,10 @@ def print_json(content: object, indent: int | None = 2) -> None:
     print(json.dumps(content, indent=indent), flush=True)
 
 
-def print_table(headings: Sequence[Cell | Column], rows: Iterable[Sequence[Cell]]) -> None:
+def print_table(
+    headings: Sequence[Cell | Column], rows: Iterable[Sequence[Cell]], may_wrap: bool = True
+) -> None:
+    """If its cells may not wrap, a line that is too long is left to the terminal."""
     columns = [
         c if isinstance(c, Column) else Column(_as_text(c), overflow="fold") for c in headings
     ]
@@ -62,6 +72,7 @@ def print_table(headings: Sequence[Cell | Column], rows: Iterable[Sequence[Cell]
     for row in rows:
         table.add_row(*map(_as_text, row))
     out = console()
+    out.width = out.width if may_wrap else _UNBOUNDED
     with out.capture() as captured:
         out.print(table)
     print("\n".join(line.rstrip(" ") for line in captured.get().splitlines()), flush=True)
@@ -108,7 +119,10 @@ def series_name(layer: str, kind: str, tensor: str) -> str:
     root = "(input)" if kind == "input" else "(model)"
     if tensor == "0" or (tensor == kind and not layer):
         return layer or root
-    return f"{layer}.{tensor}" if layer else f"{root} {tensor}"
+    if not layer:
+        return f"{root} {tensor}"
+    # A tuple's second member must not read as a child called `1`.
+    return f"{layer}.{tensor}" if kind in _OF_PARAMETERS else f"{layer}[{tensor}]"
 
 
 def _as_text(cell: Cell) -> Text:

@@ -37,6 +37,21 @@ def find_run(client: Client, given: str, project: str | None) -> Json:
     return found[0]
 
 
+def require_project(client: Client, project: str | None) -> None:
+    """Otherwise a misspelt project would seem to be in good health."""
+    names = [] if project is None else [each["name"] for each in client.projects()]
+    if project is not None and project not in names:
+        raise CommandError(f"there is no project {project!r} with runs{nearest(project, names)}")
+
+
+def require_records(client: Client, run: Json, layer: str | None, rank: int | None) -> None:
+    if rank is not None and rank >= run["world_size"]:
+        raise CommandError(f"the run's last rank is {run['world_size'] - 1}")
+    if layer is not None and not client.names(run["id"], layer=layer):
+        layers = list(dict.fromkeys(name["layer"] for name in client.names(run["id"])))
+        raise CommandError(f"no recorded layer matches {layer!r}{nearest(layer, layers)}")
+
+
 def list_runs(client: Client, limit: int, is_json: bool, **filters: Any) -> None:
     runs = list(islice(client._runs(limit=min(limit + 1, 1000), **filters), limit + 1))
     if is_json:
@@ -44,9 +59,13 @@ def list_runs(client: Client, limit: int, is_json: bool, **filters: Any) -> None
     elif runs:
         width = _id_width([run["id"] for run in runs])
         headings = ("id", "project", "name", "state", "alerts", "owner", output.numbers("step"))
-        output.print_table((*headings, "started"), (_row(run, width) for run in runs[:limit]))
+        output.print_table(
+            (*headings, "started"), (_row(run, width) for run in runs[:limit]), may_wrap=False
+        )
     else:
-        output.say(f"{client.url} has no such runs.", is_error=True)
+        output.say(
+            f"{client.url} has no runs that match. `layerwatch.watch` starts one.", is_error=True
+        )
     if len(runs) > limit:
         output.say(f"These are the first {limit}: `--limit` shows more.", is_error=True)
 

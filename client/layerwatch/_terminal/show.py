@@ -9,14 +9,14 @@ from layerwatch._query.client import Client
 from layerwatch._query.http import Json
 from layerwatch._terminal import output
 from layerwatch._terminal.alerts import print_alert
-from layerwatch._terminal.output import Cell, CommandError
-from layerwatch._terminal.runs import state_of
+from layerwatch._terminal.output import Cell
+from layerwatch._terminal.runs import require_records, state_of
 from layerwatch._terminal.sparklines import sparkline
-from layerwatch._text import nearest
 
-_USUAL_FIELDS = {"update": "ratio", "grad_output": "l2", "grad_input": "l2", "param_grad": "l2"}
+_USUAL_FIELDS = {"update": "ratio", "statistic": "mean"}
+_USUAL_FIELDS |= dict.fromkeys(("grad_output", "grad_input", "param_grad"), "l2")
 _USUAL_KINDS = ("output", "grad_output")
-_NAME_WIDTH, _NUMBER_WIDTH, _FEWEST_COLUMNS, _MOST_COLUMNS = 26, 13, 8, 50
+_NAME_WIDTH, _NUMBER_WIDTH, _PANEL_WIDTH, _FEWEST_COLUMNS, _MOST_COLUMNS = 22, 13, 27, 8, 50
 
 
 def show(
@@ -28,28 +28,28 @@ def show(
     layer: str | None = None,
     rank: int | None = None,
 ) -> None:
+    room = output.console().width - _NAME_WIDTH
     with output.progress() as bar:
         task = bar.add_task("Reading", total=None)
         run, names = client.run(run_id), client.names(run_id)
-        layers = list(dict.fromkeys(name["layer"] for name in names))
-        if layer is not None and not client.names(run_id, layer=layer):
-            raise CommandError(f"no recorded layer matches {layer!r}{nearest(layer, layers)}")
+        require_records(client, run, layer, rank)
         present = list(dict.fromkeys(n["kind"] for n in names if n["kind"] != "metric"))
         kinds = kinds or [kind for kind in _USUAL_KINDS if kind in present] or present[:2]
-        room = (output.console().width - _NAME_WIDTH) // max(len(kinds), 1) - _NUMBER_WIDTH
-        columns = min(max(room, _FEWEST_COLUMNS), _MOST_COLUMNS)
-        metrics = _panel(client, run_id, "metric", "mean", columns, rank=rank)
+        abreast = max(min(len(kinds), room // _PANEL_WIDTH), 1)
+        columns = min(max(room // abreast - _NUMBER_WIDTH, _FEWEST_COLUMNS), _MOST_COLUMNS)
+        metrics = _panel(client, run_id, "mean", columns, kind="metric", rank=rank)
         panels = []
         for kind in bar.track(kinds, task_id=task):
             shown = field or _USUAL_FIELDS.get(kind, "rms")
-            panels.append(_panel(client, run_id, kind, shown, columns, layer=layer, rank=rank))
+            panels.append(_panel(client, run_id, shown, columns, kind=kind, layer=layer, rank=rank))
         alerts = client.alerts(run_id)
     if is_json:
         output.print_json({"run": run, "metrics": metrics, "layers": panels, "alerts": alerts})
         return
     _print_header(run)
     _print_panels("metric", [metrics])
-    _print_panels("layer", panels)
+    for start in range(0, len(panels), abreast):
+        _print_panels("layer", panels[start : start + abreast])
     output.say()
     for alert in alerts:
         print_alert(alert)
@@ -58,26 +58,30 @@ def show(
     output.say(output.styled(f"{client.url}/#/runs/{quote(run_id, safe='')}", "dim"))
 
 
-def _panel(
-    client: Client, run_id: str, kind: str, field: str, columns: int, **filters: object
-) -> Json:
-    """A matrix, with the `last` value of each row."""
-    matrix = client.matrix(run_id, field, kind=kind, columns=columns, **filters)
+def _panel(client: Client, run_id: str, field: str, columns: int, **filters: object) -> Json:
+    """A matrix, with each row's `last` value, and the `last_nans` and `last_infs` beside that."""
+    matrix = client.matrix(run_id, field, columns=columns, **filters)
     ends = [
         max((at for at, value in enumerate(row) if value is not None or at in broken), default=-1)
         for row, broken in zip(matrix["values"], matrix["nonfinite"], strict=True)
     ]
     # A column holds its steps' extreme, and not its latest value.
-    first_step = min((matrix["steps"][end] for end in ends if end >= 0), default=0)
-    lasts = client.top(
-        run_id, field, kind=kind, reduce="last", limit=10_000, min_step=first_step, **filters
-    )
-    last_of = {_key(each): each["value"] for each in lasts}
+    filters |= {"min_step": min((matrix["steps"][end] for end in ends if end >= 0), default=0)}
+
+    def lasts(name: str) -> list[Json]:
+        ranked = client.top(run_id, name, reduce="last", limit=10_000, **filters)
+        by_key = {_key(each): each for each in ranked}
+        return [by_key.get(_key(row), {}) for row in matrix["rows"]]
+
+    # Counts are always defined, so theirs is the step of the last record.
+    nans, infs = lasts("nans"), lasts("infs")
     last = [
-        None if end < 0 or values[end] is None else last_of.get(_key(row))
-        for row, values, end in zip(matrix["rows"], matrix["values"], ends, strict=True)
+        each.get("value") if each.get("step") == count.get("step") else None
+        for each, count in zip(lasts(field), nans, strict=True)
     ]
-    return {"kind": kind, "field": field, "last": last} | matrix
+    counts = {"last_nans": nans, "last_infs": infs}
+    counted = {name: [int(each.get("value", 0)) for each in own] for name, own in counts.items()}
+    return {"kind": filters["kind"], "field": field, "last": last} | counted | dict(matrix)
 
 
 def _key(name: Json) -> tuple[str, ...]:
@@ -113,7 +117,11 @@ def _print_panels(heading: str, panels: Sequence[Json]) -> None:
 def _cells(panel: Json) -> Iterator[tuple[str, tuple[Cell, Cell]]]:
     is_ascii = output.console().options.ascii_only
     for at, row in enumerate(panel["rows"]):
-        values, nonfinite, last = (panel[name][at] for name in ("values", "nonfinite", "last"))
-        text = "NaN" if last is None and nonfinite else output.number(last)
+        last, nans, infs = (panel[name][at] for name in ("last", "last_nans", "last_infs"))
+        # Statistics cover only the finite values, and would make a broken tensor look well.
+        is_broken = bool(nans or (infs and panel["nonfinite"][at]))
+        text = (
+            output.styled("NaN" if nans else "inf", "magenta") if is_broken else output.number(last)
+        )
         name = output.series_name(row["layer"], row["kind"], row["tensor"])
-        yield name, (sparkline(values, nonfinite, is_ascii), text)
+        yield name, (sparkline(panel["values"][at], panel["nonfinite"][at], is_ascii), text)

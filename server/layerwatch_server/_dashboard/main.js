@@ -27,7 +27,9 @@ const ROUTES = [
   [/^\/rules$/, rules],
 ];
 
-let page = null;
+const RESIZE_MS = 200;
+
+let [page, path, caller, resizing] = [null, "", null, null];
 
 function nowhere(page) {
   const back = h("a", { href: "#/" }, "See the runs.");
@@ -41,18 +43,28 @@ function open(view, ...parameters) {
 }
 
 async function route() {
-  const path = location.hash.slice(1).split("?")[0];
+  path = location.hash.slice(1).split("?")[0];
   const [pattern, view] = ROUTES.find(([each]) => each.test(path)) ?? [/^/, nowhere];
   open(view, ...pattern.exec(path).slice(1));
-  showBar(path, null);
-  if (hasToken()) showBar(path, await get("me").catch(() => null));
+  showBar(path, caller);
+  if (hasToken() && !caller) {
+    caller = await get("me").catch(() => null);
+    showBar(path, caller);
+  }
 }
 
 onUnauthorized((cause) => {
-  showBar("", null);
+  showBar((path = ""), (caller = null));
   open((page) => signIn(page, hasToken() ? cause : "", route));
 });
-onThemeChange(route);
+onThemeChange(() => {
+  showBar(path, caller);
+  page.refresh();
+});
+addEventListener("resize", () => {
+  clearTimeout(resizing);
+  resizing = setTimeout(() => page.refresh(), RESIZE_MS);
+});
 listenToKeys(() => page);
 addEventListener("hashchange", () => {
   route();

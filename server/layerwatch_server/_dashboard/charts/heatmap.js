@@ -4,12 +4,11 @@ import { fill, h } from "../core/dom.js";
 import { count, number, plural, seriesName } from "../core/format.js";
 import { colour } from "../core/theme.js";
 import { button } from "../parts/controls.js";
-import { layerHref } from "../parts/runs.js";
 import { fold } from "./folding.js";
 import { Plot, axis, literal } from "./plot.js";
 import { columnsOf } from "./steps.js";
 
-export const WIDE_MARGIN = { l: Math.min(230, innerWidth / 3), r: 76 };
+export const WIDE_MARGIN = { l: 230, r: 76 };
 
 const LABEL_HEIGHT = 15;
 // With more lines than this, they get thin, and only some have a label.
@@ -27,7 +26,6 @@ export class Heatmap {
     this.#page = page;
     this.#steps = steps;
     this.plot = new Plot(steps, "Layers against steps", { ...WIDE_MARGIN, t: 8 });
-    this.#legend.style.marginLeft = `${WIDE_MARGIN.l}px`;
     const parts = [this.#hatch, this.#labels, this.plot.element, this.#legend];
     this.element = h("div.heatmap", parts);
   }
@@ -38,8 +36,11 @@ export class Heatmap {
     return button(isFlat ? "Fold blocks" : "Unfold all", toggle, { "data-key": "fold" });
   }
 
-  /** `load` gives the `matrix`, a function to `shade` it, and the other `sources` of that. */
-  async show(run, alerts, load) {
+  /**
+   * `load` gives the `matrix`, a function to `shade` it, and the other `sources` of that.
+   * `layerHref` says where a row leads.
+   */
+  async show(alerts, layerHref, load) {
     const isShown = await this.plot.guarded(async () => {
       const { matrix, shade, sources } = await load();
       const marked = alerts.filter((alert) => alert.layer !== null);
@@ -51,15 +52,17 @@ export class Heatmap {
       };
       if (!matrix.steps.length) return this.plot.say("No layer has such records in these steps.");
       if (this.plot.isStale(matrix, ...sources, JSON.stringify(folding))) {
-        await this.#draw(run, matrix, shade(), fold(matrix.rows, folding), marked);
+        const hrefOf = (row) => layerHref(matrix.rows[row]);
+        await this.#draw(matrix, shade(), fold(matrix.rows, folding), marked, hrefOf);
       }
       return true;
     });
     for (const part of [this.#labels, this.#hatch, this.#legend]) part.hidden = !isShown;
   }
 
-  async #draw(run, matrix, shading, lines, alerts) {
+  async #draw(matrix, shading, lines, alerts, hrefOf) {
     const { edges, places } = columnsOf(matrix);
+    if (edges.at(-1) >= this.#steps.range[1]) edges[edges.length - 1] = this.#steps.shown[1];
     const cells = lines.map((line) => cellsOf(line, matrix, shading, places, edges.length - 1));
     const lineHeight =
       lines.length > MOST_LABELLED
@@ -84,12 +87,12 @@ export class Heatmap {
     this.plot.onHover = (point) => hint(matrix, shading, under(point));
     this.plot.onClick = (point) => {
       const { line, row } = under(point);
-      const name = matrix.rows[row ?? line.members[0]];
-      location.assign(layerHref(run.id, name, this.#steps.state));
+      location.assign(hrefOf(row ?? line.members[0]));
     };
     this.#hatch.style.cssText = `top: ${t}px; height: ${height}px; left: ${l}px; right: ${r}px`;
     this.#labels.style.cssText = `top: ${t}px; width: ${l}px`;
-    this.#label(run, matrix, lines, height / lines.length);
+    this.#legend.style.marginLeft = `${l}px`;
+    this.#label(lines, height / lines.length, (line) => hrefOf(line.members[0]));
     fill(this.#legend, legend(matrix, lines));
     await this.plot.draw(traces, {
       height: height + t + b,
@@ -100,22 +103,15 @@ export class Heatmap {
     });
   }
 
-  #label(run, matrix, lines, lineHeight) {
+  #label(lines, lineHeight, hrefOf) {
     const every = Math.ceil(LABEL_HEIGHT / lineHeight);
     const labels = lines.flatMap((line, at) => {
       if (at % every) return [];
       const text = h("bdi", { dir: "ltr" }, line.label);
-      const shared = { title: line.label, "data-key": line.key ?? line.parent };
+      const shared = { title: line.label, "data-key": line.key ?? `layer ${line.label}` };
       const name = line.key
         ? h("button.block", { ...shared, onclick: () => this.#toggle(line.key, true) }, text)
-        : h(
-            "a",
-            {
-              title: line.label,
-              href: layerHref(run.id, matrix.rows[line.members[0]], this.#steps.state),
-            },
-            text,
-          );
+        : h("a", { ...shared, href: hrefOf(line) }, text);
       const parent =
         line.parent &&
         button("−", () => this.#toggle(line.parent, false), {
@@ -204,6 +200,7 @@ function nonfiniteTraces(grid, cells, lineHeight) {
     x: starts.map((start) => start.x),
     y: starts.map((start) => start.y),
     mode: "markers",
+    cliponaxis: false,
     hoverinfo: "skip",
     marker: { symbol: "x-thin", size: 6, line: { color: colour("ink"), width: 1.4 } },
   };

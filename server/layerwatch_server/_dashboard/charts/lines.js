@@ -8,6 +8,10 @@ const DASHES = ["solid", "dash", "dot"];
 const FEW_POINTS = 30;
 // Values that span more than this are drawn on a logarithmic axis.
 const WIDE_RATIO = 30;
+// Downsampled points lie unevenly, so only a pause far longer than those around it is a gap.
+const [GAP_RATIO, NEIGHBOURS] = [8, 6];
+const NONFINITE = { name: "NaN or infinite", symbol: "x-thin", tint: "nonfinite", height: 0.96 };
+const ZERO = { name: "zero or less", symbol: "y-down", tint: "ink", height: 0.04 };
 
 /**
  * A line has a `name`, `steps` and `values`, and perhaps `nonfinite` positions, a band from `low`
@@ -21,10 +25,17 @@ export function drawLines(plot, lines, { levels = [], scale = null, empty, ...la
     const dash = DASHES[Math.floor(at / palette.length) % DASHES.length];
     return tracesOf({ colour: palette[at % palette.length], dash, ...line });
   });
-  const marks = nonfiniteMarks(drawn);
   const { ratio, isPositive } = extentOf([...drawn, ...levels.map(asLine)]);
   const isLog = scale ? scale === "log" : isPositive && ratio > WIDE_RATIO;
   const dtick = ratio > 100 ? Math.ceil(Math.log10(ratio) / 5) : ratio > 5 ? "D2" : undefined;
+  const marks = [
+    ...marksAt(drawn, (line) => line.nonfinite ?? [], NONFINITE),
+    ...marksAt(
+      isLog ? drawn : [],
+      (line) => [...line.steps.keys()].filter((at) => isOffLog(line.values[at])),
+      ZERO,
+    ),
+  ];
   const logarithmic = { type: "log", dtick, minorloglabels: "complete" };
   return plot.draw([...levels.flatMap(levelTraces), ...traces, ...marks], {
     showlegend: true,
@@ -90,9 +101,9 @@ function tracesOf(line) {
   return [{ ...band, ...shaded(line.colour), legendgroup: name, showlegend: false }, trace];
 }
 
-/** Positions of points that a line may join. Only whole columns show where steps are missing. */
+/** Positions of points that a line may join. */
 function stretchesOf(line) {
-  const places = line.last_steps ? columnsOf(line).places : line.steps.map((_, at) => at);
+  const places = line.last_steps ? columnsOf(line).places : placesOf(line.steps);
   const stretches = [];
   line.values.forEach((value, at) => {
     if (value === null) return;
@@ -101,6 +112,20 @@ function stretchesOf(line) {
     else stretches.push([at]);
   });
   return stretches;
+}
+
+function placesOf(steps) {
+  const pauses = steps.slice(1).map((step, at) => step - steps[at]);
+  let place = 0;
+  return steps.map((_, at) => {
+    const before = pauses.slice(Math.max(at - NEIGHBOURS, 0), at);
+    const after = pauses.slice(at + 1, at + 1 + NEIGHBOURS);
+    const isGap =
+      before.length && after.length && pauses[at] > GAP_RATIO * Math.max(...before, ...after);
+    const own = place;
+    place += isGap ? 2 : 1;
+    return own;
+  });
 }
 
 function shaded(tint) {
@@ -116,15 +141,16 @@ function levelTraces({ name, value, low, high }) {
   return [{ ...across, x: [0, 1], y: [value, value], mode: "lines", line }];
 }
 
-function nonfiniteMarks(lines) {
-  const steps = lines.flatMap((line) => (line.nonfinite ?? []).map((at) => line.steps[at]));
-  const x = [...new Set(steps)];
-  const marker = { symbol: "x-thin", size: 6, line: { color: colour("nonfinite"), width: 1.5 } };
-  const place = {
-    x,
-    y: x.map(() => 0.96),
-    yaxis: "y2",
-    hovertemplate: "NaN or infinite<extra></extra>",
-  };
-  return x.length ? [{ ...place, name: "NaN or infinite", mode: "markers", marker }] : [];
+function isOffLog(value) {
+  return value !== null && value <= 0;
+}
+
+/** Points that the axis has no place for are marked along its top or its bottom. */
+function marksAt(lines, positionsOf, { name, symbol, tint, height }) {
+  const x = [...new Set(lines.flatMap((line) => positionsOf(line).map((at) => line.steps[at])))];
+  const marker = { symbol, size: 6, line: { color: colour(tint), width: 1.5 } };
+  const place = { x, y: x.map(() => height), yaxis: "y2", cliponaxis: false };
+  return x.length
+    ? [{ ...place, name, mode: "markers", marker, hovertemplate: `${name}<extra></extra>` }]
+    : [];
 }

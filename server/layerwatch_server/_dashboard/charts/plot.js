@@ -2,7 +2,7 @@
 
 import { ApiError } from "../core/api.js";
 import { fill, h, prose } from "../core/dom.js";
-import { colour } from "../core/theme.js";
+import { colour, isDark } from "../core/theme.js";
 
 const CONFIG = { displayModeBar: false, responsive: true, doubleClick: false, showTips: false };
 const LONGEST_LABEL = 80;
@@ -53,6 +53,7 @@ export class Plot {
   #canvas = h("div", { role: "img" });
   #note = h("p.note", "Loading…");
   #steps;
+  #margin;
   #drawn = null;
   #isListening = false;
   #hint = h("div.hint", { hidden: true });
@@ -65,12 +66,16 @@ export class Plot {
   constructor(steps, label, margin = {}) {
     this.#steps = steps;
     this.#canvas.ariaLabel = label;
-    this.margin = { l: 58, r: 14, t: 26, b: 26, pad: 2, autoexpand: false, ...margin };
+    this.#margin = { l: 58, r: 14, t: 26, b: 26, pad: 2, autoexpand: false, ...margin };
+  }
+
+  get margin() {
+    return { ...this.#margin, l: Math.min(this.#margin.l, Math.round(innerWidth / 3.5)) };
   }
 
   /** Whether the plot would look different. What `sources` holds is compared by identity. */
   isStale(...sources) {
-    const now = [this.#steps.signature, ...sources];
+    const now = [this.#steps.signature, isDark(), this.margin.l, ...sources];
     const isSame = now.length === this.#drawn?.length && now.every((x, n) => x === this.#drawn[n]);
     this.#drawn = now;
     return !isSame;
@@ -103,6 +108,7 @@ export class Plot {
     this.#note.hidden = true;
     this.#canvas.hidden = false;
     this.#canvas.style.height = `${height}px`;
+    const [from, to] = this.#steps.shown;
     const marks = this.#steps.marks();
     const whole = {
       height,
@@ -116,11 +122,19 @@ export class Plot {
         font: { color: colour("ink") },
         namelength: -1,
       },
-      legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", maxheight: this.margin.t },
+      legend: {
+        orientation: "h",
+        x: 0,
+        y: 1,
+        yanchor: "bottom",
+        maxheight: this.margin.t,
+        uirevision: "kept",
+      },
       xaxis: axis({
-        range: this.#steps.range,
+        range: [from, to],
+        dtick: to - from < 12 ? 1 : undefined,
         fixedrange: false,
-        tickformat: ",~r",
+        tickformat: ",d",
         hoverformat: ",d",
       }),
       shapes: [...shapes, ...marks],

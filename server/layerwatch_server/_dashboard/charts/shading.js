@@ -25,6 +25,10 @@ export function byValue({ values }, field) {
     }),
   );
   if (least > most) [least, most] = [0, 0];
+  const middles = Float64Array.from(shades, (row) => row[row.length >> 1])
+    .filter(Number.isFinite)
+    .sort();
+  const typical = middles[middles.length >> 1] ?? 0;
   const isSigned = !isLog && least < 0;
   const reach = Math.max(most, -least);
   const [zmin, zmax] = isSigned ? [-reach, reach] : [least, most > least ? most : least + 1];
@@ -33,7 +37,7 @@ export function byValue({ values }, field) {
   const colorscale = isSigned ? colourScale(colours("diverging")) : "Viridis";
   return {
     shades,
-    strength: isSigned ? Math.abs : (shade) => Math.max(shade, -Number.MAX_VALUE),
+    strength: (shade) => Math.abs(shade - typical),
     colouring: { zmin, zmax, colorscale, colorbar: colourBar({ tickvals, ticktext }) },
     describe: () => "",
   };

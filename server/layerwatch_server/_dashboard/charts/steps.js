@@ -9,6 +9,7 @@ const MOST_MARKS = 50;
 
 export class Steps {
   #page;
+  #first = 0;
   #last = 1;
   #usual = null;
   #alerts = [];
@@ -29,7 +30,9 @@ export class Steps {
 
   /** `usual` is the range to show until the user zooms. By default it is the whole run. */
   follow(runs, alerts = [], usual = null) {
-    this.#last = Math.max(1, ...runs.map((run) => run.last_step ?? 0));
+    const starts = runs.flatMap((run) => run.streams.map((stream) => stream.start_step));
+    this.#first = starts.reduce((a, b) => Math.min(a, b));
+    this.#last = Math.max(this.#first + 1, ...runs.map((run) => run.last_step ?? 0));
     this.#alerts = alerts.slice(0, MOST_MARKS).map(({ since, severity }) => ({ since, severity }));
     this.#gaps = runs.length === 1 ? (runs[0].gaps ?? []).slice(0, MOST_MARKS) : [];
     this.#usual = usual;
@@ -43,7 +46,7 @@ export class Steps {
   }
 
   get isZoomed() {
-    return Boolean(this.state.from) || this.state.to !== null;
+    return this.state.from > this.#first || this.state.to !== null;
   }
 
   get query() {
@@ -51,8 +54,14 @@ export class Steps {
   }
 
   get range() {
-    const { from, to } = this.state;
-    return [from ?? 0, to ?? Math.max(this.#last, (from ?? 0) + 1)];
+    const from = Math.max(this.state.from ?? 0, this.#first);
+    return [from, Math.max(this.state.to ?? this.#last, from + 1)];
+  }
+
+  /** With room for the last step, which is often the one that matters. */
+  get shown() {
+    const [from, to] = this.range;
+    return [from, to + Math.max(1, (to - from) / 100)];
   }
 
   get signature() {
@@ -61,9 +70,10 @@ export class Steps {
 
   /** A range that reaches the latest step goes on following it. */
   zoomTo(from, to) {
-    from = Math.max(Math.min(Math.floor(from), this.#last - FEWEST), 0);
+    from = Math.max(Math.min(Math.floor(from), this.#last - FEWEST), this.#first);
     to = Math.max(Math.ceil(to), from + FEWEST);
-    this.#page.set({ from: from || (this.#usual ? 0 : null), to: to < this.#last ? to : null });
+    const isWhole = from === this.#first && !this.#usual;
+    this.#page.set({ from: isWhole ? null : from, to: to < this.#last ? to : null });
   }
 
   reset() {
@@ -105,9 +115,9 @@ export class Steps {
 
   #move(factor, shift) {
     const [from, to] = this.range;
-    const width = Math.min((to - from) * factor, this.#last);
+    const width = Math.min((to - from) * factor, this.#last - this.#first);
     const start = (from + to - width) / 2 + shift * width;
-    const kept = Math.max(Math.min(start, this.#last - width), 0);
+    const kept = Math.max(Math.min(start, this.#last - width), this.#first);
     this.zoomTo(kept, kept + width);
   }
 }
@@ -122,7 +132,8 @@ export function columnsOf({ steps, last_steps: lasts }) {
   const places = steps.map((step, at) => {
     const place = edges.push(step) - 1;
     const usual = Math.max(pause(at - 1), pause(at + 1));
-    if (at === steps.length - 1 || (usual && pause(at) > 2.5 * usual)) {
+    const isGap = pause(at - 1) && pause(at + 1) && pause(at) > 2.5 * usual;
+    if (at === steps.length - 1 || isGap) {
       edges.push(lasts[at] + (usual || 1));
     }
     return place;

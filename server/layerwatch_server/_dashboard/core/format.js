@@ -78,7 +78,10 @@ export function layerName(layer, kind = "output") {
 export function seriesName({ layer, kind, tensor }) {
   if (kind === "metric") return tensor;
   if (tensor === "0" || (tensor === kind && !layer)) return layerName(layer, kind);
-  return layer ? `${layer}.${tensor}` : `${layerName(layer, kind)} ${tensor}`;
+  if (!layer) return `${layerName(layer, kind)} ${tensor}`;
+  // A tuple's second member must not read as a child called 1.
+  const isParameter = ["param", "param_grad", "update"].includes(kind);
+  return isParameter ? `${layer}.${tensor}` : `${layer}[${tensor}]`;
 }
 
 export function distinct(items, key) {

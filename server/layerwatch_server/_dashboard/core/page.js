@@ -15,6 +15,7 @@ export function href(path, query = {}) {
 export class Page {
   #main;
   #root = h("div");
+  #failure = h("div");
   #path;
   #state;
   #load = () => {};
@@ -31,7 +32,7 @@ export class Page {
     this.#main = main;
     this.#path = path;
     this.#state = new URLSearchParams(query.join("?"));
-    main.replaceChildren(this.#root);
+    main.replaceChildren(this.#root, this.#failure);
   }
 
   /** A view lays the page out, and returns the function that loads it, again and again. */
@@ -101,14 +102,21 @@ export class Page {
       await this.#load((path, query, version) => this.#get(path, query, version, signal));
       signal.throwIfAborted();
       showBanner("");
+      if (this.#root.hidden) return this.#recover();
       for (const key of this.#kept.keys()) if (!this.#used.has(key)) this.#kept.delete(key);
     } catch (error) {
       if (signal.aborted) return;
-      if (!error.isPassing) return this.#fail(error);
-      showBanner(`${error.message} What you see may be out of date. Trying again…`);
+      if (error.isPassing)
+        showBanner(`${error.message} What you see may be out of date. Trying again…`);
+      else if (!this.#fail(error)) return;
     }
     this.#main.ariaBusy = "false";
     this.#wait(Math.max(LEAST_PAUSE_MS, PAUSE_PER_LOAD * (performance.now() - started)));
+  }
+
+  /** Plots that were drawn while hidden have no width, so the view begins anew. */
+  #recover() {
+    dispatchEvent(new HashChangeEvent("hashchange"));
   }
 
   #wait(milliseconds) {
@@ -128,15 +136,18 @@ export class Page {
     return answer;
   }
 
+  /** Whether to try again. A run's link may be opened before the run has arrived. */
   #fail(error) {
     if (!(error instanceof ApiError || error instanceof URIError)) console.error(error);
-    this.close();
     this.#main.ariaBusy = "false";
     const ways = [h("a", { href: "#/" }, "See the runs")];
     if (this.#state.size) ways.push(h("a", { href: `#/${this.#path}` }, "Reset this view"));
     const cause = h("p.problem", { role: "alert" }, prose(error.message));
     const title = error.status === 404 ? "Not found" : "This cannot be shown";
-    this.show(title, h("section.card.narrow", h("h1", title), cause, h("p.row", ways)));
+    this.title = title;
+    this.#root.hidden = true;
+    fill(this.#failure, h("section.card.narrow", h("h1", title), cause, h("p.row", ways)));
+    return error.status === 404;
   }
 }
 

@@ -42,7 +42,8 @@ export function alertTable(alerts, { hasRuns = false, runId = null } = {}) {
   ]);
   const run = hasRuns ? ["Run"] : [];
   const fired = runId ? [] : ["Fired"];
-  return table(["Severity", "Rule", ...run, "Step", "Origin", "What happened", ...fired], rows);
+  const headings = ["Severity", "Rule", ...run, "Step", "Origin", "What happened", ...fired];
+  return h("div.incidents", table(headings, rows));
 }
 
 export function marksOf(alert) {

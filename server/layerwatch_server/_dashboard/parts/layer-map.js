@@ -7,7 +7,7 @@ import { Heatmap } from "../charts/heatmap.js";
 import { loadPlotly } from "../charts/plot.js";
 import { byHistory, byRun, byValue } from "../charts/shading.js";
 import { choice, labelled, search } from "./controls.js";
-import { rankOptions, versionOf } from "./runs.js";
+import { layerHref, rankOptions, versionOf } from "./runs.js";
 
 const COLUMNS = 400;
 const REDUCTIONS = { extreme: "extreme", min: "least", mean: "mean" };
@@ -29,7 +29,7 @@ export class LayerMap {
     this.element = this.#heatmap.element;
   }
 
-  /** `usual` has the `kind`, `field`, `phase` and `shade` to begin with. `other` is a run. */
+  /** `usual` has the `kind`, `field`, `phase`, `rank` and `shade` to begin with. `other` is a run. */
   async show(get, run, names, alerts, { other = null, ...usual } = {}) {
     const page = this.#page;
     const chosen = (name, options) =>
@@ -49,7 +49,8 @@ export class LayerMap {
     const shade = chosen("shade", Object.keys(shadings));
     const reduce = page.among("reduce", Object.keys(REDUCTIONS));
     const filters = { kind, field, phase, reduce, layer: page.value("layers"), columns: COLUMNS };
-    const rank = page.count("rank");
+    const ranks = ["all", ...rankOptions(run)];
+    const rank = chosen("rank", ranks) === "all" ? null : chosen("rank", ranks);
     const read = (of, steps) =>
       get(runPath(of.id, "matrix"), { ...filters, rank, digits: 5, ...steps }, versionOf(of));
 
@@ -60,13 +61,14 @@ export class LayerMap {
         choice(page, "field", "Statistic", labelled(fieldsOf(kind), FIELDS), field),
         choice(page, "shade", "Colour", Object.entries(shadings), shade),
         choice(page, "phase", "Phase", phases, phase),
-        choice(page, "rank", "Rank", [["", "all"], ...rankOptions(run)]),
+        choice(page, "rank", "Rank", ranks, rank ?? "all"),
         hasWideColumns && choice(page, "reduce", "Per column", Object.entries(REDUCTIONS), reduce),
       );
     if (!this.#choices.firstChild) showChoices(false);
     fill(this.#buttons, this.#heatmap.foldButtons(), this.#steps.buttons());
 
-    await this.#heatmap.show(run, alerts, async () => {
+    const hrefOf = (row) => layerHref(run.id, row, { field, phase, rank, ...this.#steps.state });
+    await this.#heatmap.show(alerts, hrefOf, async () => {
       const pending = read(run, this.#steps.query);
       const [matrix, source] = await Promise.all([
         pending,

@@ -25,8 +25,8 @@ export function runLink(run) {
   return link(href(runPath(run.id)), run.name);
 }
 
-export function layerHref(runId, { layer, kind, tensor }, steps = {}) {
-  return href(runPath(runId, "layer"), { name: layer, kind, tensor, ...steps });
+export function layerHref(runId, { layer, kind, tensor }, state = {}) {
+  return href(runPath(runId, "layer"), { name: layer, kind, tensor, ...state });
 }
 
 export function stateBadge(run) {

@@ -158,7 +158,7 @@ export default function alertView(page, id) {
       evidence.guarded(() =>
         isOfInputs ? showInput(get, run) : showSeries(get, run, other, names),
       ),
-      map.show(get, run, names, [alert], { other, ...usual }),
+      map.show(get, run, names, [alert], { other, rank: String(alert.rank), ...usual }),
     ]);
   };
 }

@@ -9,7 +9,7 @@ import { Plot } from "../charts/plot.js";
 import { Steps } from "../charts/steps.js";
 import { alertTable, alertsOf } from "../parts/alerts.js";
 import { button, choice, field, labelled, select } from "../parts/controls.js";
-import { runHeader, versionOf } from "../parts/runs.js";
+import { rankOptions, runHeader, versionOf } from "../parts/runs.js";
 
 const MARGIN = { l: 64, r: 64 };
 const BINS = [
@@ -72,6 +72,7 @@ export default function layer(page, id) {
       button("↓", () => page.keys.j(), { "aria-label": "Next layer" }),
       choice(page, "kind", "Kind", labelled(kindsIn(own), KINDS), kind),
       choice(page, "tensor", "Tensor", tensors, tensor),
+      choice(page, "rank", "Rank", [["", "all"], ...rankOptions(run)]),
       steps.buttons(),
     ];
     const { items: modules } = await read(runPath(id, "layers"), { limit: 10_000 });
@@ -88,7 +89,7 @@ export default function layer(page, id) {
     plots.hidden = !own.length;
     if (!own.length) return;
 
-    const filters = { layer: name, kind, tensor, ...steps.query };
+    const filters = { layer: name, kind, tensor, rank: page.count("rank"), ...steps.query };
     const phases = distinct(
       own.filter((each) => each.kind === kind && each.tensor === tensor),
       "phase",
@@ -130,7 +131,15 @@ export default function layer(page, id) {
     }
 
     async function showRanks() {
-      const query = { run: id, ...filters, phase, field: chosen, by_rank: true, points: 300 };
+      const query = {
+        run: id,
+        ...filters,
+        phase,
+        field: chosen,
+        rank: null,
+        by_rank: true,
+        points: 300,
+      };
       const answer = await read("series", query);
       if (!ranks.isStale(answer)) return;
       const lines = answer.items.map((each) => ({ ...each, name: `rank ${each.rank}` }));

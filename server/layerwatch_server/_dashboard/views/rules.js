@@ -53,8 +53,8 @@ export default function rules(page) {
   );
   const draft = () => Object.fromEntries(DRAFT.map((name) => [name, page.value(name, "")]));
   // Only what has been tried is saved.
-  editor.addEventListener("input", () => (save.disabled = true));
-  let tried = null;
+  let [tried, isEdited] = [null, false];
+  editor.addEventListener("input", () => (save.disabled = isEdited = true));
 
   async function store() {
     await send("POST", "rules", ruleOf(draft()));
@@ -62,7 +62,7 @@ export default function rules(page) {
   }
 
   function submit(values) {
-    tried = null;
+    [tried, isEdited] = [null, false];
     page.set(Object.fromEntries(DRAFT.map((name) => [name, values[name]?.trim() || null])));
   }
 
@@ -93,7 +93,7 @@ export default function rules(page) {
   async function backtest(get) {
     const [rule, id] = [ruleOf(draft()), page.value("on")];
     if (!id) {
-      save.disabled = false;
+      save.disabled = isEdited;
       fill(verdict, h("p", `It fires when ${sentence(rule)}.`));
       return plot.say("There is no run to try it on.");
     }
@@ -102,16 +102,21 @@ export default function rules(page) {
       save.disabled = true;
       fill(verdict, h("p.faint", "Replaying the run…"));
       const answer = send("POST", runPath(id, "backtest"), { rules: [rule] });
-      tried = { key, answer: answer.then((result) => ((save.disabled = false), result)) };
+      tried = { key, answer: answer };
     }
     const [run, { items, rule_errors: errors }] = await Promise.all([
       get(runPath(id)),
       tried.answer,
     ]);
+    save.disabled = isEdited || tried?.key !== key;
+    const isSelected =
+      ["*", run.project].includes(rule.project ?? "*") &&
+      [run.name, run.id].some((text) => matches(text, rule.run));
     const outcome = items.length ? `raised ${plural(items.length, "alert")}` : "stayed quiet";
     fill(
       verdict,
       h("p.lead", `On ${run.name}, it would have ${outcome}.`),
+      !isSelected && h("p.warning", "But its project and runs do not select this run."),
       Object.values(errors).map((error) => h("p.problem", error)),
       items.length > 0 && alertTable(items.slice(0, 20), { runId: id }),
     );

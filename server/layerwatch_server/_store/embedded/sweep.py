@@ -44,14 +44,16 @@ class Sweep:
         found = []
         for segment, (own_start, own_end) in self._ranges_in(manifest).items():
             if own_start < end and start < own_end:
-                rows, steps, is_wanted = self._held.pop(segment, None) or self._decoded(segment)
+                rows, steps, is_wanted = self._taken(segment)
                 found.append(_chosen(rows, is_wanted & (steps >= start) & (steps < end)))
                 held = sum(each.get_total_buffer_size() for each, _, _ in self._held.values())
                 if end < own_end and held + rows.get_total_buffer_size() <= _MOST_HELD_BYTES:
                     self._held[segment] = rows, steps, is_wanted
         return [rows for rows in found if len(rows)]
 
-    def _decoded(self, segment: Segment) -> tuple[pa.Table, Array, Array]:
+    def _taken(self, segment: Segment) -> tuple[pa.Table, Array, Array]:
+        if segment in self._held:
+            return self._held.pop(segment)
         rows, is_wanted = self._files.candidates(segment, self._whole)
         return rows, rows["step"].to_numpy(), is_wanted
 
