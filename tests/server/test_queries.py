@@ -164,6 +164,18 @@ def test_a_matrix_has_the_layers_in_the_order_of_execution(client, trained, kind
     assert client.frames.matrix(trained, layer="none such").empty
 
 
+def test_a_matrix_of_rounded_root_mean_squares(client, trained):
+    records = client.records(trained, layer="first", kind="output")
+    exact = [record["l2"] / record["numel"] ** 0.5 for record in records]
+    (row,) = client.matrix(trained, "rms", layer="first", digits=2)["values"]
+    assert row == [float(f"{value:.2g}") for value in exact]
+
+
+def test_names_are_listed_in_the_order_of_execution(client, trained):
+    names = [(each["layer"], each["tensor"]) for each in client.names(trained, kind="update")]
+    assert names == [(layer, own) for layer in ("first", "last") for own in ("weight", "bias")]
+
+
 def test_histograms_over_time(client, trained):
     name = {"layer": "first", "kind": "param", "tensor": "weight"}
     frame = client.frames.histograms(trained, **name)

@@ -9,7 +9,7 @@ import pytest
 
 import layerwatch
 from tests.support.servers import wait_for
-from tests.support.training import mlp
+from tests.support.training import batch, mlp, sgd, train
 from tests.support.wire import RawClient, part
 
 RUNS = {
@@ -138,3 +138,11 @@ def test_a_deleted_run_leaves_nothing_and_frees_its_id(own_server, connect):
     again = connect(own_server)
     assert again.open(run=doomed.run)["attempt"] == 0
     assert (client.records(doomed.run), len(client.records(kept.run))) == ([], 3)
+
+
+def test_runs_are_found_by_the_start_of_their_id_and_count_their_firing_alerts(watch, http):
+    with watch(model := mlp(), optimizer := sgd(model)) as run:
+        train(model, optimizer, 1, inputs=lambda step: batch(step) / 0)
+    (found,) = http.get("/runs", params={"id_prefix": run.id[:-1]}).json()["items"]
+    assert (found["id"], found["firing"]["critical"]) == (run.id, 1)
+    assert http.get("/runs", params={"id_prefix": run.id[1:]}).json()["items"] == []

@@ -12,7 +12,7 @@ from layerwatch_proto.messages import Sketch
 from layerwatch_proto.parts import BUCKET, PART, Parts
 from layerwatch_server._errors import StartupError
 from layerwatch_server._store import arrow
-from layerwatch_server._store.embedded import compaction, database, segments
+from layerwatch_server._store.embedded import compaction, database, segments, sweep
 from layerwatch_server._store.embedded.store import EmbeddedRecords
 from layerwatch_server._store.records import (
     ORIGIN,
@@ -36,6 +36,8 @@ def _small_pieces(monkeypatch):
     monkeypatch.setattr(compaction, "_SEGMENT_BYTES", 20_000)
     monkeypatch.setattr(segments, "_GROUP_ROWS", 16)
     monkeypatch.setattr(database, "_STREAMED_ROWS", 50)
+    monkeypatch.setattr(sweep, "_MANY_ROWS", 30)
+    monkeypatch.setattr(sweep, "_MOST_HELD_BYTES", 20_000)
 
 
 @pytest.fixture

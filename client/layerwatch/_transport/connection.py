@@ -78,7 +78,10 @@ class Connection:
             return None
         if self._keys is None:
             return "it hangs up: it may need a token, or this may not be an ingest port"
-        return "it hangs up: the token may be another server's, or this may not be an ingest port"
+        return (
+            "it hangs up: the token may be another server's, it may run without `--auth`, "
+            "or this may not be an ingest port"
+        )
 
     def _open(self) -> None:
         self.socket = socket = self._context.socket(zmq.DEALER)
