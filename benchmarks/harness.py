@@ -1,33 +1,16 @@
-"""What the benchmarks share: a live server, confidence intervals, and a stopwatch on layerwatch."""
+"""What the benchmarks share: a live server, and confidence intervals."""
 
-import functools
 import platform
 import subprocess
 import tempfile
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import torch
 
-from layerwatch import Run, _local_server
-from layerwatch._capture.gradients import GradientHooks
-from layerwatch._capture.layer_hooks import LayerHooks
-from layerwatch._capture.timeline_of_updates import TimelineOfUpdates
-
-_ENTRY_POINTS = [
-    (LayerHooks, "before"),
-    (LayerHooks, "after"),
-    (GradientHooks, "_on_node"),
-    (TimelineOfUpdates, "_before_step"),
-    (TimelineOfUpdates, "_after_step"),
-    (Run, "log"),
-]
+from layerwatch import _local_server
 
 
 @contextmanager
@@ -54,34 +37,3 @@ def added(watched: Sequence[float], bare: Sequence[float]) -> dict[str, float]:
     totals = pairs[:, draws].sum(axis=2)
     low, high = np.percentile(totals[0] / totals[1] - 1, [2.5, 97.5])
     return {"added": sum(watched) / sum(bare) - 1, "low": float(low), "high": float(high)}
-
-
-@dataclass
-class Stopwatch:
-    seconds: float = 0.0
-
-    def timed(self, function: Callable[..., object]) -> Callable[..., object]:
-        @functools.wraps(function)
-        def wrapper(*args: object, **kwargs: object) -> object:
-            started = time.perf_counter()
-            result = function(*args, **kwargs)
-            self.seconds += time.perf_counter() - started
-            return result
-
-        return wrapper
-
-
-@contextmanager
-def time_inside_layerwatch() -> Iterator[Stopwatch]:
-    """Times the hooks of runs that begin inside the block."""
-    stopwatch = Stopwatch()
-    with ExitStack() as patches:
-        for owner, name in _ENTRY_POINTS:
-            timed = stopwatch.timed(getattr(owner, name))
-            patches.enter_context(mock.patch.object(owner, name, timed))
-        yield stopwatch
-
-
-def sender_cpu_seconds() -> float:
-    senders = [thread for thread in threading.enumerate() if thread.name == "layerwatch-sender"]
-    return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident)) for each in senders)

@@ -14,6 +14,8 @@ import signal
 import tempfile
 import threading
 import time
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -33,14 +35,13 @@ from benchmarks.workloads import WORKLOADS, Workload
 from layerwatch import checks
 
 DEFAULTS, EVERY_STEP = "layerwatch, defaults", "layerwatch, every step"
-_INTERVALS = {DEFAULTS: 10, EVERY_STEP: 1}
-_OPTIONS: dict[str, dict] = {name: {"every": every} for name, every in _INTERVALS.items()} | {
+_SAMPLING = {DEFAULTS: {}, EVERY_STEP: {"every": 1}}
+_CHECKS = {
     "defaults and the finite check": {"checks": checks.finite()},
     "defaults and the NaN guard": {"checks": checks.nan_guard()},
 }
 _CYCLE, _ROUND = 10, 100
 _PEER_TURNS = 12
-_SHORTEST_CHECK_SECONDS = 4
 
 
 @dataclass
@@ -48,6 +49,8 @@ class Arm:
     workload: Workload
     after_step: AfterStep = lambda loss: None
     awake: Callable[[], AbstractContextManager[None]] = nullcontext
+    # The seconds that the run has counted in its hooks, and on its sender's CPU clock.
+    spent: Callable[[], dict[str, float]] = dict
 
     def seconds(self, steps: int) -> float:
         synchronize = torch.cuda.synchronize if self.workload.on_gpu else lambda: None
@@ -95,21 +98,27 @@ def watched(workload: Workload, every: int = 10, **options: object) -> Iterator[
             finally:
                 rest()
 
+        def spent() -> dict[str, float]:
+            clock = time.pthread_getcpuclockid(run._sender._thread.ident)
+            hooks = run._timeline.stopwatch.seconds
+            return {"in_hooks": hooks, "in_sender": time.clock_gettime(clock)}
+
         with mock.patch.object(run._sender, "_wait", gated_wait):
             # Step 0 describes the model.
             run.log(loss=workload.step())
             run.flush()
             rest()
             try:
-                yield Arm(workload, lambda loss: run.log(loss=loss), awake)
+                yield Arm(workload, lambda loss: run.log(loss=loss), awake, spent)
             finally:
                 wake()
             if not run.flush():
                 raise RuntimeError("the server did not store the run")
             last_sampled = run.step - run.step % every
             with layerwatch.Client(server.url) as client:
-                gradients = client.records(run.id, kind="grad_output", min_step=last_sampled)
-            if len(gradients) < 2:
+                kind = options.get("kinds", ["grad_output"])[0]
+                reported = client.records(run.id, kind=kind, min_step=last_sampled)
+            if len(reported) < 2:
                 raise RuntimeError("the layers did not report, so the timing would flatter")
 
 
@@ -121,15 +130,17 @@ def take_turns(arms: dict[str, Arm], turns: int, steps: int) -> dict[str, list[f
     return times
 
 
-def inside_share(workload: Workload, every: int) -> dict[str, float]:
-    """The cross-check: the hooks' time, and the sender's CPU time, against the rest of the step."""
-    with harness.time_inside_layerwatch() as stopwatch, watched(workload, every) as arm:
-        hooks, sender = stopwatch.seconds, harness.sender_cpu_seconds()
-        total = 0.0
-        while total < _SHORTEST_CHECK_SECONDS:
-            total += arm.seconds(_ROUND if every > 1 else _CYCLE)
-        hooks, sender = stopwatch.seconds - hooks, harness.sender_cpu_seconds() - sender
-    return {"in_hooks": hooks / (total - hooks), "in_sender": sender / (total - hooks)}
+def waits_for_device(arm: Arm) -> int:
+    """How often torch reports one over a whole round."""
+    with warnings.catch_warnings(record=True) as caught, arm.awake():
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            for _ in range(_ROUND):
+                arm.after_step(arm.workload.step())
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("synchronizing CUDA operation" in str(each.message) for each in caught)
 
 
 def measure(build: Callable[[], Workload], options: argparse.Namespace) -> dict:
@@ -141,17 +152,29 @@ def measure(build: Callable[[], Workload], options: argparse.Namespace) -> dict:
     probe = warmed()
     # A GPU needs several steps for the host to run ahead, and a short step for the caches to fill.
     turn = _CYCLE if probe.workload.on_gpu or probe.seconds(1) < 0.05 else 1
-    cycles: dict[str, list[float]] = {name: [] for name in ("bare", *_OPTIONS)}
-    for _ in track(range(options.rounds), "rounds", console=Console(stderr=True), transient=True):
+    settings = _SAMPLING | (_CHECKS if options.checks else {})
+    cycles: dict[str, list[float]] = {name: [] for name in ("bare", *settings)}
+    inside: dict[str, Counter[str]] = {name: Counter() for name in settings}
+    rounds = range(options.rounds)
+    for number in track(rounds, "rounds", console=Console(stderr=True), transient=True):
         with ExitStack() as stack:
             arms = {"bare": warmed()}
-            for name, settings in _OPTIONS.items():
-                arms[name] = stack.enter_context(watched(warmed().workload, **settings))
+            for name, own in settings.items():
+                arms[name] = stack.enter_context(watched(warmed().workload, **own))
+                inside[name].subtract(arms[name].spent())
             for name, times in take_turns(arms, _ROUND // turn, turn).items():
                 cycles[name] += np.reshape(times, (-1, _CYCLE // turn)).sum(axis=1).tolist()
-    results = {name: harness.added(cycles[name], cycles["bare"]) for name in _OPTIONS}
-    for name, every in _INTERVALS.items():
-        results[name] |= inside_share(probe.workload, every)
+            for name in settings:
+                inside[name].update(arms[name].spent())
+            if probe.workload.on_gpu and number == rounds[-1]:
+                waits = {name: waits_for_device(arms[name]) for name in ("bare", *_SAMPLING)}
+    results = {
+        name: harness.added(cycles[name], cycles["bare"])
+        | {part: seconds / sum(cycles["bare"]) for part, seconds in inside[name].items()}
+        for name in settings
+    }
+    for name in _SAMPLING if probe.workload.on_gpu else ():
+        results[name]["added_waits"] = waits[name] - waits["bare"]
     for name in options.peers:
         workload = warmed().workload
         with (
@@ -174,6 +197,9 @@ def report(model: str, result: dict) -> Table:
     if peer := result["arms"].get("wandb.watch"):
         share = result["arms"][EVERY_STEP]["added"] / peer["added"]
         table.caption = f"every step adds {share:.3f} of what wandb.watch adds"
+    if "added_waits" in result["arms"][DEFAULTS]:
+        waits = sum(result["arms"][name]["added_waits"] for name in _SAMPLING)
+        table.caption = f"layerwatch added {waits} waits for the device"
     return table
 
 
@@ -185,12 +211,14 @@ def main() -> None:
         "--peers", nargs="*", choices=PEERS, help="default: all on a CPU, else none"
     )
     parser.add_argument("--rounds", type=int, default=3, help="of 100 steps for each arm")
+    parser.add_argument("--checks", action="store_true", help="also time the checks")
+    parser.add_argument("--threads", type=int, default=1, help="torch's, on the CPU")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args()
     workloads = WORKLOADS[options.device]
     if options.peers is None:
         options.peers = list(PEERS) if options.device == "cpu" else []
-    torch.set_num_threads(1)
+    torch.set_num_threads(options.threads)
     torch.manual_seed(0)
     random.seed(0)
     console, results = Console(stderr=options.json, width=100), {}

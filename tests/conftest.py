@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from hypothesis import settings
+from torch._dynamo.utils import counters
 
 import layerwatch
 from layerwatch._demo.show import fill
@@ -29,6 +30,8 @@ def _isolated(monkeypatch, tmp_path):
         monkeypatch.delenv(variable)
     monkeypatch.setenv("LAYERWATCH_DIR", str(tmp_path / "layerwatch"))
     torch.manual_seed(0)
+    # Once a process has compiled anything, idle hooks stay on, and parking would go untested.
+    counters.clear()
 
 
 class _Notices(logging.Handler):

@@ -19,6 +19,7 @@ from layerwatch._notebook import View, given_url
 from layerwatch._notices import Notices, one_line
 from layerwatch._recording.journal import Journal
 from layerwatch._recording.recorder import Recorder
+from layerwatch._stopwatch import now
 from layerwatch._transport.sender import Sender
 from layerwatch._transport.serverless import Serverless
 from layerwatch_proto.messages import End
@@ -94,6 +95,7 @@ class Run:
         if values is not None and not isinstance(values, Mapping):
             self._refuse("", f"it takes a dict or keywords, not a {type(values).__name__}")
             values = None
+        started = now()
         try:
             moment = self._timeline.metric_moment()
             for group in (values or {}, named):
@@ -103,6 +105,7 @@ class Run:
         except Exception as error:
             self._notices.internal_error(error)
             self._journal.skip("internal error", "", "metric", "")
+        self._timeline.stopwatch.seconds += now() - started
 
     def set_step(self, step: int) -> None:
         """Say which step follows. From now on, only this call changes the step."""
@@ -216,6 +219,7 @@ class Run:
         """In a fork, the socket and the thread are the parent's."""
         self._is_open = False
         self._journal.lock = threading.RLock()
+        self._capture.parking.abandon()
         self._capture.unhook()
 
     def _is_recording_here(self) -> bool:

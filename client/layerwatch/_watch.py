@@ -35,6 +35,7 @@ from layerwatch._recording.placement import Placements
 from layerwatch._recording.recorder import Recorder
 from layerwatch._recording.survey import Survey
 from layerwatch._run import Run
+from layerwatch._stopwatch import Stopwatch
 from layerwatch._taps import statistic
 from layerwatch._taps.statistic import Statistic
 from layerwatch._taps.tap import Host
@@ -139,7 +140,7 @@ def watch(
     Raises:
         TypeError, ValueError: For a wrong argument. Nothing is hooked then.
     """
-    notices = Notices()
+    notices, stopwatch = Notices(), Stopwatch()
     found = find_layers(model)
     optimizers = _options.optimizers(optimizer)
     if mode not in get_args(Mode):
@@ -176,12 +177,12 @@ def watch(
     identity = _identity.identify(id, name)
     journal, survey = Journal(), Survey(found, selection)
     placements = Placements(found, identity.rank, identity.world_size)
-    recorder = Recorder(Ledger(journal, placements, histograms_every))
+    recorder = Recorder(Ledger(journal, placements, histograms_every), mode == "serve")
     intervals = (every, inputs_every) if mode == "train" else (1, 1)
     subscriptions = _subscriptions.for_records(recorder, survey, selection, *intervals, kinds_every)
     if mode == "train":
         subscriptions += _subscriptions.for_blind_spots(found, recorder, selection, every, notices)
-    host = Host(found, loss_scale, notices)
+    host = Host(found, loss_scale, notices, stopwatch)
     subscriptions += statistic.subscribe(statistics, host, recorder, every)
     # Last, so that the tensor on which a check raises has been recorded.
     schedule = Schedule(subscriptions + check.subscribe(checks, host, journal.note_check))
@@ -196,7 +197,7 @@ def watch(
     if not isinstance(model, Beside):
         _close_earlier_runs(found)
     survey.on_layer_known = schedule.refresh
-    basics = (found, schedule, start_step, loss_scale)
+    basics = (found, schedule, start_step, loss_scale, stopwatch)
     timeline: Timeline
     if mode == "serve":
         timeline = TimelineOfWindows(*basics, seconds=window)
@@ -214,7 +215,9 @@ def watch(
     sizes = (kept_steps, identity.rank, queue_bytes)
     readers = Readers(journal.series, names, listeners, board, *sizes, notices)
     is_serving = mode == "serve"
-    harvester = Harvester(journal, survey, lambda: timeline.step, notices, is_serving, readers.add)
+    harvester = Harvester(
+        journal, survey, lambda: timeline.step, notices, stopwatch, is_serving, readers.add
+    )
     kernel = _prepare_kernel(journal, found)
     sender: Sender | Serverless
     if address is None or reached is None:
@@ -246,6 +249,7 @@ def watch(
     run = Run(identity, capture, recorder, journal, sender, inbox, readers, notices)
     if not isinstance(model, Beside):
         _remember(run, found)
+    stopwatch.start()
     return run
 
 

@@ -68,6 +68,7 @@ Count = Annotated[int, Meta(ge=0, le=limits.LARGEST_COUNT)]
 Rank = Annotated[int, Meta(ge=0, le=limits.RANKS)]
 Seq = Annotated[int, Meta(ge=1, le=limits.LARGEST_COUNT)]
 Time = Annotated[float, Meta(ge=0, le=limits.LARGEST_COUNT)]
+Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 
 
 class Series(Struct, frozen=True, array_like=True):
@@ -230,6 +231,16 @@ class Declare(_Message, frozen=True):
     series: list[Series]
 
 
+class Cost(Struct, frozen=True):
+    """Totals since the stream began."""
+
+    seconds: Seconds
+    hook_seconds: Seconds
+    sender_seconds: Seconds = 0.0
+    setup_seconds: Seconds = 0.0
+    device_bytes: Count = 0
+
+
 class Batch(_Message, frozen=True):
     stream: Key
     seq: Seq
@@ -246,6 +257,7 @@ class Batch(_Message, frozen=True):
     first_seq: Seq | None = None
     # A copy, sent ahead of a backlog so that its records can be read. It comes again in its turn.
     early: bool = False
+    cost: Cost | None = None
 
 
 class Heartbeat(_Message, frozen=True):

@@ -295,7 +295,13 @@ def test_closed_runs_leave_no_thread(watch):
 
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(NumbaKernel, "_scan"), (NumbaKernel, "gather"), (NumbaKernel, "collect"), (Page, "convert")],
+    [
+        (NumbaKernel, "scan_if_simple"),
+        (NumbaKernel, "scan_many"),
+        (NumbaKernel, "gather"),
+        (NumbaKernel, "collect"),
+        (Page, "convert"),
+    ],
 )
 def test_an_internal_error_warns_once_and_never_reaches_the_loop(
     watch, client, notices, monkeypatch, owner, method

@@ -128,6 +128,15 @@ def test_gaps_and_skips_are_shown_with_their_reasons(tab, server, connect):
         expect(omissions).to_contain_text(text)
 
 
+def test_a_run_shows_what_watching_it_cost(tab, server, connect):
+    (raw := connect()).open(outputs("a"))
+    cost = {"seconds": 200, "hook_seconds": 13, "sender_seconds": 0.5, "device_bytes": 3 * 10**9}
+    raw.store(part(0), cost=cost)
+    shown = tab.open(server, f"runs/{raw.finish()}").locator("section", has_text="watching cost")
+    for text in ("6.5% of the time (13 s)", "0.25% of the time", "3 GB", "raise every"):
+        expect(shown).to_contain_text(text)
+
+
 def test_ranks_are_shown_one_by_one(tab, server, connect):
     run = secrets.token_hex(8)
     for rank in range(2):

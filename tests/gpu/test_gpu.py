@@ -3,6 +3,7 @@
 import threading
 import warnings
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 import layerwatch
 from layerwatch._kernels import choice
+from layerwatch._recording import lane
 from tests.support.reference import assert_matches, reference
 from tests.support.servers import wait_for
 from tests.support.training import (
@@ -101,6 +103,17 @@ def test_records_leave_without_a_flush(watch, client):
     wait_for(lambda: steps_of(client.records(run.id, kind="metric")) == [0, 1])
 
 
+def test_a_steady_step_makes_one_download(watch, read, client):
+    model = mlp().cuda()
+    run = watch(model, optimizer := sgd(model), every=2, histograms_every=4)
+    train(model, optimizer, 20, run, on_gpu)
+    with mock.patch.object(lane, "Download", wraps=lane.Download) as download:
+        train(model, optimizer, 8, run, on_gpu)
+    assert download.call_count == 8
+    assert steps_of(read(run, kind="metric")) == list(range(28))
+    assert client.run(run.id)["cost"]["device_bytes"] > 28 * on_gpu(0).nbytes
+
+
 def test_tensors_are_read_in_stream_order(watch, read, kernel):
     model, streams = nn.Identity(), [torch.cuda.Stream() for _ in range(2)]
     run = watch(model, every=1)
@@ -186,21 +199,6 @@ def test_new_shapes_compile_nothing(watch, monkeypatch):
         model(torch.ones(size + 1, device="cuda")[1:])
         model(torch.ones(size, device="cuda"))
     assert compiled == []
-
-
-def test_if_triton_cannot_compile_the_fallback_takes_over(watch, read, notices, monkeypatch):
-    from layerwatch._kernels import gpu_programs
-
-    monkeypatch.setattr(gpu_programs, "scan_tensor", None)
-    monkeypatch.setattr(
-        "layerwatch._notices.warn_once_per_process", type(watch(mlp())._notices)().warn
-    )
-    model = mlp().cuda()
-    run = watch(model)
-    output = model(on_gpu(0))
-    assert_matches(*read(run, layer="", kind="output"), reference(output))
-    (warning,) = notices.warnings
-    assert "plain torch operations on cuda" in warning
 
 
 def test_the_origin_of_a_nan_is_named(watch, client):

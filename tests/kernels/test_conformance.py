@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from layerwatch._kernels import pieces
 from layerwatch._kernels.base import SAMPLE_SIZE, sample_positions
+from layerwatch._kernels.transfer import Download
 from layerwatch_proto.merge import merge
 from tests.support.reference import as_parts, assert_matches, public_fields, reference, seeded
+from tests.support.servers import wait_for
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
@@ -24,8 +26,7 @@ def noise(*shape, seed=0):
 
 
 def collected(kernel):
-    tensors, to_rows = kernel.collect()
-    rows = to_rows(*(tensor.cpu().numpy() for tensor in tensors))
+    rows = kernel.collect().wait()
     assert np.isfinite(rows).all()
     return as_parts(rows)
 
@@ -48,7 +49,7 @@ def test_magnitudes(kernel, device, dtype, magnitude):
     check(kernel, (noise(SIZE) * magnitude).to(device, dtype))
 
 
-@pytest.mark.parametrize("magnitude", [1e-300, 1e-160, 1e160, 1e300])
+@pytest.mark.parametrize("magnitude", [1e-300, 1e-160, 1e-129, 1e149, 1e160, 1e300])
 def test_float64_past_the_range_of_its_squares(kernel, device, magnitude):
     check(kernel, (noise(SIZE) * magnitude).to(device))
 
@@ -64,6 +65,16 @@ def test_the_ends_of_each_range(kernel, device, dtype):
 def test_every_half_precision_value(kernel, device, dtype):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).to(device)
     for stretch in every.split(4096):
+        check(kernel, stretch)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_every_float8_value(kernel, device, case, dtype):
+    every = torch.arange(256, dtype=torch.uint8).view(dtype)
+    # Triton's interpreter, unlike the hardware, decodes NaN and infinity as large numbers.
+    if case == "triton-cpu":
+        every = every.view(torch.uint8)[every.float().isfinite()].view(dtype)
+    for stretch in every.to(device).split(16):
         check(kernel, stretch)
 
 
@@ -192,6 +203,14 @@ def test_samples(kernel, device, dtype):
     tensors = [(noise(size) * 99).to(device, dtype) for size in (5, SAMPLE_SIZE + 1, SIZE)]
     expected = torch.cat([tensor.cpu()[sample_positions(len(tensor))] for tensor in tensors])
     assert torch.equal(kernel.gather(tensors).cpu().double(), expected.double())
+
+
+def test_a_download_brings_each_tensor_with_its_dtype_and_shape(device):
+    tensors = [noise(3).float(), noise(2, 9), torch.arange(5) << 40, noise(0), noise(1).float()]
+    download = Download([tensor.to(device) for tensor in tensors], device)
+    wait_for(download.ready)
+    for array, tensor in zip(download.arrays, tensors, strict=True):
+        np.testing.assert_array_equal(array, tensor.numpy(), strict=True)
 
 
 @pytest.mark.parametrize("channels", [2, 3, 64, 768, 2048])

@@ -15,8 +15,9 @@ from layerwatch._kernels.base import SAMPLE_SIZE
 from layerwatch._kernels.gpu import TRITON_DTYPES
 
 
-def test_conformance_under_the_interpreter():
-    suite = Path(__file__).with_name("test_conformance.py")
+@pytest.mark.parametrize("name", ["test_conformance.py", "test_watching_with_triton.py"])
+def test_under_the_interpreter(name):
+    suite = Path(__file__).with_name(name)
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-qx", "-W", "ignore::RuntimeWarning", suite],
         env=os.environ | {"TRITON_INTERPRET": "1"},
@@ -24,6 +25,7 @@ def test_conformance_under_the_interpreter():
         text=True,
     )
     assert result.returncode == 0, result.stdout[-4000:]
+    assert "skipped" not in result.stdout
 
 
 def compiled_for_sm_90(program, **constants):

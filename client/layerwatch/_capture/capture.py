@@ -14,6 +14,7 @@ from layerwatch._capture.layer_hooks import LayerHooks
 from layerwatch._capture.layers import Layer, Site
 from layerwatch._capture.module_hooks import ModuleHooks, new_key
 from layerwatch._capture.observer import Moment, Plan
+from layerwatch._capture.parking import Hook, Parking
 from layerwatch._capture.timeline import Timeline
 from layerwatch._capture.walk import MOST_TENSORS
 from layerwatch._notices import Notices
@@ -53,16 +54,17 @@ class Capture:
         self.timeline = timeline
         self.schedule = timeline.schedule
         self.thread = _Thread()
-        self.gradient_hooks = GradientHooks(self.deliver_gradient, self.skip)
+        self.gradient_hooks = GradientHooks(self.deliver_gradient, self.skip, timeline.stopwatch)
         self.last_training_moment: Moment | None = None
         self.has_trained_through_root = False
         self._root = layers[0]
         self._notices = notices
         # Ctrl-C leaves a pass without running its last hook.
-        timeline.on_step_end = self.thread.leave
+        timeline.on_step_end = self._leave
         self._is_active = True
         self._hooks: dict[Layer, ModuleHooks] = {}
         self._key = new_key()
+        self.parking = Parking(self._key)
         for layer in layers:
             self._hook(layer)
 
@@ -78,13 +80,14 @@ class Capture:
             if gradients_enabled:
                 self.has_trained_through_root |= layer.is_root
                 self._begin_training_pass(moment)
+            self.parking.begin_pass(self._idle_hooks(layer, moment.plan) if layer.is_root else ())
         self.thread.moment, self.thread.entry, self.thread.call = moment, layer, None
         self.thread.is_quiet = layer.is_root and not moment.plan.is_sampled
         return moment
 
     def end_pass(self, layer: Layer, output: object, traced: bool) -> None:
         moment = self.thread.moment
-        self.thread.leave()
+        self._leave()
         is_recomputation = torch._C._current_graph_task_id() != -1
         if moment is not None and moment is not _UNOBSERVED and not is_recomputation:
             self.timeline.end_pass(layer, moment, output, traced)
@@ -100,7 +103,7 @@ class Capture:
         except Exception as error:
             self.fail(root.sites["input"], error)
         finally:
-            self.thread.leave()
+            self._leave()
 
     def note_first_run(self, layer: Layer) -> None:
         layer.has_run = True
@@ -109,7 +112,7 @@ class Capture:
                 each for each in layer.descendants() if each.is_callable and not each.children
             ]
             layer.is_atomic = all(leaf in self._hooks and not leaf.has_run for leaf in leaves)
-            self.schedule.refresh()
+        self.schedule.refresh()
 
     def deliver_gradient(self, site: Site, name: str, gradient: Tensor, moment: Moment) -> None:
         if not self._is_active:
@@ -134,6 +137,8 @@ class Capture:
 
     def unhook(self) -> None:
         self._is_active = False
+        self.parking.stop()
+        self.parking.end_pass()
         for hooks in self._hooks.values():
             hooks.remove()
         self.gradient_hooks.release_leaves()
@@ -149,6 +154,28 @@ class Capture:
             return
         hooks = LayerHooks(layer, self)
         self._hooks[layer] = ModuleHooks(module, self._key, hooks.before, hooks.after)
+
+    def _leave(self) -> None:
+        self.thread.leave()
+        self.parking.end_pass()
+
+    def _idle_hooks(self, root: Layer, plan: Plan) -> list[Hook]:
+        """Those inside this model that have nothing to do in a pass with this plan."""
+        if root not in plan.derived:
+            plan.derived[root] = [
+                h for layer in root.descendants() for h in self._idle(layer, plan)
+            ]
+        idle: list[Hook] = plan.derived[root]
+        return idle
+
+    def _idle(self, layer: Layer, plan: Plan) -> Iterator[Hook]:
+        hooks, sites = self._hooks.get(layer), layer.sites
+        if hooks is None or (plan.is_sampled and (not layer.has_run or plan.followers(layer))):
+            return
+        if not (plan[sites["input"]] or plan[sites["grad_input"]]):
+            yield hooks.before
+        if not (plan[sites["output"]] or plan[sites["grad_output"]]):
+            yield hooks.after
 
     def _begin_training_pass(self, moment: Moment) -> None:
         previous, self.last_training_moment = self.last_training_moment, moment

@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from layerwatch._capture.layers import Layer, Site
 from layerwatch._capture.observer import Moment
 from layerwatch._capture.walk import Named
+from layerwatch._stopwatch import Stopwatch, now
 from layerwatch_proto.messages import DETACHED
 
 Deliver = Callable[[Site, str, Tensor, Moment], None]
@@ -21,7 +22,8 @@ _LOST_VIEW = "view that was changed in place, which hides its gradient"
 class GradientHooks:
     """Hooks sit on the node that made a tensor. They hold no tensor, and go with the graph."""
 
-    def __init__(self, deliver: Deliver, skip: Skip) -> None:
+    def __init__(self, deliver: Deliver, skip: Skip, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
         self._deliver = deliver
         self._skip = skip
         self._on_leaves: list[RemovableHandle] = []
@@ -56,9 +58,10 @@ class GradientHooks:
     def _on_node(
         self, site: Site, name: str, moment: Moment, index: int, gradients: tuple[Tensor, ...]
     ) -> None:
-        gradient = gradients[index]
-        if gradient is not None and not is_inner_derivative():
+        started, gradient = now(), gradients[index]
+        if gradient is not None and not (torch.is_grad_enabled() and is_inner_derivative()):
             self._deliver(site, name, gradient, moment)
+        self._stopwatch.seconds += now() - started
 
     def _attach_to_leaf(self, site: Site, name: str, leaf: Tensor, moment: Moment) -> None:
         pending = True

@@ -3,20 +3,20 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from layerwatch._capture import compiled
 from layerwatch._capture.calls import Call
-from layerwatch._capture.layers import Layer
+from layerwatch._capture.layers import Layer, Site
 from layerwatch._capture.observer import Arguments, Moment
 from layerwatch._capture.walk import MOST_TENSORS, Named, named_inputs, named_outputs
-from layerwatch_proto.messages import RecordKind
+from layerwatch._stopwatch import now
 
 if TYPE_CHECKING:
     from layerwatch._capture.capture import Capture
 
 _is_dynamo_tracing = torch.compiler.is_dynamo_compiling
-_is_exporting = torch.compiler.is_exporting
+_compiler = torch.compiler
 _in_transform = torch._C._are_functorch_transforms_active
 
 
@@ -25,9 +25,16 @@ class LayerHooks:
         self._layer = layer
         self._capture = capture
         self._thread = capture.thread
+        self._stopwatch = capture.timeline.stopwatch
         self._input, self._grad_input = layer.sites["input"], layer.sites["grad_input"]
         self._output, self._grad_output = layer.sites["output"], layer.sites["grad_output"]
+        self._inputs, self._outputs = (
+            (self._input, self._grad_input),
+            (self._output, self._grad_output),
+        )
         self._is_followed = capture.schedule.ever_follows(layer)
+        # Whether a bare output needs nothing but handing over.
+        self._is_usual = False
         # Traced code reads only what follows, which never changes.
         self._number = compiled.register(self)
         self._token = compiled.token_for(self._number)
@@ -44,30 +51,42 @@ class LayerHooks:
         if _is_dynamo_tracing():
             self._trace_before(module, args, kwargs)
         elif self._is_root or not self._thread.is_quiet:
+            started = now()
             try:
-                if not (_is_exporting() or (self._is_root and _is_redirected(module))):
+                if not (_compiler._is_exporting_flag or (self._is_root and _is_redirected(module))):
                     self._enter(args, kwargs or {}, None)
             except Exception as error:
                 self._capture.fail(self._input, error)
+            self._stopwatch.seconds += now() - started
 
     def after(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any = None
     ) -> None:
         if _is_dynamo_tracing():
             self._trace_after(module, output)
-        elif self._is_root or not self._thread.is_quiet:
-            try:
-                if not _is_exporting():
-                    self._leave((args, kwargs), output)
-            except Exception as error:
-                self._capture.fail(self._output, error)
+            return
+        thread, layer = self._thread, self._layer
+        if thread.is_quiet and not self._is_root:
+            return
+        started = now()
+        try:
+            moment = thread.moment
+            if moment is None or _compiler._is_exporting_flag:
+                pass
+            elif type(output) is Tensor and self._is_usual and thread.entry is not layer:
+                self._hand_over(self._outputs, [("0", output)], moment, (args, kwargs))
+            else:
+                self._leave((args, kwargs), output)
+        except Exception as error:
+            self._capture.fail(self._output, error)
+        self._stopwatch.seconds += now() - started
 
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any], gradients: bool | None) -> None:
         moment = self._thread.moment
         if moment is None or self._is_root:
             moment = self._capture.begin_pass(self._layer, gradients)
         if moment.plan[self._input] or moment.plan[self._grad_input]:
-            self._hand_over("input", self._layer.inputs(args, kwargs), moment, (args, kwargs))
+            self._hand_over(self._inputs, self._layer.inputs(args, kwargs), moment, (args, kwargs))
         if self._is_followed:
             self._begin_call(args, kwargs, moment, is_traced=gradients is not None)
 
@@ -96,8 +115,9 @@ class LayerHooks:
                 return
             if not layer.has_run and moment.plan.is_sampled:
                 self._capture.note_first_run(layer)
+                self._is_usual = not (self._is_followed or layer.output_names)
             if moment.plan[self._output] or moment.plan[self._grad_output]:
-                self._hand_over("output", layer.outputs(output), moment, call)
+                self._hand_over(self._outputs, layer.outputs(output), moment, call)
             if whole is not None and whole.layer is layer:
                 whole.output, whole.outputs = output, layer.outputs(output)[:MOST_TENSORS]
                 for observer in whole.followers:
@@ -106,19 +126,22 @@ class LayerHooks:
             if thread.entry is layer:
                 self._capture.end_pass(layer, output, traced=call is None)
 
-    def _hand_over(self, side: RecordKind, tensors: Named, moment: Moment, call: Arguments) -> None:
-        is_input = side == "input"
-        site = self._input if is_input else self._output
+    def _hand_over(
+        self, sites: tuple[Site, Site], tensors: Named, moment: Moment, call: Arguments
+    ) -> None:
+        site, gradient_site = sites
+        observers, wants_gradients = moment.plan[site], moment.plan[gradient_site]
+        if not (observers or wants_gradients):
+            return
         if _in_transform():
             self._capture.skip(site, "", "inside a torch.func transform")
             return
         if len(tensors) > MOST_TENSORS:
             self._capture.skip(site, "", f"more than {MOST_TENSORS} tensors in one call")
             del tensors[MOST_TENSORS:]
-        for observer in moment.plan[site]:
+        for observer in observers:
             observer.activations(site, tensors, moment, call)
-        gradient_site = self._grad_input if is_input else self._grad_output
-        if moment.plan[gradient_site] and torch.is_grad_enabled():
+        if wants_gradients and torch.is_grad_enabled():
             self._capture.gradient_hooks.attach(gradient_site, tensors, moment)
 
     def _is_traced_pass_sampled(self, module: nn.Module) -> bool:
@@ -151,7 +174,7 @@ class LayerHooks:
 
     def compiled_event(self, event: str, tensors: Named, gradients_enabled: bool) -> None:
         """What a compiled graph reports as it runs."""
-        capture = self._capture
+        capture, started = self._capture, now()
         site = self._layer.sites[event.removeprefix("unsupported ")]  # type: ignore[index]
         try:
             if event == "input":
@@ -168,6 +191,7 @@ class LayerHooks:
                     capture.skip(site, name, "tensor subclass inside torch.compile")
         except Exception as error:
             capture.fail(site, error)
+        self._stopwatch.seconds += now() - started
 
 
 def _is_redirected(module: nn.Module) -> bool:

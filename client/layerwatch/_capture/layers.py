@@ -43,6 +43,7 @@ class Layer:
         self.module_type = type(module)
         self.role = role_of(module)
         self.parent = parent
+        self.is_root = parent is None
         self.root: Layer = parent.root if parent else self
         self.is_block = is_block
         self.children: list[Layer] = []
@@ -60,10 +61,6 @@ class Layer:
         self.is_inside_unit = False
         self.has_run = False
         self.output_names: dict[str, str] = {}
-
-    @property
-    def is_root(self) -> bool:
-        return self.parent is None
 
     @property
     def is_scripted(self) -> bool:

@@ -34,6 +34,7 @@ class ModuleHooks:
             (module._forward_hooks, after),
         ]
         self._tables: list[weakref.ref[Table]] = [weakref.ref(table) for table, _ in entries]
+        self.before, self.after = (self._tables[-2], before), (self._tables[-1], after)
         for table, value in entries:
             table[key] = value
             view = _HostView(table)
@@ -46,12 +47,14 @@ class ModuleHooks:
                 table.move_to_end(self._key)
 
     def remove(self) -> None:
-        for reference in reversed(self._tables):
-            if (table := reference()) is not None:
-                table.pop(self._key, None)
-                if _our_keys.isdisjoint(table):
-                    vars(table).pop("__reduce_ex__", None)
-                    vars(table).pop("values", None)
+        tables = [table for reference in self._tables if (table := reference()) is not None]
+        for table in reversed(tables):
+            table.pop(self._key, None)
+        # Another capture's hooks may be parked, but its flags are not.
+        if all(map(_our_keys.isdisjoint, tables)):
+            for table in tables:
+                vars(table).pop("__reduce_ex__", None)
+                vars(table).pop("values", None)
 
 
 class _HostView:

@@ -105,6 +105,12 @@ class Plan(dict[Site, tuple[Observer, ...]]):
         self.is_repeat = kinds is not None
         self._due = due
         self._kinds = kinds
+        # Whatever else follows from the plan alone, kept here to be forgotten with it.
+        self.derived: dict[object, Any] = {}
+
+    def forget(self) -> None:
+        self.clear()
+        self.derived = {}
 
     def followers(self, layer: Layer) -> tuple[Observer, ...]:
         return tuple(each.observer for each in self._due if layer in each.follows)

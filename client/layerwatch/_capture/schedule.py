@@ -6,6 +6,7 @@ from layerwatch._capture.layers import Layer, Site
 from layerwatch._capture.observer import Plan, Subscription
 
 _GRADIENT_KINDS = frozenset({"grad_input", "grad_output"})
+_REMEMBERED_STEPS = 8
 
 
 class Schedule:
@@ -14,25 +15,32 @@ class Schedule:
         self._plans: dict[tuple[object, ...], Plan] = {}
         # Steps in this range are all sampled. The sender asks for one, and a step's end sets it.
         self._dense = range(0)
+        self._of_steps: dict[int, Plan] = {}
+        self._of_first_validation = self._plan(list(subscriptions), False)
         self.dense_steps_wanted = 0
         self.observers = tuple(dict.fromkeys(each.observer for each in subscriptions))
 
-    def for_step(self, step: int, gradients_only: bool = False) -> Plan:
-        is_dense = step in self._dense
-        due = [
-            each
-            for each in self._subscriptions
-            if step % each.every == 0 or (is_dense and each.observer.is_recorder)
-        ]
-        return self._plan(due, gradients_only)
+    def for_step(self, step: int) -> Plan:
+        plan = self._of_steps.get(step)
+        if plan is None:
+            if len(self._of_steps) > _REMEMBERED_STEPS:
+                self._of_steps = {}
+            plan = self._of_steps[step] = self._plan(self._due_at(step), False)
+        return plan
+
+    def for_recomputation(self, step: int) -> Plan:
+        return self._plan(self._due_at(step), True)
 
     def advance(self, upcoming: int) -> None:
         """Call between steps, so that no step is sampled in part."""
         if steps := self.dense_steps_wanted:
             first = self._dense.start if upcoming - 1 in self._dense else upcoming
             self._dense, self.dense_steps_wanted = range(first, upcoming + steps), 0
+            self._of_steps = {}
 
     def for_validation(self, count: int) -> Plan:
+        if not count:
+            return self._of_first_validation
         due = [each for each in self._subscriptions if count % each.validation_every == 0]
         return self._plan(due, False)
 
@@ -45,7 +53,15 @@ class Schedule:
     def refresh(self) -> None:
         """Ask the subscriptions again what they want."""
         for plan in list(self._plans.values()):
-            plan.clear()
+            plan.forget()
+
+    def _due_at(self, step: int) -> list[Subscription]:
+        is_dense = step in self._dense
+        return [
+            each
+            for each in self._subscriptions
+            if step % each.every == 0 or (is_dense and each.observer.is_recorder)
+        ]
 
     def _plan(self, due: list[Subscription], gradients_only: bool) -> Plan:
         key = (gradients_only, *due)

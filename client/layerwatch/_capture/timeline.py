@@ -12,6 +12,7 @@ from layerwatch._capture.layers import Layer, Weight
 from layerwatch._capture.loss_scale import LossScale
 from layerwatch._capture.observer import Moment, Observer
 from layerwatch._capture.schedule import Schedule
+from layerwatch._stopwatch import Stopwatch
 from layerwatch_proto.messages import Phase, RecordKind
 
 
@@ -19,8 +20,14 @@ class Timeline(ABC):
     counts_validation = False
 
     def __init__(
-        self, layers: list[Layer], schedule: Schedule, start_step: int, loss_scale: LossScale
+        self,
+        layers: list[Layer],
+        schedule: Schedule,
+        start_step: int,
+        loss_scale: LossScale,
+        stopwatch: Stopwatch,
     ) -> None:
+        self.stopwatch = stopwatch
         self.schedule = schedule
         self.clock = StepClock(start_step)
         self.loss_scale = loss_scale
@@ -64,7 +71,7 @@ class Timeline(ABC):
 
     def recomputation(self, layer: Layer) -> Moment:
         """Checkpointing repeats a pass, whose values have been seen but maybe not its gradients."""
-        plan = self.schedule.for_step(self.step, gradients_only=True)
+        plan = self.schedule.for_recomputation(self.step)
         return Moment(self.step, phase_of(layer), self.clock.time, plan)
 
     def metric_moment(self) -> Moment:

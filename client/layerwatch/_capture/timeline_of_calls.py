@@ -11,6 +11,7 @@ from layerwatch._capture.observer import Moment, Scaling
 from layerwatch._capture.timeline import Timeline, by_observer
 from layerwatch._capture.walk import named_outputs
 from layerwatch._notices import Notices
+from layerwatch._stopwatch import now
 
 
 class TimelineOfCalls(Timeline):
@@ -49,6 +50,7 @@ class TimelineOfCalls(Timeline):
             queue(lambda: queue(partial(self._after_backward, moment)))
 
     def _after_backward(self, moment: Moment) -> None:
+        started = now()
         try:
             scaling = Scaling(self.loss_scale.value)
             for observer, weights in by_observer(self._weights(), "param_grad", moment):
@@ -56,3 +58,4 @@ class TimelineOfCalls(Timeline):
             self._pause()
         except Exception as error:
             self._notices.internal_error(error)
+        self.stopwatch.seconds += now() - started

@@ -14,6 +14,7 @@ from layerwatch._capture.loss_scale import calling_scaler
 from layerwatch._capture.observer import Moment, Scaling
 from layerwatch._capture.timeline import Timeline, by_observer, phase_of
 from layerwatch._notices import Notices, is_deliberate
+from layerwatch._stopwatch import now
 from layerwatch_proto.messages import LEARNING_RATE_PREFIX, LOSS_SCALE, SKIPPED
 
 _StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -130,6 +131,7 @@ class TimelineOfUpdates(Timeline):
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _StepArguments | None:
+        started = now()
         try:
             if update := self._updates.get(id(optimizer)):
                 update.depth += 1
@@ -146,6 +148,8 @@ class TimelineOfUpdates(Timeline):
             if is_deliberate(error):
                 del self._updates[id(optimizer)]
             self._notices.internal_error(error)
+        finally:
+            self.stopwatch.seconds += now() - started
         return None
 
     def _watched(
@@ -161,7 +165,7 @@ class TimelineOfUpdates(Timeline):
                 loss = closure(*args, **kwargs)
             finally:
                 update.in_closure = False
-            was_first, is_first = is_first, False
+            was_first, is_first, started = is_first, False, now()
             try:
                 if was_first:
                     self._before_update(optimizer, update)
@@ -169,6 +173,7 @@ class TimelineOfUpdates(Timeline):
                     self._check_again(optimizer)
             except Exception as error:
                 self._notices.internal_error(error)
+            self.stopwatch.seconds += now() - started
             return loss
 
         return evaluate
@@ -217,6 +222,7 @@ class TimelineOfUpdates(Timeline):
             update.depth -= 1
             return
         self._updates.pop(id(optimizer), None)
+        started = now()
         try:
             try:
                 for finish in update.finishers if update else ():
@@ -227,6 +233,7 @@ class TimelineOfUpdates(Timeline):
                     self._end_step()
         except Exception as error:
             self._notices.internal_error(error)
+        self.stopwatch.seconds += now() - started
 
     def _weights_of(self, optimizer_id: int) -> list[Weight]:
         """The last optimizer also answers for the parameters that belong to none."""

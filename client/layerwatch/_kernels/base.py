@@ -28,12 +28,18 @@ class Collected(NamedTuple):
     tensors: Sequence[Tensor]
     to_rows: Callable[..., Array]
 
+    def wait(self) -> Array:
+        if not self.tensors:
+            return self.to_rows()
+        with isolated():
+            return self.to_rows(*(each.cpu().numpy() for each in self.tensors))
+
 
 class Positions:
     """Offsets into a tensor's memory, in elements, and the copy that each kernel has of them."""
 
     def __init__(self, offsets: Array) -> None:
-        self.offsets = offsets
+        self.offsets = np.ascontiguousarray(offsets, np.int64)
         self.span = int(offsets.max()) + 1
         self.copies: dict[Kernel, Tensor] = {}
 
@@ -48,6 +54,8 @@ class Kernel(ABC):
     name: ClassVar[str]
     dtypes: frozenset[torch.dtype]
     largest: ClassVar[int] = 1 << 62
+    # Since the last collection. If it is False, so is `is_known_nonfinite` for every row.
+    may_know_of_nonfinite = False
 
     @abstractmethod
     def scan(self, tensor: Tensor) -> int:
@@ -57,10 +65,10 @@ class Kernel(ABC):
         """`scan` for a tensor that nobody has checked. It may decline any."""
         return None
 
-    def scan_many(self, tensors: Sequence[Tensor]) -> list[int]:
+    def scan_many(self, tensors: Sequence[Tensor]) -> Sequence[int]:
         return [self.scan(tensor) for tensor in tensors]
 
-    def scan_stretches(self, values: Tensor, sizes: Sequence[int]) -> list[int]:
+    def scan_stretches(self, values: Tensor, sizes: Sequence[int]) -> Sequence[int]:
         """Reduce consecutive stretches of a contiguous vector, each to a row."""
         with isolated():
             return self.scan_many(values.split_with_sizes(sizes))

@@ -1,5 +1,6 @@
 """The fused CPU kernel."""
 
+import ctypes
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -10,91 +11,105 @@ from torch import Tensor
 from layerwatch._kernels import cpu_loops
 from layerwatch._kernels.base import (
     FIELDS,
+    JITTER,
+    SAMPLE_SIZE,
     Collected,
     Kernel,
     Positions,
     sample_dtype,
-    sample_positions,
 )
+from layerwatch._kernels.cpu_formats import CODES
 from layerwatch._kernels.isolation import isolated
-from layerwatch._kernels.pieces import LARGEST_OFFSET
+from layerwatch._kernels.pieces import LARGEST_OFFSET, is_dense
 from layerwatch_proto.parts import Array
 
-_CODES = {
-    torch.float32: cpu_loops.FLOAT32,
-    torch.bfloat16: cpu_loops.BFLOAT16,
-    torch.float16: cpu_loops.FLOAT16,
-    torch.float64: cpu_loops.FLOAT64,
-    torch.int64: cpu_loops.INT64,
-    torch.int32: cpu_loops.INT32,
-    torch.int16: cpu_loops.INT16,
-    torch.int8: cpu_loops.INT8,
-    torch.uint8: cpu_loops.UINT8,
-    torch.bool: cpu_loops.BOOL,
-}
 _ROW_BYTES = 8 * len(FIELDS)
+_NONFINITE = slice(FIELDS.index("nans"), FIELDS.index("infs") + 1)
+
+# Threads of our own would compete with torch's, which spin between its operators.
+_parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+_pool = (ctypes.c_void_p * 2)(
+    ctypes.cast(_parallel_for, ctypes.c_void_p), cpu_loops.scan_share.address
+)
+_POOL = ctypes.addressof(_pool)
+# These skip numba's choice among signatures, and with it its check of the arguments' types.
+_scan, _pick = (each.get_overload(each.signatures[0]) for each in (cpu_loops.scan, cpu_loops.pick))
 
 
 class NumbaKernel(Kernel):
     name = "numba"
-    dtypes = frozenset(_CODES)
+    dtypes = frozenset(CODES)
 
     def __init__(self) -> None:
-        self._rows = np.empty((1024, len(FIELDS)))
-        self._address = self._rows.ctypes.data
-        self._used = 0
-        self._nonfinite: set[int] = set()
+        self._rows = np.empty((0, len(FIELDS)))
+        self._address = self._used = self._room = 0
 
     def scan(self, tensor: Tensor) -> int:
-        return self._scan(tensor.data_ptr(), tensor.numel(), _CODES[tensor.dtype])
+        return self.scan_many([tensor])[0]
 
     def scan_if_simple(self, tensor: Tensor) -> int | None:
-        code = _CODES.get(tensor.dtype)
+        code = CODES.get(tensor.dtype)
         if code is None or not tensor.is_cpu or tensor.is_nested or tensor.is_neg():
             return None
         try:
             address = tensor.data_ptr()
         except RuntimeError:  # Sparse, or otherwise without storage.
             return None
-        is_simple = (
-            address > LARGEST_OFFSET and tensor.is_contiguous() and (numel := tensor.numel())
-        )
-        return self._scan(address, numel, code) if is_simple else None
+        if address <= LARGEST_OFFSET or not (numel := tensor.numel()):
+            return None
+        if not (tensor.is_contiguous() or is_dense(tensor)):
+            return None
+        row = self._used
+        if row == self._room:
+            self._grow(row + 1)
+        if not _scan(address, numel, code, self._address + row * _ROW_BYTES, _POOL):
+            self.may_know_of_nonfinite = True
+        self._used = row + 1
+        return row
 
-    def scan_stretches(self, values: Tensor, sizes: Sequence[int]) -> list[int]:
-        address, code, itemsize = values.data_ptr(), _CODES[values.dtype], values.itemsize
-        spans = zip(accumulate(sizes, initial=0), sizes, strict=False)
-        return [self._scan(address + start * itemsize, size, code) for start, size in spans]
+    def scan_many(self, tensors: Sequence[Tensor]) -> Sequence[int]:
+        return self._scan_spans(_spans(tensors))
+
+    def scan_stretches(self, values: Tensor, sizes: Sequence[int]) -> Sequence[int]:
+        address, code, itemsize = values.data_ptr(), CODES[values.dtype], values.itemsize
+        stretches = zip(accumulate(sizes, initial=0), sizes, strict=False)
+        spans = [(address + start * itemsize, size, code) for start, size in stretches]
+        return self._scan_spans(np.array(spans, np.int64))
 
     def gather(self, tensors: Sequence[Tensor]) -> Tensor:
-        positions = [sample_positions(tensor.numel()) for tensor in tensors]
-        dtype = sample_dtype(tensors)
+        spans, dtype = _spans(tensors), sample_dtype(tensors)
+        size = int(np.minimum(spans[:, 1], SAMPLE_SIZE).sum())
         with isolated():
-            values = torch.empty(sum(map(len, positions)), dtype=dtype, device="cpu")
-        target, wide = values.data_ptr(), dtype is torch.float64
-        for tensor, chosen in zip(tensors, positions, strict=True):
-            cpu_loops.gather(tensor.data_ptr(), _CODES[tensor.dtype], chosen, target, wide)
-            target += len(chosen) * dtype.itemsize
+            values = torch.empty(size, dtype=dtype, device="cpu")
+        cpu_loops.gather(spans, JITTER, values.data_ptr(), dtype is torch.float64)
         return values
 
     def pick(self, tensor: Tensor, positions: Positions) -> Array:
-        picked: Array = cpu_loops.pick(tensor.data_ptr(), _CODES[tensor.dtype], positions.offsets)
+        picked = np.empty(len(positions.offsets), np.float32)
+        _pick(tensor.data_ptr(), CODES[tensor.dtype], positions.offsets, picked)
         return picked
 
     def collect(self) -> Collected:
         rows = self._rows[: self._used].copy()
-        self._used, self._nonfinite = 0, set()
+        self._used, self.may_know_of_nonfinite = 0, False
         return Collected((), lambda: rows)
 
     def is_known_nonfinite(self, row: int) -> bool:
-        return row in self._nonfinite
+        return self.may_know_of_nonfinite and bool(self._rows[row, _NONFINITE].any())
 
-    def _scan(self, address: int, numel: int, code: int) -> int:
-        row = self._used
-        if row == len(self._rows):
-            grown = np.concatenate([self._rows, np.empty_like(self._rows)])
-            self._rows, self._address = grown, grown.ctypes.data
-        if not cpu_loops.scan(address, numel, code, self._address + row * _ROW_BYTES):
-            self._nonfinite.add(row)
-        self._used = row + 1
-        return row
+    def _scan_spans(self, spans: Array) -> range:
+        rows = range(self._used, self._used + len(spans))
+        if rows.stop > self._room:
+            self._grow(rows.stop)
+        if not cpu_loops.scan_spans(spans, self._address + rows.start * _ROW_BYTES, _POOL):
+            self.may_know_of_nonfinite = True
+        self._used = rows.stop
+        return rows
+
+    def _grow(self, least: int) -> None:
+        grown = np.resize(self._rows, (max(2 * least, 1024), len(FIELDS)))
+        self._rows, self._address, self._room = grown, grown.ctypes.data, len(grown)
+
+
+def _spans(tensors: Sequence[Tensor]) -> Array:
+    return np.array([(t.data_ptr(), t.numel(), CODES[t.dtype]) for t in tensors], np.int64)

@@ -1,87 +1,55 @@
 """The CPU kernel's compiled loops, which read a tensor from memory once.
 
-A tensor is taken in blocks that fit the L1 cache. Blocks of 32- and 16-bit floats get one
-float32 pass that sums `x - center`. A block that this pass cannot do accurately, and any block
-of another dtype, gets float64 passes while it is still in the cache.
+A tensor is cut into chunks for torch's threads, and a chunk into blocks that fit the L1 cache. A
+block gets one vector pass that sums `x - center`, in float32 if that holds its dtype. A block that
+this pass cannot do accurately gets float64 passes while it is still in the cache.
 """
 
 import math
 from typing import Any
 
 import numpy as np
-from numba import njit
+from numba import cfunc, njit
+from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from layerwatch._kernels.cpu_intrinsics import accumulate, load, reinterpret, store
-from layerwatch._kernels.cpu_vector_pass import LANES, bfloat16_pass, float16_pass, float32_pass
+from layerwatch._kernels.base import SAMPLE_SIZE
+from layerwatch._kernels.cpu_formats import IS_WIDE, ITEM_BYTES
+from layerwatch._kernels.cpu_intrinsics import (
+    accumulate,
+    call_parallel_for,
+    load,
+    reinterpret,
+    store,
+    value_at,
+)
+from layerwatch._kernels.cpu_vector_pass import LANES, vector_pass
 
-FLOAT32, BFLOAT16, FLOAT16, FLOAT64, INT64, INT32, INT16, INT8, UINT8, BOOL = range(10)
-
-# numba's cache notices only changes to this file. A test keeps this equal to a digest of the two
+# numba's cache notices only changes to this file. A test keeps this equal to a digest of the
 # modules whose code is compiled into it.
 HELPERS_DIGEST = "3d6c0a864355"
 
 _BLOCK = 4096
-# Between these magnitudes, float32 squares and their sum over a block keep their precision.
-_SMALLEST_QUICK, _LARGEST_QUICK = 1e-11, 1e17
-# How much of a float32 sum of squares may cancel before the variance misses its accuracy.
+# A chunk repays waking a thread. Chunks of huge tensors grow instead, which bounds their table.
+_CHUNK, _MOST_CHUNKS = 1 << 16, 4096
+# Between these magnitudes, squares and their sum over a block keep their precision.
+_FLOAT32_RANGE, _FLOAT64_RANGE = (1e-11, 1e17), (1e-130, 1e150)
+# How much of a sum of squares may cancel before the variance misses its accuracy.
 _CANCELLATION = 16.0
 
-# The fields of `base.FIELDS` from `zeros` on.
-_Block = tuple[int, int, int, float, float, float, float, float]
+# The fields of `base.FIELDS`.
+_Row = tuple[float, float, float, float, float, float, float, float, float]
+_NOTHING = (0.0,) * 9
+_ROW_BYTES = 8 * len(_NOTHING)
 
 _inlined = njit(forceinline=True, error_model="numpy")
 _compiled = njit(error_model="numpy")
 
 
-@_inlined
-def _narrow_bits(address: int, index: int, code: int) -> Any:
-    """The bits of a 32- or 16-bit float, as those of the equal float32."""
-    if code == FLOAT32:
-        return load(address, index, np.int32)
-    half = load(address, index, np.uint16)
-    if code == BFLOAT16:
-        return np.int32(half << 16)
-    magnitude = np.int32(half & 0x7FFF)
-    bits = np.int32((magnitude << 13) + (112 << 23))
-    if magnitude >= 0x7C00:
-        bits = np.int32(bits | 0x7F800000)
-    if magnitude < 0x0400:
-        bits = reinterpret(np.float32(magnitude) * np.float32(2.0**-24), np.int32)
-    return np.int32(bits | (np.int32(half & 0x8000) << 16))
-
-
-@_inlined
-def _value(address: int, index: int, code: int) -> Any:
-    if code <= FLOAT16:
-        return np.float64(reinterpret(_narrow_bits(address, index, code), np.float32))
-    if code == FLOAT64:
-        return load(address, index, np.float64)
-    if code == INT64:
-        return np.float64(load(address, index, np.int64))
-    if code == INT32:
-        return np.float64(load(address, index, np.int32))
-    if code == INT16:
-        return np.float64(load(address, index, np.int16))
-    if code == INT8:
-        return np.float64(load(address, index, np.int8))
-    if code == UINT8:
-        return np.float64(load(address, index, np.uint8))
-    return np.float64(load(address, index, np.uint8) != 0)
-
-
-@_inlined
-def _quick_sums(address: int, start: int, count: int, center: Any, code: int) -> Any:
-    if code == FLOAT32:
-        return float32_pass(address + 4 * start, count // LANES, center)
-    if code == BFLOAT16:
-        return bfloat16_pass(address + 2 * start, count // LANES, center)
-    return float16_pass(address + 2 * start, count // LANES, center)
-
-
 @_compiled
-def _careful_block(address: int, start: int, count: int, code: int, values: Any) -> _Block:
+def _careful_block(address: int, count: int, code: int) -> _Row:
+    values = np.empty(count)
     for offset in range(count):
-        values[offset] = _value(address, start + offset, code)
+        values[offset] = value_at(address, offset, code)
     zeros = nans = finite = 0
     low_key, high_key = 2**63 - 1, -(2**63) + 1
     for offset in range(count):
@@ -93,9 +61,9 @@ def _careful_block(address: int, start: int, count: int, code: int, values: Any)
         key = _ordered(reinterpret(value, np.int64))
         low_key = min(low_key, key if usable else 2**63 - 1)
         high_key = max(high_key, key if usable else -(2**63) + 1)
-    infs = count - finite - nans
+    counts = (float(count), float(zeros), float(nans), float(count - finite - nans))
     if finite == 0:
-        return 0, nans, infs, 0.0, 0.0, 0.0, 0.0, 0.0
+        return (*counts, 0.0, 0.0, 0.0, 0.0, 0.0)
     low = reinterpret(_ordered(low_key), np.float64)
     high = reinterpret(_ordered(high_key), np.float64)
     exponent = min(max(math.frexp(max(high, -low))[1], -1000), 1000)
@@ -112,7 +80,7 @@ def _careful_block(address: int, start: int, count: int, code: int, values: Any)
         centered = values[offset] * scale - pivot - shift
         squares = accumulate(squares, centered * centered if abs(centered) < np.inf else 0.0)
     mean, spread = (pivot + shift) * unit, math.sqrt(squares / finite) * unit
-    return zeros, nans, infs, mean, spread, low, high, magnitudes / finite * unit
+    return (*counts, mean, spread, low, high, magnitudes / finite * unit)
 
 
 @_inlined
@@ -121,29 +89,28 @@ def _ordered(bits: int) -> int:
     return bits ^ ((bits >> 63) & (2**63 - 1))
 
 
-@_compiled
-def _quick_block(address: int, start: int, count: int, center: Any, code: int) -> Any:
-    """Whether float32 sufficed, the center for the next block, and the block."""
+@_inlined
+def _quick_block(address: int, count: int, code: int, center: float) -> tuple[_Row, float]:
+    """The block's row, or `_NOTHING` if the pass did not suffice, and the next block's center."""
+    smallest, largest = _FLOAT64_RANGE if IS_WIDE[code] else _FLOAT32_RANGE
     for _ in range(2):
-        zeros, total, squares, magnitudes, low, high = _quick_sums(
-            address, start, count, center, code
+        zeros, total, squares, magnitudes, low, high = vector_pass(
+            address, count // LANES, center, code
         )
-        total, squares, magnitudes = np.float64(total), np.float64(squares), np.float64(magnitudes)
-        low64, high64 = np.float64(low), np.float64(high)
+        counts = (float(count), zeros, 0.0, 0.0)
         if not magnitudes < np.inf:
             break
         if low == high:
-            return True, center, (np.int64(zeros), 0, 0, low64, 0.0, low64, high64, abs(low64))
-        if not _SMALLEST_QUICK < max(high, -low) < _LARGEST_QUICK:
+            return (*counts, low, 0.0, low, high, abs(low)), center
+        if not smallest < max(high, -low) < largest:
             break
         mean = center + total / count
         deviation = squares - total * total / count
         if deviation * _CANCELLATION > squares:
             spread = math.sqrt(deviation / count)
-            block = (np.int64(zeros), 0, 0, mean, spread, low64, high64, magnitudes / count)
-            return True, center, block
-        center = np.float32(mean)
-    return False, np.float32(0), (0, 0, 0, 0.0, 0.0, 0.0, 0.0, 0.0)
+            return (*counts, mean, spread, low, high, magnitudes / count), center
+        center = mean if IS_WIDE[code] else float(np.float32(mean))
+    return _NOTHING, 0.0
 
 
 @_inlined
@@ -156,54 +123,126 @@ def _merged_spread(first: float, second: float, half_gap: float, share: float) -
     return unit * math.sqrt(rest * first**2 + share * second**2 + share * rest * gap**2)
 
 
-@njit("boolean(int64, int64, int64, int64)", cache=True, nogil=True, error_model="numpy")
-def scan(address: int, numel: int, code: int, row: int) -> bool:
-    """Write the fields of the values at `address` to address `row`. True if all are finite."""
-    zeros = nans = infs = finite = 0
-    mean = spread = low = high = abs_mean = 0.0
-    center = np.float32(0)
-    start = 0
-    while start < numel:
-        count, done = min(_BLOCK, numel - start), False
-        if code <= FLOAT16 and count >= LANES:
+@_inlined
+def _merged(first: _Row, second: _Row) -> _Row:
+    had, added = first[0] - first[2] - first[3], second[0] - second[2] - second[3]
+    counts = (
+        first[0] + second[0],
+        first[1] + second[1],
+        first[2] + second[2],
+        first[3] + second[3],
+    )
+    if had == 0 or added == 0:
+        moments = first[4:] if had else second[4:]
+        return (*counts, *moments)
+    share, half_gap = added / (had + added), second[4] / 2 - first[4] / 2
+    return (
+        *counts,
+        first[4] + half_gap * share + half_gap * share,
+        _merged_spread(first[5], second[5], half_gap, share),
+        min(first[6], second[6]),
+        max(first[7], second[7]),
+        first[8] + (second[8] - first[8]) * share,
+    )
+
+
+@_inlined
+def _write(row: _Row, target: int) -> bool:
+    for index, field in enumerate(row):
+        store(target, index, field)
+    return row[2] + row[3] == 0
+
+
+@_compiled
+def _scan_chunk(address: int, numel: int, code: int, target: int) -> bool:
+    whole, center = _NOTHING, 0.0
+    while numel > 0:
+        count, block = min(_BLOCK, numel), _NOTHING
+        if count >= LANES:
             count -= count % LANES
-            done, center, block = _quick_block(address, start, count, center, code)
-        if not done:
-            block = _careful_block(address, start, count, code, np.empty(count))
-        start += count
-        zeros, nans, infs = zeros + block[0], nans + block[1], infs + block[2]
-        added = count - block[1] - block[2]
-        if finite == 0:
-            mean, spread, low, high, abs_mean = block[3:]
-        elif added:
-            share = added / (finite + added)
-            half_gap = block[3] / 2 - mean / 2
-            spread = _merged_spread(spread, block[4], half_gap, share)
-            mean = mean + half_gap * share + half_gap * share
-            low, high = min(low, block[5]), max(high, block[6])
-            abs_mean += (block[7] - abs_mean) * share
-        finite += added
-    for index, count in enumerate((numel, zeros, nans, infs)):
-        store(row, index, np.float64(count))
-    for index, moment in enumerate((mean, spread, low, high, abs_mean)):
-        store(row, 4 + index, moment)
-    return finite == numel
+            block, center = _quick_block(address, count, code, center)
+        whole = _merged(whole, block if block[0] else _careful_block(address, count, code))
+        address, numel = address + count * ITEM_BYTES[code], numel - count
+    return bool(_write(whole, target))
 
 
-@njit("void(int64, int64, int64[::1], int64, boolean)", cache=True, nogil=True)
-def gather(address: int, code: int, positions: Any, target: int, wide: bool) -> None:
-    """Copy the values at `positions` to address `target`, as float64 if `wide`, else float32."""
+@cfunc("void(int64, int64, int64)", cache=True, error_model="numpy")
+def scan_share(first: int, end: int, chunks: int) -> None:
+    """One thread's work: the chunks that begin among these elements of the whole job."""
+    start = 0
+    while start < end:
+        numel = load(chunks, 1, np.int64)
+        if start >= first:
+            address, code = load(chunks, 0, np.int64), load(chunks, 2, np.int64)
+            _scan_chunk(address, numel, code, load(chunks, 3, np.int64))
+        start, chunks = start + numel, chunks + 4 * 8
+
+
+@njit("boolean(int64[:, ::1], int64, int64)", cache=True, nogil=True, error_model="numpy")
+def scan_spans(spans: Any, target: int, pool: int) -> bool:
+    """Write a row for each span to address `target`. True if all of their values are finite.
+
+    A span is an address, a number of elements and a dtype's code. At address `pool` are those of
+    `torch_parallel_for` and `scan_share`. The cuts do not depend on the number of threads.
+    """
+    total = 0
+    for span in range(len(spans)):
+        total += spans[span, 1]
+    size = max(_CHUNK, total // _MOST_CHUNKS // _BLOCK * _BLOCK)
+    chunks = np.empty((len(spans) + total // size, 4), np.int64)
+    partials, count = np.empty((len(chunks), len(_NOTHING))), 0
+    for span in range(len(spans)):
+        for start in range(0, spans[span, 1], size):
+            chunks[count, 0] = spans[span, 0] + start * ITEM_BYTES[spans[span, 2]]
+            chunks[count, 1], chunks[count, 2] = min(size, spans[span, 1] - start), spans[span, 2]
+            chunks[count, 3] = partials.ctypes.data + count * _ROW_BYTES
+            count += 1
+    parallel_for, work = load(pool, 0, np.int64), load(pool, 1, np.int64)
+    if call_parallel_for(parallel_for, total, _CHUNK, work, chunks.ctypes.data):
+        raise RuntimeError("torch's threads did not run the kernel")
+    is_finite, count = True, 0
+    for span in range(len(spans)):
+        whole, left = _NOTHING, spans[span, 1]
+        while left > 0:
+            whole = _merged(whole, to_fixed_tuple(partials[count], 9))
+            # This also keeps the table alive until the threads have read it.
+            left, count = left - chunks[count, 1], count + 1
+        is_finite &= _write(whole, target + span * _ROW_BYTES)
+    return is_finite
+
+
+@njit("boolean(int64, int64, int64, int64, int64)", cache=True, nogil=True, error_model="numpy")
+def scan(address: int, numel: int, code: int, target: int, pool: int) -> bool:
+    """`scan_spans` for one."""
+    if numel <= _CHUNK:
+        return bool(_scan_chunk(address, numel, code, target))
+    span = np.empty((1, 3), np.int64)
+    span[0, 0], span[0, 1], span[0, 2] = address, numel, code
+    return bool(scan_spans(span, target, pool))
+
+
+@njit("void(int64[:, ::1], int64[::1], int64, boolean)", cache=True, nogil=True)
+def gather(spans: Any, jitter: Any, target: int, wide: bool) -> None:
+    """Copy each span's values at its `sample_positions` to `target`, as float64 if `wide`."""
+    place = 0
+    for span in range(len(spans)):
+        address, numel, code = spans[span, 0], spans[span, 1], spans[span, 2]
+        for index in range(min(numel, SAMPLE_SIZE)):
+            position = index
+            if numel > SAMPLE_SIZE:
+                edge = index * numel // SAMPLE_SIZE
+                position = edge + (
+                    jitter[index] * ((index + 1) * numel // SAMPLE_SIZE - edge) >> 31
+                )
+            value = value_at(address, position, code)
+            if wide:
+                store(target, place, value)
+            else:
+                store(target, place, np.float32(value))
+            place += 1
+
+
+@njit("void(int64, int64, int64[::1], float32[::1])", cache=True)
+def pick(address: int, code: int, positions: Any, values: Any) -> None:
     for index in range(len(positions)):
-        value = _value(address, positions[index], code)
-        if wide:
-            store(target, index, value)
-        else:
-            store(target, index, np.float32(value))
-
-
-@njit("float32[::1](int64, int64, int64[::1])", cache=True)
-def pick(address: int, code: int, positions: Any) -> Any:
-    values = np.empty(len(positions), np.float32)
-    for index in range(len(positions)):
-        values[index] = _value(address, positions[index], code)
-    return values
+        values[index] = value_at(address, positions[index], code)

@@ -1,6 +1,7 @@
 """The fused GPU kernel: what to launch, and where the results collect."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from layerwatch._kernels import gpu_programs
+from layerwatch._kernels import gpu_programs, self_check
 from layerwatch._kernels.base import (
     FIELDS,
     JITTER,
@@ -19,6 +20,7 @@ from layerwatch._kernels.base import (
     sample_dtype,
 )
 from layerwatch._kernels.isolation import isolated
+from layerwatch._kernels.self_check import SelfCheck
 from layerwatch._kernels.transfer import to_device
 from layerwatch_proto.parts import Array
 
@@ -66,6 +68,9 @@ class TritonKernel(Kernel):
         self._starts = [0]
         self._merged: list[Tensor] = []
         self._rows = 0
+        self._check: SelfCheck | None = None
+        if device not in self_check.passed:
+            self._check = SelfCheck(self, device)
 
     def scan(self, tensor: Tensor) -> int:
         numel, tile = tensor.numel(), _TILE_BYTES // tensor.itemsize
@@ -110,7 +115,7 @@ class TritonKernel(Kernel):
     def collect(self) -> Collected:
         try:
             self._merge()
-            return Collected(self._merged, _concatenated)
+            return Collected(self._merged, partial(_checked_rows, self._check))
         finally:
             self._starts, self._merged, self._rows = [0], [], 0
 
@@ -165,6 +170,9 @@ class TritonKernel(Kernel):
     def _launch(
         self, program: Any, count: int, *values: int, variant: tuple[Any, ...] = ()
     ) -> None:
+        # Rows that are under way still need their merge, and are refused as they arrive.
+        if self._check is not None and program is not gpu_programs.merge_partials:
+            self._check.verify()
         # Triton launches on the current device. A negative index leaves that as it is.
         previous = torch.cuda._exchange_device(self._device.index if self._is_cuda else -1)
         key = (id(program), *map(id, variant))
@@ -187,5 +195,7 @@ def _by_dtype(tensors: Sequence[Tensor]) -> dict[torch.dtype, list[int]]:
     return members
 
 
-def _concatenated(*merged: Array) -> Array:
+def _checked_rows(check: SelfCheck | None, *merged: Array) -> Array:
+    if check is not None and merged:
+        check.verify()
     return np.concatenate([np.empty((0, len(FIELDS))), *merged])

@@ -35,7 +35,7 @@ def fits(tensor: Tensor, kernel: Kernel) -> bool:
     return (
         tensor.dtype in kernel.dtypes
         and 0 < tensor.numel() <= kernel.largest
-        and (tensor.is_contiguous() or _is_dense(tensor))
+        and (tensor.is_contiguous() or is_dense(tensor))
         and not tensor.is_neg()
         and _has_data(tensor)
     )
@@ -78,7 +78,7 @@ def _has_data(tensor: Tensor) -> bool:
     return address > LARGEST_OFFSET or address > tensor.storage_offset() * tensor.itemsize
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     expected = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1:

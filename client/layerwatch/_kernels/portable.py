@@ -41,6 +41,7 @@ class TorchKernel(Kernel):
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.may_know_of_nonfinite = device.type == "cpu"
         self._jitter: Tensor | None = None
         self._numels: list[int] = []
         # Summaries by the dtype of their tensor's arithmetic, each with its row.
@@ -75,7 +76,7 @@ class TorchKernel(Kernel):
         return Collected(stacked, to_rows)
 
     def is_known_nonfinite(self, row: int) -> bool:
-        if self._device.type != "cpu":
+        if not self.may_know_of_nonfinite:
             return False
         summary = next(group[row] for group in self._summaries.values() if row in group)
         with isolated():

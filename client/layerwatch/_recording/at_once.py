@@ -67,7 +67,7 @@ def measure(tensor: Tensor) -> Measurement:
     """A complex tensor counts as its real and imaginary parts. Raises `UnmeasurableError`."""
     kernel = _kernels.of.get(_CPU)
     if kernel and type(tensor) in layouts.PLAIN_TYPES and kernel.scan_if_simple(tensor) is not None:
-        return Measurement(*_collected(kernel)[-1].tolist())
+        return Measurement(*kernel.collect().wait()[-1].tolist())
     plain, zeros = layouts.plain_elements(tensor)
     rows = np.concatenate([[(zeros, zeros, *[0.0] * 7)], *map(_rows_of, plain)])
     if len(rows) == 2 and not zeros:
@@ -93,15 +93,7 @@ def _rows_of(tensor: Tensor) -> Array:
     try:
         count = len([kernel.scan(piece) for piece in pieces.measurable(tensor, kernel)])
         # Rows may be left over from a measurement that was interrupted.
-        return _collected(kernel)[-count:] if count else np.empty((0, len(FIELDS)))
+        return kernel.collect().wait()[-count:] if count else np.empty((0, len(FIELDS)))
     except KernelError as error:
         _kernels.of[device] = choice.fall_back(device, error)
         return _rows_of(tensor)
-
-
-def _collected(kernel: Kernel) -> Array:
-    results, to_rows = kernel.collect()
-    if not results:
-        return to_rows()
-    with isolated():
-        return to_rows(*(each.cpu().numpy() for each in results))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from layerwatch._kernels.base import KernelError
 from layerwatch._notices import Notices
 from layerwatch._recording.call_scores import CallScores
 from layerwatch._recording.dead_units import DeadUnits
@@ -11,6 +12,7 @@ from layerwatch._recording.features import Sketched, by_step
 from layerwatch._recording.journal import Journal
 from layerwatch._recording.odd_calls import OddCalls
 from layerwatch._recording.survey import Survey
+from layerwatch._stopwatch import Stopwatch
 from layerwatch._transport.harvest import Harvest
 from layerwatch_proto.merge import merge_by
 from layerwatch_proto.messages import Baseline
@@ -24,6 +26,7 @@ class Harvester:
         survey: Survey,
         current_step: Callable[[], int],
         notices: Notices,
+        stopwatch: Stopwatch,
         is_serving: bool,
         keep: Callable[[Parts, bool], None],
     ) -> None:
@@ -32,6 +35,7 @@ class Harvester:
         self._survey = survey
         self._current_step = current_step
         self._notices = notices
+        self._stopwatch = stopwatch
         self._is_serving = is_serving
         self._keep = keep
         self._dead_units = DeadUnits()
@@ -52,6 +56,8 @@ class Harvester:
                 sketched += groups
                 converted.append(parts)
                 requests.append(numbers)
+            except KernelError:
+                self._journal.drop(page, "the kernel failed its self-check")
             except Exception as error:
                 self._notices.internal_error(error)
                 self._journal.drop(page, "internal error")
@@ -74,4 +80,5 @@ class Harvester:
         except Exception as error:
             self._notices.internal_error(error)
         checks = self._journal.take_checks()
-        return Harvest(mark, parts, layers, gaps, skips, calls, sketches, checks)
+        cost = self._stopwatch.cost(self._journal.meter.device_bytes)
+        return Harvest(mark, parts, layers, gaps, skips, calls, sketches, checks, cost)

@@ -29,10 +29,14 @@ class Ledger:
         """Measure a value and enter it, or count it as skipped. Returns its tickets."""
         with_sample = kind not in _NUMBERS and self.has_histograms(moment)
         # A hook runs with cold caches, where each call costs microseconds. This is the usual case.
-        if type(value) is Tensor and not with_sample and moment.request is None:
+        if type(value) is Tensor and not with_sample and (lane := self._meter.cpu):
             known = self._numbers.get((layer, kind, name, moment.phase, None))
-            if known is not None and (ticket := self._meter.measure_if_simple(value)) is not None:
-                self.journal.page.entries += (known, moment.step, moment.time, ticket, NO_REQUEST)
+            if known is not None and (row := lane.kernel.scan_if_simple(value)) is not None:
+                ticket, number = (
+                    lane.base + row,
+                    NO_REQUEST if moment.request is None else moment.request.number,
+                )
+                self.journal.page.entries += (known, moment.step, moment.time, ticket, number)
                 return [ticket]
         try:
             series = self.series(layer, kind, name, value, moment)

@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,70 +10,15 @@ from torch import Tensor
 
 from layerwatch._kernels import choice, pieces
 from layerwatch._kernels.base import FIELDS, Kernel, KernelError, Positions, sample_size
-from layerwatch._kernels.isolation import isolated
 from layerwatch._kernels.pieces import UnmeasurableError
-from layerwatch._kernels.transfer import Download
+from layerwatch._recording.lane import ROW_BITS, Lane, LaneReadings
 from layerwatch_proto.parts import Array
 
-# A ticket names a row that may not be computed yet: its lane's number, then its number there.
-# Lane 0 holds the rows that the host wrote itself.
-ROW_BITS = 32
 _ROW_MASK = (1 << ROW_BITS) - 1
 _CPU = torch.device("cpu")
 # Told the position of a tensor that cannot be measured, and why.
 Refuse = Callable[[int, str], None]
-_Work = Callable[["_Lane", list[int], list[Tensor]], None]
-
-
-class _Lane:
-    """One kernel's work, in stream order."""
-
-    def __init__(self, number: int, kernel: Kernel, device: torch.device) -> None:
-        self.base = number << ROW_BITS
-        self.kernel = kernel
-        self.device = device
-        self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self.samples: list[Tensor] = []
-        self.sampled_rows: list[int] = []
-        self.sample_sizes: list[int] = []
-        self.picks: list[Any] = []
-
-    def seal(self) -> "LaneReadings":
-        samples, rows, sizes = self.samples, self.sampled_rows, self.sample_sizes
-        self.samples, self.sampled_rows, self.sample_sizes = [], [], []
-        picks, self.picks = self.picks, []
-        with ExitStack() as stack:
-            if self.stream is not None:
-                # Switching streams from another device would make a context on that one.
-                stack.enter_context(torch.cuda.device(self.device))
-                stack.enter_context(torch.cuda.stream(self.stream))
-            tensors, to_rows = self.kernel.collect()
-            if len(samples) > 1 and self.device != _CPU:
-                with isolated():
-                    samples = [torch.cat(samples)]
-            if picks and self.device != _CPU:
-                picks = _to_host(picks)
-            download = Download([*tensors, *samples], self.device)
-        return LaneReadings(self.base, download, len(tensors), to_rows, rows, sizes, picks)
-
-
-def _to_host(picks: list[Tensor]) -> list[Array]:
-    """Views of one copy, which is complete once a later `Download` is."""
-    with isolated():
-        values = torch.cat(picks).to("cpu", non_blocking=True).numpy()
-    return np.split(values, np.cumsum([len(pick) for pick in picks[:-1]], dtype=np.int64))
-
-
-@dataclass(frozen=True)
-class LaneReadings:
-    base: int
-    # The kernel's results come first, and the samples after them.
-    download: Download
-    results: int
-    to_rows: Callable[..., Array]
-    sampled_rows: list[int]
-    sample_sizes: list[int]
-    picks: Sequence[Array] = ()
+_Work = Callable[[Lane, list[int], list[Tensor]], None]
 
 
 class Snapshot(NamedTuple):
@@ -89,13 +32,16 @@ class Snapshot(NamedTuple):
 
 class Meter:
     def __init__(self) -> None:
-        self._lanes: dict[object, _Lane] = {}
+        self._lanes: dict[object, Lane] = {}
         self._lane_count = 0
-        self._used: dict[int, _Lane] = {}
+        # Once it exists, anyone may use it at any time, so it is sealed with every page.
+        self.cpu: Lane | None = None
+        self._used: dict[int, Lane] = {}
         self._host_rows: list[tuple[float, ...]] = []
         self._sampled_zeros: list[int] = []
         self.sampled_values = 0
         self.has_device_work = False
+        self.device_bytes = 0
 
     def prepare(self, device: torch.device) -> str:
         """Load a device's kernel ahead of the first step, and name it."""
@@ -104,20 +50,14 @@ class Meter:
         except UnmeasurableError:
             return "not yet chosen"
 
-    def measure_if_simple(self, tensor: Tensor) -> int | None:
-        """The short way, which a kernel on the CPU may offer."""
-        lane = self._lanes.get(None)
-        if lane is None or (row := lane.kernel.scan_if_simple(tensor)) is None:
-            return None
-        self._used[lane.base] = lane
-        return lane.base + row
-
     def measure(self, tensor: Tensor, with_sample: bool) -> list[int]:
         """The tickets of a plain tensor's pieces."""
         lane = self._lane(tensor)
         try:
             if not with_sample and pieces.fits(tensor, lane.kernel):
-                return [lane.base + lane.kernel.scan(tensor)]
+                row = lane.kernel.scan(tensor)
+                self.device_bytes += 0 if tensor.is_cpu else tensor.nbytes
+                return [lane.base + row]
             tickets = []
             for piece in pieces.measurable(tensor, lane.kernel):
                 tickets += self._scan(lane, [piece], with_sample)
@@ -132,7 +72,7 @@ class Meter:
         """Pairs of a position in `tensors` and a ticket, in as few launches as can be."""
         found: list[tuple[int, int]] = []
 
-        def scan(lane: _Lane, owners: list[int], group: list[Tensor]) -> None:
+        def scan(lane: Lane, owners: list[int], group: list[Tensor]) -> None:
             tickets = self._scan(lane, group, with_sample) if group else [self.zeros(0)]
             found.extend(zip(owners, tickets, strict=True))
 
@@ -143,7 +83,7 @@ class Meter:
         """Equal layouts give equal snapshots, so two can be subtracted."""
         taken: list[Snapshot] = []
 
-        def gather(lane: _Lane, owners: list[int], group: list[Tensor]) -> None:
+        def gather(lane: Lane, owners: list[int], group: list[Tensor]) -> None:
             values = lane.kernel.gather(group) if group else None
             taken.append(Snapshot(owners, [sample_size(tensor) for tensor in group], values))
 
@@ -172,7 +112,7 @@ class Meter:
         if tensor.dtype not in lane.kernel.dtypes or tensor.is_neg():
             return None
         values = lane.kernel.pick(tensor, positions)
-        lane.picks.append(values.numpy() if type(values) is Tensor and tensor.is_cpu else values)
+        lane.picks.append(values)
         self.sampled_values += len(values)
         return lane.base + len(lane.picks) - 1
 
@@ -193,7 +133,8 @@ class Meter:
 
     def seal(self) -> list[LaneReadings]:
         """Start everything so far on its way to the host. Tickets start again."""
-        lanes, self._used = self._used.values(), {}
+        lanes = self._used.values()
+        self._used = {self.cpu.base: self.cpu} if self.cpu else {}
         host_rows, self._host_rows = self._host_rows, []
         zeros, self._sampled_zeros = self._sampled_zeros, []
         self.sampled_values, self.has_device_work = 0, False
@@ -201,23 +142,26 @@ class Meter:
         def to_rows() -> Array:
             return np.array(host_rows, np.float64).reshape(-1, len(FIELDS))
 
-        samples = Download((), _CPU)
-        samples.arrays.append(np.zeros(len(zeros)))
-        host = LaneReadings(0, samples, 0, to_rows, zeros, [1] * len(zeros))
+        samples = [np.zeros(len(zeros))]
+        host = LaneReadings(0, None, (), to_rows, samples, zeros, [1] * len(zeros), ())
         return [host, *(lane.seal() for lane in sorted(lanes, key=lambda lane: lane.base))]
 
     def _host_row(self, *fields: float) -> int:
         self._host_rows.append(fields)
         return len(self._host_rows) - 1
 
-    def _scan(self, lane: _Lane, tensors: list[Tensor], with_sample: bool) -> list[int]:
+    def _scan(self, lane: Lane, tensors: list[Tensor], with_sample: bool) -> list[int]:
         kernel = lane.kernel
         rows = kernel.scan_many(tensors) if len(tensors) > 1 else [kernel.scan(tensors[0])]
+        if lane.device != _CPU:
+            self.device_bytes += sum(tensor.nbytes for tensor in tensors)
         if with_sample:
             self._keep_sample(lane, kernel.gather(tensors), rows, list(map(sample_size, tensors)))
         return [lane.base + row for row in rows]
 
-    def _keep_sample(self, lane: _Lane, values: Tensor, rows: list[int], sizes: list[int]) -> None:
+    def _keep_sample(
+        self, lane: Lane, values: Tensor, rows: Sequence[int], sizes: list[int]
+    ) -> None:
         lane.samples.append(values)
         lane.sampled_rows += rows
         lane.sample_sizes += sizes
@@ -225,8 +169,8 @@ class Meter:
 
     def _in_groups(self, tensors: Sequence[Tensor], work: _Work, refuse: Refuse) -> None:
         """Those that fit go by lane. Pieces, which may be copies, go alone, as do empty tensors."""
-        fitting: dict[_Lane, list[int]] = {}
-        lanes: dict[torch.device, _Lane] = {}
+        fitting: dict[Lane, list[int]] = {}
+        lanes: dict[torch.device, Lane] = {}
         for index, tensor in enumerate(tensors):
             try:
                 device = tensor.device
@@ -243,7 +187,7 @@ class Meter:
         for lane, owners in fitting.items():
             self._attempt(work, lane, owners, [tensors[index] for index in owners])
 
-    def _attempt(self, work: _Work, lane: _Lane, owners: list[int], group: list[Tensor]) -> None:
+    def _attempt(self, work: _Work, lane: Lane, owners: list[int], group: list[Tensor]) -> None:
         try:
             work(lane, owners, group)
         except KernelError as error:
@@ -253,16 +197,16 @@ class Meter:
                 for piece in pieces.measurable(tensor, fallback.kernel):
                     work(fallback, [owner], [piece])
 
-    def _lane(self, tensor: Tensor) -> _Lane:
+    def _lane(self, tensor: Tensor) -> Lane:
         if tensor.is_cpu:
-            lane = self._lanes.get(None) or self._lane_at(_CPU)
+            lane = self.cpu or self._lane_at(_CPU)
         else:
             lane = self._lane_at(tensor.device)
             self.has_device_work = True
         self._used[lane.base] = lane
         return lane
 
-    def _lane_at(self, device: torch.device) -> _Lane:
+    def _lane_at(self, device: torch.device) -> Lane:
         key: object = None if device == _CPU else device
         if device.type == "cuda":
             if torch._C._cuda_isCurrentStreamCapturing():
@@ -274,10 +218,13 @@ class Meter:
             self._lanes[key] = self._new_lane(choice.kernel_for(device), device)
         return self._lanes[key]
 
-    def _replace(self, lane: _Lane, cause: KernelError) -> None:
+    def _replace(self, lane: Lane, cause: KernelError) -> None:
         for key in [key for key, each in self._lanes.items() if each is lane]:
             self._lanes[key] = self._new_lane(choice.fall_back(lane.device, cause), lane.device)
 
-    def _new_lane(self, kernel: Kernel, device: torch.device) -> _Lane:
+    def _new_lane(self, kernel: Kernel, device: torch.device) -> Lane:
         self._lane_count += 1
-        return _Lane(self._lane_count, kernel, device)
+        lane = Lane(self._lane_count, kernel, device)
+        if device == _CPU:
+            self.cpu = self._used[lane.base] = lane
+        return lane

@@ -8,7 +8,7 @@ from layerwatch._capture.observer import Request
 from layerwatch._kernels.base import FIELDS
 from layerwatch._recording.dead_units import DeadUnits, UnitProbe
 from layerwatch._recording.features import Probe, Sketched, sketched
-from layerwatch._recording.meter import ROW_BITS, LaneReadings
+from layerwatch._recording.lane import ROW_BITS, LaneReadings
 from layerwatch_proto import histogram
 from layerwatch_proto.merge import merge
 from layerwatch_proto.parts import COUNTS, LARGEST_FLOAT, PART, Array, Parts, l2
@@ -42,11 +42,14 @@ class Page:
         steps = self.entries[1::ENTRY_WIDTH]
         return int(min(steps)), int(max(steps))
 
+    def latest_step(self) -> int | None:
+        return int(self.entries[1 - ENTRY_WIDTH]) if self.entries else None
+
     def is_ready(self) -> bool:
-        return all(lane.download.ready() for lane in self.readings)
+        return all(lane.download.ready() for lane in self.readings if lane.download)
 
     def used_device(self) -> bool:
-        return any(lane.download.is_from_device for lane in self.readings)
+        return any(lane.download for lane in self.readings)
 
     def convert(self, dead_units: DeadUnits) -> tuple[Parts, Array, list[Sketched]]:
         """One part for each entry, in the order of measuring, their requests, and the sketches."""
@@ -111,7 +114,7 @@ class _Table:
     def __init__(self, readings: list[LaneReadings]) -> None:
         self._readings = readings
         self._picks = {lane.base >> ROW_BITS: lane.picks for lane in readings}
-        rows = [lane.to_rows(*lane.download.arrays[: lane.results]) for lane in readings]
+        rows = [lane.to_rows(*lane.results) for lane in readings]
         self.rows = np.concatenate(rows)
         self._first_rows = np.cumsum([0, *map(len, rows[:-1])])
         self._by_lane = np.zeros((readings[-1].base >> ROW_BITS) + 1, np.int64)
@@ -132,7 +135,7 @@ class _Table:
         owners: list[Array] = [np.empty(0, np.int64)]
         for lane, first in zip(self._readings, self._first_rows, strict=True):
             if lane.sampled_rows:
-                values += lane.download.arrays[lane.results :]
+                values += lane.samples
                 owners.append(np.repeat(np.add(lane.sampled_rows, first), lane.sample_sizes))
         with np.errstate(invalid="ignore"):
             return np.concatenate(values), np.concatenate(owners)

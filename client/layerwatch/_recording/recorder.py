@@ -10,6 +10,7 @@ from layerwatch._capture.layers import Layer, Site, Weight
 from layerwatch._capture.observer import Arguments, Moment, Observer, Scaling
 from layerwatch._capture.walk import Named
 from layerwatch._kernels.pieces import UnmeasurableError
+from layerwatch._recording.cadence import Cadence
 from layerwatch._recording.finite_inputs import had_finite_inputs
 from layerwatch._recording.ledger import Ledger
 from layerwatch._recording.page import Page
@@ -24,7 +25,8 @@ _Measured = tuple[weakref.ref[Tensor], int, Moment, Page, list[int]]
 class Recorder(Observer):
     is_recorder = True
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, is_serving: bool) -> None:
+        self._cadence = None if is_serving else Cadence()
         self._ledger = ledger
         self._journal = ledger.journal
         self._meter = ledger.journal.meter
@@ -36,18 +38,17 @@ class Recorder(Observer):
 
     def activations(self, site: Site, tensors: Named, moment: Moment, call: Arguments) -> None:
         with self._journal.lock:
-            is_nonfinite = False
-            is_probed = site.layer.is_root or site.layer.role == RECTIFIER
+            is_nonfinite, layer, meter = False, site.layer, self._meter
             for name, tensor in tensors:
                 tickets = self._record(site, name, tensor, moment)
-                for ticket in tickets:
-                    is_nonfinite = is_nonfinite or self._meter.is_known_nonfinite(ticket)
-                if is_probed and tickets:
+                if meter.cpu is not None and meter.cpu.kernel.may_know_of_nonfinite:
+                    is_nonfinite = is_nonfinite or any(map(meter.is_known_nonfinite, tickets))
+                if (layer.is_root or layer.role == RECTIFIER) and tickets:
                     self._prober.probe(site, name, tensor, moment, tickets)
             if is_nonfinite and site.kind == "output" and moment.request is None:
-                verdict = had_finite_inputs(site.layer, call, tensors)
+                verdict = had_finite_inputs(layer, call, tensors)
                 if verdict is not None:
-                    self._ledger.record(site.layer, "state", FINITE_INPUTS, verdict, moment)
+                    self._ledger.record(layer, "state", FINITE_INPUTS, verdict, moment)
             self._journal.seal_if_full()
 
     def gradient(
@@ -102,7 +103,10 @@ class Recorder(Observer):
     def pause(self) -> None:
         """The sender takes the CPU's results by itself, but may not touch a device."""
         if self._meter.has_device_work and not _is_capturing_graph():
-            self._journal.seal()
+            with self._journal.lock:
+                step = self._journal.page.latest_step()
+                if self._cadence is None or step is None or self._cadence.is_due(step):
+                    self._journal.seal()
 
     def _record(self, site: Site, name: str, tensor: Tensor, moment: Moment) -> list[int]:
         ledger, latest = self._ledger, self._latest

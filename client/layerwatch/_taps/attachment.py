@@ -51,7 +51,7 @@ class Attachment:
 
     def attach(self, first_step: int = 0) -> None:
         host, schedule = self._host, Schedule(self._subscriptions)
-        basics = (self.layers, schedule, first_step, host.loss_scale)
+        basics = (self.layers, schedule, first_step, host.loss_scale, host.stopwatch)
         timeline = TimelineOfCalls(*basics, notices=host.notices)
         self._capture = Capture(self.layers, timeline, host.notices)
 

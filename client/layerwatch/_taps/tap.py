@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from layerwatch._capture.observer import Arguments, Moment, Observer, Scaling, S
 from layerwatch._capture.walk import MOST_TENSORS, Named
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._notices import Notices, one_line
+from layerwatch._stopwatch import Stopwatch, now
 from layerwatch._taps.target import CALL_KINDS, Target
 from layerwatch._text import nearest, quoted
 
@@ -30,6 +31,7 @@ class Host:
     layers: list[Layer]
     loss_scale: LossScale
     notices: Notices
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
 
 class Seen(NamedTuple):
@@ -86,10 +88,12 @@ class Tap(Observer):
 
     def guarded(self, function: Callable[..., None], *arguments: Any) -> None:
         """For hooks on the graph, which capture does not guard."""
+        started = now()
         try:
             function(*arguments)
         except Exception as error:
             self.host.notices.internal_error(error)
+        self.host.stopwatch.seconds += now() - started
 
     def activations(self, site: Site, tensors: Named, moment: Moment, call: Arguments) -> None:
         for name, tensor in tensors:

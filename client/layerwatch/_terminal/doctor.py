@@ -107,10 +107,12 @@ def _of_kernels() -> Iterator[Finding]:
     devices = [torch.device("cpu"), *[torch.device("cuda", 0)] * torch.cuda.is_available()]
     for device in devices:
         try:
-            name = FUSED[device.type](device).name
-            yield Finding(
-                "kernel", "ok", f"{name} on {device.type}, with torch {torch.__version__}"
-            )
+            kernel = FUSED[device.type](device)
+            # A kernel that has failed its self-check refuses to answer.
+            kernel.scan(torch.ones(1, device=device))
+            kernel.collect().wait()
+            facts = f"{kernel.name} on {device.type}, with torch {torch.__version__}"
+            yield Finding("kernel", "ok", facts)
         except Exception as error:
             yield Finding("kernel", "note", f"slower, plain torch on {device.type}: {error}")
 

@@ -99,6 +99,9 @@ def _print_header(run: Json) -> None:
     for name, noun in (("dropped", "records"), ("skipped", "tensors")):
         for reason, count in run[name].items():
             output.say(output.styled(f"{count} {noun} {name}: {reason}", "yellow"))
+    if (cost := run["cost"]) and cost["hook_share"] is not None:
+        spent = "Hooks took {hook_share:.1%} of the time, and sending {sender_share:.1%}."
+        output.say(output.styled(spent.format(**cost), "dim"))
 
 
 def _print_panels(heading: str, panels: Sequence[Json]) -> None:

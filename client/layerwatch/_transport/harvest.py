@@ -7,6 +7,7 @@ from typing import Protocol
 from layerwatch_proto.messages import (
     Baseline,
     CheckNote,
+    Cost,
     Gap,
     LayerInfo,
     OddCall,
@@ -33,6 +34,7 @@ class Harvest:
     calls: list[OddCall]
     sketches: list[Sketch]
     checks: list[CheckNote]
+    cost: Cost
 
 
 class Source(Protocol):

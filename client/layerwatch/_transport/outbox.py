@@ -12,7 +12,7 @@ from layerwatch._transport.sizes import in_batches, in_messages
 from layerwatch._transport.spool_format import Entry, Kind
 from layerwatch_proto import codec
 from layerwatch_proto.columns import to_columns
-from layerwatch_proto.messages import Batch, CheckNote, End, Gap, LayerInfo, RecordKind, Skip
+from layerwatch_proto.messages import Batch, CheckNote, Cost, End, Gap, LayerInfo, RecordKind, Skip
 
 _MOST_SKIPS = 10_000
 _step_of = attrgetter("step")
@@ -25,6 +25,7 @@ class Outbox:
         self._backlog = backlog
         self._on_drop = on_drop
         self._step: int | None = None
+        self._cost: Cost | None = None
         self._all_layers: dict[str, LayerInfo] = {}
         # These wait for room in a form that does not grow with the length of an outage.
         self._layers: dict[str, LayerInfo] = {}
@@ -37,6 +38,7 @@ class Outbox:
         return bool(self._layers or self._gaps or self._skips or self._checks)
 
     def add(self, harvest: Harvest) -> None:
+        self._cost = harvest.cost
         for layer in harvest.layers:
             self._layers[layer.name] = self._all_layers[layer.name] = layer
         for skip in harvest.skips:
@@ -111,6 +113,7 @@ class Outbox:
         self._layers, self._gaps, self._checks, self._skips = {}, {}, {}, Counter()
 
     def _append(self, span: tuple[int, int, int] = (0, 0, 0), **content: Any) -> None:
-        batch = Batch(self._backlog.stream, self._backlog.last_seq + 1, step=self._step, **content)
+        seq = self._backlog.last_seq + 1
+        batch = Batch(self._backlog.stream, seq, step=self._step, cost=self._cost, **content)
         kind = Kind.BATCH if batch.end is None else Kind.LAST_BATCH
         self._backlog.add(Entry(kind, codec.encode(batch), batch.seq, *span))

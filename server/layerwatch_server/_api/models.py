@@ -70,6 +70,18 @@ class RunChange(Request):
     remove_tags: _Tags = []
 
 
+class Cost(BaseModel):
+    """What layerwatch cost the watched program, by its own clocks."""
+
+    seconds: float = Field(description="From `watch` to the latest hook.")
+    hook_seconds: float = Field(description="In hooks and `log`, on the program's own threads.")
+    sender_seconds: float = Field(description="CPU time of the sender's thread.")
+    setup_seconds: float = Field(description="In `watch` itself, which loads the kernel.")
+    device_bytes: int = Field(description="Read on accelerators, whose time is not counted.")
+    hook_share: float | None = Field(description="Of `seconds`.")
+    sender_share: float | None = Field(description="Of `seconds`.")
+
+
 class Run(BaseModel):
     id: str
     name: str
@@ -89,6 +101,7 @@ class Run(BaseModel):
     skipped: dict[str, int] = Field(description="Tensors that could not be measured, by reason.")
     skipped_steps: int = Field(description="Steps that a loss scaler skipped.")
     firing: dict[Severity, int] = Field(description="Alerts that have not resolved, by severity.")
+    cost: Cost | None = Field(description="Summed over all processes of all attempts.")
 
 
 class Stream(BaseModel):
@@ -104,6 +117,7 @@ class Stream(BaseModel):
     last_seen: float
     baseline: str | None = Field(description="The run that its inputs are judged against.")
     environment: dict[str, str]
+    cost: Cost | None
 
 
 class Gap(BaseModel):

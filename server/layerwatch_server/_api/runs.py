@@ -150,10 +150,12 @@ def _summary(control: ControlStore, run: RunRow, streams: list[StreamRow]) -> di
         "skipped": control.notes.skipped(run.number),
         "skipped_steps": skipped_steps.total(),
         "firing": control.alerts.firing_by_severity(run.number),
+        "cost": history.cost(streams),
     }
 
 
 def _stream(stream: StreamRow) -> dict[str, Any]:
     state = history.stream_state(stream, time.time())
     environment = json.loads(stream.environment)
-    return msgspec.structs.asdict(stream) | {"state": state, "environment": environment}
+    shown = {"state": state, "environment": environment, "cost": history.cost([stream])}
+    return msgspec.structs.asdict(stream) | shown

@@ -8,6 +8,7 @@ client resends, and only the records are added.
 from dataclasses import dataclass, field
 
 import msgpack
+import msgspec
 import numpy as np
 
 from layerwatch_proto.columns import to_columns
@@ -71,6 +72,8 @@ def _note(control: ControlStore, session: Session, accepted: Accepted) -> None:
         stream.last_step = max(stream.last_step or 0, batch.step)
     if batch.end is not None:
         stream.outcome, stream.detail = batch.end.outcome, batch.end.detail
+    if batch.cost is not None:
+        stream.cost = msgspec.json.encode(batch.cost).decode()
     if batch.layers:
         control.structure.save_layers(stream.run, stream.attempt, batch.layers)
     if batch.skips:

@@ -1,15 +1,17 @@
 """How a run's attempts and ranks add up to one history and one state."""
 
+import json
 from collections.abc import Sequence
 from typing import Literal
 
 from layerwatch_proto import limits
-from layerwatch_proto.messages import Outcome
+from layerwatch_proto.messages import Cost, Outcome
 from layerwatch_server._store.rows import StreamRow
 
 State = Literal[Outcome, "running", "lost"]
 
 NO_END = limits.LARGEST_COUNT + 1
+_SHORTEST_SECONDS = 1e-6
 
 
 def visible_ends(streams: Sequence[StreamRow], attempt: int | None) -> dict[int, int]:
@@ -44,3 +46,16 @@ def state(streams: Sequence[StreamRow], now: float) -> State:
     """Of one attempt. A rank's failure outranks the SIGTERM that its launcher sends the others."""
     precedence: tuple[State, ...] = ("failed", "preempted", "running", "lost", "finished")
     return min((stream_state(stream, now) for stream in streams), key=precedence.index)
+
+
+def cost(streams: Sequence[StreamRow]) -> dict[str, float | None] | None:
+    """What these processes have reported, summed."""
+    reports = [json.loads(stream.cost) for stream in streams if stream.cost]
+    if not reports:
+        return None
+    total = {name: sum(report[name] for report in reports) for name in Cost.__struct_fields__}
+    seconds = total["seconds"]
+    return total | {
+        f"{part}_share": total[f"{part}_seconds"] / seconds if seconds > _SHORTEST_SECONDS else None
+        for part in ("hook", "sender")
+    }

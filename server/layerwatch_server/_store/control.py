@@ -17,7 +17,16 @@ from layerwatch_server._store.sqlite import Database, Tables, among, listed
 
 _Row = TypeVar("_Row")
 _OF_RUNS = ("alerts", "calls", "skips", "layers", "series", "streams")
-_PROGRESS = ("last_seen", "seq", "last_step", "skipped_steps", "outcome", "detail", "is_relayed")
+_PROGRESS = (
+    "last_seen",
+    "seq",
+    "last_step",
+    "skipped_steps",
+    "outcome",
+    "detail",
+    "is_relayed",
+    "cost",
+)
 _decode_series = msgspec.json.Decoder(list[SeriesName]).decode
 _decode_layers = msgspec.json.Decoder(list[LayerInfo]).decode
 

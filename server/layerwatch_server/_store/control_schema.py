@@ -16,6 +16,7 @@ MIGRATIONS = [
     -- One process's part in one attempt of a run. `seq` is the last batch noted in this database.
     -- `is_followed` is 0 once it has been silent so long that the alerts have let go of it.
     -- `is_relayed` is 1 while only `layerwatch sync` has spoken for it.
+    -- `cost` is the latest Cost message as JSON.
     CREATE TABLE streams (
         number INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT NOT NULL UNIQUE,
         run INTEGER NOT NULL REFERENCES runs, attempt INTEGER NOT NULL, launch TEXT,
@@ -23,7 +24,8 @@ MIGRATIONS = [
         environment TEXT NOT NULL, started REAL NOT NULL, last_seen REAL NOT NULL,
         seq INTEGER NOT NULL DEFAULT 0, last_step INTEGER,
         skipped_steps INTEGER NOT NULL DEFAULT 0, outcome TEXT, detail TEXT NOT NULL DEFAULT '',
-        baseline TEXT, is_relayed INTEGER NOT NULL, is_followed INTEGER NOT NULL DEFAULT 1
+        baseline TEXT, is_relayed INTEGER NOT NULL, is_followed INTEGER NOT NULL DEFAULT 1,
+        cost TEXT
     ) STRICT;
     CREATE INDEX streams_by_run ON streams (run);
 

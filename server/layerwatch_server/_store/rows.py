@@ -40,6 +40,8 @@ class StreamRow(Struct):
     detail: str
     baseline: str | None
     is_relayed: bool = False
+    # A Cost message as JSON.
+    cost: str | None = None
 
 
 class SeriesName(NamedTuple):

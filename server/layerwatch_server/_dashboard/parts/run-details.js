@@ -1,10 +1,11 @@
-// What a run lost or left out, its processes, and its config.
+// What a run lost or left out, what watching it cost, its processes, and its config.
 
 import { card, facts, h, table } from "../core/dom.js";
-import { KINDS, count, plural, seriesName, when } from "../core/format.js";
+import { KINDS, count, number, plural, seriesName, when } from "../core/format.js";
 import { flattened, stateBadge } from "./runs.js";
 
 const MOST_LISTED = 20;
+const COSTLY_SHARE = 0.05;
 
 export function omissions(run) {
   const totals = [
@@ -33,6 +34,26 @@ export function omissions(run) {
       : h("p.faint", "Nothing was dropped or skipped."),
     listed(["What", "", "Why", "Count"], gaps),
     listed(["What", "", "Why", "Count"], skips),
+  );
+}
+
+export function cost(run) {
+  const spent = run.cost;
+  if (spent?.hook_share == null) return null;
+  const seconds = (value) => `${number(value)} s`;
+  const part = (share, value) => `${number(100 * share, 2)}% of the time (${seconds(value)})`;
+  return card(
+    "What watching cost",
+    null,
+    facts([
+      ["In hooks", part(spent.hook_share, spent.hook_seconds)],
+      ["Sending, on another thread", part(spent.sender_share, spent.sender_seconds)],
+      ["Setting up", seconds(spent.setup_seconds)],
+      ["Read on the GPU", spent.device_bytes > 0 ? `${number(spent.device_bytes / 1e9)} GB` : ""],
+    ]),
+    spent.device_bytes > 0 && h("p.faint", "The GPU's own time for that reading is not counted."),
+    spent.hook_share > COSTLY_SHARE &&
+      h("p.faint", "To cost less, raise ", h("code", "every"), " or narrow ", h("code", "layers"), "."),
   );
 }
 
