@@ -22,12 +22,13 @@ from layerwatch._transport.harvest import Harvest
 from layerwatch._transport.link import Link
 from layerwatch._transport.outbox import Outbox
 from layerwatch._transport.spool import OwnSpool
-from layerwatch_proto.messages import End, Hello, LayerInfo, Series, Sketch
+from layerwatch_proto.messages import Cost, End, Hello, LayerInfo, Series, Sketch
 from layerwatch_proto.parts import Parts
 
 # One of them has histograms.
 CYCLE_SAMPLES = 10
 _NOISE = 0.03
+_COST = Cost(0.0, 0.0)
 _AHEAD_BYTES = 4 << 20
 
 
@@ -88,7 +89,7 @@ class _Run:
 
     def sample(self, due: float) -> None:
         parts, sketches = next(self._samples)
-        self._outbox.add(Harvest(0, parts, self._layers, [], [], [], sketches, []))
+        self._outbox.add(Harvest(0, parts, self._layers, [], [], [], sketches, [], _COST))
         self._waiting.append((self.backlog.last_seq, due, len(parts)))
         self._layers, self.left = [], self.left - 1
         if not self.left:

@@ -14,6 +14,7 @@ _SERVER = (
 _MODULES = {
     "torch": ("torch",),
     "server": _SERVER,
+    "clickhouse": ("clickhouse_connect",),
     "demo": ("torch", "sklearn", *_SERVER),
     "lightning": ("pytorch_lightning",),
     "pandas": ("pandas",),

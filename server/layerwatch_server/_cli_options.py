@@ -7,3 +7,11 @@ import typer
 
 Data = Annotated[Path, typer.Option(envvar="LAYERWATCH_DATA", help="The data folder.")]
 DEFAULT_DATA = Path("layerwatch-data")
+Store = Annotated[
+    str,
+    typer.Option(
+        envvar="LAYERWATCH_STORE",
+        help="Where records are kept: duckdb, "
+        "clickhouse://USER:PASSWORD@HOST/DATABASE or chdb://PATH.",
+    ),
+]

@@ -12,7 +12,8 @@ class Health:
     live_streams: int = 0
     waiting_bytes: int = 0
     refused: Counter[str] = field(default_factory=Counter)
-    # While either is set, nothing is acknowledged.
+    # While any of these three is set, nothing is acknowledged.
+    is_store_down: bool = False
     commit_error: str | None = None
     disk_error: str | None = None
     upkeep_error: str | None = None
@@ -20,8 +21,13 @@ class Health:
     rule_errors: dict[str, str] = field(default_factory=dict)
 
     @property
+    def obstacle(self) -> str | None:
+        """Why batches are turned away. It is fit for anyone to read."""
+        return "the server cannot reach ClickHouse" if self.is_store_down else self.disk_error
+
+    @property
     def store_error(self) -> str | None:
-        return self.disk_error or self.commit_error
+        return self.obstacle or self.commit_error
 
     def count_refusal(self, code: str) -> bool:
         """Whether to log it: the 1st, 2nd, 4th, 8th... so that a flood cannot fill the log."""

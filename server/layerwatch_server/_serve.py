@@ -28,8 +28,10 @@ from layerwatch_server._ingest.listener import Listener
 from layerwatch_server._services import Services
 from layerwatch_server._settings import Settings
 from layerwatch_server._store.access import AccessStore
+from layerwatch_server._store.clickhouse.address import Address
 from layerwatch_server._store.folder import announce, open_folder
 from layerwatch_server._upkeep.keeper import Keeper
+from layerwatch_server._upkeep.watchdog import watching
 
 logger = logging.getLogger("layerwatch_server")
 
@@ -50,6 +52,7 @@ class Options:
     auth: bool
     insecure: bool
     allowed_hosts: Sequence[str]
+    store: Address | None
 
 
 def serve(options: Options) -> None:
@@ -58,7 +61,7 @@ def serve(options: Options) -> None:
     with ExitStack() as stack:
         address = _resolve(options.host)
         origins = _origins(options, ipaddress.ip_address(address).is_loopback)
-        stores = stack.enter_context(open_folder(options.data))
+        stores = stack.enter_context(open_folder(options.data, options.store))
         gate = Gate(stack.enter_context(closing(AccessStore(options.data))), options.auth)
         http = stack.enter_context(_listen(address, options.port))
         alerting = (Rulebook(stores.control), Dispatch(stores.control))
@@ -68,6 +71,7 @@ def serve(options: Options) -> None:
         linked = f"http://{socket.gethostname()}:{port}" if is_everywhere else url
         services = Services(stores, gate, *alerting, Settings(), Health(), linked)
         stack.enter_context(_config.following(options.config, services))
+        stack.enter_context(watching(stores.records, services.health))
         stack.enter_context(Keeper(services))
         listener = stack.enter_context(Listener(address, options.ingest_port, services))
         app = create_app(services, listener, origins, instance, operator)
@@ -87,7 +91,10 @@ def serve(options: Options) -> None:
         logger.info(
             "serving %s, ingesting on %s, with data in %s",
             *(url, listener.address, options.data),
-            extra={"auth": options.auth},
+            extra={
+                "auth": options.auth,
+                "store": options.store.place if options.store else "duckdb",
+            },
         )
         if options.auth and all(token.revoked for token in gate.store.all()):
             logger.warning("there is no token yet: make one with `layerwatch-server token create`")

@@ -26,7 +26,7 @@ from layerwatch._kernels.cpu_vector_pass import LANES, vector_pass
 
 # numba's cache notices only changes to this file. A test keeps this equal to a digest of the
 # modules whose code is compiled into it.
-HELPERS_DIGEST = "3d6c0a864355"
+HELPERS_DIGEST = "10e623aeaa5c"
 
 _BLOCK = 4096
 # A chunk repays waking a thread. Chunks of huge tensors grow instead, which bounds their table.

@@ -5,7 +5,6 @@ width also keeps the order of the sums fixed, with no need for `fastmath`.
 """
 
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,7 @@ from layerwatch._kernels.cpu_formats import DOUBLE, Emitter, Format, each_format
 
 LANES = 16
 # A processor's own prefetcher stops at the end of each page.
-_AHEAD_BYTES = int(os.environ.get("AHEAD", 4096))
+_AHEAD_BYTES = 4096
 _LINE_BYTES = 64
 _INT = ir.IntType(32)
 # The number of zeros; the sums of x - center, of its square and of |x|; the minimum and maximum.
@@ -39,11 +38,10 @@ def _prefetch_ahead(builder: Any, address: Any, index: Any, vector_bytes: int) -
     declared = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
     prefetch = cgutils.get_or_insert_function(builder.module, declared, "llvm.prefetch.p0")
     start = builder.add(address, builder.mul(index, index.type(vector_bytes)))
-    for offset in range(
-        _AHEAD_BYTES, _AHEAD_BYTES + vector_bytes * bool(_AHEAD_BYTES), _LINE_BYTES
-    ):
+    for offset in range(_AHEAD_BYTES, _AHEAD_BYTES + vector_bytes, _LINE_BYTES):
         line = builder.inttoptr(builder.add(start, start.type(offset)), cgutils.voidptr_t)
-        builder.call(prefetch, [line, _INT(0), _INT(int(os.environ.get("LOC", 2))), _INT(1)])
+        # To read, into every level of the data cache.
+        builder.call(prefetch, [line, _INT(0), _INT(3), _INT(1)])
 
 
 def _sums(emitter: Emitter, stored: Format, address: Any, vectors: Any, center: Any) -> list[Any]:

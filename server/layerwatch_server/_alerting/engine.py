@@ -7,6 +7,7 @@ in silence, since what it found in them is stored too.
 import json
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 
 from layerwatch_proto.messages import AlertNote, Baseline, Batch, Sketch
 from layerwatch_server._alerting.attempt import AttemptAlerts
@@ -20,7 +21,7 @@ from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._alerting.rulebook import Rulebook
 from layerwatch_server._catalogue import Catalogue
 from layerwatch_server._store.folder import Stores
-from layerwatch_server._store.records import StoredParts, StoreError
+from layerwatch_server._store.records import OutageError, StoredParts, StoreError
 from layerwatch_server._store.rows import RunRow, StreamRow
 
 _SAVE_SECONDS, _SAVE_BATCHES = 30.0, 256
@@ -83,12 +84,9 @@ class StreamAlerts:
         )
         self._follow_policy()
         self._has_ended = stream.outcome is not None
-        try:
-            self._load_reference()
+        self._is_behind = True
+        with suppress(OutageError):
             self._catch_up()
-        except StoreError as error:
-            # The detectors learn anew. To raise would stop ingest for everyone, at each retry.
-            keep_error(engine.errors, ENGINE, error)
         # After a crash between the two stores, this lags until the client has resent.
         self._seen_seq = engine.stores.records.watermark(stream.number).seq
         self._saved_seq, self._is_reconciled = self._monitor.seq, False
@@ -127,6 +125,8 @@ class StreamAlerts:
         now: float,
     ) -> None:
         """Call inside the transaction that notes the batch. One noted before a crash is not new."""
+        if self._is_behind:
+            self._catch_up()
         if batch.layers:
             self._attempt.layout.note_changed_layers()
         self._seen_seq = batch.seq
@@ -153,7 +153,10 @@ class StreamAlerts:
 
     def tick(self, now: float) -> None:
         """Call inside a transaction."""
-        is_lagging = self._seen_seq < self._stream.seq
+        if self._is_behind:
+            with suppress(OutageError):
+                self._catch_up()
+        is_lagging = self._is_behind or self._seen_seq < self._stream.seq
         if self._has_ended or (is_lagging and now - self._opened < _RESEND_SECONDS):
             return
         if is_lagging:
@@ -180,10 +183,19 @@ class StreamAlerts:
         return (rule, "") in self._attempt.incidents.shown_by(self._stream.number)
 
     def _catch_up(self) -> None:
-        if not self._has_ended:
-            place = (self._stream.run, self._stream.number, self._monitor.seq)
-            for seq, stored, sketches in self._engine.stores.records.replay(*place):
-                self._monitor.feed(seq, stored, sketches, None)
+        """After an outage of the store, this is tried again."""
+        try:
+            self._load_reference()
+            if not self._has_ended:
+                place = (self._stream.run, self._stream.number, self._monitor.seq)
+                for seq, stored, sketches in self._engine.stores.records.replay(*place):
+                    self._monitor.feed(seq, stored, sketches, None)
+        except OutageError:
+            raise
+        except StoreError as error:
+            # The detectors learn anew. To raise would stop ingest for everyone, at each retry.
+            keep_error(self._engine.errors, ENGINE, error)
+        self._is_behind = False
 
     def _follow_policy(self) -> None:
         policy, run = self._engine.rulebook.policy, self._run

@@ -43,7 +43,7 @@ async def health(request: Request, services: TheServices) -> models.Health:
         auth=services.gate.is_required,
         parts_stored=health.parts_stored,
         refused=dict(health.refused),
-        store_error=health.disk_error or shown(health.commit_error),
+        store_error=health.obstacle or shown(health.commit_error),
         upkeep_error=shown(health.upkeep_error),
         config_error=shown(health.config_error),
         rule_errors=dict(health.rule_errors) if sees_all else {},

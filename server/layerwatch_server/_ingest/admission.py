@@ -30,8 +30,8 @@ class Admission:
         return grant
 
     def require_room(self, project: str, now: float) -> None:
-        if self._health.disk_error is not None:
-            raise ProtocolError("unavailable", self._health.disk_error)
+        if obstacle := self._health.obstacle:
+            raise ProtocolError("unavailable", obstacle)
         quota = self._settings.storage(project).quota_gb
         if quota is not None and self._bytes_of(project, now) >= quota * 1e9:
             raise ProtocolError(

@@ -15,6 +15,7 @@ from layerwatch_proto.columns import to_columns
 from layerwatch_proto.messages import ServerMessage
 from layerwatch_proto.parts import Parts, joined
 from layerwatch_server._ingest.session import Accepted, Session
+from layerwatch_server._store import arrow
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.records import (
     ORIGIN,
@@ -59,7 +60,7 @@ class Group:
         parts = Parts.concatenate([each.parts for each in self.stored])
         origins = [np.zeros(0, ORIGIN), *(each.origins for each in self.stored)]
         stored = StoredParts(parts, joined(origins, ORIGIN))
-        records.append(stored, self.sketches, self.watermarks)
+        records.append(arrow.to_tables(stored, self.sketches), self.watermarks)
         return len(parts)
 
 

@@ -15,7 +15,7 @@ from layerwatch_server._ingest.intake import Intake
 from layerwatch_server._ingest.port import Port
 from layerwatch_server._ingest.turns import Arrival, Turns
 from layerwatch_server._services import Services
-from layerwatch_server._store.folder import shortage
+from layerwatch_server._store.disk import shortage
 
 logger = logging.getLogger("layerwatch_server")
 

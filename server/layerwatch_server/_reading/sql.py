@@ -84,9 +84,13 @@ def answer(
             is_measured, lambda run: control.structure.listed_series(run.number, kind)
         ),
     }
-    with stores.records.extract(
-        [run.number for run in runs if is_measured], check_time
-    ) as extracts:
+    series: dict[int, list[int]] = {}
+    for run, number, *_ in tables["_series"]:
+        series.setdefault(run, []).append(number)
+    with (
+        stores.scratch() as scratch,
+        stores.records.extract(series, scratch, check_time) as extracts,
+    ):
         tables["_sources"] = list(_sources(extracts, streams)) if extracts else []
         files = [os.path.relpath(each.path, stores.folder) for each in extracts]
         bounds = (rows, limits.sql_seconds, limits.sql_memory_mb)

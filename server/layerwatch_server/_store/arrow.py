@@ -6,9 +6,10 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from layerwatch_proto.merge import run_starts
 from layerwatch_proto.messages import Sketch
 from layerwatch_proto.parts import BUCKET, PART, Array, Parts
-from layerwatch_server._store.records import ORIGIN, StoredParts, StoredSketches
+from layerwatch_server._store.records import ORIGIN, StoredParts, StoredSketches, Table
 
 _PART_COLUMNS = [name for name in PART.names or () if name != "buckets"]
 _ORIGIN_COLUMNS = ORIGIN.names or ()
@@ -29,6 +30,10 @@ SKETCHES = pa.schema(
 _decode_sketch = msgspec.msgpack.Decoder(Sketch).decode
 
 
+def to_tables(stored: StoredParts, sketches: Sequence[StoredSketches]) -> dict[Table, pa.Table]:
+    return {"parts": to_table(stored), "sketches": _of_sketches(sketches)}
+
+
 def to_table(stored: StoredParts) -> pa.Table:
     parts = stored.parts
     columns = [np.ascontiguousarray(stored.origins[name]) for name in _ORIGIN_COLUMNS]
@@ -39,7 +44,7 @@ def to_table(stored: StoredParts) -> pa.Table:
     return pa.table([*columns, histograms], schema=PARTS)
 
 
-def of_sketches(batches: Sequence[StoredSketches]) -> pa.Table:
+def _of_sketches(batches: Sequence[StoredSketches]) -> pa.Table:
     rows = [
         (*batch[:3], position, sketch.series, sketch.step, msgspec.msgpack.encode(sketch))
         for batch in batches
@@ -58,6 +63,13 @@ def order(table: pa.Table, *names: str) -> Array:
     varying = [key for key in keys if len(key) and key.min() != key.max()]
     positions: Array = np.lexsort(varying) if varying else np.arange(len(table))
     return positions
+
+
+def with_split(parts: pa.Table) -> pa.Table:
+    """Parts that are sorted by series, step and stream, and whether each is one of several."""
+    starts = run_starts(*(parts[name].to_numpy() for name in ("series", "step", "stream")))
+    sizes = np.diff(starts, append=len(parts))
+    return parts.append_column("split", pa.array(np.repeat(sizes > 1, sizes)))
 
 
 def from_table(table: pa.Table) -> StoredParts:

@@ -2,11 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from layerwatch_server._errors import StartupError
 
+_Script = TypeVar("_Script")
 
-def pending(migrations: Sequence[str], version: int, path: Path) -> Iterator[tuple[int, str]]:
+
+def pending(
+    migrations: Sequence[_Script], version: int, place: Path | str
+) -> Iterator[tuple[int, _Script]]:
     """Each script still to run, with the version that it leads to.
 
     A schema's version is the number of its scripts that have run. A released script never
@@ -14,7 +19,7 @@ def pending(migrations: Sequence[str], version: int, path: Path) -> Iterator[tup
     """
     if version > len(migrations):
         raise StartupError(
-            f"{path} has schema version {version}, and this layerwatch knows up to "
+            f"{place} has schema version {version}, and this layerwatch knows up to "
             f"{len(migrations)}: upgrade layerwatch"
         )
     return enumerate(migrations[version:], version + 1)

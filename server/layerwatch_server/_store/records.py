@@ -1,6 +1,6 @@
 """The interface of a store of records."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,12 +34,17 @@ SPAN = np.dtype(
     ]
 )
 MOST_ROWS_AT_ONCE = 1 << 19
+Table = Literal["parts", "sketches"]
 # What is due anyway; also what is worth doing before a stop; or all that could be done.
 Effort = Literal["due", "parting", "all"]
 
 
 class StoreError(Exception):
     """The store cannot answer now."""
+
+
+class OutageError(StoreError):
+    """It cannot be reached, which says nothing about its data."""
 
 
 @dataclass(frozen=True)
@@ -106,15 +111,30 @@ class Thinning:
     # Of each stream's last steps, the sketches stay.
     sketched_steps: int
 
+    def is_judged(self, rows: pa.Table) -> Array:
+        streams, position = np.unique(rows["stream"].to_numpy(), return_inverse=True)
+        judged = np.array([self.judged.get(each, 0) for each in streams.tolist()])
+        found: Array = rows["seq"].to_numpy() <= judged[position]
+        return found
+
+    def stays(self, table: Table, rows: pa.Table, whole: Array) -> Array:
+        """`whole` has one span for each stream of the run, in their order."""
+        steps = rows["step"].to_numpy()
+        if table == "parts":
+            is_kept = self.kept(rows["series"].to_numpy(), steps)
+        else:
+            own = whole[whole["stream"].searchsorted(rows["stream"].to_numpy())]
+            is_kept = steps > own["last_step"] - self.sketched_steps
+        found: Array = is_kept | ~self.is_judged(rows)
+        return found
+
 
 class RecordStore(Protocol):
-    def append(
-        self,
-        stored: StoredParts,
-        sketches: Sequence[StoredSketches],
-        watermarks: Mapping[int, Watermark],
-    ) -> None:
-        """Durably add these and each stream's watermark, or add nothing."""
+    def append(self, tables: Mapping[Table, pa.Table], watermarks: Mapping[int, Watermark]) -> None:
+        """Durably add these rows and each stream's watermark, or add nothing."""
+
+    def ping(self) -> None:
+        """Raises `OutageError` if the store cannot be reached."""
 
     def watermark(self, stream: int) -> Watermark: ...
 
@@ -145,11 +165,14 @@ class RecordStore(Protocol):
     def delete(self, run: int) -> None: ...
 
     def extract(
-        self, runs: Collection[int], check_time: Callable[[], None]
+        self, runs: Mapping[int, Sequence[int]], scratch: Path, check_time: Callable[[], None]
     ) -> AbstractContextManager[list[Extract]]:
-        """Files of these runs' parts alone, while the block lasts. `check_time` may raise."""
+        """Files of these runs' parts alone, with at least these series, while the block lasts.
+
+        It may write them into the scratch folder. `check_time` may raise.
+        """
 
     def snapshot(self) -> AbstractContextManager[Callable[[Path], None]]:
-        """A function that writes the store, as it was on entry, into a folder."""
+        """A function that writes the records, as they were on entry, as a DuckDB data folder."""
 
     def close(self) -> None: ...

@@ -13,8 +13,9 @@ import msgspec
 
 from layerwatch_server._errors import StartupError
 from layerwatch_server._store.access import AccessStore
-from layerwatch_server._store.embedded.segments import sync
+from layerwatch_server._store.disk import sync
 from layerwatch_server._store.folder import Stores
+from layerwatch_server._store.records import StoreError
 
 _LIST = "backup.json"
 
@@ -77,6 +78,8 @@ def _filling(folder: Path) -> Iterator[None]:
             raise
     except OSError as error:
         raise StartupError(f"{error.filename or folder}: {error.strerror}") from None
+    except StoreError as error:
+        raise StartupError(f"the records cannot be read: {error}") from None
 
 
 def _contents(folder: Path) -> list[Path]:

@@ -8,15 +8,15 @@ import httpx
 
 from layerwatch_server._errors import StartupError
 from layerwatch_server._store.access import AccessStore
-from layerwatch_server._store.folder import CONTROL_FILE, NOTE_FILE, LockedError, open_folder
+from layerwatch_server._store.clickhouse.address import Address
+from layerwatch_server._store.folder import NOTE_FILE, LockedError, open_folder, require_data_folder
 from layerwatch_server._upkeep import backup
 
 
-def back_up(data: Path, target: Path) -> None:
-    if not (data / CONTROL_FILE).exists():
-        raise StartupError(f"{data} is not a data folder: name the server's with --data")
+def back_up(data: Path, target: Path, store: Address | None) -> None:
+    require_data_folder(data)
     try:
-        with open_folder(data) as stores, closing(AccessStore(data)) as access:
+        with open_folder(data, store) as stores, closing(AccessStore(data)) as access:
             backup.write(stores, access, target, nullcontext())
     except LockedError:
         _ask_server(data, target)

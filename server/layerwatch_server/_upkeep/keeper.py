@@ -8,7 +8,7 @@ from typing import Self
 
 from layerwatch_server._reading import history
 from layerwatch_server._services import Services
-from layerwatch_server._store.records import StoreError
+from layerwatch_server._store.records import OutageError, StoreError
 from layerwatch_server._store.rows import RunRow
 from layerwatch_server._upkeep.thinning import thin
 
@@ -90,6 +90,8 @@ class Keeper:
         try:
             if not thin(self._stores, run, self._is_out_of_time):
                 return
+        except OutageError:
+            raise
         except StoreError:
             # One damaged run must not keep the others from being thinned.
             self._unreadable.add(run.number)

@@ -2,15 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from layerwatch_proto.parts import Array
 from layerwatch_server._store.embedded.database import Database
-from layerwatch_server._store.embedded.manifest import SCHEMAS, Generation, Segment, Shelf, joined
+from layerwatch_server._store.embedded.manifest import Generation, Segment
 from layerwatch_server._store.embedded.segments import SegmentFiles
 from layerwatch_server._store.records import Effort, StoreError, Thinning
+from layerwatch_server._store.selection import SCHEMAS, Shelf, joined
 
 SEAL_BYTES = 600 << 20
 # Recent rows are slower to read, so a server that has the time seals them sooner.
@@ -56,21 +58,10 @@ class Compaction:
         self._sealed_at = time.monotonic()
 
     def thin(self, run: int, thinning: Thinning) -> None:
-        def kept_parts(rows: pa.Table) -> Array:
-            streams, position = np.unique(rows["stream"].to_numpy(), return_inverse=True)
-            judged = np.array([thinning.judged.get(each, 0) for each in streams.tolist()])
-            is_new: Array = rows["seq"].to_numpy() > judged[position]
-            return is_new | thinning.kept(rows["series"].to_numpy(), rows["step"].to_numpy())
-
-        def kept_sketches(rows: pa.Table) -> Array:
-            own = spans[spans["stream"].searchsorted(rows["stream"].to_numpy())]
-            is_late: Array = rows["step"].to_numpy() > own["last_step"] - thinning.sketched_steps
-            return is_late
-
         self._seal_if_recent(run)
-        spans = joined(self._database.manifest.spans(("sketches", run)))
-        self._filter(("parts", run), kept_parts)
-        self._filter(("sketches", run), kept_sketches)
+        for table in SCHEMAS:
+            whole = joined(self._database.manifest.spans((table, run)))
+            self._filter((table, run), partial(thinning.stays, table, whole=whole))
 
     def delete(self, run: int) -> None:
         """Its segments go first, since sealing the other runs' rows needs room."""

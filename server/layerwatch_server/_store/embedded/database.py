@@ -12,19 +12,18 @@ import numpy as np
 import pyarrow as pa
 
 from layerwatch_proto.parts import Array
-from layerwatch_server._store.embedded import manifest
 from layerwatch_server._store.embedded.duckdb_file import DuckDBFile
-from layerwatch_server._store.embedded.manifest import (
+from layerwatch_server._store.embedded.manifest import Generation, Manifest, Segment
+from layerwatch_server._store.records import SPAN, Table, Watermark
+from layerwatch_server._store.selection import (
     NO_SPANS,
     SCHEMAS,
-    Generation,
-    Manifest,
-    Segment,
     Selection,
     Shelf,
-    Table,
+    joined,
+    of_groups,
+    spans_by_run,
 )
-from layerwatch_server._store.records import SPAN, Watermark
 
 _MIGRATIONS = [
     """
@@ -73,7 +72,7 @@ class Database:
             "early": [json.dumps(mark.early) for mark in watermarks.values()],
         }
         tables = {table: rows for table, rows in tables.items() if len(rows)}
-        spans = {table: manifest.spans_by_run(rows) for table, rows in tables.items()}
+        spans = {table: spans_by_run(rows) for table, rows in tables.items()}
         with self.file.lock:
             with self.file.transaction() as cursor:
                 generation = self.manifest.generations[-1]
@@ -87,7 +86,7 @@ class Database:
                 generation.bytes += rows.nbytes
                 for run, new in spans[table].items():
                     known = generation.spans.get((table, run), NO_SPANS)
-                    generation.spans[table, run] = manifest.joined(np.concatenate([known, new]))
+                    generation.spans[table, run] = joined(np.concatenate([known, new]))
 
     def select(self, generation: Generation, selection: Selection) -> pa.Table:
         table, run = selection.shelf
@@ -162,9 +161,7 @@ class Database:
             segments.setdefault((table, run), []).append(segment)
         generations = [Generation(number) for (number,) in rows("FROM generations ORDER BY 1")]
         for generation, table in itertools.product(generations, SCHEMAS):
-            for run, spans in manifest.of_groups(
-                rows(_SPANS.format(generation.name(table)))
-            ).items():
+            for run, spans in of_groups(rows(_SPANS.format(generation.name(table)))).items():
                 generation.spans[table, run] = spans
                 generation.rows += int(spans["rows"].sum())
             generation.bytes = generation.rows * _ROW_BYTES

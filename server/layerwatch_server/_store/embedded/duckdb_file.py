@@ -11,7 +11,7 @@ import duckdb
 
 from layerwatch_server._errors import StartupError
 from layerwatch_server._store import migrations
-from layerwatch_server._store.embedded.segments import sync
+from layerwatch_server._store.disk import sync
 
 FILE_NAME = "records.duckdb"
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {

@@ -1,6 +1,5 @@
 """Writes and reads segments: Parquet files, sorted so that a series is a few row groups."""
 
-import os
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -15,14 +14,10 @@ import pyarrow.parquet as pq
 from layerwatch_proto.merge import run_starts
 from layerwatch_proto.parts import Array
 from layerwatch_server._store import arrow
-from layerwatch_server._store.embedded.manifest import (
-    SCHEMAS,
-    Segment,
-    Selection,
-    Shelf,
-    Table,
-    spans_by_run,
-)
+from layerwatch_server._store.disk import sync
+from layerwatch_server._store.embedded.manifest import Segment
+from layerwatch_server._store.records import Table
+from layerwatch_server._store.selection import SCHEMAS, Selection, Shelf, spans_by_run
 
 _ORDER: dict[Table, tuple[str, ...]] = {
     "parts": ("series", "step", "stream"),
@@ -45,7 +40,7 @@ class SegmentFiles:
         table, run = shelf
         rows = rows.take(arrow.order(rows, *_ORDER[table]))
         if table == "parts":
-            rows = rows.append_column("split", pa.array(_is_split(rows)))
+            rows = arrow.with_split(rows)
         spans = spans_by_run(rows)[run]
         path = self.folder / Segment(number, table, run, 0, 0, spans).path
         with self._lock:
@@ -128,20 +123,6 @@ class SegmentFiles:
             footer.row_group(n).column(column).statistics for n in range(footer.num_row_groups)
         ]
         return footer, np.array([g.min for g in groups]), np.array([g.max for g in groups])
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _is_split(rows: pa.Table) -> Array:
-    starts = run_starts(*(rows[name].to_numpy() for name in _ORDER["parts"]))
-    sizes = np.diff(starts, append=len(rows))
-    return np.repeat(sizes > 1, sizes)
 
 
 def _write(rows: pa.Table, path: Path) -> None:

@@ -1,7 +1,6 @@
 """Records in a data folder."""
 
 import shutil
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -11,51 +10,37 @@ from functools import partial
 from pathlib import Path
 
 import duckdb
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from layerwatch_proto import limits
-from layerwatch_proto.messages import Sketch
-from layerwatch_proto.parts import Parts
+from layerwatch_proto.parts import Array
 from layerwatch_server._errors import StartupError
 from layerwatch_server._store import arrow
 from layerwatch_server._store.embedded.compaction import SEAL_BYTES, Compaction, Interrupted
 from layerwatch_server._store.embedded.database import Database
 from layerwatch_server._store.embedded.duckdb_file import FILE_NAME, first_line
-from layerwatch_server._store.embedded.manifest import (
-    NO_SPANS,
-    SCHEMAS,
-    Manifest,
-    Selection,
-    spans_by_run,
-)
+from layerwatch_server._store.embedded.manifest import Manifest
 from layerwatch_server._store.embedded.segments import SegmentFiles
 from layerwatch_server._store.embedded.sweep import Sweep
 from layerwatch_server._store.records import (
-    MOST_ROWS_AT_ONCE,
     Effort,
     Extract,
-    Scan,
-    StoredParts,
-    StoredSketches,
     StoreError,
+    Table,
     Thinning,
     Usage,
     Watermark,
 )
+from layerwatch_server._store.selection import NO_SPANS, SCHEMAS, Selection, Shelf, spans_by_run
+from layerwatch_server._store.shelves import STORED_BYTES, Shelves
 
-# About what a row takes on disk once it is sealed.
-_SEALED_BYTES = {"parts": 50, "sketches": 400}
 # With more recent rows than this, an extract seals them, and the next one finds that done.
 _MOST_EXTRACTED_ROWS = 250_000
 _FAULTS = (OSError, duckdb.Error, pa.ArrowException)
 _NO_ROWS = {table: schema.empty_table() for table, schema in SCHEMAS.items()}
-_SKETCHES_AT_ONCE = 16_384
-_NO_END = limits.LARGEST_COUNT + 1
 
 
-class EmbeddedRecords:
+class EmbeddedRecords(Shelves):
     def __init__(self, folder: Path) -> None:
         if any(folder.glob("segments/*/*")) and not (folder / FILE_NAME).exists():
             raise StartupError(f"{folder} has segments, but no {FILE_NAME}: restore a backup")
@@ -63,86 +48,39 @@ class EmbeddedRecords:
         self._files = SegmentFiles(folder)
         self._compaction = Compaction(self._database, self._files)
         self._upkeep = threading.Lock()
-        self._scratch = folder / "scratch"
-        shutil.rmtree(self._scratch, ignore_errors=True)
         self._files.remove_all_but(self._database.manifest.all_segments())
 
-    def append(
-        self,
-        stored: StoredParts,
-        sketches: Sequence[StoredSketches],
-        watermarks: Mapping[int, Watermark],
-    ) -> None:
+    def append(self, tables: Mapping[Table, pa.Table], watermarks: Mapping[int, Watermark]) -> None:
         # Ingest yields to sealing that has fallen behind, or reads would get ever slower.
         if self._database.manifest.generations[-1].bytes > 2 * SEAL_BYTES:
             time.sleep(0.5)
-        self._database.append(
-            {"parts": arrow.to_table(stored), "sketches": arrow.of_sketches(sketches)}, watermarks
-        )
+        self._database.append(tables, watermarks)
         self._compaction.appended_at = time.monotonic()
 
     def watermark(self, stream: int) -> Watermark:
         self._database.file.mend()
         return self._database.watermarks.get(stream, Watermark())
 
-    def read(self, scan: Scan) -> Iterator[pa.Table]:
-        streams, ends = np.array(sorted(scan.streams.items())).T
-        bounds = (scan.first_step, int(ends.max()))
-        series = np.unique(scan.series)
-        whole = Selection(
-            ("parts", scan.run), streams.tolist(), "step", *bounds, scan.columns, series
-        )
+    def ping(self) -> None:
+        """It is in this process."""
+
+    def spans(self, shelf: Shelf) -> Array:
+        return self._database.manifest.spans(shelf)
+
+    def select(self, selection: Selection) -> pa.Table:
+        return self._retried(partial(self._unsorted, selection))
+
+    def sorted_stretches(self, whole: Selection, rows: int) -> Iterator[tuple[int, pa.Table]]:
         sweep, manifest = Sweep(self._files, whole), self._database.manifest
-        stretches = whole.stretches(manifest.spans(whole.shelf), scan.rows)
-        for start, end in sweep.cut(manifest, stretches):
-            rows = self._retried(partial(self._sorted, sweep, replace(whole, start=start, end=end)))
-            if ends.min() < end:
-                own_ends = ends[streams.searchsorted(rows["stream"].to_numpy())]
-                rows = rows.filter(rows["step"].to_numpy() < own_ends)
-            if len(rows):
-                yield rows
-
-    def replay(
-        self, run: int, stream: int, after_seq: int, rows: int = MOST_ROWS_AT_ONCE
-    ) -> Iterator[tuple[int, StoredParts, list[Sketch]]]:
-        bounds = (after_seq + 1, self.watermark(stream).seq + 1)
-        parts = Selection(("parts", run), [stream], "seq", *bounds, arrow.WITHOUT_HISTOGRAMS)
-        sketches = replace(parts, shelf=("sketches", run), columns=arrow.SKETCHES.names)
-        manifest = self._database.manifest
-        heavy = manifest.spans(sketches.shelf)
-        heavy["rows"] *= MOST_ROWS_AT_ONCE // _SKETCHES_AT_ONCE
-        spans = np.concatenate([manifest.spans(parts.shelf), heavy])
-        for start, end in parts.stretches(spans, rows, most_rows=rows):
-            stored = arrow.from_table(_as_sent(self._select(replace(parts, start=start, end=end))))
-            sketched = _as_sent(self._select(replace(sketches, start=start, end=end)))
-            seqs, sketch_seqs = stored.origins["seq"].copy(), sketched["seq"].to_numpy()
-            decoded = arrow.to_sketches(sketched)
-            for seq in np.union1d(seqs, sketch_seqs).tolist():
-                own = slice(*seqs.searchsorted([seq, seq + 1]))
-                batch = StoredParts(Parts(stored.parts.rows[own]), stored.origins[own])
-                yield seq, batch, decoded[slice(*sketch_seqs.searchsorted([seq, seq + 1]))]
-
-    def sketches(self, run: int, stream: int, first_step: int, end: int) -> Iterator[list[Sketch]]:
-        names = arrow.SKETCHES.names
-        whole = Selection(("sketches", run), [stream], "step", first_step, end, names)
-        spans = self._database.manifest.spans(whole.shelf)
-        for start, end in whole.stretches(spans, _SKETCHES_AT_ONCE, most_rows=_SKETCHES_AT_ONCE):
-            yield arrow.to_sketches(_as_sent(self._select(replace(whole, start=start, end=end))))
-
-    def latest_sketches(self, run: int, stream: int, limit: int) -> list[Sketch]:
-        whole = Selection(("sketches", run), [stream], "seq", 0, _NO_END, arrow.SKETCHES.names)
-        spans, found = self._database.manifest.spans(whole.shelf), arrow.SKETCHES.empty_table()
-        for start, end in reversed(list(whole.stretches(spans, limit, most_rows=limit))):
-            found = pa.concat_tables([self._select(replace(whole, start=start, end=end)), found])
-            if len(found) >= limit:
-                break
-        return arrow.to_sketches(_as_sent(found)[-limit:])
+        for start, end in sweep.cut(manifest, whole.stretches(manifest.spans(whole.shelf), rows)):
+            stretch = replace(whole, start=start, end=end)
+            yield end, self._retried(partial(self._sorted, sweep, stretch))
 
     def usage(self, run: int) -> Usage:
         manifest, size = self._database.manifest, 0
         for table in SCHEMAS:
             size += sum(segment.bytes for segment in manifest.segments.get((table, run), ()))
-            size += manifest.recent_rows((table, run)) * _SEALED_BYTES[table]
+            size += manifest.recent_rows((table, run)) * STORED_BYTES[table]
         return Usage(int(manifest.spans(("parts", run))["rows"].sum()), size)
 
     def compact(self, is_stopping: Callable[[], bool], effort: Effort = "due") -> bool:
@@ -160,11 +98,11 @@ class EmbeddedRecords:
 
     @contextmanager
     def extract(
-        self, runs: Collection[int], check_time: Callable[[], None]
+        self, runs: Mapping[int, Sequence[int]], scratch: Path, check_time: Callable[[], None]
     ) -> Iterator[list[Extract]]:
         with ExitStack() as stack:
             try:
-                found = self._extract(runs, check_time, stack) if runs else []
+                found = self._extract(runs, scratch, check_time, stack) if runs else []
             except _FAULTS as error:
                 raise StoreError(first_line(error)) from error
             yield found
@@ -188,10 +126,8 @@ class EmbeddedRecords:
         self._database.file.close()
 
     def _extract(
-        self, runs: Collection[int], check_time: Callable[[], None], stack: ExitStack
+        self, runs: Collection[int], scratch: Path, check_time: Callable[[], None], stack: ExitStack
     ) -> list[Extract]:
-        self._scratch.mkdir(exist_ok=True)
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
         # Without upkeep, no generation is dropped and no segment removed.
         while not self._upkeep.acquire(timeout=0.1):
             check_time()
@@ -218,9 +154,6 @@ class EmbeddedRecords:
         rows = rows.append_column("split", pa.repeat(True, len(rows)))
         pq.write_table(rows, path := folder / f"{run}.parquet", use_dictionary=False)
         return Extract(path, spans_by_run(rows).get(run, NO_SPANS))
-
-    def _select(self, selection: Selection) -> pa.Table:
-        return self._retried(partial(self._unsorted, selection))
 
     def _retried(self, read: Callable[[Manifest], pa.Table]) -> pa.Table:
         """Compaction may remove what a manifest names. Then the next manifest has the same rows."""
@@ -256,7 +189,3 @@ class EmbeddedRecords:
             if len(selection.touching(generation.spans.get(selection.shelf, NO_SPANS))):
                 found.append(self._database.select(generation, selection))
         return pa.concat_tables(found)
-
-
-def _as_sent(rows: pa.Table) -> pa.Table:
-    return rows.take(arrow.order(rows, "seq", "position"))

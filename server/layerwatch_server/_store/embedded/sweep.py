@@ -7,8 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from layerwatch_proto.parts import Array
-from layerwatch_server._store.embedded.manifest import Manifest, Segment, Selection
+from layerwatch_server._store.embedded.manifest import Manifest, Segment
 from layerwatch_server._store.embedded.segments import SegmentFiles
+from layerwatch_server._store.selection import Selection
 
 _MOST_HELD_BYTES = 128 << 20
 # With fewer rows, sorting them costs less than a stretch of their own.

@@ -1,0 +1,1 @@
+"""Records in ClickHouse. Only integers and validated names ever enter its SQL."""

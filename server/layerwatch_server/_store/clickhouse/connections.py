@@ -1,0 +1,108 @@
+"""Clients of one database, lent to one thread at a time."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import clickhouse_connect
+import pyarrow as pa
+from clickhouse_connect.driver.client import Client
+from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalError
+from urllib3.exceptions import HTTPError
+
+from layerwatch_server._store.clickhouse.address import Address
+from layerwatch_server._store.records import OutageError, StoreError
+
+_SETTINGS = {
+    # An insert is on disk when it returns. One that is repeated is left to the reads, since a
+    # server that took it for a duplicate would also drop rows that were deleted and come again.
+    "async_insert": 0,
+    "insert_deduplicate": 0,
+    "optimize_on_insert": 0,
+    "output_format_arrow_string_as_string": 0,
+    # A list of all of a run's series.
+    "max_query_size": 4 << 20,
+}
+_IN_A_CLUSTER = {
+    # A majority of a shard's replicas has each insert, and no other replica answers a read.
+    "distributed_foreground_insert": 1,
+    "insert_quorum": "auto",
+    "insert_quorum_parallel": 0,
+    "select_sequential_consistency": 1,
+}
+# The transfer is in memory.
+_EMBEDDED = {"output_format_arrow_compression_method": "none"}
+_PING_SECONDS, _ANSWER_SECONDS, _UPKEEP_SECONDS = 5, 60, 3600
+
+# Their warnings would repeat, for each retry, what the server's log says once.
+for _name in ("clickhouse_connect", "urllib3"):
+    logging.getLogger(_name).setLevel(logging.ERROR)
+
+
+class Connections:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._is_embedded = address.arguments["interface"] == "chdb"
+        self._idle: dict[int, deque[Client]] = {
+            seconds: deque() for seconds in (_PING_SECONDS, _ANSWER_SECONDS, _UPKEEP_SECONDS)
+        }
+        self._outage: str | None = None
+
+    def table(self, name: str) -> str:
+        return f"`{self.address.database}`.{name}"
+
+    def ping(self) -> None:
+        """After an outage, all else fails at once until this succeeds."""
+        try:
+            with self._client(_PING_SECONDS) as client:
+                client.command("SELECT 1")
+        except StoreError as error:
+            self._outage = str(error)
+            raise OutageError(self._outage) from error
+        self._outage = None
+
+    def command(self, statement: str) -> None:
+        with self._client(_UPKEEP_SECONDS) as client:
+            client.command(statement)
+
+    def select(self, statement: str) -> pa.Table:
+        with self._client(_ANSWER_SECONDS) as client:
+            return client.query_arrow(statement)
+
+    def insert(self, table: str, rows: pa.Table) -> None:
+        with self._client(_ANSWER_SECONDS) as client:
+            client.insert_arrow(self.table(table), rows)
+
+    def close(self) -> None:
+        for idle in self._idle.values():
+            while idle:
+                idle.pop().close()
+
+    @contextmanager
+    def _client(self, seconds: int) -> Iterator[Client]:
+        if self._outage is not None and seconds != _PING_SECONDS:
+            raise OutageError(self._outage)
+        try:
+            client = self._borrow(seconds)
+            try:
+                yield client
+            finally:
+                self._idle[seconds].append(client)
+        except (ClickHouseError, HTTPError, pa.ArrowException, OSError) as error:
+            cause = f"{self.address.place}: {' '.join(str(error).split())[:400]}"
+            is_outage = isinstance(error, OperationalError | HTTPError)
+            raise (OutageError if is_outage else StoreError)(cause) from error
+
+    def _borrow(self, seconds: int) -> Client:
+        with suppress(IndexError):
+            return self._idle[seconds].pop()
+        arguments: dict[str, Any] = dict(self.address.arguments)
+        settings = _SETTINGS | (_IN_A_CLUSTER if self.address.cluster else {})
+        if self._is_embedded:
+            settings |= _EMBEDDED
+        else:
+            arguments |= {"connect_timeout": _PING_SECONDS, "send_receive_timeout": seconds}
+            arguments |= {"autogenerate_session_id": False, "query_retries": 0}
+        return clickhouse_connect.get_client(settings=settings, **arguments)

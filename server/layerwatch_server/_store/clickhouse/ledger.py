@@ -1,0 +1,111 @@
+"""Which rows count. ClickHouse has no transaction over two tables, so a stream's entry is one.
+
+Rows go in first, and count once their stream's entry covers their batch. Thinning writes the rows
+that stay once more, under a new epoch, and then changes the entry.
+"""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from msgspec import Struct
+
+from layerwatch_proto.parts import Array
+from layerwatch_server._store.records import SPAN, Table, Watermark
+from layerwatch_server._store.selection import Shelf
+
+_MOST_SPANS = 8
+
+
+class Span(NamedTuple):
+    rows: int
+    first_seq: int
+    last_seq: int
+    first_step: int
+    last_step: int
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    # None until the stream has rows.
+    run: int | None = None
+    watermark: Watermark = Watermark()
+    spans: dict[Table, list[Span]] = {}
+    # The batches up to this one count in this epoch, and later ones in epoch 0.
+    thinned_seq: int = 0
+    epoch: int = 0
+    # Whether rows that no longer count have yet to be removed.
+    has_leftovers: bool = False
+    is_deleted: bool = False
+
+
+class Ledger:
+    def __init__(self, entries: Mapping[int, Entry]) -> None:
+        self.entries: dict[int, Entry] = {}
+        self._by_run: dict[int, dict[int, Entry]] = {}
+        self.update(entries)
+
+    def of_run(self, run: int) -> dict[int, Entry]:
+        return dict(self._by_run.get(run, {}))
+
+    def runs(self) -> list[int]:
+        return sorted(self._by_run)
+
+    def update(self, entries: Mapping[int, Entry]) -> None:
+        self.entries |= entries
+        for stream, entry in entries.items():
+            if entry.is_deleted:
+                self._by_run.pop(-1 if entry.run is None else entry.run, None)
+            elif entry.run is not None:
+                self._by_run.setdefault(entry.run, {})[stream] = entry
+
+    def spans(self, shelf: Shelf) -> Array:
+        table, run = shelf
+        entries = self.of_run(run).items()
+        return np.array([(n, *span) for n, e in entries for span in e.spans.get(table, ())], SPAN)
+
+
+def counts(rows: pa.Table, entries: Mapping[int, Entry]) -> Array:
+    """Whether each row does, among those of one run with these entries."""
+    streams, seqs, epochs = (rows[name].to_numpy() for name in ("stream", "seq", "epoch"))
+    facts = sorted((n, e.watermark.seq, e.thinned_seq, e.epoch) for n, e in entries.items())
+    numbers, last, thinned, epoch = np.array(facts).T
+    own = numbers.searchsorted(streams) if len(facts) > 1 else 0
+    is_covered = seqs <= last[own]
+    for number, entry in entries.items() if not is_covered.all() else ():
+        for first, end in entry.watermark.early:
+            is_covered |= (streams == number) & (seqs >= first) & (seqs <= end)
+    found: Array = is_covered & (epochs == np.where(seqs <= thinned[own], epoch[own], 0))
+    return found
+
+
+def with_span(spans: list[Span], new: Span) -> list[Span]:
+    """Reads take a span's rows for evenly spread, so the two that are most alike are joined."""
+    spans = [*spans, new]
+    if len(spans) > _MOST_SPANS:
+        errors = [_unevenness(*pair) for pair in pairwise(spans)]
+        at = errors.index(min(errors))
+        spans[at : at + 2] = [_joined(*spans[at : at + 2])]
+    return spans
+
+
+def _joined(a: Span, b: Span) -> Span:
+    seqs = (min(a.first_seq, b.first_seq), max(a.last_seq, b.last_seq))
+    steps = (min(a.first_step, b.first_step), max(a.last_step, b.last_step))
+    return Span(a.rows + b.rows, *seqs, *steps)
+
+
+def _unevenness(a: Span, b: Span) -> float:
+    """The most rows by which the joined span would misjudge either."""
+    whole = _joined(a, b)
+    seqs = whole.rows / (whole.last_seq - whole.first_seq + 1)
+    steps = whole.rows / (whole.last_step - whole.first_step + 1)
+    return max(
+        each.rows
+        - min(
+            seqs * (each.last_seq - each.first_seq + 1),
+            steps * (each.last_step - each.first_step + 1),
+        )
+        for each in (a, b)
+    )

@@ -1,0 +1,38 @@
+"""The note in a data folder that says which ClickHouse database holds its records.
+
+Rows name their run and series by the folder's numbers, so they mean nothing beside another.
+"""
+
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from layerwatch_server._errors import StartupError
+from layerwatch_server._store.disk import sync
+
+_FILE = "clickhouse.json"
+
+
+class Pairing(msgspec.Struct):
+    # Random. The database holds it too.
+    id: str
+    place: str
+    # False until the database has all that DuckDB had.
+    is_whole: bool
+
+    @classmethod
+    def of(cls, folder: Path) -> Self | None:
+        try:
+            return msgspec.json.decode((folder / _FILE).read_bytes(), type=cls)
+        except FileNotFoundError:
+            return None
+        except (OSError, msgspec.DecodeError) as error:
+            raise StartupError(f"{folder / _FILE} cannot be read: {error}") from None
+
+    def save(self, folder: Path) -> None:
+        draft = folder / f"{_FILE}.new"
+        draft.write_bytes(msgspec.json.encode(self))
+        sync(draft)
+        draft.replace(folder / _FILE)
+        sync(folder)

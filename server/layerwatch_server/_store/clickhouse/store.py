@@ -1,0 +1,234 @@
+"""Records in a ClickHouse database."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from layerwatch_server._store import arrow
+from layerwatch_server._store.clickhouse.connections import Connections
+from layerwatch_server._store.clickhouse.ledger import Entry, Ledger, Span, with_span
+from layerwatch_server._store.clickhouse.reader import IDENTITY, Reader
+from layerwatch_server._store.clickhouse.sweeper import Sweeper
+from layerwatch_server._store.disk import shortage
+from layerwatch_server._store.embedded.store import EmbeddedRecords
+from layerwatch_server._store.records import (
+    MOST_ROWS_AT_ONCE,
+    Effort,
+    Extract,
+    StoreError,
+    Table,
+    Thinning,
+    Usage,
+    Watermark,
+)
+from layerwatch_server._store.selection import SCHEMAS, Selection, joined, spans_by_run
+from layerwatch_server._store.shelves import NO_END, STORED_BYTES, Shelves
+
+Entries = dict[int, Entry]
+_decode_entry = msgspec.json.Decoder(Entry).decode
+
+
+class ClickHouseRecords(Reader):
+    def __init__(self, connections: Connections) -> None:
+        stored = connections.select(
+            f"""SELECT stream, argMax(entry, version) AS latest, max(version) AS written
+            FROM {connections.table("ledger")} GROUP BY stream"""
+        ).to_pydict()
+        entries = zip(stored["stream"], map(_decode_entry, stored["latest"]), strict=True)
+        super().__init__(connections, Ledger(dict(entries)))
+        self._version: int = max(stored["written"], default=0)
+        # One insert at a time, which a quorum of replicas also demands.
+        self._writing = threading.RLock()
+        self._upkeep = threading.Lock()
+        self._sweeper = Sweeper(connections)
+        self._leftovers = {n for n, entry in self.ledger.entries.items() if entry.has_leftovers}
+        self._snapshots: set[object] = set()
+
+    def ping(self) -> None:
+        self._connections.ping()
+
+    def close(self) -> None:
+        self._connections.close()
+
+    def append(self, tables: Mapping[Table, pa.Table], watermarks: Mapping[int, Watermark]) -> None:
+        with self._writing:
+            entries = {
+                stream: msgspec.structs.replace(
+                    self.ledger.entries.get(stream, Entry()), watermark=mark
+                )
+                for stream, mark in watermarks.items()
+            }
+            for table, rows in tables.items():
+                self._insert(table, rows, entries)
+            self._commit(entries)
+
+    def take_over(
+        self,
+        source: Shelves,
+        run: int,
+        watermarks: Mapping[int, Watermark],
+        advance: Callable[[int], None],
+    ) -> None:
+        """Copy a run in place of what is here of it. It counts once it has read back the same."""
+        self.delete(run)
+        self._sweeper.remove_run_if_any(run)
+        entries = {stream: Entry(watermark=mark) for stream, mark in watermarks.items()}
+        for table in SCHEMAS:
+            for stretch in source.all_of((table, run)):
+                self._insert(table, rows := source.select(stretch), entries)
+                copy = Reader(self._connections, Ledger(entries)).select(stretch)
+                if not _by_identity(copy).equals(_by_identity(rows)):
+                    steps = f"steps {stretch.start} to {stretch.end - 1}"
+                    raise StoreError(f"its {table} of {steps} did not read back as they were sent")
+                advance(len(rows) if table == "parts" else 0)
+        self._commit(entries)
+
+    def usage(self, run: int) -> Usage:
+        rows = {table: int(self.spans((table, run))["rows"].sum()) for table in SCHEMAS}
+        return Usage(rows["parts"], sum(STORED_BYTES[table] * n for table, n in rows.items()))
+
+    def compact(self, is_stopping: Callable[[], bool], effort: Effort = "due") -> bool:
+        """ClickHouse sorts and merges by itself."""
+        if effort != "parting":
+            with self._upkeep:
+                self._remove_leftovers()
+                self._sweeper.return_space(at_once=effort == "all")
+        return False
+
+    def thin(self, run: int, thinning: Thinning) -> None:
+        with self._upkeep:
+            # It is random, so that an attempt which a crash cut short adds nothing to this one.
+            epoch, before = 1 + secrets.randbelow(2**31 - 1), self.ledger.of_run(run)
+            judged = {n: max(thinning.judged.get(n, 0), e.thinned_seq) for n, e in before.items()}
+            thinning = replace(thinning, judged=judged)
+            thinned = {n: Entry(thinned_seq=seq, epoch=epoch) for n, seq in judged.items()}
+            for table in SCHEMAS:
+                whole = joined(self.spans((table, run)))
+                for stretch in self.all_of((table, run)):
+                    rows = self.select(stretch)
+                    rows = rows.filter(thinning.is_judged(rows))
+                    rows = rows.filter(thinning.stays(table, rows, whole))
+                    self._insert(table, rows, thinned, epoch)
+            with self._writing:
+                for table in SCHEMAS:
+                    _note_spans(table, self._later(table, run, thinning), thinned)
+                self._commit(
+                    {
+                        stream: msgspec.structs.replace(
+                            entry, run=run, watermark=self.watermark(stream), has_leftovers=True
+                        )
+                        for stream, entry in thinned.items()
+                    }
+                )
+            self._remove_leftovers()
+
+    def delete(self, run: int) -> None:
+        with self._upkeep:
+            gone = Entry(run, has_leftovers=True, is_deleted=True)
+            self._commit(dict.fromkeys(self.ledger.of_run(run), gone))
+            self._remove_leftovers()
+
+    @contextmanager
+    def extract(
+        self, runs: Mapping[int, Sequence[int]], scratch: Path, check_time: Callable[[], None]
+    ) -> Iterator[list[Extract]]:
+        found: list[Extract] = []
+        for run, series in runs.items():
+            streams, columns = list(self.ledger.of_run(run)), arrow.WITHOUT_HISTOGRAMS
+            whole = Selection(
+                ("parts", run), streams, "step", 0, NO_END, columns, np.unique(series)
+            )
+            for _, rows in self.sorted_stretches(whole, MOST_ROWS_AT_ONCE):
+                check_time()
+                if cause := shortage(scratch):
+                    raise StoreError(cause)
+                if len(rows):
+                    path = scratch / f"{len(found)}.parquet"
+                    pq.write_table(arrow.with_split(rows), path, use_dictionary=False)
+                    found.append(Extract(path, spans_by_run(rows)[run]))
+        yield found
+
+    @contextmanager
+    def snapshot(self) -> Iterator[Callable[[Path], None]]:
+        def write(folder: Path) -> None:
+            with closing(EmbeddedRecords(folder)) as copy:
+                for shelf in ((table, run) for run in then.ledger.runs() for table in SCHEMAS):
+                    for stretch in then.all_of(shelf):
+                        copy.append({shelf[0]: then.select(stretch)}, {})
+                        copy.compact(lambda: False)
+                copy.append({}, {n: entry.watermark for n, entry in then.ledger.entries.items()})
+                copy.compact(lambda: False, "all")
+
+        with self._writing:
+            then = Reader(self._connections, Ledger(self.ledger.entries))
+            self._snapshots.add(then)
+        try:
+            yield write
+        finally:
+            self._snapshots.remove(then)
+
+    def _insert(self, table: Table, rows: pa.Table, entries: Entries, epoch: int = 0) -> None:
+        if len(rows):
+            epochs = pa.array(np.full(len(rows), epoch, np.int32))
+            with self._writing:
+                self._connections.insert(table, rows.append_column("epoch", epochs))
+            _note_spans(table, rows, entries)
+
+    def _commit(self, entries: Entries) -> None:
+        if not entries:
+            return
+        with self._writing:
+            # By the clock, so as to outrank a write of a killed server that is still on its way.
+            self._version = max(self._version + 1, time.time_ns())
+            columns = {
+                "stream": pa.array(list(entries), pa.int32()),
+                "version": [self._version] * len(entries),
+                "entry": list(map(msgspec.json.encode, entries.values())),
+            }
+            self._connections.insert("ledger", pa.table(columns))
+            self.ledger.update(entries)
+            self._leftovers |= {stream for stream, entry in entries.items() if entry.has_leftovers}
+
+    def _later(self, table: Table, run: int, thinning: Thinning) -> pa.Table:
+        """Where the rows are that came after those judged."""
+        judged = thinning.judged
+        newer = [n for n, seq in judged.items() if self.watermark(n) != Watermark(seq)]
+        start = min((judged[stream] for stream in newer), default=0)
+        later = Selection(
+            (table, run), newer, "seq", start, NO_END, ("run", "stream", "seq", "step")
+        )
+        rows = self.select(later)
+        return rows.filter(~thinning.is_judged(rows))
+
+    def _remove_leftovers(self) -> None:
+        with self._writing:
+            due = {} if self._snapshots else {n: self.ledger.entries[n] for n in self._leftovers}
+        if due:
+            self._sweeper.remove(due)
+            with self._writing:
+                entries = self.ledger.entries
+                self._commit(
+                    {n: msgspec.structs.replace(entries[n], has_leftovers=False) for n in due}
+                )
+                self._leftovers -= due.keys()
+
+
+def _note_spans(table: Table, rows: pa.Table, entries: Entries) -> None:
+    for run, spans in spans_by_run(rows).items():
+        for stream, *span in spans.tolist():
+            entry = entries[stream]
+            own = {table: with_span(entry.spans.get(table, []), Span(*span))}
+            entries[stream] = msgspec.structs.replace(entry, run=run, spans=entry.spans | own)
+
+
+def _by_identity(rows: pa.Table) -> pa.Table:
+    return rows.take(arrow.order(rows, *IDENTITY))

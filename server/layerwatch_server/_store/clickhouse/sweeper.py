@@ -1,0 +1,65 @@
+"""Removes the rows that no longer count, and returns their disk space."""
+
+import time
+from collections.abc import Mapping
+
+from layerwatch_server._store.clickhouse.connections import Connections
+from layerwatch_server._store.clickhouse.ledger import Entry
+from layerwatch_server._store.clickhouse.schema import holder
+from layerwatch_server._store.selection import SCHEMAS
+
+# A deletion only masks rows. Rewriting the parts that hold them can serve many deletions at once.
+_REWRITE_AFTER_SECONDS = 600.0
+
+
+class Sweeper:
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
+        # The last server may have left some masked.
+        self._masked_at: float | None = time.monotonic()
+
+    def remove(self, entries: Mapping[int, Entry]) -> None:
+        by_run: dict[int | None, dict[int, Entry]] = {}
+        for stream, entry in entries.items():
+            by_run.setdefault(entry.run, {})[stream] = entry
+        for run, own in by_run.items():
+            if any(entry.is_deleted for entry in own.values()):
+                self._delete(f"run = {run}")
+                continue
+            streams, seqs, epochs = (
+                list(own),
+                *(
+                    [getattr(entry, name) for entry in own.values()]
+                    for name in ("thinned_seq", "epoch")
+                ),
+            )
+            self._delete(
+                f"""run = {run} AND seq <= transform(stream, {streams}, {seqs}, toInt64(0))
+                AND epoch != transform(stream, {streams}, {epochs}, toInt64(0))"""
+            )
+
+    def remove_run_if_any(self, run: int) -> None:
+        tables = map(self._connections.table, SCHEMAS)
+        select = self._connections.select
+        if any(len(select(f"SELECT 1 FROM {each} WHERE run = {run} LIMIT 1")) for each in tables):
+            self._delete(f"run = {run}")
+
+    def return_space(self, at_once: bool) -> None:
+        masked_at = self._masked_at
+        if masked_at is None or not (
+            at_once or time.monotonic() > masked_at + _REWRITE_AFTER_SECONDS
+        ):
+            return
+        for table in SCHEMAS:
+            self._connections.command(
+                f"""ALTER TABLE {holder(self._connections, table)} APPLY DELETED MASK
+                SETTINGS mutations_sync = {int(at_once)}"""
+            )
+        self._masked_at = None
+
+    def _delete(self, condition: str) -> None:
+        for table in SCHEMAS:
+            self._connections.command(
+                f"DELETE FROM {holder(self._connections, table)} WHERE {condition}"
+            )
+        self._masked_at = self._masked_at or time.monotonic()

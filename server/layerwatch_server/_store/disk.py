@@ -1,0 +1,23 @@
+"""The disk under the data folder."""
+
+import os
+import shutil
+from pathlib import Path
+
+_RESERVE_BYTES = 256 << 20
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def shortage(folder: Path) -> str | None:
+    """Ingest stops short of a full disk, so that there is room left to delete and to compact."""
+    disk = shutil.disk_usage(folder)
+    if disk.free >= min(_RESERVE_BYTES, disk.total // 10):
+        return None
+    return f"the server's disk is full: {disk.free >> 20} MiB are left"

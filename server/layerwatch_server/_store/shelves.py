@@ -1,0 +1,101 @@
+"""The reads that all stores share. A store need only list a shelf's spans, and select its rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from layerwatch_proto import limits
+from layerwatch_proto.messages import Sketch
+from layerwatch_proto.parts import Array, Parts
+from layerwatch_server._store import arrow
+from layerwatch_server._store.records import MOST_ROWS_AT_ONCE, Scan, StoredParts, Watermark
+from layerwatch_server._store.selection import SCHEMAS, Selection, Shelf
+
+# About what a row takes on disk once it is sorted and compressed.
+STORED_BYTES = {"parts": 50, "sketches": 400}
+_SKETCHES_AT_ONCE = 16_384
+NO_END = limits.LARGEST_COUNT + 1
+
+
+class Shelves(ABC):
+    @abstractmethod
+    def watermark(self, stream: int) -> Watermark: ...
+
+    @abstractmethod
+    def spans(self, shelf: Shelf) -> Array: ...
+
+    @abstractmethod
+    def select(self, selection: Selection) -> pa.Table:
+        """In any order."""
+
+    @abstractmethod
+    def sorted_stretches(self, whole: Selection, rows: int) -> Iterator[tuple[int, pa.Table]]:
+        """Each stretch's end, and its parts by series, step and stream."""
+
+    def read(self, scan: Scan) -> Iterator[pa.Table]:
+        streams, ends = np.array(sorted(scan.streams.items())).T
+        bounds = (scan.first_step, int(ends.max()))
+        series = np.unique(scan.series)
+        whole = Selection(
+            ("parts", scan.run), streams.tolist(), "step", *bounds, scan.columns, series
+        )
+        for end, rows in self.sorted_stretches(whole, scan.rows):
+            if ends.min() < end:
+                own_ends = ends[streams.searchsorted(rows["stream"].to_numpy())]
+                rows = rows.filter(rows["step"].to_numpy() < own_ends)
+            if len(rows):
+                yield rows
+
+    def replay(
+        self, run: int, stream: int, after_seq: int, rows: int = MOST_ROWS_AT_ONCE
+    ) -> Iterator[tuple[int, StoredParts, list[Sketch]]]:
+        bounds = (after_seq + 1, self.watermark(stream).seq + 1)
+        parts = Selection(("parts", run), [stream], "seq", *bounds, arrow.WITHOUT_HISTOGRAMS)
+        sketches = replace(parts, shelf=("sketches", run), columns=arrow.SKETCHES.names)
+        heavy = self.spans(sketches.shelf)
+        heavy["rows"] *= MOST_ROWS_AT_ONCE // _SKETCHES_AT_ONCE
+        spans = np.concatenate([self.spans(parts.shelf), heavy])
+        for start, end in parts.stretches(spans, rows, most_rows=rows):
+            stored = arrow.from_table(self._as_sent(replace(parts, start=start, end=end)))
+            sketched = self._as_sent(replace(sketches, start=start, end=end))
+            seqs, sketch_seqs = stored.origins["seq"].copy(), sketched["seq"].to_numpy()
+            decoded = arrow.to_sketches(sketched)
+            for seq in np.union1d(seqs, sketch_seqs).tolist():
+                own = slice(*seqs.searchsorted([seq, seq + 1]))
+                batch = StoredParts(Parts(stored.parts.rows[own]), stored.origins[own])
+                yield seq, batch, decoded[slice(*sketch_seqs.searchsorted([seq, seq + 1]))]
+
+    def sketches(self, run: int, stream: int, first_step: int, end: int) -> Iterator[list[Sketch]]:
+        names = arrow.SKETCHES.names
+        whole = Selection(("sketches", run), [stream], "step", first_step, end, names)
+        spans = self.spans(whole.shelf)
+        for start, end in whole.stretches(spans, _SKETCHES_AT_ONCE, most_rows=_SKETCHES_AT_ONCE):
+            yield arrow.to_sketches(self._as_sent(replace(whole, start=start, end=end)))
+
+    def latest_sketches(self, run: int, stream: int, limit: int) -> list[Sketch]:
+        whole = Selection(("sketches", run), [stream], "seq", 0, NO_END, arrow.SKETCHES.names)
+        spans, found = self.spans(whole.shelf), arrow.SKETCHES.empty_table()
+        for start, end in reversed(list(whole.stretches(spans, limit, most_rows=limit))):
+            found = pa.concat_tables([self.select(replace(whole, start=start, end=end)), found])
+            if len(found) >= limit:
+                break
+        return arrow.to_sketches(_in_sending_order(found)[-limit:])
+
+    def all_of(self, shelf: Shelf) -> Iterator[Selection]:
+        """Stretches of steps that hold the whole shelf, with all of its columns."""
+        table, spans = shelf[0], self.spans(shelf)
+        streams = np.unique(spans["stream"]).tolist()
+        whole = Selection(shelf, streams, "step", 0, NO_END, SCHEMAS[table].names)
+        rows = MOST_ROWS_AT_ONCE if table == "parts" else _SKETCHES_AT_ONCE
+        for start, end in whole.stretches(spans, rows, most_rows=rows):
+            yield replace(whole, start=start, end=end)
+
+    def _as_sent(self, selection: Selection) -> pa.Table:
+        return _in_sending_order(self.select(selection))
+
+
+def _in_sending_order(rows: pa.Table) -> pa.Table:
+    return rows.take(arrow.order(rows, "seq", "position"))
