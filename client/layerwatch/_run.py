@@ -98,7 +98,7 @@ class Run:
         started = now()
         try:
             moment = self._timeline.metric_moment()
-            for group in (values or {}, named):
+            for group in (named,) if values is None else (values, named):
                 for name, value in _values.metrics(group, self._refuse):
                     self._recorder.metric(name, value, moment)
             self._recorder.pause()

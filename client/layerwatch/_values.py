@@ -52,6 +52,9 @@ def metrics(
     """Each value as a number or a tensor. Nested dicts join their keys with a slash."""
     for key, value in values.items():
         name = f"{prefix}{key}"
+        if type(value) is torch.Tensor or type(value) is float:
+            yield name, value
+            continue
         if isinstance(value, Mapping) and prefix.count("/") < limits.CONFIG_DEPTH:
             yield from metrics(value, refuse, f"{name}/")
             continue

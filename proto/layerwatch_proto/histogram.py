@@ -36,7 +36,10 @@ def from_samples(values: Array, owners: Array, part_count: int) -> tuple[Array, 
     finite = np.isfinite(values)
     if not finite.all():
         values, owners = values[finite], owners[finite]
-    cells, counts = np.unique(_cells(owners, bucket_keys(values)), return_counts=True)
+    cells = _cells(owners, bucket_keys(values))
+    # Narrow integers sort twice as fast.
+    cells = cells.astype(np.int32) if part_count * _KEYS < 2**31 else cells
+    cells, counts = np.unique(cells, return_counts=True)
     return _buckets(cells, counts, part_count)
 
 

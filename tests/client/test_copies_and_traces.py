@@ -124,4 +124,4 @@ def test_the_kernel_allocates_real_memory_under_a_fake_mode():
     x = batch()
     with FakeTensorMode():
         sample = NumbaKernel().gather([x])
-    assert torch.equal(sample, x.flatten())
+    assert sample.tolist() == x.flatten().tolist()

@@ -190,9 +190,12 @@ def test_many_tensors_at_once(kernel, device):
         assert_matches(public_fields(rows.take(np.array([number]))), reference(tensor))
 
 
-def test_stretches_of_a_vector(kernel, device):
-    values, sizes = noise(3000).to(device, torch.float32), [1, 2048, 951]
-    numbers = kernel.scan_stretches(values, sizes)
+def test_stretches_of_a_change(kernel, device):
+    old, new = (noise(3000, seed=seed).to(device, torch.float32) for seed in (0, 1))
+    old[5] = new[5] = math.inf
+    values, sizes = (new - old).nan_to_num(), [1, 2048, 951]
+    change = kernel.change(*(kernel.gather(each.split(sizes)) for each in (old, new)))
+    numbers = kernel.scan_stretches(change, sizes)
     rows = collected(kernel)
     for number, stretch in zip(numbers, values.split(sizes), strict=True):
         assert_matches(public_fields(rows.take(np.array([number]))), reference(stretch))
@@ -202,7 +205,7 @@ def test_stretches_of_a_vector(kernel, device):
 def test_samples(kernel, device, dtype):
     tensors = [(noise(size) * 99).to(device, dtype) for size in (5, SAMPLE_SIZE + 1, SIZE)]
     expected = torch.cat([tensor.cpu()[sample_positions(len(tensor))] for tensor in tensors])
-    assert torch.equal(kernel.gather(tensors).cpu().double(), expected.double())
+    assert torch.equal(torch.as_tensor(kernel.gather(tensors)).cpu().double(), expected.double())
 
 
 def test_a_download_brings_each_tensor_with_its_dtype_and_shape(device):

@@ -64,9 +64,8 @@ def append(store, chance, stream, size=40):
     origins["position"] = np.arange(size)
     stored = StoredParts(Parts(rows, buckets), origins)
     sketch = Sketch(0, seq, "float32", [1], 1.0, 1.0, b"")
-    store.append(
-        stored, [StoredSketches(stream // 2, stream, seq, [sketch])], {stream: Watermark(seq)}
-    )
+    sketches = [StoredSketches(stream // 2, stream, seq, [sketch])]
+    store.append(arrow.to_tables(stored, sketches), {stream: Watermark(seq)})
     return listed(stored)
 
 

@@ -45,9 +45,6 @@ class _Thread(threading.local):
     # In an unsampled pass of the whole model, the layers' hooks read this and return.
     is_quiet = False
 
-    def leave(self) -> None:
-        self.moment, self.entry, self.call, self.is_quiet = None, None, None, False
-
 
 class Capture:
     def __init__(self, layers: list[Layer], timeline: Timeline, notices: Notices) -> None:
@@ -62,6 +59,8 @@ class Capture:
         # Ctrl-C leaves a pass without running its last hook.
         timeline.on_step_end = self._leave
         self._is_active = True
+        # Whether a gradient needs nothing but its observers: no loss scale, and no note.
+        self.takes_plain_gradients = False
         self._hooks: dict[Layer, ModuleHooks] = {}
         self._key = new_key()
         self.parking = Parking(self._key)
@@ -136,7 +135,7 @@ class Capture:
         self.skip(site, "", "internal error")
 
     def unhook(self) -> None:
-        self._is_active = False
+        self._is_active = self.takes_plain_gradients = False
         self.parking.stop()
         self.parking.end_pass()
         for hooks in self._hooks.values():
@@ -156,8 +155,10 @@ class Capture:
         self._hooks[layer] = ModuleHooks(module, self._key, hooks.before, hooks.after)
 
     def _leave(self) -> None:
-        self.thread.leave()
-        self.parking.end_pass()
+        thread = self.thread
+        thread.moment, thread.entry, thread.call, thread.is_quiet = None, None, None, False
+        if self.parking.is_in_use:
+            self.parking.end_pass()
 
     def _idle_hooks(self, root: Layer, plan: Plan) -> list[Hook]:
         """Those inside this model that have nothing to do in a pass with this plan."""
@@ -182,6 +183,10 @@ class Capture:
         if previous is None or previous.step != moment.step:
             self.gradient_hooks.release_leaves()
             if moment.plan.is_sampled:
+                timeline = self.timeline
+                self.takes_plain_gradients = not (
+                    timeline.notes_backward or timeline.loss_scale.scaler
+                )
                 for hooks in self._hooks.values():
                     hooks.move_last()
 

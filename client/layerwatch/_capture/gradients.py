@@ -29,7 +29,7 @@ class GradientHooks:
         self._on_leaves: list[RemovableHandle] = []
         self._checked_views: set[tuple[Site, str]] = set()
         # Of the latest output. Where that changes, the graph may have been cut.
-        self._was_on_graph = False
+        self.was_on_graph = False
 
     def attach(self, site: Site, tensors: Named, moment: Moment) -> None:
         is_on_graph = False
@@ -41,21 +41,21 @@ class GradientHooks:
             if node is None:
                 self._attach_to_leaf(site, name, tensor, moment)
                 continue
-            node.register_prehook(partial(self._on_node, site, name, moment, tensor.output_nr))
+            node.register_prehook(partial(self.on_node, site, name, moment, tensor.output_nr))
             if (site, name) not in self._checked_views:
                 self._check_view(site, name, tensor)
         if site.kind == "grad_output":
-            if not is_on_graph and (self._was_on_graph or _is_trainable(site.layer)):
+            if not is_on_graph and (self.was_on_graph or _is_trainable(site.layer)):
                 for observer in moment.plan[site]:
                     observer.fact(DETACHED, 1.0, moment, site.layer)
-            self._was_on_graph = is_on_graph
+            self.was_on_graph = is_on_graph
 
     def release_leaves(self) -> None:
         """A leaf outlives the graph, so its hook has to be taken off."""
         while self._on_leaves:
             self._on_leaves.pop().remove()
 
-    def _on_node(
+    def on_node(
         self, site: Site, name: str, moment: Moment, index: int, gradients: tuple[Tensor, ...]
     ) -> None:
         started, gradient = now(), gradients[index]
@@ -70,7 +70,7 @@ class GradientHooks:
             nonlocal pending
             if pending and not is_inner_derivative():
                 pending = False
-                self._on_node(site, name, moment, 0, (gradient,))
+                self.on_node(site, name, moment, 0, (gradient,))
 
         self._on_leaves.append(leaf.register_hook(unserializable_hook(once)))
 

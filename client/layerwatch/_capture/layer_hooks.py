@@ -9,6 +9,7 @@ from layerwatch._capture import compiled
 from layerwatch._capture.calls import Call
 from layerwatch._capture.layers import Layer, Site
 from layerwatch._capture.observer import Arguments, Moment
+from layerwatch._capture.route import offer_route
 from layerwatch._capture.walk import MOST_TENSORS, Named, named_inputs, named_outputs
 from layerwatch._stopwatch import now
 
@@ -65,7 +66,7 @@ class LayerHooks:
         if _is_dynamo_tracing():
             self._trace_after(module, output)
             return
-        thread, layer = self._thread, self._layer
+        thread = self._thread
         if thread.is_quiet and not self._is_root:
             return
         started = now()
@@ -73,8 +74,12 @@ class LayerHooks:
             moment = thread.moment
             if moment is None or _compiler._is_exporting_flag:
                 pass
-            elif type(output) is Tensor and self._is_usual and thread.entry is not layer:
-                self._hand_over(self._outputs, [("0", output)], moment, (args, kwargs))
+            elif type(output) is Tensor and self._is_usual and thread.entry is not self._layer:
+                route = moment.plan.derived.get(self._output) if moment.phase == "train" else None
+                if route is None or not route.take(output, moment):
+                    self._hand_over(self._outputs, [("0", output)], moment, (args, kwargs))
+                    if route is None and output.is_cpu:
+                        offer_route(self._capture, self._layer, moment)
             else:
                 self._leave((args, kwargs), output)
         except Exception as error:

@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from layerwatch_proto.messages import RECORD_KINDS, RecordKind
 
 # The one child that each wrapper holds: torch.compile, FSDP and checkpointing.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_FLAT_MARKS = frozenset({"_fsdp_flattened", "ds_id"})
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -112,8 +113,11 @@ class Weight(NamedTuple):
 
 def is_flat(parameter: Tensor) -> bool:
     """Whether FSDP1 or DeepSpeed holds its values elsewhere."""
-    marks = vars(parameter)
-    return "_fsdp_flattened" in marks or "ds_id" in marks
+    return not _FLAT_MARKS.isdisjoint(vars(parameter))
+
+
+def any_flat(parameters: Iterable[Tensor]) -> bool:
+    return not all(map(_FLAT_MARKS.isdisjoint, map(vars, parameters)))
 
 
 def find_layers(model: object) -> list[Layer]:

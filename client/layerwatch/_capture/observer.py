@@ -13,6 +13,8 @@ from layerwatch_proto.messages import Phase
 
 # The arguments of a call. A compiled graph does not have them beside its outputs.
 Arguments = tuple[tuple[Any, ...], dict[str, Any]] | None
+# Takes a plain tensor and returns True, or else returns False.
+Shortcut = Callable[[Tensor, "Moment"], bool]
 
 
 class Scaling(NamedTuple):
@@ -39,6 +41,13 @@ class Observer:
 
     def activations(self, site: Site, tensors: Named, moment: "Moment", call: Arguments) -> None:
         """A layer's inputs before it runs, or its outputs after."""
+
+    def shortcut(self, site: Site, name: str, moment: "Moment") -> Shortcut | None:
+        """A quicker `activations` or `gradient` for this tensor, if it offers one yet.
+
+        It gets tensors on the graph of a model in training mode, or their unscaled gradients.
+        """
+        return None
 
     def call_began(self, call: Call) -> None:
         """A layer that the subscription follows is about to run."""

@@ -24,21 +24,21 @@ class Parking:
         self._lock = threading.RLock()
         self._owner: int | None = None
         self._parked: Sequence[Hook] = ()
-        self._is_stopped = False
+        self._is_stopped = self.is_in_use = False
 
     def begin_pass(self, idle: Sequence[Hook]) -> None:
         if self._is_stopped:
             return
         with self._lock:
             # Ctrl-C, or a model that calls itself, can leave hooks parked.
-            if self._parked:
+            if self.is_in_use:
                 self.end_pass()
             thread = threading.get_ident()
-            if self._owner not in (None, thread) or counters["stats"]["unique_graphs"]:
+            if self._owner not in (None, thread) or counters["stats"].get("unique_graphs"):
                 self._is_stopped = True
             self._owner = thread
             if idle and not self._is_stopped:
-                self._parked, key = idle, self._key
+                self._parked, self.is_in_use, key = idle, True, self._key
                 # `torch.compiler.reset` empties this list, so it cannot be done once.
                 callback_handler.start_callbacks.append(self.stop)
                 for reference, _ in idle:
@@ -50,6 +50,7 @@ class Parking:
             self._put_back()
             if self.stop in callback_handler.start_callbacks:
                 callback_handler.start_callbacks.remove(self.stop)
+            self.is_in_use = False
 
     def stop(self, cause: object = None) -> None:
         """Dynamo calls this from a loop over its callbacks, which must stay as they are."""

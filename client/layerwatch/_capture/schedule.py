@@ -1,12 +1,12 @@
 """Which subscriptions are due when."""
 
 from collections.abc import Sequence
+from math import gcd, lcm
 
 from layerwatch._capture.layers import Layer, Site
 from layerwatch._capture.observer import Plan, Subscription
 
 _GRADIENT_KINDS = frozenset({"grad_input", "grad_output"})
-_REMEMBERED_STEPS = 8
 
 
 class Schedule:
@@ -15,17 +15,18 @@ class Schedule:
         self._plans: dict[tuple[object, ...], Plan] = {}
         # Steps in this range are all sampled. The sender asks for one, and a step's end sets it.
         self._dense = range(0)
-        self._of_steps: dict[int, Plan] = {}
+        # What is due at a step follows from its greatest common divisor with this.
+        self._period = lcm(*(each.every for each in subscriptions))
+        self._of_steps: dict[tuple[bool, int], Plan] = {}
         self._of_first_validation = self._plan(list(subscriptions), False)
         self.dense_steps_wanted = 0
         self.observers = tuple(dict.fromkeys(each.observer for each in subscriptions))
 
     def for_step(self, step: int) -> Plan:
-        plan = self._of_steps.get(step)
+        key = step in self._dense, gcd(step, self._period)
+        plan = self._of_steps.get(key)
         if plan is None:
-            if len(self._of_steps) > _REMEMBERED_STEPS:
-                self._of_steps = {}
-            plan = self._of_steps[step] = self._plan(self._due_at(step), False)
+            plan = self._of_steps[key] = self._plan(self._due_at(step), False)
         return plan
 
     def for_recomputation(self, step: int) -> Plan:
@@ -36,7 +37,6 @@ class Schedule:
         if steps := self.dense_steps_wanted:
             first = self._dense.start if upcoming - 1 in self._dense else upcoming
             self._dense, self.dense_steps_wanted = range(first, upcoming + steps), 0
-            self._of_steps = {}
 
     def for_validation(self, count: int) -> Plan:
         if not count:

@@ -12,14 +12,21 @@ class SurgeryCheck(Observer):
         self._recorder = recorder
         self._notices = notices
         self._known = {id(layer.module()): layer for layer in layers}
+        self._children: list[int] = []
         self._reported: set[tuple[Layer, str]] = set()
 
     def wants(self, site: Site) -> bool:
         return site.kind == "output" and site.layer.is_root
 
     def activations(self, site: Site, tensors: Named, moment: Moment, call: Arguments) -> None:
-        for layer in self._layers:
-            module = layer.module()
+        modules = [layer.module() for layer in self._layers]
+        children = [
+            id(child) for each in modules if each is not None for child in each._modules.values()
+        ]
+        if children == self._children:
+            return
+        self._children = children
+        for layer, module in zip(self._layers, modules, strict=True):
             for name, child in module._modules.items() if module is not None else ():
                 is_known = (
                     child is None or self._is_known(child) or self._is_known(unwrapped(child))

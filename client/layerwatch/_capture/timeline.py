@@ -18,6 +18,7 @@ from layerwatch_proto.messages import Phase, RecordKind
 
 class Timeline(ABC):
     counts_validation = False
+    notes_backward = False
 
     def __init__(
         self,
@@ -33,6 +34,7 @@ class Timeline(ABC):
         self.loss_scale = loss_scale
         self.switches = Switches()
         self._layers = layers
+        self._pauses = [o.pause for o in schedule.observers if type(o).pause is not Observer.pause]
         self.on_step_end: Callable[[], None] = lambda: None
         self._arm_for(start_step)
 
@@ -81,20 +83,24 @@ class Timeline(ABC):
     def _moment(self, layer: Layer, step: int) -> Moment:
         return Moment(step, phase_of(layer), self.clock.time, self.schedule.for_step(step))
 
-    def _arm_for(self, *steps: int) -> None:
-        self.switches.training = any(self.schedule.for_step(step).is_sampled for step in steps)
-        self.switches.current = self.schedule.for_step(self.clock.step).is_sampled
+    def _arm_for(self, step: int, or_next: bool = False) -> None:
+        for_step, switches = self.schedule.for_step, self.switches
+        switches.training = for_step(step).is_sampled or (or_next and for_step(step + 1).is_sampled)
+        switches.current = for_step(self.clock.step).is_sampled
 
     def _weights(self) -> list[Weight]:
+        """Read afresh, as `Layer.own_parameters` does."""
         return [
             Weight(layer, name, parameter)
             for layer in self._layers
-            for name, parameter in layer.own_parameters()
+            if (module := layer.module()) is not None
+            for name, parameter in module._parameters.items()
+            if parameter is not None
         ]
 
     def _pause(self) -> None:
-        for observer in self.schedule.observers:
-            observer.pause()
+        for pause in self._pauses:
+            pause()
 
 
 def phase_of(layer: Layer) -> Phase:
@@ -106,8 +112,12 @@ def by_observer(
     weights: Sequence[Weight], kind: RecordKind, moment: Moment
 ) -> list[tuple[Observer, list[Weight]]]:
     """Who wants which parameters now. A tied one goes under the first layer that is wanted."""
+    plan = moment.plan
+    takers = [plan[weight.layer.sites[kind]] for weight in weights]
+    if len(set(takers)) == 1 and len({id(weight.parameter) for weight in weights}) == len(weights):
+        return [(observer, list(weights)) for observer in takers[0]]
     chosen: dict[Observer, dict[int, Weight]] = defaultdict(dict)
-    for weight in weights:
-        for observer in moment.plan[weight.layer.sites[kind]]:
+    for weight, observers in zip(weights, takers, strict=True):
+        for observer in observers:
             chosen[observer].setdefault(id(weight.parameter), weight)
     return [(observer, list(distinct.values())) for observer, distinct in chosen.items()]

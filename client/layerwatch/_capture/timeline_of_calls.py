@@ -15,6 +15,8 @@ from layerwatch._stopwatch import now
 
 
 class TimelineOfCalls(Timeline):
+    notes_backward = True
+
     def __init__(self, *arguments: Any, notices: Notices) -> None:
         super().__init__(*arguments)
         self._notices = notices

@@ -72,12 +72,15 @@ class TimelineOfUpdates(Timeline):
             if self._passes == _SUSPICIOUS_PASSES:
                 self._notices.warn("no steps", _NO_STEPS)
             # An update that is not in its closure here was cut short by an exception.
-            self._updates = {key: each for key, each in self._updates.items() if each.in_closure}
+            if self._updates:
+                self._updates = {
+                    key: each for key, each in self._updates.items() if each.in_closure
+                }
         elif phase_of(layer) == "eval":
             plan = self.schedule.for_validation(self.clock.count_validation(layer))
             self.switches.validation = plan.is_sampled
             return Moment(self.step, "eval", self.clock.time, plan, is_validation=True)
-        moment = self._moment(layer, self.step)
+        moment = self._moment(layer, self.clock.step)
         switches = self.switches
         switches.training = switches.validation = switches.current = moment.plan.is_sampled
         return moment
@@ -87,8 +90,7 @@ class TimelineOfUpdates(Timeline):
         self.switches.validation = self.schedule.for_validation(calls).is_sampled
         if traced:
             # No hook will tell if the scaler skips this step, so the next one may come unannounced.
-            upcoming = self.clock.upcoming
-            self._arm_for(upcoming, upcoming + bool(self.loss_scale.scaler))
+            self._arm_for(self.clock.upcoming, or_next=bool(self.loss_scale.scaler))
         if moment.is_validation and moment.plan.is_sampled and layer.is_root:
             self._pause()
 
@@ -103,7 +105,8 @@ class TimelineOfUpdates(Timeline):
         return {id(parameter): number for number, group in groups for parameter in group["params"]}
 
     def _begin_step(self) -> None:
-        self.settle()
+        if self.loss_scale.scaler is not None:
+            self.settle()
         self.clock.begin()
 
     def settle(self) -> None:
@@ -121,10 +124,12 @@ class TimelineOfUpdates(Timeline):
         self.clock.end()
         self.on_step_end()
         self._passes = 0
-        self.schedule.advance(self.clock.upcoming)
-        self._arm_for(self.clock.upcoming)
+        upcoming = self.clock.upcoming
+        if self.schedule.dense_steps_wanted:
+            self.schedule.advance(upcoming)
+        self._arm_for(upcoming)
         self._audit.stop_watching_for_carry()
-        if self.schedule.for_step(self.clock.upcoming).is_recorded:
+        if self.switches.training and self.schedule.for_step(upcoming).is_recorded:
             self._audit.watch_for_carry(self._alive())
         self._pause()
 
@@ -188,13 +193,14 @@ class TimelineOfUpdates(Timeline):
     def _before_update(self, optimizer: Optimizer, update: _Update) -> None:
         # GradScaler leaves these on a fused optimizer, which unscales or skips by itself.
         state = vars(optimizer)
-        scaling = Scaling(state.get("grad_scale"), state.get("found_inf"))
-        moment = self._moment(self._layers[0], self.step)
-        if scaling.found_inf is not None and id(optimizer) == self._last_id:
-            self._fact(SKIPPED, scaling.found_inf, moment)
-        if not moment.plan.is_sampled:
+        found_inf = state.get("found_inf")
+        if found_inf is not None and id(optimizer) == self._last_id:
+            self._fact_now(SKIPPED, found_inf)
+        if not self.schedule.for_step(self.clock.step).is_sampled:
             self._audit.recheck_gradientless()
             return
+        scaling = Scaling(state.get("grad_scale"), found_inf)
+        moment = self._moment(self._layers[0], self.step)
         if self.loss_scale.scaler is None and (scaler := calling_scaler()):
             self.loss_scale.follow(scaler)
             self._has_stepped = False

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from layerwatch_proto.parts import COUNTS, MOMENTS, Array
 # A row is these fields as float64, which holds counts exactly up to 2^53.
 FIELDS = (*COUNTS, *MOMENTS)
 SAMPLE_SIZE = 2048
+# A vector: on the device, or an array from a kernel that has none.
+Values = Tensor | Array
 
 
 class KernelError(Exception):
@@ -68,16 +70,22 @@ class Kernel(ABC):
     def scan_many(self, tensors: Sequence[Tensor]) -> Sequence[int]:
         return [self.scan(tensor) for tensor in tensors]
 
-    def scan_stretches(self, values: Tensor, sizes: Sequence[int]) -> Sequence[int]:
-        """Reduce consecutive stretches of a contiguous vector, each to a row."""
+    def scan_stretches(self, values: Any, sizes: Sequence[int]) -> Sequence[int]:
+        """Reduce consecutive stretches of what `gather` or `change` gave, each to a row."""
         with isolated():
             return self.scan_many(values.split_with_sizes(sizes))
 
     @abstractmethod
-    def gather(self, tensors: Sequence[Tensor]) -> Tensor:
+    def gather(self, tensors: Sequence[Tensor]) -> Values:
         """Each tensor's values at its `sample_positions`, end to end, as `sample_dtype`."""
 
-    def pick(self, tensor: Tensor, positions: Positions) -> Tensor | Array:
+    def change(self, old: Any, new: Any) -> Values:
+        """From one result of `gather` to another. An infinite value that stays so has none."""
+        with isolated():
+            difference: Tensor = (new - old).masked_fill_(new == old, 0)
+        return difference
+
+    def pick(self, tensor: Tensor, positions: Positions) -> Values:
         """The values at these positions, as float32. The tensor may have any strides."""
         index = positions.copies.get(self)
         if index is None:
@@ -99,8 +107,7 @@ def sample_size(tensor: Tensor) -> int:
 
 
 def sample_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
-    wide = any(tensor.dtype is torch.float64 for tensor in tensors)
-    return torch.float64 if wide else torch.float32
+    return torch.float64 if torch.float64 in [each.dtype for each in tensors] else torch.float32
 
 
 # A sample takes one element from each of SAMPLE_SIZE equal stretches of memory, at an offset

@@ -12,14 +12,13 @@ from layerwatch._kernels import cpu_loops
 from layerwatch._kernels.base import (
     FIELDS,
     JITTER,
-    SAMPLE_SIZE,
     Collected,
     Kernel,
     Positions,
     sample_dtype,
+    sample_size,
 )
 from layerwatch._kernels.cpu_formats import CODES
-from layerwatch._kernels.isolation import isolated
 from layerwatch._kernels.pieces import LARGEST_OFFSET, is_dense
 from layerwatch_proto.parts import Array
 
@@ -70,19 +69,24 @@ class NumbaKernel(Kernel):
     def scan_many(self, tensors: Sequence[Tensor]) -> Sequence[int]:
         return self._scan_spans(_spans(tensors))
 
-    def scan_stretches(self, values: Tensor, sizes: Sequence[int]) -> Sequence[int]:
-        address, code, itemsize = values.data_ptr(), CODES[values.dtype], values.itemsize
+    def scan_stretches(self, values: Array, sizes: Sequence[int]) -> Sequence[int]:
+        address, itemsize = values.ctypes.data, values.itemsize
+        code = CODES[torch.float64 if itemsize == 8 else torch.float32]
         stretches = zip(accumulate(sizes, initial=0), sizes, strict=False)
         spans = [(address + start * itemsize, size, code) for start, size in stretches]
         return self._scan_spans(np.array(spans, np.int64))
 
-    def gather(self, tensors: Sequence[Tensor]) -> Tensor:
-        spans, dtype = _spans(tensors), sample_dtype(tensors)
-        size = int(np.minimum(spans[:, 1], SAMPLE_SIZE).sum())
-        with isolated():
-            values = torch.empty(size, dtype=dtype, device="cpu")
-        cpu_loops.gather(spans, JITTER, values.data_ptr(), dtype is torch.float64)
+    def gather(self, tensors: Sequence[Tensor]) -> Array:
+        is_wide = sample_dtype(tensors) is torch.float64
+        values = np.empty(sum(map(sample_size, tensors)), np.float64 if is_wide else np.float32)
+        cpu_loops.gather(_spans(tensors), JITTER, values.view(np.uint8), is_wide)
         return values
+
+    def change(self, old: Array, new: Array) -> Array:
+        with np.errstate(invalid="ignore", over="ignore"):
+            difference: Array = new - old
+        difference[new == old] = 0
+        return difference
 
     def pick(self, tensor: Tensor, positions: Positions) -> Array:
         picked = np.empty(len(positions.offsets), np.float32)

@@ -221,10 +221,10 @@ def scan(address: int, numel: int, code: int, target: int, pool: int) -> bool:
     return bool(scan_spans(span, target, pool))
 
 
-@njit("void(int64[:, ::1], int64[::1], int64, boolean)", cache=True, nogil=True)
-def gather(spans: Any, jitter: Any, target: int, wide: bool) -> None:
-    """Copy each span's values at its `sample_positions` to `target`, as float64 if `wide`."""
-    place = 0
+@njit("void(int64[:, ::1], int64[::1], uint8[::1], boolean)", cache=True, nogil=True)
+def gather(spans: Any, jitter: Any, into: Any, wide: bool) -> None:
+    """Copy each span's values at its `sample_positions`, as float64 if `wide`."""
+    target, place = into.ctypes.data, 0
     for span in range(len(spans)):
         address, numel, code = spans[span, 0], spans[span, 1], spans[span, 2]
         for index in range(min(numel, SAMPLE_SIZE)):

@@ -1,6 +1,8 @@
 """Cuts a tensor of any layout into pieces that a kernel can read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import filterfalse
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ _COPY_ELEMENTS = 1 << 22
 # Without storage, a tensor's address is just its offset in bytes.
 LARGEST_OFFSET = 1 << 44
 
+_dtype_of = attrgetter("dtype")
 _WIDENED = {
     torch.float8_e4m3fn: torch.float32,
     torch.float8_e4m3fnuz: torch.float32,
@@ -39,6 +42,21 @@ def fits(tensor: Tensor, kernel: Kernel) -> bool:
         and not tensor.is_neg()
         and _has_data(tensor)
     )
+
+
+def all_fit(tensors: Sequence[Tensor], kernel: Kernel) -> bool:
+    """`fits` for many, with no Python call for each. It may also be False if they do."""
+    try:
+        numels = list(map(Tensor.numel, tensors))
+        return (
+            kernel.dtypes.issuperset(map(_dtype_of, tensors))
+            and 0 < min(numels) <= max(numels) <= kernel.largest
+            and all(map(is_dense, filterfalse(Tensor.is_contiguous, tensors)))
+            and not any(map(Tensor.is_neg, tensors))
+            and min(map(Tensor.data_ptr, tensors)) > LARGEST_OFFSET
+        )
+    except RuntimeError:
+        return False
 
 
 def measurable(tensor: Tensor, kernel: Kernel) -> Iterator[Tensor]:

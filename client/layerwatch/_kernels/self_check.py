@@ -1,6 +1,7 @@
 """Holds a fused kernel against plain torch operations, without waiting for the device."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -49,7 +50,7 @@ class _Answers:
         self._order = [*map(kernel.scan, probes), *kernel.scan_many(probes)]
         sample = kernel.gather(probes)
         results, self._to_rows = kernel.collect()
-        self.download = Download([*results, sample], device)
+        self.download = Download([*results, cast(Tensor, sample)], device)
 
     def rows(self) -> Array:
         return self._to_rows(*self.download.arrays[:-1])[self._order]

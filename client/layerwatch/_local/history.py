@@ -7,11 +7,13 @@ import numpy as np
 from layerwatch._local.whole_steps import WholeSteps
 from layerwatch_proto.fields import MEASURES, measures
 from layerwatch_proto.merge import merge_by
-from layerwatch_proto.parts import COUNTS, PART, Array, Parts
+from layerwatch_proto.parts import COUNTS, PART, Array, Parts, joined
 
 _MOST_ROWS = 200_000
 _MOST_CHUNKS = 256
 _LEAST_SLACK_ROWS = 2000
+# Taking rows in holds the GIL for a time that hardly depends on their number.
+_ROWS_AT_ONCE = 4096
 _AVERAGED = [name for name in MEASURES if name not in ("min", "max")]
 
 
@@ -22,6 +24,7 @@ class History:
         self._most_steps = most_steps
         self._lock = threading.RLock()
         self._whole = WholeSteps()
+        self._waiting: list[Array] = []
         self._chunks: list[Array] = []
         self._rows = self._kept_rows = 0
         self._highest_hash = np.uint64(2**64 - 1)
@@ -30,33 +33,43 @@ class History:
     def add(self, parts: Parts) -> None:
         if not len(parts):
             return
-        rows = parts.rows.copy()
-        rows["buckets"] = 0
         with self._lock:
-            rows = self._whole.add(Parts(rows)).rows
-            self._totals = self._totals.plus(rows)
-            rows = rows[_hashed(rows["step"]) <= self._highest_hash]
-            self._chunks.append(rows)
-            self._rows += len(rows)
-            # Slack in proportion to the sample keeps both the memory and the thinning cheap.
-            slack = max(self._kept_rows // 4, _LEAST_SLACK_ROWS)
-            if self._rows > self._kept_rows + slack or len(self._chunks) > _MOST_CHUNKS:
-                self._chunks = [self._thinned(self._chunks)]
-                self._rows = self._kept_rows = len(self._chunks[0])
+            self._waiting.append(parts.rows)
+            if sum(map(len, self._waiting)) > _ROWS_AT_ONCE or len(self._waiting) > _MOST_CHUNKS:
+                self._take_in()
 
     def sample(self) -> Array:
         """In step order."""
         with self._lock:
+            self._take_in()
             rows = self._thinned([*self._chunks, self._whole.open.rows])
         return rows[np.argsort(rows["step"], kind="stable")]
 
     def averages(self) -> dict[str, Array]:
         """Columns by series. Extremes and counts are over all steps."""
         with self._lock:
+            self._take_in()
             return self._totals.plus(self._whole.open.rows).columns()
 
+    def _take_in(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if not waiting:
+            return
+        rows = joined(waiting, PART)
+        rows["buckets"] = 0
+        rows = self._whole.add(Parts(rows)).rows
+        self._totals = self._totals.plus(rows)
+        rows = rows[_hashed(rows["step"]) <= self._highest_hash]
+        self._chunks.append(rows)
+        self._rows += len(rows)
+        # Slack in proportion to the sample keeps both the memory and the thinning cheap.
+        slack = max(self._kept_rows // 4, _LEAST_SLACK_ROWS)
+        if self._rows > self._kept_rows + slack or len(self._chunks) > _MOST_CHUNKS:
+            self._chunks = [self._thinned(self._chunks)]
+            self._rows = self._kept_rows = len(self._chunks[0])
+
     def _thinned(self, chunks: list[Array]) -> Array:
-        rows = np.concatenate(chunks, dtype=PART)
+        rows = joined(chunks, PART)
         rows = merge_by(Parts(rows), rows["step"], rows["series"]).rows
         hashes = _hashed(rows["step"])
         distinct, sizes = np.unique(hashes, return_counts=True)

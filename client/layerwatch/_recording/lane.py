@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layerwatch._kernels.base import Kernel
+from layerwatch._kernels.base import Kernel, Values
 from layerwatch._kernels.isolation import isolated
 from layerwatch._kernels.transfer import Download
 from layerwatch_proto.parts import Array
@@ -36,11 +36,10 @@ class Lane:
         self.kernel = kernel
         self.device = device
         self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self.samples: list[Tensor] = []
+        self.samples: list[Values] = []
         self.sampled_rows: list[int] = []
         self.sample_sizes: list[int] = []
-        # Tensors, or arrays from a kernel that has no device.
-        self.picks: list[Any] = []
+        self.picks: list[Values] = []
 
     def seal(self) -> LaneReadings:
         samples, rows, sizes, picks = self.samples, self.sampled_rows, self.sample_sizes, self.picks

@@ -1,6 +1,8 @@
 """Finds the plain, strided tensors that hold a tensor's elements on this rank."""
 
 import sys
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,10 +12,17 @@ from layerwatch._kernels.isolation import isolated
 from layerwatch._kernels.pieces import UnmeasurableError
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
+_layout_of = attrgetter("layout", "is_nested")
 
 
 def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    """With no Python call for each."""
+    are_of_plain_types = set(map(type, tensors)).issubset(PLAIN_TYPES)
+    return are_of_plain_types and set(map(_layout_of, tensors)) == {(torch.strided, False)}
 
 
 def is_distributed(tensor: object) -> bool:

@@ -1,8 +1,11 @@
 """Names series, and enters measurements in the journal's open page. Hold the journal's lock."""
 
+from collections.abc import Iterable, Sequence
+from itertools import chain, repeat
+
 from torch import Tensor
 
-from layerwatch._capture.layers import Layer
+from layerwatch._capture.layers import Layer, Weight
 from layerwatch._capture.observer import Moment
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording import layouts
@@ -20,7 +23,7 @@ class Ledger:
         self.journal = journal
         self._meter = journal.meter
         self._placements = placements
-        self._histograms_every = histograms_every
+        self.histograms_every = histograms_every
         self._numbers: dict[tuple[object, ...], int] = {}
 
     def record(
@@ -62,6 +65,23 @@ class Ledger:
         request = NO_REQUEST if moment.request is None else moment.request.number
         self.journal.page.entries += (series, moment.step, moment.time, ticket, request)
 
+    def enter_many(self, series: Iterable[int], tickets: Iterable[int], moment: Moment) -> None:
+        """Outside of serving."""
+        entries = zip(series, repeat(moment.step), repeat(moment.time), tickets, repeat(NO_REQUEST))
+        self.journal.page.entries += chain.from_iterable(entries)
+
+    def known_series(self, layer: Layer, kind: Kind, name: str, moment: Moment) -> int | None:
+        """Of a plain tensor, if one has been seen there."""
+        return self._numbers.get((layer, kind, name, moment.phase, None))
+
+    def all_known(self, weights: Sequence[Weight], kind: Kind, moment: Moment) -> list[int] | None:
+        """`known_series` of each, or None if one is not."""
+        numbers, phase = self._numbers, moment.phase
+        try:
+            return [numbers[layer, kind, name, phase, None] for layer, name, _ in weights]
+        except KeyError:
+            return None
+
     def series(
         self, layer: Layer | None, kind: Kind, name: str, value: object, moment: Moment
     ) -> int:
@@ -81,7 +101,7 @@ class Ledger:
         return number
 
     def has_histograms(self, moment: Moment) -> bool:
-        if not self._histograms_every:
+        if not self.histograms_every:
             return False
         count = moment.step if moment.request is None else moment.request.number
-        return moment.is_validation or count % self._histograms_every == 0
+        return moment.is_validation or count % self.histograms_every == 0

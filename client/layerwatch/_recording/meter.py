@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +11,14 @@ import torch
 from torch import Tensor
 
 from layerwatch._kernels import choice, pieces
-from layerwatch._kernels.base import FIELDS, Kernel, KernelError, Positions, sample_size
+from layerwatch._kernels.base import FIELDS, Kernel, KernelError, Positions, Values, sample_size
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording.lane import ROW_BITS, Lane, LaneReadings
 from layerwatch_proto.parts import Array
 
 _ROW_MASK = (1 << ROW_BITS) - 1
 _CPU = torch.device("cpu")
+_device_of = attrgetter("device")
 # Told the position of a tensor that cannot be measured, and why.
 Refuse = Callable[[int, str], None]
 _Work = Callable[[Lane, list[int], list[Tensor]], None]
@@ -27,7 +30,8 @@ class Snapshot(NamedTuple):
     owners: list[int]
     sizes: list[int]
     # None for an empty tensor.
-    values: Tensor | None
+    values: Values | None
+    device: torch.device
 
 
 class Meter:
@@ -85,26 +89,28 @@ class Meter:
 
         def gather(lane: Lane, owners: list[int], group: list[Tensor]) -> None:
             values = lane.kernel.gather(group) if group else None
-            taken.append(Snapshot(owners, [sample_size(tensor) for tensor in group], values))
+            taken.append(Snapshot(owners, list(map(sample_size, group)), values, lane.device))
 
         self._in_groups(tensors, gather, refuse)
         return taken
 
-    def measure_stretches(
-        self, values: Tensor | None, sizes: list[int], with_sample: bool
-    ) -> list[int]:
-        """A ticket for each tensor of a snapshot, or of values that are laid out like one."""
-        if values is None:
-            return [self.zeros(0)]
-        lane = self._lane(values)
+    def measure_change(
+        self, old: Snapshot, new: Snapshot, with_sample: bool
+    ) -> tuple[Sequence[int], Sequence[int]]:
+        """For each tensor of the snapshots, the tickets of its change and of its old values."""
+        if old.values is None:
+            return [self.zeros(0)], [self.zeros(0)]
+        lane = self._lane_on(old.device)
         try:
-            rows = lane.kernel.scan_stretches(values, sizes)
+            change = lane.kernel.change(old.values, new.values)
+            changes = lane.kernel.scan_stretches(change, old.sizes)
+            olds = lane.kernel.scan_stretches(old.values, old.sizes)
         except KernelError as error:
             self._replace(lane, error)
-            return self.measure_stretches(values, sizes, with_sample)
+            return self.measure_change(old, new, with_sample)
         if with_sample:
-            self._keep_sample(lane, values, rows, sizes)
-        return [lane.base + row for row in rows]
+            self.keep_sample(lane, change, changes, old.sizes)
+        return [lane.base + row for row in changes], [lane.base + row for row in olds]
 
     def pick(self, tensor: Tensor, positions: Positions) -> int | None:
         """A ticket among the lane's picks, for a plain tensor that has just been measured."""
@@ -156,19 +162,25 @@ class Meter:
         if lane.device != _CPU:
             self.device_bytes += sum(tensor.nbytes for tensor in tensors)
         if with_sample:
-            self._keep_sample(lane, kernel.gather(tensors), rows, list(map(sample_size, tensors)))
+            self.keep_sample(lane, kernel.gather(tensors), rows, list(map(sample_size, tensors)))
         return [lane.base + row for row in rows]
 
-    def _keep_sample(
-        self, lane: Lane, values: Tensor, rows: Sequence[int], sizes: list[int]
+    def keep_sample(
+        self, lane: Lane, values: Values, rows: Sequence[int], sizes: list[int]
     ) -> None:
         lane.samples.append(values)
         lane.sampled_rows += rows
         lane.sample_sizes += sizes
-        self.sampled_values += values.numel()
+        self.sampled_values += len(values)
 
     def _in_groups(self, tensors: Sequence[Tensor], work: _Work, refuse: Refuse) -> None:
         """Those that fit go by lane. Pieces, which may be copies, go alone, as do empty tensors."""
+        if len(devices := set(map(_device_of, tensors))) == 1:
+            with suppress(UnmeasurableError):
+                lane = self._lane_on(*devices)
+                if pieces.all_fit(tensors, lane.kernel):
+                    self._attempt(work, lane, list(range(len(tensors))), list(tensors))
+                    return
         fitting: dict[Lane, list[int]] = {}
         lanes: dict[torch.device, Lane] = {}
         for index, tensor in enumerate(tensors):
@@ -198,11 +210,11 @@ class Meter:
                     work(fallback, [owner], [piece])
 
     def _lane(self, tensor: Tensor) -> Lane:
-        if tensor.is_cpu:
-            lane = self.cpu or self._lane_at(_CPU)
-        else:
-            lane = self._lane_at(tensor.device)
-            self.has_device_work = True
+        return self.cpu if tensor.is_cpu and self.cpu else self._lane_on(tensor.device)
+
+    def _lane_on(self, device: torch.device) -> Lane:
+        lane = self._lane_at(device)
+        self.has_device_work |= device != _CPU
         self._used[lane.base] = lane
         return lane
 

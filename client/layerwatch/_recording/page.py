@@ -1,10 +1,13 @@
 """A page notes what was measured, on the host's thread. The sender later turns it into parts."""
 
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from torch import Tensor
 
-from layerwatch._capture.observer import Request
+from layerwatch._capture.observer import Moment, Request
 from layerwatch._kernels.base import FIELDS
 from layerwatch._recording.dead_units import DeadUnits, UnitProbe
 from layerwatch._recording.features import Probe, Sketched, sketched
@@ -34,6 +37,9 @@ class Page:
     unit_probes: list[UnitProbe] = field(default_factory=list)
     finished_requests: list[Request] = field(default_factory=list)
     readings: list[LaneReadings] = field(default_factory=list)
+    # The activation or gradient that was measured last, its version, when, and its tickets.
+    # A block's output is often its last layer's, and need not be read twice.
+    latest: tuple[weakref.ref[Tensor], int, Moment, Sequence[int]] | None = None
 
     def __len__(self) -> int:
         return len(self.entries) // ENTRY_WIDTH

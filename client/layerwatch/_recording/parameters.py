@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from layerwatch._capture.layers import Weight, is_flat
+from layerwatch._capture.layers import Weight, any_flat, is_flat
 from layerwatch._capture.observer import Moment, Scaling
-from layerwatch._kernels.isolation import isolated
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording import layouts
 from layerwatch._recording.ledger import Ledger
@@ -26,6 +25,8 @@ class _Group:
     tensors: list[Tensor] = field(default_factory=list)
     series: list[int] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
+    # Whether the tensors are the weights themselves.
+    is_plain: bool = False
 
 
 class ParameterRecorder:
@@ -41,14 +42,16 @@ class ParameterRecorder:
 
     def gradients(self, weights: Sequence[Weight], moment: Moment, scaling: Scaling) -> None:
         gradients = [
-            Weight(layer, name, parameter.grad)
+            Weight(layer, name, gradient)
             for layer, name, parameter in weights
-            if parameter.is_leaf and parameter.grad is not None and not is_flat(parameter)
+            if parameter.is_leaf
+            and (gradient := parameter.grad) is not None
+            and not is_flat(parameter)
         ]
         with self._journal.lock:
             group = self._group(gradients, "param_grad", moment)
             tickets = self._record(group, moment)
-            for layer, name, sparse in gradients:
+            for layer, name, sparse in () if group.is_plain else gradients:
                 if sparse.layout is not torch.strided:
                     tickets += self._ledger.record(layer, "param_grad", name, sparse, moment)
             if tickets and scaling.loss_scale is not None:
@@ -70,20 +73,26 @@ class ParameterRecorder:
     ) -> None:
         with self._journal.lock:
             # An optimizer may give a DTensor a new local tensor, or a parameter new storage.
-            now = [layouts.plain_elements(weight.parameter)[0][0] for weight in group.weights]
+            now = group.tensors
+            if not group.is_plain:
+                now = [layouts.plain_elements(weight.parameter)[0][0] for weight in group.weights]
             after = self._meter.snapshot(now, lambda position, reason: None)
-            with_sample, tickets = self._ledger.has_histograms(moment), []
+            with_sample = self._ledger.has_histograms(moment)
+            tickets: list[int] = []
             for old, new in zip(before, after, strict=True):
-                changes = self._meter.measure_stretches(_change(old, new), old.sizes, with_sample)
-                weights = self._meter.measure_stretches(old.values, old.sizes, False)
+                changes, weights = self._meter.measure_change(old, new, with_sample)
                 self._journal.page.weights += zip(changes, weights, strict=True)
-                for owner, ticket in zip(old.owners, changes, strict=True):
-                    self._ledger.enter(group.series[owner], ticket, moment)
+                self._ledger.enter_many([group.series[n] for n in old.owners], changes, moment)
                 tickets += changes
             self._void_if_skipped(tickets, scaling)
             self._journal.seal_if_full()
 
     def _group(self, weights: Sequence[Weight], kind: RecordKind, moment: Moment) -> _Group:
+        tensors = [weight.parameter for weight in weights]
+        if layouts.are_plain(tensors) and not any_flat(tensors):
+            series = self._ledger.all_known(weights, kind, moment)
+            if series is not None:
+                return _Group(kind, tensors, series, list(weights), is_plain=True)
         group = _Group(kind)
         for weight in weights:
             layer, name, tensor = weight
@@ -109,9 +118,9 @@ class ParameterRecorder:
     def _record(self, group: _Group, moment: Moment) -> list[int]:
         with_sample = self._ledger.has_histograms(moment)
         found = self._meter.measure_many(group.tensors, with_sample, partial(self._skip, group))
-        for owner, ticket in found:
-            self._ledger.enter(group.series[owner], ticket, moment)
-        return [ticket for _, ticket in found]
+        tickets = [ticket for _, ticket in found]
+        self._ledger.enter_many([group.series[owner] for owner, _ in found], tickets, moment)
+        return tickets
 
     def _skip(self, group: _Group, position: int, reason: str) -> None:
         layer, name, _ = group.weights[position]
@@ -121,11 +130,3 @@ class ParameterRecorder:
         if tickets and scaling.found_inf is not None:
             (flag,) = self._ledger.measure(scaling.found_inf)
             self._journal.page.unless_set += [(ticket, flag) for ticket in tickets]
-
-
-def _change(old: Snapshot, new: Snapshot) -> Tensor | None:
-    if old.values is None or new.values is None:
-        return None
-    with isolated():
-        # An infinite weight that stays so has not changed.
-        return (new.values - old.values).masked_fill_(new.values == old.values, 0)

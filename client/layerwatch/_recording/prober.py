@@ -38,6 +38,10 @@ class Prober:
         elif moment.request is not None or (site.kind == "input" and tensor.grad_fn is None):
             self._sketch(site, name, tensor, moment, tickets)
 
+    def are_units_due(self, site: Site, moment: Moment) -> bool:
+        last = self._counted_at.get(site)
+        return last is None or not 0 < moment.step - last < _UNITS_EVERY
+
     def _sketch(
         self, site: Site, name: str, tensor: Tensor, moment: Moment, tickets: list[int]
     ) -> None:
@@ -58,8 +62,7 @@ class Prober:
             )
 
     def _count_units(self, site: Site, tensor: Tensor, moment: Moment) -> None:
-        last = self._counted_at.get(site)
-        if last is not None and 0 < moment.step - last < _UNITS_EVERY:
+        if not self.are_units_due(site, moment):
             return
         self._counted_at[site] = moment.step
         grid = unit_grid(tuple(tensor.shape), tensor.stride())

@@ -7,19 +7,17 @@ import torch
 from torch import Tensor
 
 from layerwatch._capture.layers import Layer, Site, Weight
-from layerwatch._capture.observer import Arguments, Moment, Observer, Scaling
+from layerwatch._capture.observer import Arguments, Moment, Observer, Scaling, Shortcut
 from layerwatch._capture.walk import Named
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording.cadence import Cadence
+from layerwatch._recording.express import Express, is_trusted
 from layerwatch._recording.finite_inputs import had_finite_inputs
 from layerwatch._recording.ledger import Ledger
 from layerwatch._recording.page import Page
 from layerwatch._recording.parameters import ParameterRecorder
 from layerwatch._recording.prober import Prober
 from layerwatch_proto.messages import FINITE_INPUTS, LOSS_SCALE, RECTIFIER, SKIPPED
-
-# A tensor, its version, when and on which page it was measured, and its tickets.
-_Measured = tuple[weakref.ref[Tensor], int, Moment, Page, list[int]]
 
 
 class Recorder(Observer):
@@ -32,8 +30,6 @@ class Recorder(Observer):
         self._meter = ledger.journal.meter
         self._parameters = ParameterRecorder(ledger)
         self._prober = Prober(ledger)
-        # A block's output is often its last layer's, and need not be read twice.
-        self._latest: _Measured | None = None
         self._loss_scale: tuple[Page, int, list[int]] | None = None
 
     def activations(self, site: Site, tensors: Named, moment: Moment, call: Arguments) -> None:
@@ -60,6 +56,17 @@ class Recorder(Observer):
             for scale in scales:
                 self._journal.page.scaled += [(ticket, scale) for ticket in tickets]
             self._journal.seal_if_full()
+
+    def shortcut(self, site: Site, name: str, moment: Moment) -> Shortcut | None:
+        lane, ledger = self._meter.cpu, self._ledger
+        series = ledger.known_series(site.layer, site.kind, name, moment)
+        if lane is None or series is None or site.layer.is_root or moment.request is not None:
+            return None
+        take = Express(self._journal, lane, site, series, ledger.histograms_every).take
+        if site.kind != "output" or site.layer.role != RECTIFIER:
+            return take
+        is_due = self._prober.are_units_due
+        return lambda tensor, moment: not is_due(site, moment) and take(tensor, moment)
 
     def parameters(self, weights: Sequence[Weight], moment: Moment) -> None:
         self._parameters.values(weights, moment)
@@ -109,34 +116,22 @@ class Recorder(Observer):
                     self._journal.seal()
 
     def _record(self, site: Site, name: str, tensor: Tensor, moment: Moment) -> list[int]:
-        ledger, latest = self._ledger, self._latest
-        if (
-            latest is not None
-            and latest[0]() is tensor
-            and self._holds(latest, site, tensor, moment)
-        ):
-            try:
-                series = ledger.series(site.layer, site.kind, name, tensor, moment)
-            except UnmeasurableError as error:
-                self.skipped(site, name, str(error))
-                return []
-            for ticket in latest[-1]:
-                ledger.enter(series, ticket, moment)
-            return latest[-1]
+        ledger, page = self._ledger, self._journal.page
+        if (latest := page.latest) is not None and latest[0]() is tensor and is_trusted(site):
+            _, version, then, known = latest
+            if then is moment and tensor._version == version:
+                try:
+                    series = ledger.series(site.layer, site.kind, name, tensor, moment)
+                except UnmeasurableError as error:
+                    self.skipped(site, name, str(error))
+                    return []
+                for ticket in known:
+                    ledger.enter(series, ticket, moment)
+                return list(known)
         tickets = ledger.record(site.layer, site.kind, name, tensor, moment)
         if tickets and not tensor.is_inference():
-            page = self._journal.page
-            self._latest = weakref.ref(tensor), tensor._version, moment, page, tickets
+            page.latest = weakref.ref(tensor), tensor._version, moment, tickets
         return tickets
-
-    def _holds(self, latest: _Measured, site: Site, tensor: Tensor, moment: Moment) -> bool:
-        # Users' code can write through `.data`, which no version counts. Gradients pass untouched.
-        is_trusted = site.kind.startswith("grad") or (
-            site.kind == "output" and site.layer.module_type.__module__.startswith("torch.nn.")
-        )
-        _, version, then, page, _ = latest
-        is_current = then is moment and page is self._journal.page
-        return is_trusted and is_current and tensor._version == version
 
     def _loss_scale_tickets(self, loss_scale: Tensor, moment: Moment) -> list[int]:
         page, known = self._journal.page, self._loss_scale
