@@ -13,11 +13,20 @@ import torch
 from layerwatch import _local_server
 
 
+def start_server(
+    folder: Path, store: str
+) -> tuple[subprocess.Popen[bytes], _local_server.LocalServer]:
+    """All of its data lies in `folder / "data"`, unless `store` names another place."""
+    store = f"chdb://{folder}/data/chdb" if store == "chdb" else store
+    return _local_server.start(folder / "data", folder / "log", ports=(0, 0), store=store)
+
+
 @contextmanager
-def live_server() -> Iterator[tuple[_local_server.LocalServer, subprocess.Popen[bytes]]]:
+def live_server(
+    store: str = "duckdb",
+) -> Iterator[tuple[_local_server.LocalServer, subprocess.Popen[bytes]]]:
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        process, server = _local_server.start(folder / "data", folder / "log", ports=(0, 0))
+        process, server = start_server(Path(name), store)
         try:
             yield server, process
         finally:

@@ -1,6 +1,6 @@
-"""How many records a second the server acknowledges, beside raw DuckDB in the same run.
+"""How many records a second the server acknowledges, beside raw inserts in the same run.
 
-    python -m benchmarks.ingest [--json] [--mlflow]
+    python -m benchmarks.ingest [--json] [--mlflow] [--store chdb]
     python -m benchmarks.ingest --live 100 --seconds 300
 
 The server is real, with its default rules. Other processes send to it over ZeroMQ.
@@ -47,6 +47,7 @@ def main() -> None:
     )
     parser.add_argument("--seconds", type=int, default=300, help="how long those last")
     parser.add_argument("--every", type=int, default=10, choices=(1, 10), help="steps to a sample")
+    load.add_store_option(parser)
     options = parser.parse_args()
     if options.mlflow and not shutil.which("mlflow"):
         parser.error("--mlflow needs the `mlflow` command: pip install mlflow")
@@ -56,14 +57,19 @@ def main() -> None:
     recording = record(options.every)
     result: dict[str, float] = {"series": len(recording.series)}
     if options.live:
-        result |= _through_server(recording, options.live, options.seconds + 1, at_once=1)
+        result |= _through_server(
+            recording, options.store, options.live, options.seconds + 1, at_once=1
+        )
     else:
         samples = max(round(options.records / recording.records_per_sample / _RUNS), 1)
-        result |= _through_server(recording, _RUNS, samples, at_once=samples)
-        for name in ("raw", "tuned"):
-            rate = result[f"{name}_duckdb_records_per_s"] = _raw_duckdb(
-                recording, samples, name == "tuned"
-            )
+        result |= _through_server(recording, options.store, _RUNS, samples, at_once=samples)
+        raw = {"raw_duckdb": _raw_duckdb(recording, samples, is_tuned=False)}
+        if options.store == "duckdb":
+            raw["tuned_duckdb"] = _raw_duckdb(recording, samples, is_tuned=True)
+        else:
+            raw["raw_clickhouse"] = _raw_clickhouse(recording, samples, options.store)
+        for name, rate in raw.items():
+            result[f"{name}_records_per_s"] = rate
             result[f"share_of_{name}"] = result["records_per_s"] / rate
     if options.mlflow:
         result["mlflow_values_per_s"] = _mlflow(recording)
@@ -73,11 +79,11 @@ def main() -> None:
 
 
 def _through_server(
-    recording: load.Recording, runs: int, samples: int, at_once: int
+    recording: load.Recording, store: str, runs: int, samples: int, at_once: int
 ) -> dict[str, float]:
     from benchmarks.harness import live_server
 
-    with live_server() as (server, process), load.processes(_SENDERS) as pool:
+    with live_server(store) as (server, process), load.processes(_SENDERS) as pool:
         shares = [range(first, runs, _SENDERS) for first in range(min(_SENDERS, runs))]
         jobs = [
             pool.submit(load.drive, recording, server.ingest, s, samples, at_once) for s in shares
@@ -116,6 +122,33 @@ def _raw_duckdb(recording: load.Recording, samples: int, is_tuned: bool) -> floa
                 started = time.perf_counter()
                 database.from_arrow(table).insert_into("parts_1")
                 seconds, records = seconds + time.perf_counter() - started, records + len(table)
+    return records / seconds
+
+
+def _raw_clickhouse(recording: load.Recording, samples: int, store: str) -> float:
+    """Likewise, into a plain MergeTree with ClickHouse's defaults, which sync nothing."""
+    from layerwatch_server._store.clickhouse import address
+    from layerwatch_server._store.clickhouse.connections import Connections
+
+    types = {"double": "Float64", "large_binary": "String", "uint32": "UInt32", "int32": "Int32"}
+    seconds = records = 0
+    with tempfile.TemporaryDirectory() as folder:
+        place = address.parse(f"chdb://{folder}" if store == "chdb" else store)
+        with closing(Connections(place)) as connections:
+            name = connections.table("raw_benchmark")
+            for table in islice(_tables(recording), samples):
+                table = table.drop_columns(_BOOKKEEPING)
+                if not records:
+                    columns = [f"{c.name} {types.get(str(c.type), 'Int64')}" for c in table.schema]
+                    connections.command(f"CREATE DATABASE IF NOT EXISTS `{place.database}`")
+                    connections.command(
+                        f"""CREATE TABLE {name} ({", ".join(columns)})
+                        ENGINE = MergeTree ORDER BY (run, series, step)"""
+                    )
+                started = time.perf_counter()
+                connections.insert("raw_benchmark", table)
+                seconds, records = seconds + time.perf_counter() - started, records + len(table)
+            connections.command(f"DROP TABLE {name} SYNC")
     return records / seconds
 
 

@@ -78,10 +78,11 @@ def main() -> None:
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     torch.set_num_threads(options.threads)
     ratio = "of a copy's bandwidth" if on_gpu else "time against torch.sum"
-    title = f"{kernel_for(device).name}: {harness.machine(device.type)}"
+    kernel = kernel_for(device)
+    title = f"{kernel.name}: {harness.machine(device.type)}"
     table = Table("dtype", "MB", "GB/s", ratio, title=title)
     for megabytes in _MEGABYTES[device.type]:
-        for dtype in _DTYPES:
+        for dtype in (each for each in _DTYPES if each in kernel.dtypes):
             noise = torch.randn(64, (megabytes << 14) // dtype.itemsize, device=device)
             tensor = (noise * 9).to(dtype)
             floor = floor_of(tensor)

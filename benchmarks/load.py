@@ -1,5 +1,6 @@
 """Replays a recording as many runs, through the client's own link. It needs no torch."""
 
+import argparse
 import json
 import multiprocessing
 import secrets
@@ -140,6 +141,14 @@ def processes(number: int) -> Iterator[ProcessPoolExecutor]:
     with ProcessPoolExecutor(number, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(_warm_up, range(number)))
         yield pool
+
+
+def add_store_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--store",
+        default="duckdb",
+        help="as for the server, with an unused database; `chdb` alone takes a temporary folder",
+    )
 
 
 def peak_megabytes(pid: int) -> float:

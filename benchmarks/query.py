@@ -1,6 +1,6 @@
 """How long reads take over HTTP, among many records and beside live runs.
 
-    python -m benchmarks.query [--records 1e8] [--json]
+    python -m benchmarks.query [--records 1e8] [--store chdb] [--json]
 
 The real server takes in 100 runs over ZeroMQ, ten at a time. The last ten stay live, each sampled
 every second, while the queries run. Nothing is compacted for the occasion.
@@ -18,7 +18,6 @@ import numpy as np
 
 import layerwatch
 from benchmarks import load
-from layerwatch import _local_server
 
 _LIVE = 10
 
@@ -31,15 +30,17 @@ def main() -> None:
     parser.add_argument("--records", type=float, default=1e8)
     parser.add_argument("--runs", type=int, default=100, help="a multiple of ten")
     parser.add_argument("--seconds", type=int, default=120, help="how long the live runs go on")
+    load.add_store_option(parser)
     options = parser.parse_args()
     # Here, so that the sending process does not import torch.
+    from benchmarks.harness import start_server
     from benchmarks.recording import record
 
     recording = record()
     samples = max(round(options.records / recording.records_per_sample / options.runs), 1)
     with tempfile.TemporaryDirectory() as name, load.processes(1) as pool:
         data = Path(name, "data")
-        process, server = _local_server.start(data, Path(name, "log"), ports=(0, 0))
+        process, server = start_server(Path(name), options.store)
         try:
             client, started = layerwatch.Client(server.url, timeout=600), time.monotonic()
             *finished, live = np.arange(options.runs).reshape(-1, _LIVE).tolist()
@@ -61,7 +62,8 @@ def main() -> None:
         finally:
             process.terminate()
             process.wait()
-        result["bytes_per_record"] = load.folder_bytes(data) / records
+        if "://" not in options.store:
+            result["bytes_per_record"] = load.folder_bytes(data) / records
     load.report(result, options.json)
 
 
@@ -99,14 +101,14 @@ def _measure(
 
 def _measure_once(client: layerwatch.Client, folder: Path) -> dict[str, float]:
     runs = [run["id"] for run in client.runs()]
-    largest = "SELECT layer, max(l2) FROM records WHERE run_id = 'run-0' GROUP BY layer"
+    largest = "SELECT layer, max(l2) FROM records GROUP BY layer"
     queries: dict[str, Callable[[str], object]] = {
         "list_of_runs": lambda run: client.runs(sort="-last_step"),
         "loss_of_all_runs": lambda run: client.series(runs, tensor="loss"),
         "top_layers": lambda run: client.top(run),
         "diff": lambda run: client.diff(run, "run-1"),
         "export_of_a_run": lambda run: client.export(run, folder / "run.parquet") or True,
-        "sql_on_one_run": lambda run: client.sql(largest)["rows"],
+        "sql_on_one_run": lambda run: client.sql(largest, runs=run)["rows"],
     }
     return {f"{name}_ms": _milliseconds(query, "run-0") for name, query in queries.items()}
 

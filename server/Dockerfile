@@ -6,7 +6,8 @@ COPY pyproject.toml README.md LICENSE ./
 COPY proto proto
 COPY client client
 COPY server server
-RUN pip install --no-cache-dir ".[server]"
+# ClickHouse's client, without the half gigabyte of its embedded engine.
+RUN pip install --no-cache-dir ".[server]" "clickhouse-connect>=1.14"
 
 RUN useradd --system --uid 10001 layerwatch && install -d -o layerwatch /data
 USER 10001

@@ -264,4 +264,5 @@ def main() -> None:
     try:
         app(prog_name="layerwatch")
     except extras.MissingExtraError as error:
-        sys.exit(f"layerwatch: {error}")
+        print(f"layerwatch: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -68,7 +68,12 @@ def find(data: Path) -> LocalServer | None:
 
 
 def start(
-    data: Path, log: Path, *, detached: bool = False, ports: tuple[int, int] | None = None
+    data: Path,
+    log: Path,
+    *,
+    detached: bool = False,
+    ports: tuple[int, int] | None = None,
+    store: str = "duckdb",
 ) -> tuple[subprocess.Popen[bytes], LocalServer]:
     """By default on the usual ports, or on free ones if those are taken, as on a shared machine."""
     extras.require("server", "a local server")
@@ -76,7 +81,7 @@ def start(
     ports = ports or (usual if all(map(_is_free, usual)) else (0, 0))
     command = [sys.executable, "-P", "-m", "layerwatch_server", "serve", "--data", str(data)]
     command += ["--host", "127.0.0.1", "--port", str(ports[0]), "--ingest-port", str(ports[1])]
-    command += ["--no-auth"]
+    command += ["--no-auth", "--store", store]
     with log.open("wb") as output:
         process = subprocess.Popen(
             command,

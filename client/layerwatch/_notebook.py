@@ -1,21 +1,15 @@
 """A run's dashboard in a notebook cell."""
 
 import html
-import os
 import sys
 from typing import Any
 from urllib.parse import quote
-
-from layerwatch_proto import limits
 
 
 class View:
     """Its text is the address. It holds no token, since notebooks are saved and shared."""
 
     def __init__(self, server_url: str, run_id: str, height: int) -> None:
-        if not server_url.startswith(("http://", "https://")):
-            example = f"http://127.0.0.1:{limits.DEFAULT_HTTP_PORT}"
-            raise ValueError(f"the server's URL must look like {example}, not {server_url!r}")
         self.url = f"{server_url.rstrip('/')}/#/runs/{quote(run_id, safe='')}"
         self._height = height
         self._shown_in: int | None = None
@@ -35,10 +29,6 @@ class View:
         if (shell := _shell()) is not None and self._shown_in != shell.execution_count:
             self._shown_in = shell.execution_count
             shell.display_pub.publish({"text/html": self._repr_html_(), "text/plain": self.url})
-
-
-def given_url(url: str | None) -> str | None:
-    return (url or os.environ.get("LAYERWATCH_URL", "")).strip() or None
 
 
 def _shell() -> Any:

@@ -9,6 +9,7 @@ import platformdirs
 from layerwatch_proto import limits
 
 DEFAULT_SERVER = f"tcp://127.0.0.1:{limits.DEFAULT_INGEST_PORT}"
+DEFAULT_URL = f"http://127.0.0.1:{limits.DEFAULT_HTTP_PORT}"
 LOCAL, OFFLINE = "local", "offline"
 _ADDRESS = re.compile(r"tcp://(\w[\w.-]*|\[[0-9a-fA-F:.]+\]):(\d{1,5})", re.ASCII)
 
@@ -36,6 +37,14 @@ def server(value: object) -> str | None:
         f'`{argument}` must be an ingest address such as "{DEFAULT_SERVER}", "local", "offline" '
         f"or False, not {value!r}"
     )
+
+
+def url(value: str | None) -> str | None:
+    """The server's HTTP address, if one is given."""
+    given = (value or os.environ.get("LAYERWATCH_URL", "")).strip().rstrip("/")
+    if given and not given.startswith(("http://", "https://")):
+        raise ValueError(f"the server's URL must look like {DEFAULT_URL}, not {given!r}")
+    return given or None
 
 
 def token(value: object) -> str | None:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 import torch
 
-from layerwatch import _lifecycle, _options, _values
+from layerwatch import _lifecycle, _metrics, _options, _places
 from layerwatch._alerts import Inbox
 from layerwatch._capture.capture import Capture
 from layerwatch._capture.timeline_of_windows import current_label
 from layerwatch._identity import Identity
 from layerwatch._local.readers import Readers
-from layerwatch._notebook import View, given_url
+from layerwatch._notebook import View
 from layerwatch._notices import Notices, one_line
 from layerwatch._recording.journal import Journal
 from layerwatch._recording.recorder import Recorder
@@ -99,7 +99,7 @@ class Run:
         try:
             moment = self._timeline.metric_moment()
             for group in (named,) if values is None else (values, named):
-                for name, value in _values.metrics(group, self._refuse):
+                for name, value in _metrics.named(group, self._refuse):
                     self._recorder.metric(name, value, moment)
             self._recorder.pause()
         except Exception as error:
@@ -112,9 +112,9 @@ class Run:
         self._timeline.set_step(_options.whole_number("step", step, 0))
 
     @contextmanager
-    def label(self, label: object) -> Iterator[None]:
+    def label(self, text: object, /) -> Iterator[None]:
         """In serving, label the calls made inside the block, with a request id for example."""
-        token = current_label.set(None if label is None else str(label))
+        token = current_label.set(None if text is None else str(text))
         try:
             yield
         finally:
@@ -139,7 +139,7 @@ class Run:
         `url` is the server's, as the browser reaches it. It defaults to `LAYERWATCH_URL`, and then
         to what the server says.
         """
-        height, url = _options.whole_number("height", height, 1), given_url(url)
+        height, url = _options.whole_number("height", height, 1), _places.url(url)
         sender = self._sender
         if not isinstance(sender, Sender) or sender.dashboard is None:
             raise RuntimeError("the run has no server to show it: use `summary` or `dataframe`")

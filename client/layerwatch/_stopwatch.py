@@ -25,4 +25,4 @@ class Stopwatch:
             self._reported, self._active_until = seconds, now()
         started = self._started
         elapsed = max(self._active_until - started, 0.0)
-        return Cost(elapsed, seconds, time.thread_time(), started - self._made, device_bytes)
+        return Cost(elapsed, seconds, time.thread_time(), started - self._made, float(device_bytes))

@@ -39,7 +39,8 @@ def sync_all(server: str | None, token: str | None, folder: Path | None) -> bool
     try:
         server = server and _places.server(server.strip())
     except ValueError as error:
-        sys.exit(f"layerwatch: {one_line(error)}")
+        print(f"layerwatch: {one_line(error)}", file=sys.stderr)
+        sys.exit(2)
     found, is_whole = leftovers.find(folder), True
     silent: set[str] = set()
     if not found:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from layerwatch import _identity, _local_server, _options, _places, _subscriptions, _values
+from layerwatch import _config, _identity, _local_server, _options, _places, _subscriptions
 from layerwatch._alerts import Alert, Inbox
 from layerwatch._capture import granularity
 from layerwatch._capture.capture import Capture
@@ -169,7 +169,7 @@ def watch(
     loss_scale = LossScale(_options.scaler(scaler, optimizer))
     project, tags = _options.name("project", project), _options.tags(tags)
     id, name = _options.run_id(id), None if name is None else _options.name("name", name)
-    config_text = _values.config_json(config, _config_refusal(notices))
+    config_text = _config.config_json(config, _config_refusal(notices))
     address, token = _places.server(server), _places.token(token)
     least_spool = int(address == _places.OFFLINE)
     spool_bytes = _options.whole_number("spool_bytes", spool_bytes, least_spool)

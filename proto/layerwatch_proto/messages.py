@@ -238,7 +238,8 @@ class Cost(Struct, frozen=True):
     hook_seconds: Seconds
     sender_seconds: Seconds = 0.0
     setup_seconds: Seconds = 0.0
-    device_bytes: Count = 0
+    # A long run on a GPU reads more than the largest count.
+    device_bytes: Annotated[float, Meta(ge=0, le=1e30)] = 0.0
 
 
 class Batch(_Message, frozen=True):

@@ -60,13 +60,13 @@ def test_processes_add_up_and_each_keeps_its_latest_totals(connect, client):
     assert client.run(first.run)["cost"] is None
     first.store(part(0), cost={"seconds": 0, "hook_seconds": 0})
     assert client.run(first.run)["cost"]["hook_share"] is None
-    first.store(part(1), cost={"seconds": 10, "hook_seconds": 1, "device_bytes": 7})
+    first.store(part(1), cost={"seconds": 10, "hook_seconds": 1, "device_bytes": 7e20})
     first.store(part(2))
     (second := connect()).open(run=first.run, start_step=3)
     second.store(part(3), cost={"seconds": 30, "hook_seconds": 1, "sender_seconds": 4})
     found = client.run(first.run)
     assert found["cost"].items() >= {"hook_share": 0.05, "sender_share": 0.1}.items()
-    assert [each["cost"]["device_bytes"] for each in found["streams"]] == [7, 0]
+    assert [each["cost"]["device_bytes"] for each in found["streams"]] == [7e20, 0]
     for seconds in (-1, float("nan"), float("inf")):
         refusal = second.ask("batch", seq=2, cost={"seconds": 1, "hook_seconds": seconds})
         assert "hook_seconds" in refusal["detail"]

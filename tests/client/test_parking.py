@@ -22,12 +22,12 @@ def interrupted_by(action):
     return model
 
 
-def test_only_the_hooks_with_work_are_on_during_a_pass(watch, read):
+def test_the_layers_hooks_are_on_only_in_sampled_passes(watch, read):
     seen = []
     model = interrupted_by(lambda model: seen.append(hooks_on(model[2])))
     run = watch(model, optimizer := sgd(model), every=2)
     train(model, optimizer, 5)
-    assert seen == [(1, 1), (0, 0), (0, 1), (0, 0), (0, 1)]
+    assert seen == [(1, 1), (0, 0), (1, 1), (0, 0), (1, 1)]
     assert (hooks_on(model[2]), callback_handler.start_callbacks) == ((1, 1), [])
     assert steps_of(read(run, layer="2", kind="grad_output")) == [0, 2, 4]
 
@@ -74,6 +74,17 @@ def test_a_sampled_pass_on_another_thread_is_whole(watch, read):
         due.append(validate)
         train(model, optimizer, 1)
     assert {r["layer"] for r in read(run, phase="eval", kind="output")} == {"", "0", "1", "2"}
+
+
+def test_layers_that_move_to_another_thread_go_on_reporting(watch, read):
+    with ThreadPoolExecutor(1) as pool:
+        model = Apply(
+            lambda x: pool.submit(model.inner, x).result() if run.step else model.inner(x)
+        )
+        model.inner = nn.Linear(8, 4)
+        run = watch(model, optimizer := sgd(model), every=2)
+        train(model, optimizer, 5)
+    assert steps_of(read(run, layer="inner", kind="grad_output")) == [0, 2, 4]
 
 
 def test_a_run_that_closes_inside_a_pass_leaves_no_hook(watch):

@@ -4,82 +4,20 @@ import random
 import signal
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 
-import numpy as np
 import pytest
 
 import layerwatch
-from layerwatch._transport import link
 from layerwatch._transport.connection import Connection
-from layerwatch_proto import limits
+from tests.support.counting import METRICS, SEEDS, impatient, log_step, stored_steps
 from tests.support.proxy import Proxy
 from tests.support.servers import Server, command, free_port
 from tests.support.training import finish, mlp, script
-from tests.support.wire import RawClient, columns, part
 
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 5))]
-METRICS = 40
-
-
-@pytest.fixture(autouse=True)
-def _impatient(monkeypatch):
-    monkeypatch.setattr(link, "_FIRST_PATIENCE", 0.5)
-    monkeypatch.setattr(link, "_LONGEST_PATIENCE", 1.0)
-    monkeypatch.setattr(limits, "HEARTBEAT_SECONDS", 0.5)
-    monkeypatch.setattr(limits, "LOST_AFTER_SECONDS", 4.0)
-
-
-def log_step(run, step):
-    run.set_step(step)
-    run.log({f"m{number}": step + number / 64 for number in range(METRICS)})
-
-
-def stored_steps(client, run_id):
-    """A record that was stored twice would merge, and have two elements."""
-    records = client.frames.records(run_id)
-    assert (records.numel == 1).all()
-    assert (records["mean"] == records.step + records.tensor.str[1:].astype(int) / 64).all()
-    assert client.run(run_id)["attempt"] == 0
-    return records.groupby("step").size().to_dict()
-
-
-def keep_compacting(client, stop):
-    while not stop.wait(0.05):
-        with suppress(layerwatch.QueryError):
-            client.compact()
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_the_server_is_killed_at_random_points_of_ingest_and_compaction(watch, own_server, seed):
-    chance, stop, step = random.Random(seed), threading.Event(), 0
-    runs = [watch(mlp(), server=own_server.address) for _ in range(2)]
-    compactor = threading.Thread(
-        target=keep_compacting, args=(layerwatch.Client(own_server.url), stop)
-    )
-    compactor.start()
-    try:
-        for _ in range(4 if seed == 0 else 12):
-            own_server.start()
-            assert all(run.flush(60) for run in runs)
-            killer = threading.Timer(chance.uniform(0.05, 1), own_server.stop, [signal.SIGKILL])
-            killer.start()
-            while killer.is_alive():
-                for run in runs:
-                    log_step(run, step)
-                    run.flush(0.002)
-                step += 1
-    finally:
-        stop.set()
-        compactor.join()
-    own_server.start()
-    for run in runs:
-        assert run.flush(60)
-        assert stored_steps(own_server.client, run.id) == dict.fromkeys(range(step), METRICS)
-        assert own_server.client.run(run.id)["dropped"] == {}
+pytestmark = pytest.mark.usefixtures(impatient.__name__)
 
 
 JOB = """
@@ -153,30 +91,3 @@ def test_a_proxy_cuts_stalls_and_repeats(watch, tmp_path, seed, auth):
         assert client.run(run.id)["dropped"] == {}
     finally:
         server.stop()
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_large_commits_survive_kills_too(own_server, seed):
-    """DuckDB writes these straight to its file, and not to its log."""
-    chance, size = random.Random(seed), 20_000
-    template, series = (
-        columns(*(part(0, 1.0, n % 2000) for n in range(size))),
-        [("eval", str(n), "statistic", "x") for n in range(2000)],
-    )
-    first, acknowledged = RawClient(own_server.address), 0
-    first.socket.close()
-    for is_last in (False, False, False, True):
-        raw = RawClient(own_server.start().address)
-        raw.stream = first.stream
-        stored = raw.open(series, run=first.run)["seq"]
-        assert stored >= acknowledged
-        if not is_last:
-            for seq in range(stored + 1, stored + 9):
-                steps = (10 * seq + np.arange(size) // 2000).astype("<i8").tobytes()
-                raw.send("batch", seq=seq, parts=template | {"step": steps})
-            acknowledged = raw.receive()["seq"]
-            time.sleep(chance.uniform(0, 0.3))
-            own_server.stop(signal.SIGKILL)
-        raw.socket.close()
-    records = own_server.client.frames.records(first.run)
-    assert (len(records), set(records.numel), set(records["mean"])) == (stored * size, {1}, {1})

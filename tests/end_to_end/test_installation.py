@@ -15,6 +15,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from layerwatch_server._store.clickhouse import address
 from tests.support.servers import free_port, wait_for
 from tests.support.training import ROOT
 
@@ -50,7 +51,12 @@ def test_the_wheel(tmp_path):
         (["layerwatch", "demo"], "demo"),
         (["layerwatch-server", "serve"], "server"),
     ):
-        (line,) = run(programs / command[0], command[1], code=1, cwd=tmp_path).stderr.splitlines()
+        (line,) = run(
+            programs / command[0],
+            command[1],
+            code=2 if command[0] == "layerwatch" else 1,
+            cwd=tmp_path,
+        ).stderr.splitlines()
         assert f"install layerwatch's `{extra}` extra" in line
 
     # The heavy extras are borrowed. A path file does not pass on the checkout's own path file.
@@ -150,3 +156,11 @@ def test_the_compose_file():
     ]
     assert service["environment"]["LAYERWATCH_AUTH"] == "true"
     assert (ROOT / service["build"]["dockerfile"]).exists()
+    assert service["environment"]["LAYERWATCH_STORE"] == ""
+    environment = os.environ | {"CLICKHOUSE_PASSWORD": "secret"}
+    words = (*compose, "--profile", "clickhouse", "config", "--format=json")
+    both = json.loads(run(*words, cwd=ROOT, env=environment).stdout)["services"]
+    store = address.parse(both["layerwatch"]["environment"]["LAYERWATCH_STORE"]).arguments
+    own = both[store["host"]]["environment"]
+    assert (store["username"], store["password"]) == (own["CLICKHOUSE_USER"], "secret")
+    assert (own["CLICKHOUSE_PASSWORD"], "ports" in both["clickhouse"]) == ("secret", False)

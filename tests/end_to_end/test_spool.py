@@ -99,7 +99,7 @@ def test_a_server_that_does_not_answer_is_one_line_and_loses_nothing(
     assert "stays in the spool" in line
     assert "does not answer" in line
     assert sorted(spool.iterdir()) == before
-    assert "ingest address" in command("layerwatch", "sync", "--server", "http://x", code=1).stderr
+    assert "ingest address" in command("layerwatch", "sync", "--server", "http://x", code=2).stderr
 
 
 def test_syncing_beside_a_running_offline_job(watch, own_server, spool):

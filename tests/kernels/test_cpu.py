@@ -13,6 +13,7 @@ import torch
 from layerwatch._kernels import base, cpu_formats, cpu_intrinsics, cpu_loops, cpu_vector_pass
 from layerwatch._kernels.cpu import NumbaKernel
 from tests.support.reference import as_parts, assert_matches, public_fields, reference, seeded
+from tests.support.training import finish, script
 
 
 def test_a_change_to_the_compiled_helpers_reaches_numbas_cache():
@@ -77,3 +78,18 @@ def test_conformance_on_a_lesser_processor(processor, tmp_path):
         text=True,
     )
     assert result.returncode == 0, result.stdout[-4000:]
+
+
+def test_many_small_tensors_start_no_thread():
+    source = """
+        import psutil, torch
+        from layerwatch._kernels.cpu import NumbaKernel
+        torch.set_num_threads(2)
+        tensors, large = [torch.empty(9000) for _ in range(99)], torch.empty(900_000)
+        counts = [psutil.Process().num_threads()]
+        for each in (tensors, [large]):
+            NumbaKernel().scan_many(each)
+            counts.append(psutil.Process().num_threads())
+        print(counts[1] - counts[0], counts[2] - counts[1])
+    """
+    assert finish(script(source))[0].split() == ["0", "1"]

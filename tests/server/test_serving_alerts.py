@@ -45,7 +45,7 @@ def test_one_odd_request_is_named_and_kept(watch, client, model, change, rule, w
     assert (alert["rule"], alert["layer"], alert["label"]) == (rule, "", "r600")
     assert alert["state"] == "resolved"
     assert words in alert["message"]
-    assert [c["label"] for c in client.calls(run.id) if c["reason"] == "odd"] == ["r600"]
+    assert [call["label"] for call in client.calls(run.id, reason="odd", min_step=0)] == ["r600"]
 
 
 @pytest.mark.parametrize(

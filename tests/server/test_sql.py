@@ -14,21 +14,12 @@ from layerwatch_proto.fields import MEASURES
 from layerwatch_proto.parts import COUNTS
 from layerwatch_server._store.sql import child, views
 from layerwatch_server._store.sql.job import Job
+from tests.support.histories import random_part
 from tests.support.servers import wait_for
 from tests.support.training import ROOT, mlp, sgd, train
 from tests.support.wire import part
 
 FIELDS = ["step", "attempt", *COUNTS, *MEASURES]
-
-
-def random_part(chance, step, series):
-    scale, offset = [(1, 0), (1e300, 0), (1e-300, 0), (1, 1e6)][series]
-    low, high = sorted(offset + scale * chance.gauss(0, 1) for _ in range(2))
-    if chance.random() < 0.1:
-        return part(step, 0.0, series, nans=1)
-    moments = {"mean": low / 2 + high / 2, "spread": high / 2 - low / 2, "min": low, "max": high}
-    sizes = {"abs_mean": abs(low) / 2 + abs(high) / 2, "weight_l2": scale * (series % 2)}
-    return part(step, 0.0, series, numel=2) | moments | sizes
 
 
 def test_sql_and_series_equal_the_records_wherever_their_parts_lie(connect, client):

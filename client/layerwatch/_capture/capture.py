@@ -62,6 +62,7 @@ class Capture:
         # Whether a gradient needs nothing but its observers: no loss scale, and no note.
         self.takes_plain_gradients = False
         self._hooks: dict[Layer, ModuleHooks] = {}
+        self._inner_hooks: dict[Layer, list[Hook]] = {}
         self._key = new_key()
         self.parking = Parking(self._key)
         for layer in layers:
@@ -79,7 +80,8 @@ class Capture:
             if gradients_enabled:
                 self.has_trained_through_root |= layer.is_root
                 self._begin_training_pass(moment)
-            self.parking.begin_pass(self._idle_hooks(layer, moment.plan) if layer.is_root else ())
+            is_idle = layer.is_root and not moment.plan.is_sampled
+            self.parking.begin_pass(self._hooks_inside(layer) if is_idle else ())
         self.thread.moment, self.thread.entry, self.thread.call = moment, layer, None
         self.thread.is_quiet = layer.is_root and not moment.plan.is_sampled
         return moment
@@ -111,7 +113,7 @@ class Capture:
                 each for each in layer.descendants() if each.is_callable and not each.children
             ]
             layer.is_atomic = all(leaf in self._hooks and not leaf.has_run for leaf in leaves)
-        self.schedule.refresh()
+            self.schedule.refresh()
 
     def deliver_gradient(self, site: Site, name: str, gradient: Tensor, moment: Moment) -> None:
         if not self._is_active:
@@ -160,23 +162,11 @@ class Capture:
         if self.parking.is_in_use:
             self.parking.end_pass()
 
-    def _idle_hooks(self, root: Layer, plan: Plan) -> list[Hook]:
-        """Those inside this model that have nothing to do in a pass with this plan."""
-        if root not in plan.derived:
-            plan.derived[root] = [
-                h for layer in root.descendants() for h in self._idle(layer, plan)
-            ]
-        idle: list[Hook] = plan.derived[root]
-        return idle
-
-    def _idle(self, layer: Layer, plan: Plan) -> Iterator[Hook]:
-        hooks, sites = self._hooks.get(layer), layer.sites
-        if hooks is None or (plan.is_sampled and (not layer.has_run or plan.followers(layer))):
-            return
-        if not (plan[sites["input"]] or plan[sites["grad_input"]]):
-            yield hooks.before
-        if not (plan[sites["output"]] or plan[sites["grad_output"]]):
-            yield hooks.after
+    def _hooks_inside(self, root: Layer) -> list[Hook]:
+        if root not in self._inner_hooks:
+            inner = [self._hooks[layer] for layer in root.descendants() if layer in self._hooks]
+            self._inner_hooks[root] = [hook for each in inner for hook in (each.before, each.after)]
+        return self._inner_hooks[root]
 
     def _begin_training_pass(self, moment: Moment) -> None:
         previous, self.last_training_moment = self.last_training_moment, moment

@@ -75,7 +75,7 @@ class LayerHooks:
             if moment is None or _compiler._is_exporting_flag:
                 pass
             elif type(output) is Tensor and self._is_usual and thread.entry is not self._layer:
-                route = moment.plan.derived.get(self._output) if moment.phase == "train" else None
+                route = moment.plan.routes.get(self._output) if moment.phase == "train" else None
                 if route is None or not route.take(output, moment):
                     self._hand_over(self._outputs, [("0", output)], moment, (args, kwargs))
                     if route is None and output.is_cpu:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +10,9 @@ from layerwatch._capture.calls import Call
 from layerwatch._capture.layers import Layer, Site, Weight
 from layerwatch._capture.walk import Named
 from layerwatch_proto.messages import Phase
+
+if TYPE_CHECKING:
+    from layerwatch._capture.route import Route
 
 # The arguments of a call. A compiled graph does not have them beside its outputs.
 Arguments = tuple[tuple[Any, ...], dict[str, Any]] | None
@@ -114,12 +117,11 @@ class Plan(dict[Site, tuple[Observer, ...]]):
         self.is_repeat = kinds is not None
         self._due = due
         self._kinds = kinds
-        # Whatever else follows from the plan alone, kept here to be forgotten with it.
-        self.derived: dict[object, Any] = {}
+        self.routes: dict[Site, Route] = {}
 
     def forget(self) -> None:
         self.clear()
-        self.derived = {}
+        self.routes = {}
 
     def followers(self, layer: Layer) -> tuple[Observer, ...]:
         return tuple(each.observer for each in self._due if layer in each.follows)

@@ -1,4 +1,4 @@
-"""Takes idle hooks off for the length of one pass, since torch calls a bare module far faster."""
+"""Takes the layers' hooks off during an unsampled pass, since torch calls a bare module faster."""
 
 import threading
 import weakref

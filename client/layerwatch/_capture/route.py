@@ -64,7 +64,7 @@ def offer_route(capture: "Capture", layer: Layer, moment: Moment) -> None:
     if moment.phase == "train" and (output := _shortcut(site, moment)):
         gradient = _shortcut(gradient_site, moment)
         if gradient or not moment.plan[gradient_site]:
-            moment.plan.derived[site] = Route(capture, layer, output, gradient)
+            moment.plan.routes[site] = Route(capture, layer, output, gradient)
 
 
 def _shortcut(site: Site, moment: Moment) -> Shortcut | None:

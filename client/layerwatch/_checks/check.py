@@ -35,16 +35,16 @@ class Failure(NamedTuple):
 class Check:
     """Made by the functions of `layerwatch.checks`. It has no state, so runs can share one."""
 
-    name: str
-    action: Action
+    _name: str
+    _action: Action
     _where: Where
     _tap: "Callable[[Host, Target, Outcomes], Tap]"
 
     def __post_init__(self) -> None:
-        require_among("action", self.action, get_args(Action))
+        require_among("action", self._action, get_args(Action))
 
     def __repr__(self) -> str:
-        return f"<layerwatch check {self.name!r}>"
+        return f"<layerwatch check {self._name!r}>"
 
 
 class Outcomes:
@@ -96,9 +96,9 @@ def subscribe(given: object, host: Host, tell: Callable[[CheckNote], None]) -> l
         raise ValueError(f"`checks` takes at most {limits.CHECKS} checks")
     found, names = [], Counter[str]()
     for check in checks:
-        names[check.name] += 1
-        name = check.name if names[check.name] == 1 else f"{check.name} {names[check.name]}"
-        outcomes = Outcomes(as_name(name), check.action, tell, host.notices)
+        names[check._name] += 1
+        name = check._name if names[check._name] == 1 else f"{check._name} {names[check._name]}"
+        outcomes = Outcomes(as_name(name), check._action, tell, host.notices)
         tap = check._tap(host, Target(host.layers, check._where), outcomes)
         found.append(tap.subscription(check._where.every or 1))
     return found

@@ -17,7 +17,7 @@ from layerwatch._checks.check import Failure, Outcomes
 from layerwatch._checks.offenders import nonfinite, offenders
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording.at_once import measure
-from layerwatch._taps.infinities import is_finite_or_mask
+from layerwatch._taps.infinities import is_finite_or_negative_mask
 from layerwatch._taps.tap import Host, Seen, Tap, unobtrusive
 from layerwatch._taps.target import Target
 from layerwatch._text import quoted
@@ -53,7 +53,7 @@ class JudgeTap(Tap):
         if "grad" not in kind or not self.host.loss_scale.overflows_by_design():
             return False
         found = measure(gradient)
-        return found.finite < found.numel
+        return not found.is_finite
 
 
 class FunctionTap(JudgeTap):
@@ -82,9 +82,7 @@ class FunctionTap(JudgeTap):
 
 def finite(seen: Seen) -> str | None:
     found = measure(seen.raw)
-    if found.finite == found.numel or (
-        "grad" not in seen.site.kind and is_finite_or_mask(seen.raw)
-    ):
+    if found.is_finite or ("grad" not in seen.site.kind and is_finite_or_negative_mask(seen.raw)):
         return None
     return nonfinite(seen.raw)
 
@@ -95,7 +93,7 @@ def outside(tensor: Tensor, low: float | None, high: float | None) -> str | None
         raise UnmeasurableError("complex numbers have no order")
     least, most = -math.inf if low is None else low, math.inf if high is None else high
     found = measure(tensor)
-    if found.finite == found.numel and least <= found.min and found.max <= most:
+    if found.is_finite and least <= found.min and found.max <= most:
         return None
     what = f"outside [{least:.8g}, {most:.8g}]"
     return offenders(tensor, lambda values: ~((values >= least) & (values <= most)), what)

@@ -217,4 +217,4 @@ def _is_finite(gradient: Tensor) -> bool:
         found = measure(gradient)
     except UnmeasurableError:
         return True
-    return found.finite == found.numel
+    return found.is_finite

@@ -15,7 +15,7 @@ from layerwatch._capture.layers import Layer
 from layerwatch._capture.walk import Named
 from layerwatch._checks.offenders import nonfinite
 from layerwatch._recording.at_once import measure
-from layerwatch._taps.infinities import is_broken, is_finite_or_mask
+from layerwatch._taps.infinities import is_broken, is_finite_or_negative_mask
 from layerwatch._text import quoted
 
 
@@ -114,9 +114,9 @@ class Provenance:
         if known is not None and known[0]() is tensor and known[1] == tensor._version:
             return False, known[2]
         found = measure(tensor)
-        if found.finite == found.numel:
+        if found.is_finite:
             self._remember(tensor, None)
-        return found.finite < found.numel, None
+        return not found.is_finite, None
 
     def _remember(self, tensor: Tensor, origin: Origin | None) -> None:
         if not tensor.is_inference():
@@ -141,7 +141,7 @@ def _held(tensor: Tensor) -> str | None:
 def _made_by(frame: Frame, kind: str, name: str, said: str, tensor: Tensor) -> Origin:
     maker = quoted(frame.layer.name)
     for own, parameter in frame.layer.own_parameters():
-        if not is_finite_or_mask(parameter):
+        if not is_finite_or_negative_mask(parameter):
             account = f"the parameter `{own}` of {maker} {nonfinite(parameter)}."
             return Origin(frame, "param", own, account)
     account = f"{maker} made non-finite values from finite ones: {said} {_held(tensor)}."

@@ -15,6 +15,7 @@ from layerwatch_proto.parts import COUNTS, MOMENTS, Array
 
 # A row is these fields as float64, which holds counts exactly up to 2^53.
 FIELDS = (*COUNTS, *MOMENTS)
+ROW_BYTES = 8 * len(FIELDS)
 SAMPLE_SIZE = 2048
 # A vector: on the device, or an array from a kernel that has none.
 Values = Tensor | Array

@@ -12,6 +12,7 @@ from layerwatch._kernels import cpu_loops
 from layerwatch._kernels.base import (
     FIELDS,
     JITTER,
+    ROW_BYTES,
     Collected,
     Kernel,
     Positions,
@@ -22,7 +23,6 @@ from layerwatch._kernels.cpu_formats import CODES
 from layerwatch._kernels.pieces import LARGEST_OFFSET, is_dense
 from layerwatch_proto.parts import Array
 
-_ROW_BYTES = 8 * len(FIELDS)
 _NONFINITE = slice(FIELDS.index("nans"), FIELDS.index("infs") + 1)
 
 # Threads of our own would compete with torch's, which spin between its operators.
@@ -61,7 +61,7 @@ class NumbaKernel(Kernel):
         row = self._used
         if row == self._room:
             self._grow(row + 1)
-        if not _scan(address, numel, code, self._address + row * _ROW_BYTES, _POOL):
+        if not _scan(address, numel, code, self._address + row * ROW_BYTES, _POOL):
             self.may_know_of_nonfinite = True
         self._used = row + 1
         return row
@@ -105,7 +105,7 @@ class NumbaKernel(Kernel):
         rows = range(self._used, self._used + len(spans))
         if rows.stop > self._room:
             self._grow(rows.stop)
-        if not cpu_loops.scan_spans(spans, self._address + rows.start * _ROW_BYTES, _POOL):
+        if not cpu_loops.scan_spans(spans, self._address + rows.start * ROW_BYTES, _POOL):
             self.may_know_of_nonfinite = True
         self._used = rows.stop
         return rows

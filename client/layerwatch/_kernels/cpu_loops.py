@@ -185,9 +185,9 @@ def scan_spans(spans: Any, target: int, pool: int) -> bool:
     A span is an address, a number of elements and a dtype's code. At address `pool` are those of
     `torch_parallel_for` and `scan_share`. The cuts do not depend on the number of threads.
     """
-    total = 0
+    total = largest = 0
     for span in range(len(spans)):
-        total += spans[span, 1]
+        total, largest = total + spans[span, 1], max(largest, spans[span, 1])
     size = max(_CHUNK, total // _MOST_CHUNKS // _BLOCK * _BLOCK)
     chunks = np.empty((len(spans) + total // size, 4), np.int64)
     partials, count = np.empty((len(chunks), len(_NOTHING))), 0
@@ -198,7 +198,9 @@ def scan_spans(spans: Any, target: int, pool: int) -> bool:
             chunks[count, 3] = partials.ctypes.data + count * _ROW_BYTES
             count += 1
     parallel_for, work = load(pool, 0, np.int64), load(pool, 1, np.int64)
-    if call_parallel_for(parallel_for, total, _CHUNK, work, chunks.ctypes.data):
+    # With only small tensors, torch may never have started its threads, which hang a later fork.
+    grain = _CHUNK if largest > _CHUNK else total
+    if call_parallel_for(parallel_for, total, grain, work, chunks.ctypes.data):
         raise RuntimeError("torch's threads did not run the kernel")
     is_finite, count = True, 0
     for span in range(len(spans)):

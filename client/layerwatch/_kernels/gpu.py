@@ -13,6 +13,7 @@ from layerwatch._kernels import gpu_programs, self_check
 from layerwatch._kernels.base import (
     FIELDS,
     JITTER,
+    ROW_BYTES,
     SAMPLE_SIZE,
     Collected,
     Kernel,
@@ -41,7 +42,6 @@ TRITON_DTYPES = {
 _FLOAT8 = {torch.float8_e4m3fn, torch.float8_e5m2}
 _FIRST_WITH_FLOAT8 = (8, 9)
 
-_ROW_BYTES = 8 * len(FIELDS)
 _PARTIAL_ROWS = 1 << 17
 _TILE_BYTES = 16 * gpu_programs.TILE_VECTORS.value
 # Enough programs to fill a large GPU, each long enough to repay its final reduction, and short
@@ -150,7 +150,7 @@ class TritonKernel(Kernel):
         """The address of that many free partial rows."""
         if self._starts[-1] + programs > _PARTIAL_ROWS:
             self._merge()
-        return self._partials.data_ptr() + self._starts[-1] * _ROW_BYTES
+        return self._partials.data_ptr() + self._starts[-1] * ROW_BYTES
 
     def _merge(self) -> None:
         count = len(self._starts) - 1

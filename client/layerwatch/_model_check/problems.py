@@ -66,7 +66,7 @@ def _non_finite(trial: Trial) -> Iterator[Problem]:
 
 
 def _is_finite(each: Measured) -> bool:
-    return each.gradient is None or each.gradient.finite == each.gradient.numel
+    return each.gradient is None or each.gradient.is_finite
 
 
 def _without_gradient(trial: Trial, idle: set[Layer], has_poor_start: bool) -> Iterator[Problem]:

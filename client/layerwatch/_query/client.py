@@ -56,6 +56,7 @@ class Client:
         *,
         project: str | None = None,
         name: str | None = None,
+        id_prefix: str | None = None,
         owner: str | None = None,
         tag: str | Iterable[str] = (),
         state: str | Iterable[str] = (),
@@ -66,7 +67,11 @@ class Client:
         if isinstance(config, Mapping):
             config = [f"{key}={json.dumps(value)}" for key, value in flattened(config)]
         filters = {"tag": _several(tag), "state": _several(state), "config": _several(config)}
-        return list(self._runs(project=project, name=name, owner=owner, sort=sort, **filters))
+        return list(
+            self._runs(
+                project=project, name=name, id_prefix=id_prefix, owner=owner, sort=sort, **filters
+            )
+        )
 
     def run(self, run_id: str) -> Json:
         """With its attempts, and the detail of what was dropped or skipped."""
@@ -85,8 +90,8 @@ class Client:
         """For good, with its records and alerts."""
         self._http.ask("DELETE", run_path(run_id))
 
-    def layers(self, run_id: str) -> list[Json]:
-        return list(self._http.items(run_path(run_id, "/layers")))
+    def layers(self, run_id: str, *, attempt: int | None = None) -> list[Json]:
+        return list(self._http.items(run_path(run_id, "/layers"), attempt=attempt))
 
     def names(self, run_id: str, **filters: Any) -> list[Json]:
         """The run's series, in the order of execution. Takes `layer`, `kind`, `tensor`, `phase`."""
@@ -185,19 +190,37 @@ class Client:
                 count += len(of_step)
         return count
 
-    def steps(self, run_id: str, *, attempt: int | None = None) -> list[Json]:
+    def steps(
+        self, run_id: str, *, rank: int | None = None, attempt: int | None = None
+    ) -> list[Json]:
         """Learning rates and the loss scale at sampled steps, and the steps that were skipped."""
-        return list(self._http.items(run_path(run_id, "/steps"), attempt=attempt))
+        return list(self._http.items(run_path(run_id, "/steps"), rank=rank, attempt=attempt))
 
-    def calls(self, run_id: str, *, label: str | None = None) -> list[Json]:
+    def calls(
+        self,
+        run_id: str,
+        *,
+        label: str | None = None,
+        reason: str | Iterable[str] = (),
+        min_step: int | None = None,
+        max_step: int | None = None,
+    ) -> list[Json]:
         """The odd calls that a served model's windows kept whole."""
-        return list(self._http.items(run_path(run_id, "/calls"), label=label))
+        filters = {"reason": _several(reason), "min_step": min_step, "max_step": max_step}
+        return list(self._http.items(run_path(run_id, "/calls"), label=label, **filters))
 
     def alerts(
-        self, run_id: str | None = None, *, project: str | None = None, state: str | None = None
+        self,
+        run_id: str | None = None,
+        *,
+        project: str | None = None,
+        state: str | None = None,
+        order: str | None = None,
     ) -> list[Json]:
-        """Oldest first, of one run or of all."""
-        return list(self._http.items("/alerts", run=run_id, project=project, state=state))
+        """Of one run or of all. Oldest first, unless `order` is "desc"."""
+        return list(
+            self._http.items("/alerts", run=run_id, project=project, state=state, order=order)
+        )
 
     def alert(self, alert_id: int) -> Json:
         return self._http.get(f"/alerts/{int(alert_id)}")

@@ -1,6 +1,5 @@
 """Requests, pages and streams, with the server's refusals as errors."""
 
-import os
 import random
 import time
 from collections.abc import Iterator
@@ -11,7 +10,7 @@ from urllib.parse import quote
 import msgspec
 
 from layerwatch import _places
-from layerwatch_proto import limits, tokens
+from layerwatch_proto import tokens
 
 # httpx imports rich, which draws from the global generator that a training script has seeded.
 _random_state = random.getstate()
@@ -21,7 +20,6 @@ random.setstate(_random_state)
 
 Json = dict[str, Any]
 
-DEFAULT_URL = f"http://127.0.0.1:{limits.DEFAULT_HTTP_PORT}"
 # A busy server has done nothing with the request, so it is sent again.
 _BUSY_TRIES, _BUSY_SECONDS = 5, 1.0
 
@@ -36,9 +34,7 @@ class QueryError(Exception):
 
 class Http:
     def __init__(self, url: str | None, token: str | None, timeout: float) -> None:
-        self.url = (url or os.environ.get("LAYERWATCH_URL") or DEFAULT_URL).strip().rstrip("/")
-        if not self.url.startswith(("http://", "https://")):
-            raise ValueError(f"the server's URL must look like {DEFAULT_URL}, not {self.url!r}")
+        self.url = _places.url(url) or _places.DEFAULT_URL
         token = _places.token(token)
         if token and not (token.isascii() and token.isprintable()):
             raise ValueError(tokens.MALFORMED)

@@ -37,6 +37,10 @@ class Measurement(NamedTuple):
         return self.numel - self.nans - self.infs
 
     @property
+    def is_finite(self) -> bool:
+        return not (self.nans or self.infs)
+
+    @property
     def is_finite_or_mask(self) -> bool:
         is_mask = 0 < self.zeros == self.numel - self.infs
         return not self.nans and (not self.infs or is_mask)

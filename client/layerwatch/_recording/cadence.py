@@ -8,8 +8,8 @@ _REMEMBERED_STEPS = 16
 class Cadence:
     """A step pauses at its end and at each `log`. One copy, at the last of those, serves for all.
 
-    The last is taken to come as early as it has in any recent step, so results wait for the next
-    step only when a loop leaves out a `log` that it has always made.
+    The last is taken to come as early as it has in any recent step, so results wait, for the next
+    step or a flush, only when a loop leaves out a `log` that it has always made.
     """
 
     def __init__(self) -> None:

@@ -23,7 +23,7 @@ def were_placed(tensor: Tensor) -> bool:
     return tensor.grad_fn is not None and tensor.grad_fn.name().startswith(_PLACING)
 
 
-def is_finite_or_mask(tensor: Tensor) -> bool:
+def is_finite_or_negative_mask(tensor: Tensor) -> bool:
     """A mask holds only zeros and negative infinities."""
     found = measure(tensor)
     return found.is_finite_or_mask and not (found.infs and has_positive(tensor))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from layerwatch import _options, _values
+from layerwatch import _metrics, _options
 from layerwatch._capture.backward import Gradients
 from layerwatch._capture.calls import Call
 from layerwatch._capture.layers import Layer
@@ -41,7 +41,7 @@ class Statistic:
         tensors: str | Iterable[str] = (),
         every: int | None = None,
     ) -> None:
-        self.name = _options.function_name(function, name)
+        self._name = _options.function_name(function, name)
         self._function = function
         self._where = Where.checked(
             (*TENSOR_KINDS, *CALL_KINDS),
@@ -53,7 +53,7 @@ class Statistic:
         )
 
     def __repr__(self) -> str:
-        return f"<layerwatch.Statistic {self.name!r}>"
+        return f"<layerwatch.Statistic {self._name!r}>"
 
 
 def subscribe(given: Any, host: Host, recorder: Recorder, every: int) -> list[Subscription]:
@@ -72,8 +72,8 @@ def subscribe(given: Any, host: Host, recorder: Recorder, every: int) -> list[Su
 class _StatisticTap(Tap):
     def __init__(self, statistic: Statistic, host: Host, recorder: Recorder) -> None:
         target = Target(host.layers, statistic._where)
-        super().__init__(f"the statistic `{statistic.name}`", host, target)
-        self.name = statistic.name
+        super().__init__(f"the statistic `{statistic._name}`", host, target)
+        self.name = statistic._name
         self._function = statistic._function
         self._recorder = recorder
 
@@ -105,5 +105,5 @@ class _StatisticTap(Tap):
         except Exception as error:
             refuse(self.name, f"{type(error).__name__}: {error}")
             return
-        for name, value in () if result is None else _values.metrics({self.name: result}, refuse):
+        for name, value in () if result is None else _metrics.named({self.name: result}, refuse):
             self._recorder.statistic(layer, f"{name}/{subject}", value, moment)

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from layerwatch import _local_server, _places
 from layerwatch._query.client import Client
-from layerwatch._query.http import DEFAULT_URL, Json, QueryError
+from layerwatch._query.http import Json, QueryError
 from layerwatch._terminal import output
 from layerwatch._transport import leftovers
 from layerwatch._transport.connection import Connection
@@ -57,7 +57,7 @@ def _of_server(url: str | None, token: str | None, address: str | None) -> Itera
         yield _of_ingest(address, token)
     elif health is not None:
         # A machine that only queries need not reach it.
-        host = urlsplit(url or DEFAULT_URL).hostname or ""
+        host = urlsplit(url or _places.DEFAULT_URL).hostname or ""
         address = f"tcp://{f'[{host}]' if ':' in host else host}:{health['ingest_port']}"
         found = _of_ingest(address, token)
         hint = f"{found.detail}; a job needs LAYERWATCH_SERVER to send there"

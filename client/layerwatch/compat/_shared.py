@@ -35,7 +35,7 @@ def plain_statistics(tensor: Tensor) -> dict[str, float]:
     found = measure(tensor)
     if not found.numel:
         return {}
-    if found.finite == found.numel:
+    if found.is_finite:
         moments = {"mean": found.mean, "min": found.min, "max": found.max}
         return moments | {"l2_norm": found.l2, "std": found.std}
     with unobtrusive():

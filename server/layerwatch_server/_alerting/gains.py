@@ -12,11 +12,12 @@ from msgspec import Struct, field
 
 from layerwatch_proto import messages
 from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.columns import Recent
 from layerwatch_server._alerting.detector import Detector
 from layerwatch_server._alerting.finding import Finding, quoted, times
 from layerwatch_server._alerting.layout import Layout
 from layerwatch_server._alerting.sample import Sample
-from layerwatch_server._alerting.streaks import Recent, Streaks
+from layerwatch_server._alerting.streaks import Streaks
 
 # After this long, the new gains are taken for the normal ones.
 _ADAPT_STEPS = 300

@@ -6,10 +6,10 @@ import numpy as np
 from msgspec import Struct, field
 
 from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.columns import Recent
 from layerwatch_server._alerting.detector import Context
 from layerwatch_server._alerting.finding import Finding, number
 from layerwatch_server._alerting.sample import Sample
-from layerwatch_server._alerting.streaks import Recent
 
 _SETTLING_STEPS = 100
 # While the loss falls fast, the factor of growth must be raised to this power.

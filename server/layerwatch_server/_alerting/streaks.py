@@ -1,4 +1,4 @@
-"""Tools for detectors that judge every layer: short histories, and faults that must last."""
+"""Faults that must last, for detectors that judge every layer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,62 +8,15 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.columns import widened
 from layerwatch_server._alerting.detector import Detector
 from layerwatch_server._alerting.finding import Finding
 from layerwatch_server._alerting.sample import Sample
 
-_DEPTH = 8
 _QUIET_STEPS = 30
 # Columns that go wrong this soon after others belong to the same finding.
 _JOIN_STEPS = 100
 _MOST_FINDINGS = 16
-
-
-def widened(values: Array, width: int, fill: float = np.nan) -> Array:
-    """With a column for each site or weight that has since appeared."""
-    missing = width - values.shape[-1]
-    if missing <= 0:
-        return values
-    return np.concatenate([values, np.full((*values.shape[:-1], missing), fill, values.dtype)], -1)
-
-
-def empty() -> Any:
-    return field(default_factory=lambda: np.zeros(0))
-
-
-class Recent(Struct):
-    """Each column's last few values. `low` and `high` are NaN until it has a full set."""
-
-    values: Array = field(default_factory=lambda: np.zeros((_DEPTH, 0)))
-
-    def fit(self, width: int) -> "Recent":
-        self.values = widened(self.values, width)
-        return self
-
-    @property
-    def low(self) -> Array:
-        found: Array = self.values.min(axis=0)
-        return found
-
-    @property
-    def high(self) -> Array:
-        found: Array = self.values.max(axis=0)
-        return found
-
-    @property
-    def last(self) -> Array:
-        found: Array = self.values[-1]
-        return found
-
-    def add(self, values: Array, where: Array) -> None:
-        if where.any():
-            self.values = np.where(
-                where, np.concatenate([self.values[1:], values[None]]), self.values
-            )
-
-    def forget(self, where: Array) -> None:
-        if where.any():
-            self.values = np.where(where, np.nan, self.values)
 
 
 class Streaks(Struct):

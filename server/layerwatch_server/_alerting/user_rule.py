@@ -5,11 +5,11 @@ from msgspec import field
 
 from layerwatch_proto.fields import measure
 from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.columns import widened
 from layerwatch_server._alerting.detector import Clock, Detector
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, number, quoted
 from layerwatch_server._alerting.rule import Rule
 from layerwatch_server._alerting.steps import Step
-from layerwatch_server._alerting.streaks import widened
 
 # These are measured once a step, so they can be judged before the step is known to be over.
 _WHOLE_AT_ONCE = ("metric", "param", "param_grad", "update")

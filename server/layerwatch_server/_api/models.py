@@ -77,7 +77,7 @@ class Cost(BaseModel):
     hook_seconds: float = Field(description="In hooks and `log`, on the program's own threads.")
     sender_seconds: float = Field(description="CPU time of the sender's thread.")
     setup_seconds: float = Field(description="In `watch` itself, which loads the kernel.")
-    device_bytes: int = Field(description="Read on accelerators, whose time is not counted.")
+    device_bytes: float = Field(description="Read on accelerators, whose time is not counted.")
     hook_share: float | None = Field(description="Of `seconds`.")
     sender_share: float | None = Field(description="Of `seconds`.")
 

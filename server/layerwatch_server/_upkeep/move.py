@@ -45,7 +45,7 @@ def _copy_all(
     doing = "remove the runs that were deleted"
     try:
         # The folder may have been served since an earlier try.
-        for number in set(target.ledger.runs()) - {run.number for run in runs}:
+        for number in target.stored_runs() - {run.number for run in runs}:
             target.delete(number)
         with Progress(console=Console(stderr=True), transient=True) as bar:
             task = bar.add_task("Moving", total=total)

@@ -7,12 +7,13 @@ from msgspec import field
 from pydantic import Field
 
 from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, quoted
 from layerwatch_server._alerting.growth import Growth
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
-from layerwatch_server._alerting.streaks import Streaks, empty, widened
+from layerwatch_server._alerting.streaks import Streaks
 
 _LEAST_GROWTH_IF_LARGE = 30
 

@@ -8,11 +8,12 @@ from pydantic import Field
 
 from layerwatch_proto import messages
 from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.columns import Recent, empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, quoted
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
-from layerwatch_server._alerting.streaks import Recent, Streaks, empty, widened
+from layerwatch_server._alerting.streaks import Streaks
 
 
 class DeadSettings(Settings):

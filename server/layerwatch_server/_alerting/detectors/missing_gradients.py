@@ -8,12 +8,13 @@ from msgspec import field
 from layerwatch_proto import messages
 from layerwatch_proto.messages import Severity
 from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, quoted
 from layerwatch_server._alerting.layout import holds, lineage
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
-from layerwatch_server._alerting.streaks import Streaks, empty, widened
+from layerwatch_server._alerting.streaks import Streaks
 
 # A layer that has gone without before, as under stochastic depth or routing, gets more time.
 _SAMPLES, _SAMPLES_AT_START, _SAMPLES_IF_FICKLE = 3, 6, 15

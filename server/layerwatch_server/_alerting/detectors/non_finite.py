@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from layerwatch_proto.merge import run_starts
 from layerwatch_proto.messages import FINITE_INPUTS, LOSS_SCALE, OddCall, Severity
 from layerwatch_proto.parts import PART, Array, is_nonfinite
+from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.nonfinite_origin import Evidence, Sighting, diagnose
-from layerwatch_server._alerting.streaks import empty, widened
 from layerwatch_server._store.rows import SeriesName
 
 _GRADIENT_KINDS = ("grad_input", "grad_output", "param_grad")

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, quoted, times
 from layerwatch_server._alerting.layout import Slot
 from layerwatch_server._alerting.peers import Meeting
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
-from layerwatch_server._alerting.streaks import empty, widened
 
 _MEETINGS = 4
 _MEETINGS_TO_CLEAR = 3

@@ -5,11 +5,12 @@ from functools import partial
 from msgspec import field
 
 from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, quoted
 from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
-from layerwatch_server._alerting.streaks import Streaks, empty, widened
+from layerwatch_server._alerting.streaks import Streaks
 
 
 class UnoptimizedParameters(Detector[Settings]):

@@ -1,6 +1,7 @@
 """Clients of one database, lent to one thread at a time."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,7 +10,7 @@ from typing import Any
 import clickhouse_connect
 import pyarrow as pa
 from clickhouse_connect.driver.client import Client
-from clickhouse_connect.driver.exceptions import ClickHouseError, OperationalError
+from clickhouse_connect.driver.exceptions import ClickHouseError, DatabaseError, OperationalError
 from urllib3.exceptions import HTTPError
 
 from layerwatch_server._store.clickhouse.address import Address
@@ -21,6 +22,7 @@ _SETTINGS = {
     "async_insert": 0,
     "insert_deduplicate": 0,
     "optimize_on_insert": 0,
+    "max_partitions_per_insert_block": 0,
     "output_format_arrow_string_as_string": 0,
     # A list of all of a run's series.
     "max_query_size": 4 << 20,
@@ -34,6 +36,11 @@ _IN_A_CLUSTER = {
 }
 # The transfer is in memory.
 _EMBEDDED = {"output_format_arrow_compression_method": "none"}
+# Too many queries, a timeout, the network, memory, a read-only table, too many parts, a shard
+# that is down, no quorum, and Keeper. All may pass.
+_PASSING_CODES = {202, 209, 210, 241, 242, 252, 279, 285, 286, 289, 319, 999}
+# A replica that lags refuses to answer, and the next try may reach another.
+_LAGGING, _PAUSES = 289, (0.05, 0.1, 0.2, 0.5, 1.0)
 _PING_SECONDS, _ANSWER_SECONDS, _UPKEEP_SECONDS = 5, 60, 3600
 
 # Their warnings would repeat, for each retry, what the server's log says once.
@@ -57,7 +64,8 @@ class Connections:
         """After an outage, all else fails at once until this succeeds."""
         try:
             with self._client(_PING_SECONDS) as client:
-                client.command("SELECT 1")
+                # This reaches every shard.
+                client.command(f"SELECT count() FROM {self.table('about')}")
         except StoreError as error:
             self._outage = str(error)
             raise OutageError(self._outage) from error
@@ -69,6 +77,13 @@ class Connections:
 
     def select(self, statement: str) -> pa.Table:
         with self._client(_ANSWER_SECONDS) as client:
+            for pause in _PAUSES:
+                try:
+                    return client.query_arrow(statement)
+                except DatabaseError as error:
+                    if error.code != _LAGGING:
+                        raise
+                time.sleep(pause)
             return client.query_arrow(statement)
 
     def insert(self, table: str, rows: pa.Table) -> None:
@@ -92,8 +107,7 @@ class Connections:
                 self._idle[seconds].append(client)
         except (ClickHouseError, HTTPError, pa.ArrowException, OSError) as error:
             cause = f"{self.address.place}: {' '.join(str(error).split())[:400]}"
-            is_outage = isinstance(error, OperationalError | HTTPError)
-            raise (OutageError if is_outage else StoreError)(cause) from error
+            raise (OutageError if _may_pass(error) else StoreError)(cause) from error
 
     def _borrow(self, seconds: int) -> Client:
         with suppress(IndexError):
@@ -105,4 +119,15 @@ class Connections:
         else:
             arguments |= {"connect_timeout": _PING_SECONDS, "send_receive_timeout": seconds}
             arguments |= {"autogenerate_session_id": False, "query_retries": 0}
-        return clickhouse_connect.get_client(settings=settings, **arguments)
+        client = clickhouse_connect.get_client(settings=settings, **arguments)
+        # From 26.2 on, this outranks `insert_deduplicate`.
+        if "deduplicate_insert" in client.server_settings:
+            client.set_client_setting("deduplicate_insert", "disable")
+        return client
+
+
+def _may_pass(error: Exception) -> bool:
+    if isinstance(error, OperationalError | HTTPError):
+        return True
+    # One without a code is not ClickHouse's, but a proxy's.
+    return isinstance(error, DatabaseError) and error.code in (None, *_PASSING_CODES)

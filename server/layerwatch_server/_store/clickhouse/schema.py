@@ -16,12 +16,15 @@ class _Table(NamedTuple):
     sharding: str
     # Of rows with one key, the one with the greatest value here stays.
     version: str = ""
+    partition: str = "tuple()"
 
 
 _PLACE = """run Int32 CODEC(Delta, ZSTD), stream Int32 CODEC(ZSTD), seq Int64 CODEC(Delta, ZSTD),
     position Int32 CODEC(Delta, ZSTD), epoch Int32 CODEC(ZSTD), series UInt32 CODEC(Delta, ZSTD),
     step Int64 CODEC(Delta, ZSTD)"""
 _BY_SEQ = "INDEX by_seq seq TYPE minmax GRANULARITY 8"
+# Runs are numbered as they begin, so thinning old ones does not rewrite the parts of new ones.
+_OLD_APART = "intDiv(run, 256)"
 
 # Each statement may run again, since ClickHouse has no transaction to hold them together.
 _MIGRATIONS: list[list[_Table]] = [
@@ -36,12 +39,14 @@ _MIGRATIONS: list[list[_Table]] = [
             histogram String CODEC(ZSTD), {_BY_SEQ}""",
             "run, series, step, stream, seq, position, epoch",
             "run",
+            partition=_OLD_APART,
         ),
         _Table(
             "sketches",
             f"{_PLACE}, sketch String CODEC(ZSTD), {_BY_SEQ}",
             "run, stream, step, seq, position, epoch",
             "run",
+            partition=_OLD_APART,
         ),
         _Table(
             "ledger", "stream Int32, version Int64, entry String", "stream", "stream", "version"
@@ -64,8 +69,16 @@ def owners(connections: Connections) -> dict[str, int]:
         connections.command(
             f"CREATE DATABASE IF NOT EXISTS `{database}` {_on_cluster(connections)}"
         )
-    if not len(connections.select(_existing(database, "about"))):
+    engines = connections.select(_existing(database, "about"))["engine"].to_pylist()
+    if not engines:
         _create(connections, _ABOUT)
+    elif (is_sharded := engines == [b"Distributed"]) != bool(connections.address.cluster):
+        advice = (
+            "in a cluster: add `?cluster=NAME` to"
+            if is_sharded
+            else "on one server: take `cluster` out of"
+        )
+        raise StartupError(f"{connections.address.place} was made {advice} --store")
     rows = connections.select(f"SELECT owner, max(version) AS latest FROM {about} GROUP BY owner")
     return {row["owner"].decode(): row["latest"] for row in rows.to_pylist()}
 
@@ -96,7 +109,7 @@ def holder(connections: Connections, table: str) -> str:
 
 
 def _existing(database: str, table: str) -> str:
-    return f"SELECT 1 FROM system.tables WHERE database = '{database}' AND name = '{table}'"
+    return f"SELECT engine FROM system.tables WHERE database = '{database}' AND name = '{table}'"
 
 
 def _on_cluster(connections: Connections) -> str:
@@ -112,7 +125,7 @@ def _create(connections: Connections, table: _Table) -> None:
     connections.command(
         f"""CREATE TABLE IF NOT EXISTS {holder(connections, table.name)} ({table.columns})
         ENGINE = {"Replicated" if cluster else ""}ReplacingMergeTree({arguments})
-        ORDER BY ({table.order}) SETTINGS {_SETTINGS}"""
+        PARTITION BY {table.partition} ORDER BY ({table.order}) SETTINGS {_SETTINGS}"""
     )
     if cluster:
         local = f"{table.name}_local"

@@ -80,7 +80,7 @@ class ClickHouseRecords(Reader):
     ) -> None:
         """Copy a run in place of what is here of it. It counts once it has read back the same."""
         self.delete(run)
-        self._sweeper.remove_run_if_any(run)
+        self._sweeper.remove_run_if_any(run, at_once=True)
         entries = {stream: Entry(watermark=mark) for stream, mark in watermarks.items()}
         for table in SCHEMAS:
             for stretch in source.all_of((table, run)):
@@ -134,8 +134,14 @@ class ClickHouseRecords(Reader):
     def delete(self, run: int) -> None:
         with self._upkeep:
             gone = Entry(run, has_leftovers=True, is_deleted=True)
-            self._commit(dict.fromkeys(self.ledger.of_run(run), gone))
-            self._remove_leftovers()
+            if entries := self.ledger.of_run(run):
+                self._commit(dict.fromkeys(entries, gone))
+                self._remove_leftovers()
+            else:
+                self._sweeper.remove_run_if_any(run, at_once=False)
+
+    def stored_runs(self) -> set[int]:
+        return self._sweeper.stored_runs().union(self.ledger.runs())
 
     @contextmanager
     def extract(

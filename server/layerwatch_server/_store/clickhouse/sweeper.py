@@ -10,6 +10,9 @@ from layerwatch_server._store.selection import SCHEMAS
 
 # A deletion only masks rows. Rewriting the parts that hold them can serve many deletions at once.
 _REWRITE_AFTER_SECONDS = 600.0
+# ClickHouse remembers the order, so upkeep need not wait for it, nor for a replica that is down.
+_LATER = """SETTINGS lightweight_deletes_sync = 0, distributed_ddl_task_timeout = 5,
+    distributed_ddl_output_mode = 'null_status_on_timeout'"""
 
 
 class Sweeper:
@@ -38,11 +41,16 @@ class Sweeper:
                 AND epoch != transform(stream, {streams}, {epochs}, toInt64(0))"""
             )
 
-    def remove_run_if_any(self, run: int) -> None:
+    def stored_runs(self) -> set[int]:
+        """Also those whose rows have never counted."""
+        statements = (f"SELECT DISTINCT run FROM {self._connections.table(t)}" for t in SCHEMAS)
+        return {run for s in statements for run in self._connections.select(s)["run"].to_pylist()}
+
+    def remove_run_if_any(self, run: int, at_once: bool) -> None:
         tables = map(self._connections.table, SCHEMAS)
         select = self._connections.select
         if any(len(select(f"SELECT 1 FROM {each} WHERE run = {run} LIMIT 1")) for each in tables):
-            self._delete(f"run = {run}")
+            self._delete(f"run = {run}", at_once)
 
     def return_space(self, at_once: bool) -> None:
         masked_at = self._masked_at
@@ -52,14 +60,15 @@ class Sweeper:
             return
         for table in SCHEMAS:
             self._connections.command(
-                f"""ALTER TABLE {holder(self._connections, table)} APPLY DELETED MASK
-                SETTINGS mutations_sync = {int(at_once)}"""
+                f"ALTER TABLE {holder(self._connections, table)} APPLY DELETED MASK "
+                + ("SETTINGS mutations_sync = 2" if at_once else _LATER)
             )
         self._masked_at = None
 
-    def _delete(self, condition: str) -> None:
+    def _delete(self, condition: str, at_once: bool = False) -> None:
         for table in SCHEMAS:
             self._connections.command(
-                f"DELETE FROM {holder(self._connections, table)} WHERE {condition}"
+                f"DELETE FROM {holder(self._connections, table)} WHERE {condition} "
+                + ("" if at_once else _LATER)
             )
         self._masked_at = self._masked_at or time.monotonic()

@@ -1,15 +1,13 @@
-"""Users' config and logged values, as what can be stored."""
+"""Users' config, as what can be stored."""
 
 import argparse
 import dataclasses
-import decimal
 import enum
 import json
 import math
-import numbers
 import os
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -44,34 +42,6 @@ def config_json(config: object, refuse: Refuse) -> str:
             excess -= sizes[key]
             del encoded[key]
     return "{" + ",".join(encoded.values()) + "}"
-
-
-def metrics(
-    values: Mapping[Any, Any], refuse: Refuse, prefix: str = ""
-) -> Iterator[tuple[str, float | torch.Tensor]]:
-    """Each value as a number or a tensor. Nested dicts join their keys with a slash."""
-    for key, value in values.items():
-        name = f"{prefix}{key}"
-        if type(value) is torch.Tensor or type(value) is float:
-            yield name, value
-            continue
-        if isinstance(value, Mapping) and prefix.count("/") < limits.CONFIG_DEPTH:
-            yield from metrics(value, refuse, f"{name}/")
-            continue
-        try:
-            yield name, _numeric(value)
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            refuse(name, f"{type(value).__name__} is not a number, a tensor or an array")
-
-
-def _numeric(value: Any) -> float | torch.Tensor:
-    if isinstance(value, float | torch.Tensor):
-        return value
-    if isinstance(value, numbers.Real | decimal.Decimal | np.bool_):
-        return float(value)
-    if isinstance(value, list | tuple) and value and isinstance(value[0], torch.Tensor):
-        return torch.cat([tensor.detach().flatten() for tensor in value])
-    return torch.from_numpy(np.asarray(value).astype(np.float64, casting="same_kind"))
 
 
 def _text(value: object) -> str:

@@ -1,0 +1,83 @@
+"""What each release stored or sent still opens, whole. Its files never change."""
+
+import json
+import lzma
+import tarfile
+from pathlib import Path
+
+import msgpack
+import pytest
+
+import layerwatch
+from layerwatch_proto import codec
+from tests.support import histories
+from tests.support.servers import Server
+
+RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def expected(release):
+    return json.loads(lzma.decompress((release / "expected.json.xz").read_bytes()))
+
+
+@pytest.fixture
+def folders(release, tmp_path):
+    with tarfile.open(release / "folders.tar.xz") as archive:
+        archive.extractall(tmp_path / "release", filter="data")
+    return tmp_path / "release"
+
+
+def as_then(found, then):
+    """Without the fields that were added since."""
+    if isinstance(found, dict) and isinstance(then, dict):
+        return {key: as_then(found[key], then[key]) for key in then if key in found}
+    if isinstance(found, list) and isinstance(then, list) and len(found) == len(then):
+        return list(map(as_then, found, then))
+    return found
+
+
+def assert_answers(client, scratch, expected, prefix=""):
+    found = histories.answers(client, scratch)
+    asked = [question for question in expected["answers"] if question.startswith(prefix)]
+    assert len(expected["answers"]["real: records"]) > 100
+    for question in asked:
+        then = expected["answers"][question]
+        assert as_then(found[question], then) == then, question
+
+
+def test_there_is_one():
+    assert RELEASES
+
+
+@pytest.mark.parametrize("store", ["duckdb", "clickhouse"])
+def test_its_data_folder_opens(folders, expected, tmp_path, store):
+    is_duckdb = store == "duckdb"
+    flags = ["--auth"] if is_duckdb else ["--store", f"chdb://{folders}/chdb"]
+    server = Server(folders / store, flags=flags)
+    try:
+        client = layerwatch.Client(server.start().url, expected["token"] if is_duckdb else None)
+        assert_answers(client, tmp_path, expected)
+    finally:
+        assert server.stop() == 0
+
+
+def test_its_spool_uploads(folders, expected, own_server, tmp_path):
+    histories.sync(folders / "job", own_server.start().address, tmp_path / "copy")
+    assert_answers(own_server.client, tmp_path, expected, "real: ")
+
+
+def test_its_client_is_answered_as_it_was(release, expected, own_server, connect, tmp_path):
+    raw = connect(own_server.start())
+    for frame, answer in msgpack.unpackb((release / "wire.msgpack").read_bytes()):
+        raw.socket.send(frame)
+        then = msgpack.unpackb(answer)
+        then.pop("http_port", None)
+        assert as_then(raw.receive(), then) == then
+        assert codec.decode_from_server(answer).stream == then["stream"]
+    assert_answers(own_server.client, tmp_path, expected, "real: ")

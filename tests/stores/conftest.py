@@ -1,0 +1,65 @@
+"""Each test here runs on every store, and demands the same answers."""
+
+import os
+import secrets
+from contextlib import closing
+from urllib.parse import urlsplit
+
+import pytest
+
+from layerwatch_server._store.clickhouse import address
+from layerwatch_server._store.clickhouse.connections import Connections
+from tests.support.clickhouse_http import StandIn
+from tests.support.servers import free_port
+
+# A real server or cluster, in which the tests make and drop databases of their own.
+REAL = os.environ.get("LAYERWATCH_TEST_CLICKHOUSE")
+NEEDS_REAL = pytest.mark.skipif(not REAL, reason="LAYERWATCH_TEST_CLICKHOUSE names no server")
+CLICKHOUSE = ["chdb", "one-shard cluster", pytest.param("real", marks=NEEDS_REAL)]
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    running = StandIn(tmp_path_factory.mktemp("clickhouse"), free_port()).start()
+    yield running
+    running.kill()
+
+
+@pytest.fixture(scope="module")
+def new_store(request, tmp_path_factory):
+    """Gives the `--store` of an empty store of some kind."""
+    made = []
+
+    def new(kind):
+        database = f"layerwatch_test_{secrets.token_hex(6)}"
+        if kind == "chdb":
+            return f"chdb://{tmp_path_factory.mktemp('chdb')}/it's data"
+        if kind == "one-shard cluster":
+            return f"{request.getfixturevalue('stand_in').url}/{database}?cluster=lab"
+        if kind == "real":
+            made.append(urlsplit(REAL)._replace(path=database).geturl())
+            return made[-1]
+        return kind
+
+    yield new
+    for place in map(address.parse, made):
+        everywhere = f"ON CLUSTER `{place.cluster}`" if place.cluster else ""
+        with closing(Connections(place)) as connections:
+            connections.command(f"DROP DATABASE IF EXISTS {place.database} {everywhere} SYNC")
+
+
+@pytest.fixture(scope="module", params=["duckdb", *CLICKHOUSE])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=CLICKHOUSE)
+def clickhouse_kind(request):
+    return request.param
+
+
+@pytest.fixture
+def store_server(own_server, new_store, kind):
+    """Not yet started."""
+    own_server.flags += ["--store", new_store(kind)]
+    return own_server
