@@ -68,6 +68,8 @@ def main() -> None:
             raw["tuned_duckdb"] = _raw_duckdb(recording, samples, is_tuned=True)
         else:
             raw["raw_clickhouse"] = _raw_clickhouse(recording, samples, options.store)
+        if options.store == "chdb":
+            raw["tuned_clickhouse"] = _store_alone(recording, samples)
         for name, rate in raw.items():
             result[f"{name}_records_per_s"] = rate
             result[f"share_of_{name}"] = result["records_per_s"] / rate
@@ -149,6 +151,24 @@ def _raw_clickhouse(recording: load.Recording, samples: int, store: str) -> floa
                 connections.insert("raw_benchmark", table)
                 seconds, records = seconds + time.perf_counter() - started, records + len(table)
             connections.command(f"DROP TABLE {name} SYNC")
+    return records / seconds
+
+
+def _store_alone(recording: load.Recording, samples: int) -> float:
+    """The server's own commits to the embedded engine: synced, compressed, and with a ledger."""
+    from layerwatch_server._store.clickhouse import address
+    from layerwatch_server._store.folder import open_folder
+    from layerwatch_server._store.records import Watermark
+
+    seconds = records = 0
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        open_folder(Path(folder), address.parse(f"chdb://{folder}/chdb")) as stores,
+    ):
+        for seq, table in enumerate(islice(_tables(recording), samples)):
+            started = time.perf_counter()
+            stores.records.append({"parts": table}, dict.fromkeys(range(_RUNS), Watermark(seq)))
+            seconds, records = seconds + time.perf_counter() - started, records + len(table)
     return records / seconds
 
 

@@ -10,13 +10,7 @@ from layerwatch_server._errors import StartupError
 from layerwatch_server._store import arrow
 from layerwatch_server._store.embedded import database
 from layerwatch_server._store.embedded.store import EmbeddedRecords
-from layerwatch_server._store.records import (
-    StoreError,
-)
-
-NO_END = 2**53
-
-
+from layerwatch_server._store.records import StoreError
 from tests.support.rows import append, never, read_all, small_pieces
 
 pytestmark = pytest.mark.usefixtures(small_pieces.__name__)
