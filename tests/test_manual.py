@@ -48,6 +48,21 @@ def test_every_flag_and_variable_is_documented():
     assert names <= quoted_in("server.md")
 
 
+def test_every_server_command_is_documented():
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    commands = typer.main.get_command(app).commands
+    assert [name for name in commands if f"layerwatch-server {name}" not in manual] == []
+
+
+def test_the_clients_methods_are_listed_with_their_real_arguments():
+    table = (ROOT / "docs/api.md").read_text().partition("| route |")[2].partition("\n\n")[0]
+    calls = re.findall(r"`(\w+)\(([^)]*)\)`", table)
+    assert len(calls) > 30
+    for name, arguments in calls:
+        real = inspect.signature(getattr(layerwatch.Client, name)).parameters
+        assert set(re.findall(r"\w+", arguments)) <= real.keys(), name
+
+
 def test_every_command_is_documented():
     named = re.findall(r"^\| `(\w+)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
     assert set(named) == set(typer.main.get_command(client_app).commands)

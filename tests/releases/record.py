@@ -44,7 +44,7 @@ def fill(server, spool):
 
 def pack(folder, names, target):
     def anonymous(member):
-        return None if member.issym() else member.replace(uname="", gname="", mtime=0)
+        return None if member.issym() else member.replace(uname="", gname="", mtime=0, deep=False)
 
     with tarfile.open(target, "w:xz") as archive:
         for name in names:
