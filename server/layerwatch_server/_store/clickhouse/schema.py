@@ -54,10 +54,11 @@ _MIGRATIONS: list[list[_Table]] = [
     ],
 ]
 _ABOUT = _Table("about", "owner String, version Int64", "owner", "cityHash64(owner)", "version")
-# ClickHouse syncs nothing by default. An insert's part is one file, and so few syncs.
+# ClickHouse syncs nothing by default. An insert's part is one file, and so few syncs. Merged parts
+# are synced too, so those that they replace can soon go.
 _SETTINGS = """index_granularity = 1024, min_bytes_for_wide_part = 100000000,
     fsync_after_insert = 1, fsync_part_directory = 1, min_rows_to_fsync_after_merge = 1,
-    old_parts_lifetime = 10"""
+    old_parts_lifetime = 10, cleanup_delay_period = 10, max_cleanup_delay_period = 30"""
 
 
 def owners(connections: Connections) -> dict[str, int]:
