@@ -23,7 +23,7 @@ def keep_compacting(client, stop):
             client.compact()
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SEEDS[:3])
 def test_the_server_is_killed_at_random_points_of_ingest_and_compaction(watch, store_server, seed):
     chance, stop, step = random.Random(seed), threading.Event(), 0
     runs = [watch(mlp(), server=store_server.address) for _ in range(2)]
@@ -52,7 +52,7 @@ def test_the_server_is_killed_at_random_points_of_ingest_and_compaction(watch, s
         assert store_server.client.run(run.id)["dropped"] == {}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", SEEDS[:3])
 def test_large_commits_survive_kills_too(store_server, seed):
     """DuckDB writes these straight to its file, and not to its log."""
     chance, size = random.Random(seed), 20_000

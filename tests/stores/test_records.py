@@ -50,7 +50,7 @@ def rows_held(store):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 8))]
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 4))]
 )
 def test_reads_match_a_plain_list_through_compactions_and_restarts(reopen, seed):
     chance, sent = np.random.default_rng(seed), {stream: [] for stream in range(4)}

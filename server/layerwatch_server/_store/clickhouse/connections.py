@@ -24,6 +24,8 @@ _SETTINGS = {
     "optimize_on_insert": 0,
     "max_partitions_per_insert_block": 0,
     "output_format_arrow_string_as_string": 0,
+    # The key does the filtering, and a second round of reading only adds time.
+    "optimize_move_to_prewhere": 0,
     # A list of all of a run's series.
     "max_query_size": 4 << 20,
 }
@@ -79,12 +81,12 @@ class Connections:
         with self._client(_ANSWER_SECONDS) as client:
             for pause in _PAUSES:
                 try:
-                    return client.query_arrow(statement)
+                    return _select(client, statement)
                 except DatabaseError as error:
                     if error.code != _LAGGING:
                         raise
                 time.sleep(pause)
-            return client.query_arrow(statement)
+            return _select(client, statement)
 
     def insert(self, table: str, rows: pa.Table) -> None:
         with self._client(_ANSWER_SECONDS) as client:
@@ -116,6 +118,8 @@ class Connections:
         settings = _SETTINGS | (_IN_A_CLUSTER if self.address.cluster else {})
         if self._is_embedded:
             settings |= _EMBEDDED
+            # Merges share the server's cores, and can wait. This takes CAP_SYS_NICE to have effect.
+            arguments["chdb_options"] = {"os_threads_nice_value_merge_mutate": 10}
         else:
             arguments |= {"connect_timeout": _PING_SECONDS, "send_receive_timeout": seconds}
             arguments |= {"autogenerate_session_id": False, "query_retries": 0}
@@ -124,6 +128,11 @@ class Connections:
         if "deduplicate_insert" in client.server_settings:
             client.set_client_setting("deduplicate_insert", "disable")
         return client
+
+
+def _select(client: Client, statement: str) -> pa.Table:
+    """On some servers, `query_arrow` would take histograms' bytes for text."""
+    return pa.ipc.open_file(client.raw_query(statement, fmt="Arrow")).read_all()
 
 
 def _may_pass(error: Exception) -> bool:
