@@ -1,6 +1,5 @@
 """Records in a ClickHouse database."""
 
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,6 +31,8 @@ from layerwatch_server._store.records import (
 )
 from layerwatch_server._store.selection import SCHEMAS, Selection, joined, spans_by_run
 from layerwatch_server._store.shelves import NO_END, STORED_BYTES, Shelves
+
+_FIRST_EPOCH = 1_750_000_000
 
 Entries = dict[int, Entry]
 _decode_entry = msgspec.json.Decoder(Entry).decode
@@ -106,8 +107,9 @@ class ClickHouseRecords(Reader):
 
     def thin(self, run: int, thinning: Thinning) -> None:
         with self._upkeep:
-            # It is random, so that an attempt which a crash cut short adds nothing to this one.
-            epoch, before = 1 + secrets.randbelow(2**31 - 1), self.ledger.of_run(run)
+            before = self.ledger.of_run(run)
+            # By the clock, so that an attempt which a crash cut short adds nothing to this one.
+            epoch = max([int(time.time()) - _FIRST_EPOCH, *(e.epoch + 1 for e in before.values())])
             judged = {n: max(thinning.judged.get(n, 0), e.thinned_seq) for n, e in before.items()}
             thinning = replace(thinning, judged=judged)
             thinned = {n: Entry(thinned_seq=seq, epoch=epoch) for n, seq in judged.items()}

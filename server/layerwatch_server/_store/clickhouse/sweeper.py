@@ -29,16 +29,12 @@ class Sweeper:
             if any(entry.is_deleted for entry in own.values()):
                 self._delete(f"run = {run}")
                 continue
-            streams, seqs, epochs = (
-                list(own),
-                *(
-                    [getattr(entry, name) for entry in own.values()]
-                    for name in ("thinned_seq", "epoch")
-                ),
-            )
+            streams, seqs = list(own), [entry.thinned_seq for entry in own.values()]
+            epochs = [entry.epoch for entry in own.values()]
+            # Epochs only rise, so this spares later ones, however late a shard gets to it.
             self._delete(
                 f"""run = {run} AND seq <= transform(stream, {streams}, {seqs}, toInt64(0))
-                AND epoch != transform(stream, {streams}, {epochs}, toInt64(0))"""
+                AND epoch < transform(stream, {streams}, {epochs}, toInt64(0))"""
             )
 
     def stored_runs(self) -> set[int]:
