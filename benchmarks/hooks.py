@@ -7,6 +7,7 @@ over the number of layers, and includes the sender's hold on the GIL.
 import argparse
 import json
 import random
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from rich.console import Console
@@ -31,6 +32,18 @@ def chain() -> Workload:
     return Workload(model, optimizer, lambda: model(inputs).sum(), on_gpu=False)
 
 
+def with_empty_hooks() -> AbstractContextManager[Arm]:
+    """What torch itself takes to hand over each output and its gradient."""
+
+    def after(module: nn.Module, args: object, output: torch.Tensor) -> None:
+        output.grad_fn.register_prehook(lambda gradients: None)
+
+    workload = chain()
+    for layer in workload.model:
+        layer.register_forward_hook(after)
+    return nullcontext(Arm(workload))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=100, help="of 10 steps for each arm")
@@ -39,8 +52,9 @@ def main() -> None:
     torch.set_num_threads(1)
     random.seed(0)
     results = {}
-    for name, settings in _ARMS.items():
-        with watched(chain(), **settings) as arm:
+    arms = {name: watched(chain(), **settings) for name, settings in _ARMS.items()}
+    for name, started in (arms | {"hooks on both that do nothing": with_empty_hooks()}).items():
+        with started as arm:
             times = take_turns({"bare": Arm(chain()), name: arm}, options.turns + 1, 10)
         bare = times["bare"][1:]
         layer_microseconds = 1e6 * sum(bare) / (10 * len(bare) * _LAYERS)
