@@ -52,7 +52,7 @@ class Options:
     auth: bool
     insecure: bool
     allowed_hosts: Sequence[str]
-    store: Address | None
+    store: Address | None = None
 
 
 def serve(options: Options) -> None:

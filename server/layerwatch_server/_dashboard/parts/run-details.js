@@ -1,6 +1,6 @@
 // What a run lost or left out, what watching it cost, its processes, and its config.
 
-import { card, facts, h, table } from "../core/dom.js";
+import { card, facts, h, prose, table } from "../core/dom.js";
 import { KINDS, count, number, plural, seriesName, when } from "../core/format.js";
 import { flattened, stateBadge } from "./runs.js";
 
@@ -53,7 +53,7 @@ export function cost(run) {
     ]),
     spent.device_bytes > 0 && h("p.faint", "The GPU's own time for that reading is not counted."),
     spent.hook_share > COSTLY_SHARE &&
-      h("p.faint", "To cost less, raise ", h("code", "every"), " or narrow ", h("code", "layers"), "."),
+      h("p.faint", prose("To cost less, raise `every` or narrow `layers`.")),
   );
 }
 
