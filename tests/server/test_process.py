@@ -55,12 +55,12 @@ def test_a_damaged_database_gives_one_line_and_is_left_alone(tmp_path, name):
 
 def test_data_from_a_later_version_is_refused(own_server):
     own_server.start().stop()
-    with closing(sqlite3.connect(own_server.data / "control.sqlite")) as control:
-        control.execute("PRAGMA user_version = 99")
-    assert "schema version 99" in refusal_to_start(serve_command(own_server.data))
     with duckdb.connect(own_server.data / "records.duckdb") as records:
         records.execute("INSERT INTO schema_version VALUES (98)")
     assert "schema version 98" in refusal_to_start(serve_command(own_server.data))
+    with closing(sqlite3.connect(own_server.data / "control.sqlite")) as control:
+        control.execute("PRAGMA user_version = 99")
+    assert "schema version 99" in refusal_to_start(serve_command(own_server.data))
 
 
 def test_a_migration_runs_once_and_keeps_the_data(own_server, connect, monkeypatch):
