@@ -7,6 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import layerwatch
+from tests.support.servers import wait_for
 from tests.support.wire import part
 
 NAMES = ["=SUM(A1)", "+1", "-2", "@x", "\t=1", " =1", 'plain, "quoted"\nline', "層"]
@@ -75,3 +76,17 @@ def test_an_export_whose_run_is_deleted_is_broken_and_not_short(connect, client,
         client.delete(raw.run)
         with pytest.raises(httpx.RemoteProtocolError):
             list(pieces)
+
+
+@pytest.mark.full
+def test_downloads_that_nobody_reads_give_up_their_slots(own_server, connect):
+    raw = connect(own_server.start())
+    raw.open([("eval", f"{n:500}", "statistic", "x") for n in range(1000)])
+    raw.store(*(part(step, 1.0, n) for step in range(60) for n in range(1000)))
+    url = f"{own_server.url}/api/v1/runs/{raw.finish()}/export?format=jsonl"
+    with httpx.stream("GET", url) as first, httpx.stream("GET", url) as second:
+        wait_for(lambda: own_server.log.read_text().count("has stopped reading") == 2, 120)
+        assert httpx.get(f"{url}&max_step=0", timeout=30).text.count("\n") == 1000
+        for stalled in (first, second):
+            with pytest.raises(httpx.TransportError):
+                stalled.read()

@@ -6,6 +6,7 @@ import msgpack
 import pytest
 
 from layerwatch_server._access import Gate
+from layerwatch_server._alerting.rule import Rule
 from layerwatch_server._alerting.rulebook import Rulebook
 from layerwatch_server._health import Health
 from layerwatch_server._ingest.intake import Intake
@@ -120,3 +121,46 @@ def test_a_damaged_segment_of_a_live_run_does_not_stop_ingest(scene, tmp_path):
     scene.greet()
     scene.step()
     assert "StoreError" in scene.services.health.rule_errors["engine"]
+
+
+def test_a_stall_goes_on_firing_over_a_restart_until_a_step_is_taken(scene):
+    scene.wait(620, heartbeats=True)
+    scene.restart()
+    scene.wait(10)
+    scene.greet()
+    scene.wait(30, heartbeats=True)
+    assert scene.events() == [("run_stalled", "fired")]
+    scene.step()
+    assert scene.events()[1:] == [("run_stalled", "resolved")]
+
+
+@pytest.fixture
+def awaiting(scene):
+    scene.services.rulebook.put_rule(Rule(name="gone", tensor="x", absent=True, for_seconds=120))
+    scene.step()
+    return scene
+
+
+@pytest.mark.parametrize("outage", ["restart", "held up"])
+def test_records_are_not_absent_while_the_server_is(awaiting, outage):
+    if outage == "restart":
+        awaiting.wait(35, heartbeats=True)
+        awaiting.step()
+        awaiting.restart()
+    awaiting.now += 3600
+    awaiting.wait(5)
+    awaiting.greet()
+    awaiting.wait(110, heartbeats=True)
+    assert awaiting.events() == []
+    awaiting.wait(20, heartbeats=True)
+    assert awaiting.events() == [("gone", "fired")]
+
+
+def test_an_absence_goes_on_firing_over_a_restart_until_a_record_comes(awaiting):
+    awaiting.wait(130, heartbeats=True)
+    awaiting.restart()
+    awaiting.greet()
+    awaiting.wait(30, heartbeats=True)
+    assert awaiting.events() == [("gone", "fired")]
+    awaiting.step()
+    assert awaiting.events()[1:] == [("gone", "resolved")]

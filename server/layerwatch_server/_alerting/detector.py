@@ -53,6 +53,8 @@ class Clock:
     # When the stream last spoke, and when it last sent records.
     heard_at: float
     progressed_at: float
+    # Since when nothing has kept its records from arriving.
+    receptive_since: float
     step: int
     # Of the step that is not known to be whole.
     open_rows: Array

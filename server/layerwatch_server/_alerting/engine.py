@@ -76,12 +76,13 @@ class StreamAlerts:
         self._stream = stream
         self._policy: Policy | None = None
         self._told: dict[int, str] = {}
-        self._progressed_at = self._saved_at = now
+        self._receptive_since = self._saved_at = now
         place = (run.mode, stream.start_step, stream.rank, stream.world_size)
         saved = self._states.monitor(stream.number)
         self._monitor = Monitor(
             Context(attempt.layout, attempt.peers, *place), engine.errors, saved
         )
+        self._progressed_at = self._monitor.progressed_at or now
         self._follow_policy()
         self._has_ended = stream.outcome is not None
         self._is_behind = True
@@ -97,6 +98,7 @@ class StreamAlerts:
         """A client cannot be heard while the server is down, or held up."""
         if not self._is_firing(RunLost.name):
             self._deaf_until = now
+        self.note_held_back(now)
 
     def greet(self) -> list[Baseline]:
         """Answers may have been lost, so the client is told of its alerts again."""
@@ -110,6 +112,7 @@ class StreamAlerts:
 
     def note_held_back(self, now: float) -> None:
         """A run whose records were turned away, or could not get through, has not stalled."""
+        self._receptive_since = now
         if not self._is_firing(RunStalled.name):
             self._progressed_at = now
 
@@ -140,7 +143,7 @@ class StreamAlerts:
         self._progressed_at = now if len(stored.parts) else self._progressed_at
         if not is_new:
             return
-        self._monitor.tick(now, now, self._progressed_at)
+        self._monitor.tick(now, now, self._progressed_at, self._receptive_since)
         self._attempt.apply(self._monitor.take_changes(), self._stream, now)
         is_due = (
             now - self._saved_at > _SAVE_SECONDS or batch.seq - self._saved_seq >= _SAVE_BATCHES
@@ -167,8 +170,9 @@ class StreamAlerts:
         self._follow_policy()
         if self._stream.is_relayed:
             # Silence after an upload says nothing about the process.
-            self._deaf_until = self._progressed_at = now
-        self._monitor.tick(now, max(self._stream.last_seen, self._deaf_until), self._progressed_at)
+            self._deaf_until = self._progressed_at = self._receptive_since = now
+        heard_at = max(self._stream.last_seen, self._deaf_until)
+        self._monitor.tick(now, heard_at, self._progressed_at, self._receptive_since)
         if changes := self._monitor.take_changes():
             self._attempt.apply(changes, self._stream, now)
             # Replaying the batches would not bring these back.

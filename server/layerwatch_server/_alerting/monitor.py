@@ -40,6 +40,7 @@ class _State(msgspec.Struct):
     references: list[tuple[TrackKey, Level]] = []
     tracks: list[tuple[TrackKey, Track]] = []
     detectors: dict[str, bytes] = {}
+    progressed_at: float = 0.0
 
 
 class Monitor:
@@ -65,6 +66,10 @@ class Monitor:
     @property
     def step(self) -> int:
         return self._state.step
+
+    @property
+    def progressed_at(self) -> float:
+        return self._state.progressed_at
 
     def use(self, chosen: Mapping[str, Settings]) -> None:
         """Run these detectors and rules from now on. The findings of any others are over."""
@@ -123,10 +128,13 @@ class Monitor:
         self._tell("on_calls", batch.calls)
         self._tell("on_checks", batch.checks)
 
-    def tick(self, now: float, heard_at: float, progressed_at: float) -> None:
+    def tick(
+        self, now: float, heard_at: float, progressed_at: float, receptive_since: float = 0.0
+    ) -> None:
+        self._state.progressed_at = progressed_at
+        times = (now, heard_at, progressed_at, receptive_since)
         with self._guarded():
-            open_rows = self._state.cutter.open_rows
-            self._tell("on_time", Clock(now, heard_at, progressed_at, self.step, open_rows))
+            self._tell("on_time", Clock(*times, self.step, self._state.cutter.open_rows))
 
     def take_changes(self) -> list[Change]:
         changes, self._context.changes = self._context.changes, []

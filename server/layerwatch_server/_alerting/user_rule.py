@@ -107,6 +107,10 @@ class UserRule(Detector[Rule]):
         self.state[0, open_rows["series"]] = open_rows["step"]
         has_news = (self.state[0] >= 0) & (self.state[0] != self.state[2])
         self.state[1, has_news], self.state[2] = clock.now, self.state[0]
+        if not self.findings:
+            # Time in which no record could have arrived is no absence.
+            self.state[1] = np.maximum(self.state[1], clock.receptive_since)
+            self.began = (self.began[0], max(self.began[1], clock.receptive_since))
         self._judge_absence(clock.step, clock.now)
 
     def _judge_absence(self, step: int, now: float | None) -> None:
