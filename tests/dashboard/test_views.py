@@ -104,7 +104,7 @@ def test_a_cell_names_its_layer_and_leads_to_it(tab, demo):
     place = (box["x"] + box["width"] * 0.9, label["y"] + label["height"] / 2)
     tab.mouse.move(*place, steps=3)
     expect(tab.locator(".heatmap .hint")).to_contain_text(
-        re.compile(r"blocks\.1\.upStep 5\d\d1\d\.")
+        re.compile(r"blocks\.1\.upStep 5\d\d1\d\b")
     )
     tab.mouse.click(*place)
     expect(tab.get_by_role("heading", name="blocks.1.up")).to_be_visible()

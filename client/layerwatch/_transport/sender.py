@@ -101,7 +101,7 @@ class Sender:
     def _say_what_is_left(self) -> None:
         backlog, link = self._backlog, self._link
         lost, spooled = backlog.records_in_memory + self._dropped, backlog.records_on_disk
-        cause = "it is offline" if link is None else f"{self._address} has not taken them all"
+        cause = "it is offline" if link is None else f"{self._address} lacks some records"
         facts = [f"the run has ended, and {cause}"]
         if backlog.spool.files:
             facts.append(
