@@ -9,6 +9,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 from transformers import GPT2Config, GPT2LMHeadModel
 
+from tests.support.marks import full
 from tests.support.training import Apply, Residual, batch, mlp, sgd, sites_of, steps_of, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -80,7 +81,7 @@ def seven_steps(model, optimizer):
     return train(model, optimizer, 7, inputs=with_gradient)
 
 
-@pytest.mark.parametrize("compile", [whole, each_block, inside_a_function])
+@pytest.mark.parametrize("compile", [whole, *full(each_block, inside_a_function)])
 def test_inductor(watch, read, notices, compile):
     records = compare_with_eager(
         watch, read, Residual(depth=10 if compile is each_block else 2), compile, seven_steps
@@ -107,7 +108,7 @@ def test_without_an_optimizer(watch, read, compile):
     compare_with_eager(watch, read, Residual(), traced(compile), seven_steps, has_optimizer=False)
 
 
-@pytest.mark.parametrize("compile", [whole, each_block, inside_a_function])
+@pytest.mark.parametrize("compile", [each_block, *full(whole, inside_a_function)])
 def test_validation_and_accumulation(watch, read, compile):
     model = Residual()
 
@@ -132,7 +133,7 @@ def test_validation_and_accumulation(watch, read, compile):
     assert steps_of(r for r in records if r["phase"] == "eval") == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("compile", [whole, each_block])
+@pytest.mark.parametrize("compile", [whole, *full(each_block)])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(watch, read, compile, reentrant):
     class Checkpointed(Residual):
@@ -162,6 +163,7 @@ def test_changing_shapes(watch, read):
     compare_with_eager(watch, read, Residual(), traced(whole), loop)
 
 
+@pytest.mark.full
 def test_a_transformers_model(watch, read):
     no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
     config = GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=50, **no_dropout)

@@ -14,6 +14,7 @@ import layerwatch
 from layerwatch._recording import journal
 from layerwatch._transport import link
 from layerwatch_proto import limits
+from tests.support.marks import full
 from tests.support.servers import free_port, wait_for
 from tests.support.training import assert_training_unchanged, mlp, sgd, steps_of, train
 
@@ -73,7 +74,7 @@ def test_a_server_that_starts_late_gets_everything(watch, own_server):
     assert losses(own_server, run) == once_each(30)
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGKILL, *full(signal.SIGTERM)])
 def test_a_restart_loses_and_repeats_nothing(watch, own_server, how):
     model = mlp()
     optimizer = sgd(model)

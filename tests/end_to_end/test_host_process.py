@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import layerwatch
+from tests.support.marks import full_except
 from tests.support.servers import free_port, wait_for
 from tests.support.training import ROOT, finish, mlp, script
 
@@ -53,7 +54,10 @@ def with_default_sigint():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-@pytest.mark.parametrize("name", ENDINGS)
+@pytest.mark.parametrize(
+    "name",
+    full_except(["falling off the end", "an uncaught exception", "Ctrl-C", "SIGTERM"], ENDINGS),
+)
 def test_the_program_keeps_its_exit_status_and_the_run_its_records(server, client, name):
     source, code, state = ENDINGS[name]
     process = script(PRELUDE + source, server.address, preexec_fn=with_default_sigint)

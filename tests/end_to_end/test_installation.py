@@ -77,6 +77,7 @@ def test_a_git_url_with_the_demo_extra(tmp_path):
     assert_is_the_demo(run(programs / "layerwatch", "demo", cwd=tmp_path).stdout)
 
 
+@pytest.mark.full
 def test_on_a_terminal_the_demo_stays_up_until_ctrl_c():
     controller, terminal = pty.openpty()
     process = subprocess.Popen(

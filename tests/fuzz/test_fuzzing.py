@@ -10,13 +10,14 @@ import pytest
 
 import layerwatch
 from layerwatch._transport import spool_format
+from tests.support.marks import full
 from tests.support.servers import Server, require
 from tests.support.training import ROOT, mlp, sgd, train
 
 pytestmark = pytest.mark.timeout(1500)
 
 
-@pytest.mark.parametrize("runs", [3000, pytest.param(300_000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("runs", [3000, *full(300_000)])
 @pytest.mark.parametrize("target", ["codec", "spool"])
 def test_atheris(watch, spool, tmp_path, target, runs):
     require(find_spec("atheris"), "atheris")
@@ -47,7 +48,7 @@ CHECKS = ["not_a_server_error"]
 CHECKS += [f"{each}_conformance" for each in ("status_code", "content_type", "response_schema")]
 
 
-@pytest.mark.parametrize("examples", [2, pytest.param(60, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", [2, *full(60)])
 def test_schemathesis(watch, tmp_path, examples):
     server = Server(tmp_path / "data", flags=["--auth"]).configure(
         "[limits]\nrequests_per_second = 1e6"

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 from sklearn.datasets import load_sample_image
 
+from tests.support.marks import full
 from tests.support.servers import free_port, wait_for
 from tests.support.training import ROOT, finish, sites_of, steps_of
 
@@ -39,7 +40,7 @@ def run_id(process):
 
 
 @pytest.mark.parametrize(
-    "name", ["plain_loop", "with_lightning", "with_accelerate", "with_torchrun"]
+    "name", ["plain_loop", "with_accelerate", *full("with_lightning", "with_torchrun")]
 )
 def test_digits(start, client, name):
     launcher = [*TORCHRUN, f"--master-port={free_port()}"] if name == "with_torchrun" else []

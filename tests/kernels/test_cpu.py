@@ -58,14 +58,12 @@ def test_a_tensor_past_two_to_the_31_elements():
     assert_matches(public_fields(as_parts(rows_with(2, [tensor])[:1])), expected)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "processor",
     [
         {"NUMBA_CPU_NAME": "generic"},
-        pytest.param(
-            {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"},
-            marks=pytest.mark.full,
-        ),
+        {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"},
     ],
     ids=["generic", "avx2"],
 )

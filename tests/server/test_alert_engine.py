@@ -23,6 +23,7 @@ from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._store.folder import open_folder
 from layerwatch_server._store.records import StoredParts
 from layerwatch_server._store.rows import SeriesName
+from tests.support.marks import full
 from tests.support.servers import Server, wait_for
 from tests.support.wire import columns, part
 
@@ -180,7 +181,7 @@ def test_late_and_resent_batches_raise_no_second_alert(raw, client):
     assert [(a["step"], a["state"]) for a in client.alerts(raw.run)] == [(100, "resolved")]
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGKILL, *full(signal.SIGTERM)])
 def test_a_baseline_and_an_incident_outlive_the_server(own_server, connect, how):
     raw = connect(own_server.start())
     for steps in (range(100), range(100, 104), range(104, 110), range(110, 200)):

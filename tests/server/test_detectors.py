@@ -14,6 +14,7 @@ from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.healthy import HEALTHY
 from benchmarks.detection.subjects import SUBJECTS
 from benchmarks.detection.trial import Trial
+from tests.support.marks import full_except
 from tests.support.training import Apply, Residual, batch, finish, script, sgd, train
 
 MLP, TEXT = "mlp/digits", "transformer/text"
@@ -99,9 +100,7 @@ def test_two_causes_are_two_alerts_and_each_resolves_with_its_fault(server, clie
 QUICK = ["warm restarts", "adapters on a trained model", "loss scaling", "ragged last batch"]
 
 
-@pytest.mark.parametrize(
-    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.full) for n in HEALTHY]
-)
+@pytest.mark.parametrize("name", full_except(QUICK, HEALTHY))
 def test_a_sound_training_that_looks_alarming(server, client, name):
     subject = TEXT if name in ("varying lengths and padding", "a layer dropped by chance") else MLP
     assert warnings_of(client, Case(subject, name, 5).train(server.address)) == []

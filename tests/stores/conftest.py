@@ -10,12 +10,13 @@ import pytest
 from layerwatch_server._store.clickhouse import address
 from layerwatch_server._store.clickhouse.connections import Connections
 from tests.support.clickhouse_http import StandIn
+from tests.support.marks import full
 from tests.support.servers import free_port
 
 # A real server or cluster, in which the tests make and drop databases of their own.
 REAL = os.environ.get("LAYERWATCH_TEST_CLICKHOUSE")
 NEEDS_REAL = pytest.mark.skipif(not REAL, reason="LAYERWATCH_TEST_CLICKHOUSE names no server")
-CLICKHOUSE = ["chdb", "one-shard cluster", pytest.param("real", marks=NEEDS_REAL)]
+ON_REAL = pytest.param("real", marks=NEEDS_REAL)
 
 
 @pytest.fixture(scope="session")
@@ -48,12 +49,12 @@ def new_store(request, tmp_path_factory):
             connections.command(f"DROP DATABASE IF EXISTS {place.database} {everywhere} SYNC")
 
 
-@pytest.fixture(scope="module", params=["duckdb", *CLICKHOUSE])
+@pytest.fixture(scope="module", params=["duckdb", "chdb", "one-shard cluster", ON_REAL])
 def kind(request):
     return request.param
 
 
-@pytest.fixture(scope="module", params=CLICKHOUSE)
+@pytest.fixture(scope="module", params=["chdb", *full("one-shard cluster"), ON_REAL])
 def clickhouse_kind(request):
     return request.param
 

@@ -53,6 +53,7 @@ def test_the_server_is_killed_at_random_points_of_ingest_and_compaction(watch, s
 
 
 @pytest.mark.parametrize("seed", SEEDS[:3])
+@pytest.mark.full
 def test_large_commits_survive_kills_too(store_server, seed):
     """DuckDB writes these straight to its file, and not to its log."""
     chance, size = random.Random(seed), 20_000

@@ -9,6 +9,7 @@ import pytest
 import layerwatch
 from tests.support.clickhouse_http import PASSWORD, StandIn
 from tests.support.counting import METRICS, impatient, log_step, stored_steps
+from tests.support.marks import full
 from tests.support.servers import free_port, wait_for
 from tests.support.training import mlp
 
@@ -30,7 +31,7 @@ def status(server):
     return server.client.health()["status"]
 
 
-@pytest.mark.parametrize("how", ["killed", pytest.param("hung", marks=pytest.mark.full)])
+@pytest.mark.parametrize("how", ["killed", *full("hung")])
 def test_the_health_says_so_with_no_run_sending(own_server, clickhouse, watch, notices, how):
     client, run = own_server.client, watch(mlp(), server=own_server.address)
     log_step(run, 0)
@@ -49,7 +50,7 @@ def test_the_health_says_so_with_no_run_sending(own_server, clickhouse, watch, n
     assert (status(own_server), stored_steps(client, run.id)) == ("ok", {0: METRICS, 1: METRICS})
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in (1, 2))])
+@pytest.mark.parametrize("seed", [0, *full(1, 2)])
 def test_it_is_killed_at_random_points_of_commits(own_server, clickhouse, watch, seed):
     chance, step = random.Random(seed), 0
     client, run = own_server.client, watch(mlp(), server=own_server.address)

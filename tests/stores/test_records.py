@@ -13,6 +13,7 @@ from layerwatch_server._store.clickhouse.connections import Connections
 from layerwatch_server._store.embedded.store import EmbeddedRecords
 from layerwatch_server._store.folder import open_folder
 from layerwatch_server._store.records import Scan, StoreError, Thinning, Usage, Watermark
+from tests.support.marks import full
 from tests.support.rows import append, listed, never, read_all, small_pieces
 
 pytestmark = pytest.mark.usefixtures(small_pieces.__name__)
@@ -49,9 +50,7 @@ def rows_held(store):
     return connections.select(statement)["n"][0].as_py()
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 4))]
-)
+@pytest.mark.parametrize("seed", [0, *full(1, 2, 3)])
 def test_reads_match_a_plain_list_through_compactions_and_restarts(reopen, seed):
     chance, sent = np.random.default_rng(seed), {stream: [] for stream in range(4)}
     for _ in range(4):

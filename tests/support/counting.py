@@ -4,8 +4,9 @@ import pytest
 
 from layerwatch._transport import link
 from layerwatch_proto import limits
+from tests.support.marks import full
 
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 5))]
+SEEDS = [0, *full(1, 2, 3, 4)]
 METRICS = 40
 
 
