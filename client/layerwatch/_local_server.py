@@ -1,7 +1,6 @@
 """Starts a server as a separate process, and finds the one that `server="local"` shares."""
 
 import json
-import socket
 import subprocess
 import sys
 import threading
@@ -78,32 +77,34 @@ def start(
     """By default on the usual ports, or on free ones if those are taken, as on a shared machine."""
     extras.require("server", "a local server")
     usual = (limits.DEFAULT_HTTP_PORT, limits.DEFAULT_INGEST_PORT)
-    ports = ports or (usual if all(map(_is_free, usual)) else (0, 0))
-    command = [sys.executable, "-P", "-m", "layerwatch_server", "serve", "--data", str(data)]
-    command += ["--host", "127.0.0.1", "--port", str(ports[0]), "--ingest-port", str(ports[1])]
-    command += ["--no-auth", "--store", store]
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=detached,
-        )
     deadline = time.monotonic() + _START_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
-        if server := find(data):
+    # A port that looks free can be taken while the server loads, so the server itself tries it.
+    for http, ingest in [ports] if ports else [usual, (0, 0)]:
+        command = [sys.executable, "-P", "-m", "layerwatch_server", "serve", "--data", str(data)]
+        command += ["--host", "127.0.0.1", "--port", str(http), "--ingest-port", str(ingest)]
+        command += ["--no-auth", "--store", store]
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=detached,
+            )
+        if server := _once_up(process, data, deadline):
             return process, server
-        time.sleep(0.05)
-    process.kill()
-    process.wait()
+        if time.monotonic() >= deadline:
+            break
     last_lines = log.read_text(errors="replace").splitlines()[-1:]
     raise RuntimeError(f"the local server did not start: {one_line(''.join(last_lines))} ({log})")
 
 
-def _is_free(port: int) -> bool:
-    try:
-        socket.create_server(("127.0.0.1", port)).close()
-    except OSError:
-        return False
-    return True
+def _once_up(process: subprocess.Popen[bytes], data: Path, deadline: float) -> LocalServer | None:
+    """None if it ended by itself, or was killed at the deadline."""
+    while process.poll() is None and time.monotonic() < deadline:
+        if server := find(data):
+            return server
+        time.sleep(0.05)
+    process.kill()
+    process.wait()
+    return None

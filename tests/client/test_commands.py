@@ -18,7 +18,8 @@ import torch
 
 from layerwatch._demo.runs import FAULT_STEP
 from layerwatch._terminal.sparklines import sparkline
-from tests.support.servers import Server, command, free_port
+from tests.support.ports import free_port
+from tests.support.servers import Server, command
 from tests.support.training import mlp, sgd, train
 from tests.support.wire import part
 

@@ -15,7 +15,8 @@ from layerwatch._recording import journal
 from layerwatch._transport import link
 from layerwatch_proto import limits
 from tests.support.marks import full
-from tests.support.servers import free_port, wait_for
+from tests.support.ports import free_port
+from tests.support.servers import wait_for
 from tests.support.training import assert_training_unchanged, mlp, sgd, steps_of, train
 
 

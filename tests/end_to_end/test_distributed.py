@@ -9,8 +9,9 @@ import sys
 import pytest
 
 from tests.end_to_end import parallel_training
+from tests.support.ports import free_port
 from tests.support.reference import assert_matches
-from tests.support.servers import free_port, wait_for
+from tests.support.servers import wait_for
 from tests.support.training import finish, script
 
 FIELDS = ("numel", "zeros", "mean", "std", "min", "max", "abs_mean", "l2")

@@ -13,8 +13,9 @@ import pytest
 import layerwatch
 from layerwatch._transport.connection import Connection
 from tests.support.counting import METRICS, SEEDS, impatient, log_step, stored_steps
+from tests.support.ports import free_port
 from tests.support.proxy import Proxy
-from tests.support.servers import Server, command, free_port
+from tests.support.servers import Server, command
 from tests.support.training import finish, mlp, script
 
 pytestmark = pytest.mark.usefixtures(impatient.__name__)

@@ -10,7 +10,8 @@ import pytest
 
 import layerwatch
 from tests.support.marks import full_except
-from tests.support.servers import free_port, wait_for
+from tests.support.ports import free_port
+from tests.support.servers import wait_for
 from tests.support.training import ROOT, finish, mlp, script
 
 PRELUDE = """

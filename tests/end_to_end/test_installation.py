@@ -16,7 +16,8 @@ import httpx
 import pytest
 
 from layerwatch_server._store.clickhouse import address
-from tests.support.servers import free_port, wait_for
+from tests.support.ports import free_port
+from tests.support.servers import wait_for
 from tests.support.training import ROOT
 
 pytestmark = pytest.mark.timeout(900)

@@ -13,8 +13,9 @@ import torch
 from layerwatch import _sync
 from layerwatch._transport import link, spool_format
 from layerwatch._transport import spool as spool_module
+from tests.support.ports import free_port
 from tests.support.proxy import Proxy
-from tests.support.servers import command, free_port, wait_for
+from tests.support.servers import command, wait_for
 from tests.support.training import assert_training_unchanged, mlp, sgd, steps_of, train
 
 

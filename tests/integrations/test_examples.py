@@ -12,7 +12,8 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 from tests.support.marks import full
-from tests.support.servers import free_port, wait_for
+from tests.support.ports import free_port
+from tests.support.servers import wait_for
 from tests.support.training import ROOT, finish, sites_of, steps_of
 
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from layerwatch.integrations.lightning import LayerwatchCallback
+from tests.support.ports import free_port
 from tests.support.reference import assert_matches, reference
-from tests.support.servers import free_port
 from tests.support.training import batch, finish, mlp, script, sgd, steps_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")

@@ -17,7 +17,8 @@ from torch import nn
 import layerwatch
 from layerwatch._local import history
 from layerwatch_proto.parts import PART, Parts
-from tests.support.servers import free_port, wait_for
+from tests.support.ports import free_port
+from tests.support.servers import wait_for
 from tests.support.training import batch, finish, mlp, script, sgd, train
 
 KEY = ("step", "phase", "layer", "kind", "tensor")

@@ -18,8 +18,9 @@ import httpx
 import pytest
 from aiosmtpd.controller import Controller
 
+from tests.support.ports import free_port
 from tests.support.receivers import Receiver
-from tests.support.servers import Server, free_port, wait_for
+from tests.support.servers import Server, wait_for
 from tests.support.wire import part
 
 KEY = bytes(range(32))

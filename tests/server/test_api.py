@@ -7,7 +7,7 @@ import layerwatch
 from layerwatch_proto import limits
 from layerwatch_server._reading import history
 from layerwatch_server._store.rows import StreamRow
-from tests.support.servers import free_port
+from tests.support.ports import free_port
 from tests.support.training import ROOT
 from tests.support.wire import part
 

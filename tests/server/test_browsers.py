@@ -14,7 +14,8 @@ import pytest
 import layerwatch
 from layerwatch_server._errors import StartupError
 from layerwatch_server._serve import Options, _origins
-from tests.support.servers import Server, free_port, require_program
+from tests.support.ports import free_port
+from tests.support.servers import Server, require_program
 from tests.support.training import ROOT
 from tests.support.wire import part
 

@@ -16,7 +16,8 @@ import pytest
 from layerwatch_server._store.control_schema import MIGRATIONS
 from layerwatch_server._store.embedded import database
 from layerwatch_server._store.sqlite import Database
-from tests.support.servers import free_port, serve_command, wait_for
+from tests.support.ports import free_port
+from tests.support.servers import serve_command, wait_for
 from tests.support.wire import columns, part
 
 

@@ -11,7 +11,7 @@ from layerwatch_server._store.clickhouse import address
 from layerwatch_server._store.clickhouse.connections import Connections
 from tests.support.clickhouse_http import StandIn
 from tests.support.marks import full
-from tests.support.servers import free_port
+from tests.support.ports import free_port
 
 # A real server or cluster, in which the tests make and drop databases of their own.
 REAL = os.environ.get("LAYERWATCH_TEST_CLICKHOUSE")

@@ -10,7 +10,8 @@ import layerwatch
 from tests.support.clickhouse_http import PASSWORD, StandIn
 from tests.support.counting import METRICS, impatient, log_step, stored_steps
 from tests.support.marks import full
-from tests.support.servers import free_port, wait_for
+from tests.support.ports import free_port
+from tests.support.servers import wait_for
 from tests.support.training import mlp
 
 pytestmark = pytest.mark.usefixtures(impatient.__name__)

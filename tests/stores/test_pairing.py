@@ -10,7 +10,8 @@ from layerwatch_server._store.clickhouse import address
 from layerwatch_server._store.clickhouse.connections import Connections
 from layerwatch_server._store.folder import open_folder
 from layerwatch_server._upkeep.move import move
-from tests.support.servers import Server, command, free_port
+from tests.support.ports import free_port
+from tests.support.servers import Server, command
 from tests.support.wire import RawClient, part
 
 

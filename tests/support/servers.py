@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ import pytest
 
 import layerwatch
 from layerwatch_server._store.access import AccessStore
+from tests.support.ports import free_port
 
 
 def wait_for(condition, seconds=30):
@@ -22,11 +22,6 @@ def wait_for(condition, seconds=30):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return result
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def serve_command(data, port=0, ingest_port=0):
