@@ -4,20 +4,24 @@ BIN := $(VENV)/bin
 # Two workers whose torch threads spin on the same cores would slow each other many times over.
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-full test-gpu lint format clean
+.PHONY: demo test test-full test-gpu bytecode lint format clean
 
 demo: $(VENV)/.demo
 	$(BIN)/layerwatch demo
 
-test: $(VENV)/.dev
+test: bytecode
 	$(PARALLEL_PYTEST)
 
 # Adds the soaks and the large matrices.
-test-full: $(VENV)/.dev
+test-full: bytecode
 	$(PARALLEL_PYTEST) -m ""
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu
+
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile afresh.
+bytecode: $(VENV)/.dev
+	$(BIN)/python -m compileall -q client server proto
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
