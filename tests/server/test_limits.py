@@ -1,5 +1,6 @@
 """Past a limit the refusal is quick, memory stays bounded, and the others are still served."""
 
+import math
 import socket
 import struct
 import time
@@ -45,14 +46,18 @@ def test_a_token_gains_nothing_by_more_connections(monkeypatch):
 def test_a_flood_does_not_starve_another_client(own_server, connect):
     flooder, other = (connect(own_server.start()), connect(own_server))
     flooder.open()
+    flood = [columns(*(part(3000 * seq + n) for n in range(3000))) for seq in range(100)]
+    for seq, parts in enumerate(flood, 1):
+        flooder.send("batch", seq=seq, parts=parts)
+    flooder.send("hello", stream=f"{flooder.stream}2", run="behind", name="")
+    # Two frames are refused as they are read, so this answer shows that all before it is in line.
+    flooder.socket.send_multipart([b"", b""])
+    while (reply := flooder.receive())["type"] == "ack":
+        pass
+    assert "one frame" in reply["detail"]
     other.open()
-    batches = 100
-    for seq in range(1, batches + 1):
-        flooder.send("batch", seq=seq, parts=columns(*(part(3000 * seq + n) for n in range(3000))))
-    for step in range(5):
-        other.store(part(step))
-    # Had it waited in line, the flood would be over.
-    assert own_server.client.health()["parts_stored"] < 3000 * batches / 2
+    created = {run["id"]: run["created"] for run in own_server.client.runs()}
+    assert created[other.run] < created.get("behind", math.inf)
     own_server.process.kill()
 
 
@@ -60,9 +65,11 @@ def test_too_many_waiting_messages_are_refused(own_server, connect):
     raw = connect(own_server.start())
     raw.socket.rcvhwm = raw.socket.sndhwm = 0
     raw.open()
-    raw.send("batch", seq=1, parts=columns(*map(part, range(10_000))))
-    for seq in range(2, 6 * limits.WAITING_MESSAGES):
-        raw.send("batch", seq=seq, parts=columns(*(part(10_000 + 9 * seq + n) for n in range(9))))
+    # Made beforehand, or the server might keep up with their making.
+    starts = range(10_000, 10_000 + 9 * 6 * limits.WAITING_MESSAGES, 9)
+    small = [columns(*map(part, range(start, start + 9))) for start in starts]
+    for seq, parts in enumerate([columns(*map(part, range(10_000))), *small], 1):
+        raw.send("batch", seq=seq, parts=parts)
     while (reply := raw.receive())["type"] == "ack":
         pass
     assert (reply["code"], "2048 messages" in reply["detail"]) == ("too_fast", True)
