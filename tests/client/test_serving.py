@@ -96,6 +96,9 @@ def test_memory_stays_flat_over_a_million_calls(server, client):
             for call in range(1_000_000):
                 with run.label(call):
                     model(x)
+                # A loop with no tensor work may keep the GIL from the sender. A backlog is no leak.
+                if call % 1000 == 0:
+                    run._catch_up()
                 if call in (200_000, 999_999):
                     print(psutil.Process().memory_info().data)
         print(run.id)
@@ -104,3 +107,27 @@ def test_memory_stays_flat_over_a_million_calls(server, client):
     print(f"grew by {(int(late) - int(early)) / 2**20:.2f} MiB")
     assert int(late) - int(early) < 24 << 20
     assert sum(r["numel"] for r in client.records(run_id, kind="input")) == 16_000_000
+
+
+@pytest.mark.full
+def test_a_sender_that_gets_no_turn_costs_bounded_memory_and_counted_drops(server, client):
+    source = """
+        import sys, psutil, torch, layerwatch
+        model, x = torch.nn.Identity(), torch.randn(16)
+        run = layerwatch.watch(model, mode="serve", server=sys.argv[1])
+        # Holding the lock keeps the sender out.
+        with run, torch.inference_mode(), run._journal.lock:
+            for call in range(300_000):
+                with run.label(call):
+                    model(x)
+                if call in (0, 150_000, 299_999):
+                    print(psutil.Process().memory_info().data)
+        print(run.id)
+    """
+    *sizes, run_id = finish(script(source, server.address), seconds=200)[0].split()
+    first, full, late = map(int, sizes)
+    print(f"grew by {(full - first) / 2**20:.0f} MiB, and then by {(late - full) / 2**20:.0f}")
+    assert full - first < 200 << 20
+    assert late - full < 32 << 20
+    stored = sum(record["numel"] for record in client.records(run_id)) // 16
+    assert stored + client.run(run_id)["dropped"]["sender too slow"] == 2 * 300_000
