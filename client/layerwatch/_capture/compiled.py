@@ -69,6 +69,12 @@ def is_in_control_flow() -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_exporting() -> bool:
+    """Asked outside the trace, since torch 2.11 traces the question as true under any compile."""
+    return torch.compiler.is_exporting()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def note_passed_by(number: int) -> None:
     """Runs while tracing, and leaves nothing in the graph."""
     _targets[number].passed_by()

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from layerwatch._capture.capture import Capture
 
 _is_dynamo_tracing = torch.compiler.is_dynamo_compiling
-_compiler = torch.compiler
+_is_exporting = torch.compiler.is_exporting
 _in_transform = torch._C._are_functorch_transforms_active
 
 
@@ -54,7 +54,7 @@ class LayerHooks:
         elif self._is_root or not self._thread.is_quiet:
             started = now()
             try:
-                if not (_compiler._is_exporting_flag or (self._is_root and _is_redirected(module))):
+                if not (_is_exporting() or (self._is_root and _is_redirected(module))):
                     self._enter(args, kwargs or {}, None)
             except Exception as error:
                 self._capture.fail(self._input, error)
@@ -72,7 +72,7 @@ class LayerHooks:
         started = now()
         try:
             moment = thread.moment
-            if moment is None or _compiler._is_exporting_flag:
+            if moment is None or _is_exporting():
                 pass
             elif type(output) is Tensor and self._is_usual and thread.entry is not self._layer:
                 route = moment.plan.routes.get(self._output) if moment.phase == "train" else None
@@ -205,8 +205,7 @@ def _is_redirected(module: nn.Module) -> bool:
 
 
 def _is_trace_foreign() -> bool:
-    """In torch 2.11, `is_exporting()` is true under `torch.compile` too, unlike its flag."""
-    return torch.compiler._is_exporting_flag or _in_transform()
+    return compiled.is_exporting() or _in_transform()
 
 
 compiled.never_compile_alone(LayerHooks.before)
