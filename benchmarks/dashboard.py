@@ -20,7 +20,7 @@ from playwright.sync_api import BrowserContext, sync_playwright
 
 import layerwatch
 from benchmarks import load
-from layerwatch import _local_server
+from layerwatch._transport import local_server
 
 # Each has nine layers.
 _BLOCKS = 111
@@ -52,7 +52,7 @@ def main() -> None:
         sys.exit("this needs `chromium` on the PATH")
     with tempfile.TemporaryDirectory() as name, sync_playwright() as playwright:
         data = options.data or Path(name, "data")
-        process, server = _local_server.start(data, Path(name, "log"), ports=(0, 0))
+        process, server = local_server.start(data, Path(name, "log"), ports=(0, 0))
         try:
             client = layerwatch.Client(server.url)
             if not client.runs():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import layerwatch
 from benchmarks import load, recording
-from layerwatch import _local_server
+from layerwatch._transport import local_server
 
 
 def main() -> None:
@@ -18,7 +18,7 @@ def main() -> None:
     steps = parser.parse_args().steps
     with tempfile.TemporaryDirectory() as name:
         data = Path(name, "data")
-        process, server = _local_server.start(data, Path(name, "log"), ports=(0, 0))
+        process, server = local_server.start(data, Path(name, "log"), ports=(0, 0))
         try:
             run = recording.train(steps, server.ingest)
             records = len(layerwatch.Client(server.url).frames.records(run))

@@ -10,21 +10,21 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from layerwatch import _local_server
+from layerwatch._transport import local_server
 
 
 def start_server(
     folder: Path, store: str
-) -> tuple[subprocess.Popen[bytes], _local_server.LocalServer]:
+) -> tuple[subprocess.Popen[bytes], local_server.LocalServer]:
     """All of its data lies in `folder / "data"`, unless `store` names another place."""
     store = f"chdb://{folder}/data/chdb" if store == "chdb" else store
-    return _local_server.start(folder / "data", folder / "log", ports=(0, 0), store=store)
+    return local_server.start(folder / "data", folder / "log", ports=(0, 0), store=store)
 
 
 @contextmanager
 def live_server(
     store: str = "duckdb",
-) -> Iterator[tuple[_local_server.LocalServer, subprocess.Popen[bytes]]]:
+) -> Iterator[tuple[local_server.LocalServer, subprocess.Popen[bytes]]]:
     with tempfile.TemporaryDirectory() as name:
         process, server = start_server(Path(name), store)
         try:

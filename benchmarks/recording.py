@@ -59,7 +59,7 @@ def record(every: int = 10, blocks: int = _BLOCKS) -> Recording:
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, LAYERWATCH_DIR=folder),
     ):
-        with mock.patch("layerwatch._notices.logger"):
+        with mock.patch("layerwatch._base.notices.logger"):
             train(CYCLE_SAMPLES * every, "offline", every, blocks)
         (left,) = leftovers.find(Path(folder, "spool"))
         frames = [left.spool.find(seq).frame for seq in range(1, left.last_seq + 1)]

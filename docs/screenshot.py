@@ -7,12 +7,12 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from layerwatch import _local_server
-from layerwatch._demo.show import fill
+from layerwatch._cli.demo.show import fill
+from layerwatch._transport import local_server
 
 with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
     os.environ |= {"LAYERWATCH_DIR": folder, "LOGNAME": "demo"}
-    process, server = _local_server.start(Path(folder, "data"), Path(folder, "log"), ports=(0, 0))
+    process, server = local_server.start(Path(folder, "data"), Path(folder, "log"), ports=(0, 0))
     try:
         run = fill(server.ingest)["jolted"]
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))

@@ -11,7 +11,7 @@ from hypothesis import settings
 from torch._dynamo.utils import counters
 
 import layerwatch
-from layerwatch._demo.show import fill
+from layerwatch._cli.demo.show import fill
 from tests.support.servers import Server, require
 from tests.support.wire import RawClient
 

@@ -7,7 +7,7 @@ import pytest
 import typer.main
 
 import layerwatch
-from layerwatch._cli import app as client_app
+from layerwatch._cli.app import app as client_app
 from layerwatch_server._alerting.detectors import DETECTORS
 from layerwatch_server._alerting.rule import Rule
 from layerwatch_server._api.alert_models import Alert

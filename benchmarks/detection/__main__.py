@@ -17,7 +17,7 @@ import layerwatch
 from benchmarks.detection import report, serving, thresholds
 from benchmarks.detection.cases import OTHER_TASKS, Case, cases
 from benchmarks.detection.subjects import HELD_OUT, TUNING
-from layerwatch import _local_server
+from layerwatch._transport import local_server
 from layerwatch_server._store.folder import open_folder
 
 _SETS = {"tuning": [*TUNING], "held out": [*HELD_OUT], OTHER_TASKS: [OTHER_TASKS]}
@@ -38,7 +38,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
         folder.mkdir(exist_ok=True)
-        process, server = _local_server.start(folder / "data", folder / "log", ports=(0, 0))
+        process, server = local_server.start(folder / "data", folder / "log", ports=(0, 0))
         try:
             client = layerwatch.Client(server.url)
             runs = {name: _train(name, server.ingest, options) for name in options.sets}

@@ -7,14 +7,14 @@ from layerwatch_proto import extras as _extras
 
 if _TYPE_CHECKING:
     from layerwatch import checks
-    from layerwatch._alerts import Alert
     from layerwatch._checks.error import CheckError
-    from layerwatch._model_check.check import check_model
+    from layerwatch._checks.model.check import check_model
+    from layerwatch._checks.statistic import Statistic
     from layerwatch._query.client import Client
     from layerwatch._query.http import QueryError
-    from layerwatch._run import Run
-    from layerwatch._taps.statistic import Statistic
-    from layerwatch._watch import watch
+    from layerwatch._run.alerts import Alert
+    from layerwatch._run.run import Run
+    from layerwatch._run.watch import watch
 
 __all__ = [
     "Alert",
@@ -30,17 +30,17 @@ __all__ = [
 
 # Loaded on first use, so that querying needs no torch, and training no HTTP client.
 _HOMES = {
-    "Alert": "_alerts",
+    "Alert": "_run.alerts",
     "CheckError": "_checks.error",
     "Client": "_query.client",
     "QueryError": "_query.http",
-    "Run": "_run",
-    "Statistic": "_taps.statistic",
-    "check_model": "_model_check.check",
+    "Run": "_run.run",
+    "Statistic": "_checks.statistic",
+    "check_model": "_checks.model.check",
     "checks": "checks",
-    "watch": "_watch",
+    "watch": "_run.watch",
 }
-_WITHOUT_TORCH = ("_alerts", "_checks.error", "_query.client", "_query.http")
+_WITHOUT_TORCH = ("_run.alerts", "_checks.error", "_query.client", "_query.http")
 
 
 def __getattr__(name: str) -> object:

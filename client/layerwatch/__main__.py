@@ -1,3 +1,3 @@
-from layerwatch._cli import main
+from layerwatch._cli.app import main
 
 main()

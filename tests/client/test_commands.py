@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from layerwatch._demo.runs import FAULT_STEP
-from layerwatch._terminal.sparklines import sparkline
+from layerwatch._cli.demo.runs import FAULT_STEP
+from layerwatch._cli.sparklines import sparkline
 from tests.support.ports import free_port
 from tests.support.servers import Server, command
 from tests.support.training import mlp, sgd, train

@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from layerwatch._demo.runs import FAULT_STEP, STEPS
+from layerwatch._cli.demo.runs import FAULT_STEP, STEPS
 
 HEATMAP = "Layers against steps"
 

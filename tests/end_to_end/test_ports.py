@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import layerwatch
-from layerwatch import _local_server
+from layerwatch._transport import local_server
 from layerwatch_proto import limits
 from tests.support.ports import free_port
 
@@ -25,7 +25,7 @@ def usual_ports(monkeypatch):
 @pytest.fixture
 def start_local(tmp_path):
     def start(user):
-        process, server = _local_server.start(tmp_path / user, tmp_path / f"{user}.log")
+        process, server = local_server.start(tmp_path / user, tmp_path / f"{user}.log")
         stack.enter_context(process)
         stack.callback(process.terminate)
         return server

@@ -10,7 +10,7 @@ import time
 import pytest
 import torch
 
-from layerwatch import _sync
+from layerwatch._cli import sync as sync_module
 from layerwatch._transport import link, spool_format
 from layerwatch._transport import spool as spool_module
 from tests.support.ports import free_port
@@ -91,11 +91,11 @@ def test_a_job_that_ended_in_an_outage_goes_to_its_own_server(watch, own_server,
 def test_a_server_that_does_not_answer_is_one_line_and_loses_nothing(
     watch, spool, monkeypatch, capsys
 ):
-    monkeypatch.setattr(_sync, "_NO_ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr(sync_module, "_NO_ANSWER_SECONDS", 0.2)
     with watch(mlp(), server="offline") as run:
         log(run, range(3))
     before = sorted(spool.iterdir())
-    assert not _sync.sync_all(f"tcp://127.0.0.1:{free_port()}", None, None)
+    assert not sync.sync_all(f"tcp://127.0.0.1:{free_port()}", None, None)
     (line,) = capsys.readouterr().err.splitlines()
     assert "stays in the spool" in line
     assert "does not answer" in line

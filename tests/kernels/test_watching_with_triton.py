@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from layerwatch import _notices
+from layerwatch._base import notices as process_notices
 from layerwatch._kernels import choice, self_check
 from layerwatch._kernels.transfer import Download
 from tests.support.reference import assert_matches, reference
@@ -22,7 +22,7 @@ pytestmark = [] if IS_INTERPRETED else pytest.mark.gpu
 def _unchecked_triton(monkeypatch):
     monkeypatch.setitem(choice.FUSED, DEVICE.type, choice.FUSED["cuda"])
     monkeypatch.setattr(self_check, "passed", set())
-    monkeypatch.setattr(_notices, "warn_once_per_process", _notices.Notices().warn)
+    monkeypatch.setattr(process_notices, "warn_once_per_process", process_notices.Notices().warn)
 
 
 def test_records_equal_the_fallbacks(watch, client, monkeypatch, notices):

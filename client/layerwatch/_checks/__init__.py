@@ -1,1 +1,1 @@
-"""Checks that run in the watched process."""
+"""What acts on a tensor at once: checks, users' statistics, adapters and `check_model`."""

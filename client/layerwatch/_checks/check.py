@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-from layerwatch import _options
-from layerwatch._capture.observer import Moment, Subscription
+from layerwatch._base import arguments
+from layerwatch._base.notices import Notices, deliberate, one_line
+from layerwatch._base.text import as_name, as_text, require_among
 from layerwatch._checks.error import CheckError
-from layerwatch._notices import Notices, deliberate, one_line
-from layerwatch._taps.tap import Host, Tap
-from layerwatch._taps.target import Target, Where
-from layerwatch._text import as_name, as_text, require_among
+from layerwatch._checks.tap import Host, Tap
+from layerwatch._checks.target import Target, Where
+from layerwatch._hooks.observer import Moment, Subscription
 from layerwatch_proto import limits
 from layerwatch_proto.messages import CheckNote, Severity
 
@@ -91,7 +91,7 @@ class Outcomes:
 
 
 def subscribe(given: object, host: Host, tell: Callable[[CheckNote], None]) -> list[Subscription]:
-    checks: list[Check] = _options.listed("checks", given, Check)
+    checks: list[Check] = arguments.listed("checks", given, Check)
     if len(checks) > limits.CHECKS:
         raise ValueError(f"`checks` takes at most {limits.CHECKS} checks")
     found, names = [], Counter[str]()

@@ -9,18 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerwatch._capture.backward import Gradients
-from layerwatch._capture.calls import Call
-from layerwatch._capture.layers import Layer
-from layerwatch._capture.observer import Moment
+from layerwatch._base.text import quoted
 from layerwatch._checks.check import Failure, Outcomes
+from layerwatch._checks.infinities import is_finite_or_negative_mask
 from layerwatch._checks.offenders import nonfinite, offenders
+from layerwatch._checks.tap import Host, Seen, Tap, unobtrusive
+from layerwatch._checks.target import Target
+from layerwatch._hooks.backward import Gradients
+from layerwatch._hooks.calls import Call
+from layerwatch._hooks.layers import Layer
+from layerwatch._hooks.observer import Moment
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording.at_once import measure
-from layerwatch._taps.infinities import is_finite_or_negative_mask
-from layerwatch._taps.tap import Host, Seen, Tap, unobtrusive
-from layerwatch._taps.target import Target
-from layerwatch._text import quoted
 
 # What is wrong, as the end of a sentence about the tensor, or None.
 Judge = Callable[[Seen], str | None]

@@ -10,13 +10,13 @@ from typing import Any, TypedDict, Unpack
 
 import torch
 
-from layerwatch import _options
-from layerwatch._capture.selection import Patterns
+from layerwatch._base import arguments
+from layerwatch._base.text import nearest
 from layerwatch._checks import judges
 from layerwatch._checks.check import Action, Check
 from layerwatch._checks.nan_guard import NanGuard
-from layerwatch._taps.target import CALL_KINDS, ROOTS, TENSOR_KINDS, Where
-from layerwatch._text import nearest
+from layerwatch._checks.target import CALL_KINDS, ROOTS, TENSOR_KINDS, Where
+from layerwatch._hooks.selection import Patterns
 
 
 class _Options(TypedDict, total=False):
@@ -94,7 +94,7 @@ def custom(function: Callable[..., Any], /, **options: Unpack[_TensorOptions]) -
     It passes by returning True or None. It fails by raising, or by returning False, a message, or
     a tensor that is False anywhere.
     """
-    name = _options.function_name(function, options.get("name"))
+    name = arguments.function_name(function, options.get("name"))
     kinds = (*TENSOR_KINDS, *CALL_KINDS)
     return _made(name, partial(judges.FunctionTap, function), options, kinds)
 
@@ -123,7 +123,7 @@ def _made(
 ) -> Check:
     _refuse_unknown(options, _TensorOptions)
     rest = {"kinds": "output", **options}
-    name, action = _options.name("name", rest.pop("name", name)), rest.pop("action", "raise")
+    name, action = arguments.name("name", rest.pop("name", name)), rest.pop("action", "raise")
     return Check(name, action, Where.checked(known_kinds, **rest), tap)
 
 
@@ -135,4 +135,4 @@ def _refuse_unknown(options: Iterable[str], known: type) -> None:
 
 
 def _size(size: object) -> int:
-    return _options.whole_number("shape", size, 0)
+    return arguments.whole_number("shape", size, 0)

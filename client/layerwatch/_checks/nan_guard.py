@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from layerwatch._capture.backward import LEAF, Gradients, next_node_number, nodes_since
-from layerwatch._capture.calls import Call
-from layerwatch._capture.layers import Weight
-from layerwatch._capture.observer import Moment, Scaling, Subscription
+from layerwatch._base.text import quoted
 from layerwatch._checks import replay
 from layerwatch._checks.check import Failure, Outcomes
 from layerwatch._checks.judges import SCALER_HINT
 from layerwatch._checks.offenders import nonfinite
 from layerwatch._checks.provenance import Frame, Harm, Origin, Provenance
+from layerwatch._checks.tap import Host, Seen, Tap
+from layerwatch._checks.target import Target
+from layerwatch._hooks.backward import LEAF, Gradients, next_node_number, nodes_since
+from layerwatch._hooks.calls import Call
+from layerwatch._hooks.layers import Weight
+from layerwatch._hooks.observer import Moment, Scaling, Subscription
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording.at_once import measure
-from layerwatch._taps.tap import Host, Seen, Tap
-from layerwatch._taps.target import Target
-from layerwatch._text import quoted
 
 
 class _Exit(NamedTuple):

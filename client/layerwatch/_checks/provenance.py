@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from layerwatch._capture.layers import Layer
-from layerwatch._capture.walk import Named
+from layerwatch._base.text import quoted
+from layerwatch._checks.infinities import is_broken, is_finite_or_negative_mask
 from layerwatch._checks.offenders import nonfinite
+from layerwatch._hooks.layers import Layer
+from layerwatch._hooks.walk import Named
 from layerwatch._recording.at_once import measure
-from layerwatch._taps.infinities import is_broken, is_finite_or_negative_mask
-from layerwatch._text import quoted
 
 
 @dataclass(eq=False)

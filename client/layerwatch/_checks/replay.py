@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from layerwatch._capture.calls import Call
-from layerwatch._capture.layers import Layer
-from layerwatch._taps.tap import unobtrusive
+from layerwatch._checks.tap import unobtrusive
+from layerwatch._hooks.calls import Call
+from layerwatch._hooks.layers import Layer
 
 
 def taken(call: Call) -> dict[str, Any]:

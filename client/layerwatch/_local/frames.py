@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from layerwatch._base.text import nearest, require_among
 from layerwatch._local.history import History
-from layerwatch._text import nearest, require_among
 from layerwatch_proto import extras
 from layerwatch_proto.fields import NAMES, measures
 from layerwatch_proto.messages import RECORD_KINDS, Series

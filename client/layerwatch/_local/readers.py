@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from layerwatch._base.notices import Notices
 from layerwatch._local.frames import Frames
 from layerwatch._local.history import History
 from layerwatch._local.listeners import Listener, Listeners
-from layerwatch._notices import Notices
-from layerwatch._tensorboard import TensorBoardWriter
+from layerwatch._local.tensorboard import TensorBoardWriter
 from layerwatch_proto.messages import Series
 from layerwatch_proto.parts import Parts
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
+from layerwatch._base.text import nearest
+from layerwatch._local.tensorboard import TensorBoardWriter
 from layerwatch._query import files
 from layerwatch._query.filters import COMMON_FILTERS, FILTERS, NAMES, known
 from layerwatch._query.frames import Frames
 from layerwatch._query.http import Http, Json, QueryError, run_path
-from layerwatch._tensorboard import TensorBoardWriter
-from layerwatch._text import nearest
 from layerwatch_proto.configs import flattened
 
 _RECORDS_PER_PAGE = 5000

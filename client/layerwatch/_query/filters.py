@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
+from layerwatch._base.text import nearest
 from layerwatch._query.http import Json
-from layerwatch._text import nearest
 
 NAMES = frozenset({"layer", "kind", "tensor", "phase"})
 COMMON_FILTERS = NAMES | {"min_step", "max_step"}

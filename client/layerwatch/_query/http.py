@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from layerwatch import _places
+from layerwatch._base import places
 from layerwatch_proto import tokens
 
 # httpx imports rich, which draws from the global generator that a training script has seeded.
@@ -34,8 +34,8 @@ class QueryError(Exception):
 
 class Http:
     def __init__(self, url: str | None, token: str | None, timeout: float) -> None:
-        self.url = _places.url(url) or _places.DEFAULT_URL
-        token = _places.token(token)
+        self.url = places.url(url) or places.DEFAULT_URL
+        token = places.token(token)
         if token and not (token.isascii() and token.isprintable()):
             raise ValueError(tokens.MALFORMED)
         try:

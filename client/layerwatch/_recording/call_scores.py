@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from layerwatch._capture.observer import Moment
+from layerwatch._base.text import as_name
+from layerwatch._hooks.observer import Moment
 from layerwatch._recording.features import Sketched
-from layerwatch._text import as_name
 from layerwatch_proto.merge import run_starts
 from layerwatch_proto.messages import Baseline, Series, Sketch
 from layerwatch_proto.parts import Array

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from layerwatch._capture.layers import Site
+from layerwatch._hooks.layers import Site
 from layerwatch._recording.grids import UnitGrid
 from layerwatch_proto.parts import Array
 

@@ -8,8 +8,8 @@ from weakref import ref
 
 from torch import Tensor
 
-from layerwatch._capture.layers import Site
-from layerwatch._capture.observer import Moment
+from layerwatch._hooks.layers import Site
+from layerwatch._hooks.observer import Moment
 from layerwatch._kernels.base import sample_size
 from layerwatch._recording.journal import Journal
 from layerwatch._recording.lane import Lane

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from layerwatch._capture.observer import Moment
+from layerwatch._hooks.observer import Moment
 from layerwatch._recording.grids import NEIGHBOUR_EVERY, CellGrid
 from layerwatch_proto import sketches
 from layerwatch_proto.merge import run_starts

@@ -1,8 +1,8 @@
 """Whether a layer made non-finite values itself. Asked only if its output holds some."""
 
-from layerwatch._capture.layers import Layer
-from layerwatch._capture.observer import Arguments
-from layerwatch._capture.walk import Named
+from layerwatch._hooks.layers import Layer
+from layerwatch._hooks.observer import Arguments
+from layerwatch._hooks.walk import Named
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording.at_once import measure
 

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from layerwatch._base.notices import Notices
+from layerwatch._base.stopwatch import Stopwatch
 from layerwatch._kernels.base import KernelError
-from layerwatch._notices import Notices
 from layerwatch._recording.call_scores import CallScores
 from layerwatch._recording.dead_units import DeadUnits
 from layerwatch._recording.features import Sketched, by_step
 from layerwatch._recording.journal import Journal
 from layerwatch._recording.odd_calls import OddCalls
 from layerwatch._recording.survey import Survey
-from layerwatch._stopwatch import Stopwatch
 from layerwatch._transport.harvest import Harvest
 from layerwatch_proto.merge import merge_by
 from layerwatch_proto.messages import Baseline

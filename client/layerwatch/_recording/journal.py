@@ -4,9 +4,9 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable
 
+from layerwatch._base.text import as_name
 from layerwatch._recording.meter import Meter
 from layerwatch._recording.page import ENTRY_WIDTH, Page
-from layerwatch._text import as_name
 from layerwatch_proto import limits
 from layerwatch_proto.messages import CheckNote, Gap, RecordKind, Series, Skip
 

@@ -5,14 +5,14 @@ from itertools import chain, repeat
 
 from torch import Tensor
 
-from layerwatch._capture.layers import Layer, Weight
-from layerwatch._capture.observer import Moment
+from layerwatch._base.text import as_name
+from layerwatch._hooks.layers import Layer, Weight
+from layerwatch._hooks.observer import Moment
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording import layouts
 from layerwatch._recording.journal import Journal
 from layerwatch._recording.page import NO_REQUEST
 from layerwatch._recording.placement import Placement, Placements
-from layerwatch._text import as_name
 from layerwatch_proto.messages import Kind, Series
 
 _NUMBERS = ("metric", "statistic", "state")

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layerwatch._capture.observer import Request
+from layerwatch._base.text import as_name
+from layerwatch._hooks.observer import Request
 from layerwatch._recording.page import NO_REQUEST
-from layerwatch._text import as_name
 from layerwatch_proto.columns import to_columns
 from layerwatch_proto.merge import group_numbers, run_starts
 from layerwatch_proto.messages import OddCall

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from layerwatch._capture.observer import Moment, Request
+from layerwatch._hooks.observer import Moment, Request
 from layerwatch._kernels.base import FIELDS
 from layerwatch._recording.dead_units import DeadUnits, UnitProbe
 from layerwatch._recording.features import Probe, Sketched, sketched

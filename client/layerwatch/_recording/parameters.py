@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from layerwatch._capture.layers import Weight, any_flat, is_flat
-from layerwatch._capture.observer import Moment, Scaling
+from layerwatch._hooks.layers import Weight, any_flat, is_flat
+from layerwatch._hooks.observer import Moment, Scaling
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording import layouts
 from layerwatch._recording.ledger import Ledger

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from layerwatch._capture.layers import Layer
-from layerwatch._capture.selection import PARAMETER_KINDS
+from layerwatch._hooks.layers import Layer
+from layerwatch._hooks.selection import PARAMETER_KINDS
 from layerwatch._recording.layouts import is_distributed
 from layerwatch_proto.messages import Kind
 

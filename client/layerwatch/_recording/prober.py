@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from layerwatch._capture.layers import Site
-from layerwatch._capture.observer import Moment
+from layerwatch._hooks.layers import Site
+from layerwatch._hooks.observer import Moment
 from layerwatch._recording import layouts
 from layerwatch._recording.dead_units import UnitProbe
 from layerwatch._recording.features import Probe

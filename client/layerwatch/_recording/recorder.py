@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from layerwatch._capture.layers import Layer, Site, Weight
-from layerwatch._capture.observer import Arguments, Moment, Observer, Scaling, Shortcut
-from layerwatch._capture.walk import Named
+from layerwatch._hooks.layers import Layer, Site, Weight
+from layerwatch._hooks.observer import Arguments, Moment, Observer, Scaling, Shortcut
+from layerwatch._hooks.walk import Named
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording.cadence import Cadence
 from layerwatch._recording.express import Express, is_trusted

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from layerwatch._capture.layers import Layer, Site, Weight
-from layerwatch._capture.observer import Arguments, Moment, Observer
-from layerwatch._capture.selection import PARAMETER_KINDS, Selection
-from layerwatch._capture.walk import Named
-from layerwatch._text import as_name, as_text
+from layerwatch._base.text import as_name, as_text
+from layerwatch._hooks.layers import Layer, Site, Weight
+from layerwatch._hooks.observer import Arguments, Moment, Observer
+from layerwatch._hooks.selection import PARAMETER_KINDS, Selection
+from layerwatch._hooks.walk import Named
 from layerwatch_proto.messages import LayerInfo, ParameterInfo, TensorInfo
 
 _MOST_DESCRIBED = 64

@@ -8,7 +8,7 @@ from contextlib import suppress
 import zmq
 from msgspec.structs import replace
 
-from layerwatch._notices import one_line
+from layerwatch._base.notices import one_line
 from layerwatch._transport.backlog import Backlog
 from layerwatch._transport.connection import Connection
 from layerwatch._transport.sizes import in_messages

@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import zmq
 
-from layerwatch._notices import Notices, one_line
-from layerwatch._places import OFFLINE
+from layerwatch._base.notices import Notices, one_line
+from layerwatch._base.places import OFFLINE
 from layerwatch._transport.backlog import OwnBacklog
 from layerwatch._transport.connection import Connection
 from layerwatch._transport.harvest import HARVEST_SECONDS, POLL_SECONDS, Source

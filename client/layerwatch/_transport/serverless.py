@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from layerwatch._notices import Notices
+from layerwatch._base.notices import Notices
 from layerwatch._transport.harvest import HARVEST_SECONDS, POLL_SECONDS, Source
 from layerwatch_proto.messages import CHECK_FAILED, AlertNote, End
 

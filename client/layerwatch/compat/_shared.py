@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from layerwatch._checks.tap import unobtrusive
 from layerwatch._recording.at_once import measure
-from layerwatch._run import Run
-from layerwatch._taps.tap import unobtrusive
-from layerwatch._watch import Beside, watch
+from layerwatch._run.run import Run
+from layerwatch._run.watch import Beside, watch
 
 
 class Stream:

@@ -11,13 +11,13 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from layerwatch._notices import logger as _own_logger
-from layerwatch._notices import one_line
-from layerwatch._run import Run
-from layerwatch._taps.attachment import Attachment
-from layerwatch._taps.statistic import Statistic
-from layerwatch._taps.tap import Seen
-from layerwatch._text import require_among
+from layerwatch._base.notices import logger as _own_logger
+from layerwatch._base.notices import one_line
+from layerwatch._base.text import require_among
+from layerwatch._checks.attachment import Attachment
+from layerwatch._checks.statistic import Statistic
+from layerwatch._checks.tap import Seen
+from layerwatch._run.run import Run
 from layerwatch.compat._shared import Average, Stream, plain_statistics
 
 __all__ = ["REG_FUNCTION_MAP", "HookMonitor"]

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from layerwatch import _options
-from layerwatch._capture.calls import Call
-from layerwatch._capture.walk import named_outputs
-from layerwatch._run import Run
-from layerwatch._taps.attachment import Attachment
-from layerwatch._text import nearest
+from layerwatch._base import arguments
+from layerwatch._base.text import nearest
+from layerwatch._checks.attachment import Attachment
+from layerwatch._hooks.calls import Call
+from layerwatch._hooks.walk import named_outputs
+from layerwatch._run.run import Run
 from layerwatch.compat._shared import Stream, finite_values
 from layerwatch.integrations._lightning import CALLBACKS
 
@@ -27,7 +27,7 @@ class _DataMonitor(*CALLBACKS):  # type: ignore[misc]
         self, log_every_n_steps: int | None = None, *, server: str | None = None, **options: Any
     ) -> None:
         if log_every_n_steps is not None:
-            _options.whole_number("log_every_n_steps", log_every_n_steps, 1)
+            arguments.whole_number("log_every_n_steps", log_every_n_steps, 1)
         self._every = log_every_n_steps
         self._stream = Stream(server, options)
         self._trainer: Any = None

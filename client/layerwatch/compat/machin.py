@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from layerwatch import _options
-from layerwatch._capture.calls import Call
-from layerwatch._capture.granularity import renaming
-from layerwatch._capture.layers import Layer
+from layerwatch._base import arguments
+from layerwatch._checks.attachment import Attachment
 from layerwatch._checks.error import CheckError
 from layerwatch._checks.offenders import offenders
+from layerwatch._checks.tap import Seen
+from layerwatch._hooks.calls import Call
+from layerwatch._hooks.granularity import renaming
+from layerwatch._hooks.layers import Layer
 from layerwatch._recording.at_once import measure
-from layerwatch._taps.attachment import Attachment
-from layerwatch._taps.tap import Seen
 from layerwatch.compat._shared import Stream, finite_values, plain_statistics
 
 __all__ = [
@@ -127,8 +127,8 @@ def check_model(
         ("output", output_check_hooks, output_check_interval),
         ("param", param_check_hooks, param_check_interval),
     ):
-        every = _options.whole_number(f"{kind}_check_interval", interval, 1)
-        if not (checked := _options.listed(f"{kind}_check_hooks", hooks)):
+        every = arguments.whole_number(f"{kind}_check_interval", interval, 1)
+        if not (checked := arguments.listed(f"{kind}_check_hooks", hooks)):
             continue
         if kind == "param":
             attachment.before(leaves, partial(on_call, checked), every)

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerwatch import _options
-from layerwatch._capture.backward import Gradients
-from layerwatch._capture.calls import Call
-from layerwatch._capture.layers import Layer, find_layers
-from layerwatch._capture.selection import matching
-from layerwatch._run import Run
-from layerwatch._taps.attachment import Attachment
-from layerwatch._text import require_among
-from layerwatch._watch import watch
+from layerwatch._base import arguments
+from layerwatch._base.text import require_among
+from layerwatch._checks.attachment import Attachment
+from layerwatch._hooks.backward import Gradients
+from layerwatch._hooks.calls import Call
+from layerwatch._hooks.layers import Layer, find_layers
+from layerwatch._hooks.selection import matching
+from layerwatch._run.run import Run
+from layerwatch._run.watch import watch
 from layerwatch.compat._shared import Average, Stream
 
 __all__ = ["FlexTooledModel"]
@@ -57,7 +57,7 @@ class FlexTooledModel:
                 require_among("target", spec["target"], self._plots)
             if spec.get("name"):
                 self._add_meter(spec)
-        self._step = _options.whole_number("step", options.pop("step", 0), 0)
+        self._step = arguments.whole_number("step", options.pop("step", 0), 0)
         self._writer = writer
         # Visdom has an option of the same name.
         server = None if str(server).startswith("http") else server
@@ -140,7 +140,7 @@ class FlexTooledModel:
         return values
 
     def step(self, step: int | None = None) -> int:
-        self._step = self._step + 1 if step is None else _options.whole_number("step", step, 0)
+        self._step = self._step + 1 if step is None else arguments.whole_number("step", step, 0)
         if self.run is not None:
             self.run.set_step(self._step)
         return self._step
@@ -178,11 +178,11 @@ def _named(specs: _Specs) -> list[_Spec]:
     found = []
     for spec in listed:
         if "layer" not in spec:
-            _options.name("name", spec.get("name"))
+            arguments.name("name", spec.get("name"))
             found.append(spec)
             continue
         require_among("data", spec.get("data"), _DATA)
-        _options.function_name(spec.get("func"), None)
+        arguments.function_name(spec.get("func"), None)
         is_named = spec.get("name") or callable(spec["layer"])
         found.append(spec if is_named else _for_layer(spec, str(spec["layer"])))
     # Two lambdas on the same data have the same name.

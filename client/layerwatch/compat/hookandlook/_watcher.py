@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import nn
 
-from layerwatch._capture.backward import Gradients
-from layerwatch._capture.calls import Call
-from layerwatch._capture.layers import Layer
-from layerwatch._capture.observer import Moment
-from layerwatch._capture.walk import Named, named_outputs
-from layerwatch._notices import Notices
-from layerwatch._taps.attachment import Attachment
-from layerwatch._taps.tap import Seen
+from layerwatch._base.notices import Notices
+from layerwatch._checks.attachment import Attachment
+from layerwatch._checks.tap import Seen
+from layerwatch._hooks.backward import Gradients
+from layerwatch._hooks.calls import Call
+from layerwatch._hooks.layers import Layer
+from layerwatch._hooks.observer import Moment
+from layerwatch._hooks.walk import Named, named_outputs
 from layerwatch.compat._shared import plain_statistics
 from layerwatch.compat.hookandlook._reservoir import Reservoir
 from layerwatch.compat.hookandlook.hooks import _RangeHook

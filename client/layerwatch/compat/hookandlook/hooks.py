@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from layerwatch._capture.walk import Named, named_outputs
 from layerwatch._checks.judges import outside
+from layerwatch._hooks.walk import Named, named_outputs
 
 __all__ = ["backward_hook_check_if_train_mode", "forward_hook_check_value_in_range"]
 

@@ -7,8 +7,8 @@ from typing import Any, SupportsIndex, cast
 import torch
 from torch import nn
 
-from layerwatch import _options
-from layerwatch._capture.layers import Proxy
+from layerwatch._base import arguments
+from layerwatch._hooks.layers import Proxy
 from layerwatch.compat._shared import Stream
 from layerwatch.compat.hookandlook._watcher import Functions, ModelWatcher
 
@@ -54,14 +54,14 @@ class Wrapper(Proxy):
             raise WrapperError("the model is already wrapped")
         if wrap_children and isinstance(model, torch.jit.ScriptModule):
             raise WrapperError("the children of a ScriptModule cannot be wrapped")
-        listed = _options.listed
+        listed = arguments.listed
         hooks = listed("forward_hooks", forward_hooks), listed("backward_hooks", backward_hooks)
         listeners = (
             listed("forward_input_listeners", forward_input_listeners),
             listed("forward_output_listeners", forward_output_listeners),
         )
         size, stream = (
-            _options.whole_number("reserve_size", reserve_size, 0),
+            arguments.whole_number("reserve_size", reserve_size, 0),
             Stream(server, options),
         )
         stream.start(model)

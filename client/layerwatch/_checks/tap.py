@@ -1,0 +1,175 @@
+"""The observer that funnels all of capture's events into three methods."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import _disable_current_modes
+
+from layerwatch._base.notices import Notices, one_line
+from layerwatch._base.stopwatch import Stopwatch, now
+from layerwatch._base.text import nearest, quoted
+from layerwatch._checks.target import CALL_KINDS, Target
+from layerwatch._hooks.backward import BothSides, Entry, Gradients
+from layerwatch._hooks.calls import Call
+from layerwatch._hooks.layers import Layer, Site, Weight, is_flat
+from layerwatch._hooks.loss_scale import LossScale
+from layerwatch._hooks.observer import Arguments, Moment, Observer, Scaling, Subscription
+from layerwatch._hooks.walk import MOST_TENSORS, Named
+from layerwatch._kernels.pieces import UnmeasurableError
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a tap may know of the model that it is in."""
+
+    layers: list[Layer]
+    loss_scale: LossScale
+    notices: Notices
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+
+
+class Seen(NamedTuple):
+    site: Site
+    name: str
+    # As the host holds it: it may be on the graph, and a gradient may carry the loss scale.
+    raw: Tensor
+    moment: Moment
+    loss_scale: Tensor | None = None
+
+    def value(self) -> Tensor:
+        """Detached, and free of the loss scale."""
+        with unobtrusive():
+            return unscaled(self.raw.detach(), self.loss_scale)
+
+
+class Tap(Observer):
+    """Override `tensor`, `forward` or `backward`, for the kinds of the target."""
+
+    def __init__(self, title: str, host: Host, target: Target) -> None:
+        self.title = title
+        self.host = host
+        self.target = target
+        self._has_matched = False
+        self._passed_over: set[str] = set()
+
+    def tensor(self, seen: Seen) -> None:
+        """One tensor of a layer."""
+
+    def forward(self, call: Call) -> None:
+        """A call has returned."""
+
+    def backward(self, layer: Layer, inputs: Gradients, outputs: Gradients, moment: Moment) -> None:
+        """A backward pass has gone through a call. The gradients are free of the loss scale."""
+
+    def subscription(self, every: int) -> Subscription:
+        target = self.target
+        follows = frozenset() if target.kinds.isdisjoint(CALL_KINDS) else target.called
+        reaches_layers = not target.is_only_model_input
+        return Subscription(self, target.wants, every, every, reaches_layers, follows)
+
+    def cannot_see(self, layer: Layer, reason: object) -> None:
+        self.host.notices.warn(
+            f"{self.title} {reason}",
+            one_line(f"{self.title} passes over {quoted(layer.name)} and any like it: {reason}"),
+        )
+
+    def closed(self) -> None:
+        """The names of inputs and outputs are known only once the model has run."""
+        if self._passed_over and not self._has_matched:
+            hint = nearest(self.target.tensors[0], sorted(self._passed_over))
+            said = f"{self.title} saw no tensor that matches its `tensors`{hint}"
+            self.host.notices.warn(f"{self.title} idle", one_line(said))
+
+    def guarded(self, function: Callable[..., None], *arguments: Any) -> None:
+        """For hooks on the graph, which capture does not guard."""
+        started = now()
+        try:
+            function(*arguments)
+        except Exception as error:
+            self.host.notices.internal_error(error)
+        self.host.stopwatch.seconds += now() - started
+
+    def activations(self, site: Site, tensors: Named, moment: Moment, call: Arguments) -> None:
+        for name, tensor in tensors:
+            self._see(Seen(site, name, tensor, moment))
+
+    def gradient(
+        self, site: Site, name: str, tensor: Tensor, moment: Moment, loss_scale: Tensor | None
+    ) -> None:
+        self._see(Seen(site, name, tensor, moment, loss_scale))
+
+    def parameters(self, weights: Sequence[Weight], moment: Moment) -> None:
+        for layer, name, parameter in self._whole(weights):
+            self._see(Seen(layer.sites["param"], name, parameter, moment))
+
+    def parameter_gradients(
+        self, weights: Sequence[Weight], moment: Moment, scaling: Scaling
+    ) -> None:
+        if scaling.found_inf is not None and scaling.found_inf.item():
+            return
+        for layer, name, parameter in self._whole(weights):
+            if parameter.is_leaf and parameter.grad is not None:
+                site = layer.sites["param_grad"]
+                self._see(Seen(site, name, parameter.grad, moment, scaling.loss_scale))
+
+    def call_began(self, call: Call) -> None:
+        if "backward" in self.target.kinds and torch.is_grad_enabled():
+            call.notes[self] = Entry(call.inputs)
+
+    def call_ended(self, call: Call) -> None:
+        if call.is_traced:
+            self.cannot_see(call.layer, "a compiled graph does not show both sides of a call")
+            return
+        if entry := call.notes.get(self):
+            deliver = partial(self.guarded, self._unscale, call.layer, call.moment)
+            BothSides(entry, call.outputs, deliver)
+        if "forward" in self.target.kinds and not call.is_repeat:
+            self.forward(call)
+
+    def _unscale(self, layer: Layer, moment: Moment, *sides: Gradients) -> None:
+        scale = self.host.loss_scale.value
+        with unobtrusive():
+            inputs, outputs = (
+                tuple(None if each is None else unscaled(each.detach(), scale) for each in side)
+                for side in sides
+            )
+        self.backward(layer, inputs, outputs, moment)
+
+    def _whole(self, weights: Sequence[Weight]) -> Iterator[Weight]:
+        for weight in weights:
+            if is_flat(weight.parameter):
+                self.cannot_see(weight.layer, "parameter flattened by FSDP1 or DeepSpeed")
+            elif not is_lazy(weight.parameter):
+                yield weight
+
+    def _see(self, seen: Seen) -> None:
+        if not self.target.wants_tensor(seen.name):
+            if not self._has_matched and len(self._passed_over) < MOST_TENSORS:
+                self._passed_over.add(seen.name)
+            return
+        self._has_matched = True
+        try:
+            self.tensor(seen)
+        except UnmeasurableError as error:
+            self.cannot_see(seen.site.layer, error)
+
+
+@contextmanager
+def unobtrusive() -> Iterator[None]:
+    """For users' functions: no graph, no autocast and no modes, but tensor subclasses work."""
+    modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+    with modes, torch._C._DisableAutocast(), torch.no_grad():
+        yield
+
+
+def unscaled(gradient: Tensor, loss_scale: Tensor | None) -> Tensor:
+    if loss_scale is None:
+        return gradient
+    wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+    return wide / loss_scale.to(gradient.device)

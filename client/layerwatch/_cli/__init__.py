@@ -1,0 +1,1 @@
+"""The `layerwatch` command: its subcommands, their output, and the demo."""

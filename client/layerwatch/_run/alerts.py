@@ -1,0 +1,78 @@
+"""Alerts that come back from the server to the watched process."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from layerwatch._base.notices import logger, one_line
+from layerwatch._base.worker import Worker
+from layerwatch_proto.messages import SEVERITIES, AlertNote, Severity
+
+_MOST_REMEMBERED = 1000
+
+
+@dataclass(frozen=True)
+class Alert:
+    """What `on_alert` is called with. The fields are those of `GET /api/v1/alerts`."""
+
+    id: int
+    run_id: str
+    rule: str
+    severity: Severity
+    step: int
+    layer: str | None
+    message: str
+
+
+class Inbox:
+    """`receive` runs on the sender's thread, which a user's callback must not hold up."""
+
+    def __init__(
+        self,
+        run_id: str,
+        callbacks: Sequence[Callable[[Alert], object]],
+        stop_on: Severity,
+        on_warning: Callable[[], None],
+    ) -> None:
+        self.should_stop = False
+        self._run_id = run_id
+        self._callbacks = callbacks
+        self._stop_level = SEVERITIES.index(stop_on)
+        self._on_warning = on_warning
+        self._levels: dict[int, int] = {}
+        self._worker = Worker("layerwatch-alerts", _MOST_REMEMBERED)
+
+    def receive(self, note: AlertNote) -> None:
+        """The server repeats itself after a reconnection. Only a new or graver alert is news."""
+        level = SEVERITIES.index(note.severity)
+        if level <= self._levels.get(note.id, -1):
+            return
+        self._levels[note.id] = level
+        if len(self._levels) > _MOST_REMEMBERED:
+            del self._levels[min(self._levels)]
+        self.should_stop |= level >= self._stop_level
+        say = logger.warning if level else logger.info
+        say(
+            "layerwatch: %s alert %s: %s",
+            *map(_printable, (note.severity, note.rule, note.message)),
+        )
+        if level:
+            self._on_warning()
+        if self._callbacks:
+            facts = (note.rule, note.severity, note.step, note.layer, note.message)
+            self._worker.submit(partial(self._call_back, Alert(note.id, self._run_id, *facts)), 1)
+
+    def wait_for_callbacks(self, deadline: float | None) -> None:
+        self._worker.wait(deadline)
+
+    def _call_back(self, alert: Alert) -> None:
+        for callback in self._callbacks:
+            try:
+                callback(alert)
+            # Even `sys.exit` would end only this thread, and with it all later callbacks.
+            except BaseException:
+                logger.warning("layerwatch: an `on_alert` callback failed", exc_info=True)
+
+
+def _printable(text: str) -> str:
+    return one_line(text, 2000)

@@ -1,1 +1,0 @@
-"""Hands tensors to code that acts on them at once: checks, statistics and the adapters."""

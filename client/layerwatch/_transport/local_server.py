@@ -1,0 +1,110 @@
+"""Starts a server as a separate process, and finds the one that `server="local"` shares."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+
+import filelock
+
+from layerwatch._base.notices import one_line
+from layerwatch._base.places import state_folder
+from layerwatch_proto import extras, limits
+
+_START_SECONDS = 60.0
+_SHARED = "server"
+_announced: set[int] = set()
+
+
+@dataclass(frozen=True)
+class LocalServer:
+    pid: int
+    url: str
+    ingest: str
+
+
+def ingest_address() -> str:
+    """The address of this user's server, which is started if need be and outlives the caller."""
+    folder = state_folder()
+    folder.mkdir(parents=True, exist_ok=True)
+    data = folder / _SHARED
+    with filelock.FileLock(folder / "server.lock"):
+        server = find(data)
+        if server is None:
+            process, server = start(data, folder / "server.log", detached=True)
+            # Otherwise a stopped server would linger as a zombie for as long as the caller runs.
+            threading.Thread(target=process.wait, name="layerwatch-reaper", daemon=True).start()
+    if server.pid not in _announced:
+        _announced.add(server.pid)
+        print(
+            f"layerwatch: local server at {server.url} (ingest {server.ingest}), with data in "
+            f"{data}. It keeps running; stop it with: kill {server.pid}",
+            file=sys.stderr,
+        )
+    return server.ingest
+
+
+def find_shared() -> LocalServer | None:
+    return find(state_folder() / _SHARED)
+
+
+def find(data: Path) -> LocalServer | None:
+    """The server that is running on this data folder. Its note may be stale, so it is asked."""
+    try:
+        note = json.loads((data / "server.json").read_bytes())
+        # Not `Client`: a training process is better off without httpx and what that imports.
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"{note['url']}/api/v1/health", timeout=10) as response:
+            is_same = json.load(response)["instance"] == note["instance"]
+    except (OSError, ValueError, KeyError, HTTPException):
+        return None
+    return LocalServer(note["pid"], note["url"], note["ingest"]) if is_same else None
+
+
+def start(
+    data: Path,
+    log: Path,
+    *,
+    detached: bool = False,
+    ports: tuple[int, int] | None = None,
+    store: str = "duckdb",
+) -> tuple[subprocess.Popen[bytes], LocalServer]:
+    """By default on the usual ports, or on free ones if those are taken, as on a shared machine."""
+    extras.require("server", "a local server")
+    usual = (limits.DEFAULT_HTTP_PORT, limits.DEFAULT_INGEST_PORT)
+    deadline = time.monotonic() + _START_SECONDS
+    # A port that looks free can be taken while the server loads, so the server itself tries it.
+    for http, ingest in [ports] if ports else [usual, (0, 0)]:
+        command = [sys.executable, "-P", "-m", "layerwatch_server", "serve", "--data", str(data)]
+        command += ["--host", "127.0.0.1", "--port", str(http), "--ingest-port", str(ingest)]
+        command += ["--no-auth", "--store", store]
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=detached,
+            )
+        if server := _once_up(process, data, deadline):
+            return process, server
+        if time.monotonic() >= deadline:
+            break
+    last_lines = log.read_text(errors="replace").splitlines()[-1:]
+    raise RuntimeError(f"the local server did not start: {one_line(''.join(last_lines))} ({log})")
+
+
+def _once_up(process: subprocess.Popen[bytes], data: Path, deadline: float) -> LocalServer | None:
+    """None if it ended by itself, or was killed at the deadline."""
+    while process.poll() is None and time.monotonic() < deadline:
+        if server := find(data):
+            return server
+        time.sleep(0.05)
+    process.kill()
+    process.wait()
+    return None
