@@ -253,14 +253,109 @@ def test_layers_inside_control_flow_are_passed_by(watch, read, client):
     ]
 
 
-def test_a_graph_borrowed_from_an_unwatched_copy_gives_one_warning(watch, notices):
+@pytest.mark.parametrize("compile", [each_block, whole])
+def test_an_unwatched_copy_does_not_lend_its_graph(watch, read, notices, compile):
     model = Residual()
     average, optimizer = copy.deepcopy(model), sgd(model)
-    watch(model, optimizer, every=1)
-    train(traced(each_block)(average), sgd(average), 1, inputs=with_gradient)
-    train(traced(each_block)(model), optimizer, 2, inputs=with_gradient)
-    (warning,) = notices.warnings
-    assert "skip_nnmodule_hook_guards" in warning
+    run = watch(model, optimizer, every=2)
+    compiled_average, compiled = traced(compile)(average), traced(compile)(model)
+    for _ in range(5):
+        train(compiled_average, sgd(average), 1, inputs=with_gradient)
+        train(compiled, optimizer, 1, inputs=with_gradient)
+    records = read(run, layer="blocks.1.fc", kind="grad_output")
+    assert [(r["step"], r["numel"]) for r in records] == [(0, 48), (2, 48), (4, 48)]
+    assert notices.warnings == []
+    assert torch._dynamo.config.skip_nnmodule_hook_guards
+
+
+@pytest.mark.parametrize("limit", [1, 2, 3])
+def test_a_program_that_uses_all_of_its_recompile_limit_still_runs(watch, read, limit):
+    def loop(model, optimizer):
+        compiled = each_block(model, backend="aot_eager", dynamic=False)
+        train(
+            compiled,
+            optimizer,
+            4 * limit,
+            inputs=lambda n: batch(n, (2 + n % limit, 8)).requires_grad_(),
+        )
+
+    with torch._dynamo.config.patch(recompile_limit=limit):
+        loop(model := Residual(), sgd(model))
+        assert graphs() == limit
+        torch.compiler.reset()
+        run = watch(model := Residual(), optimizer := sgd(model), every=limit + 1)
+        loop(model, optimizer)
+        assert torch._dynamo.config.recompile_limit == limit
+        # The program's own limit still holds.
+        with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):  # noqa: PT012
+            for rows in range(20, 24):
+                model(batch(0, (rows, 8)).requires_grad_())
+    expected = list(range(0, 4 * limit, limit + 1))
+    assert steps_of(read(run, layer="blocks.1.fc", kind="grad_output")) == expected
+
+
+def test_a_program_that_forbids_recompiling_runs(watch, read):
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        run = watch(model := Residual(), optimizer := sgd(model), every=2)
+        train(traced(whole)(model), optimizer, 5)
+    assert steps_of(read(run, layer="head", kind="grad_output")) == [0, 2, 4]
+
+
+def test_sampling_that_a_forbidden_graph_would_need_is_listed(watch, client):
+    run = watch(model := Residual(), optimizer := sgd(model), every=4)
+    train(compiled := traced(whole)(model), optimizer, 2)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        train(compiled, optimizer, 4)
+    run.close()
+    assert list(client.run(run.id)["skipped"]) == [
+        "compiled once, and the program forbids the graph that reports"
+    ]
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", *full("inductor")])
+def test_an_unused_branch_with_dropout_shifts_no_random_number(watch, read, client, backend):
+    class Auxiliary(Residual):
+        def forward(self, x):
+            self.blocks[0](x)
+            return self.head(self.blocks[1](x))
+
+    def losses(watch):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        run = watch(model := Auxiliary(dropout=0.5), optimizer := sgd(model), every=2)
+        return run, train(whole(model, backend=backend), optimizer, 4)
+
+    _, expected = losses(lambda *args, **options: None)
+    run, found = losses(watch)
+    torch.testing.assert_close(found, expected)
+    assert steps_of(read(run, layer="blocks.1.drop", kind="output")) == [0, 2]
+    assert "unused in its compiled graph" in client.run(run.id)["skipped"]
+
+
+def test_an_object_in_a_compiled_call_is_listed(watch, read, client):
+    class Graph:
+        def __init__(self, x):
+            self.x = x
+
+    model = nn.Sequential(Apply(lambda graph: graph.x), nn.Linear(8, 2))
+    run = watch(model, optimizer := sgd(model))
+    train(traced(whole)(model), optimizer, 2, inputs=lambda step: Graph(batch(step)))
+    assert steps_of(read(run, layer="1", kind="grad_output")) == [0]
+    assert list(client.run(run.id)["skipped"]) == [
+        "object whose attributes torch.compile does not show"
+    ]
+
+
+def test_a_reference_pass_inside_graphs_leads_its_step(watch, read):
+    def loop(model, optimizer):
+        for step in range(7):
+            with torch.no_grad():
+                output = model(batch(step))
+            train(model, optimizer, 1, inputs=lambda _, step=step: batch(step))
+        return output
+
+    records = compare_with_eager(watch, read, Residual(), traced(inside_a_function), loop)
+    assert {r["numel"] for r in records if r["layer"] == "head" and r["kind"] == "output"} == {48}
 
 
 def test_a_pass_without_gradients_stays_in_the_step_just_taken(watch, read):

@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from layerwatch._kernels.cpu import NumbaKernel
+from tests.support.marks import needs_torchscript
 from tests.support.training import (
     Residual,
     assert_training_unchanged,
@@ -63,8 +64,8 @@ def exported(model, strict):
 @pytest.mark.parametrize(
     "convert",
     [
-        lambda model: torch.jit.trace(model, batch(), check_trace=False),
-        torch.jit.script,
+        pytest.param(lambda model: torch.jit.trace(model, batch()), marks=needs_torchscript),
+        pytest.param(lambda model: torch.jit.script(model), marks=needs_torchscript),
         lambda model: exported(model, strict=False),
         lambda model: exported(model, strict=True),
     ],
@@ -83,10 +84,22 @@ def test_tracing_and_exporting(watch, read, convert):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_torchscript_model_gives_its_ends_and_its_parameters(watch, read, client):
-    run = assert_training_unchanged(watch, lambda: torch.jit.script(mlp()), three_steps)
+@needs_torchscript
+@pytest.mark.parametrize("how", ["script", "trace", "trace and load"])
+def test_a_torchscript_model_gives_its_ends_and_its_parameters(watch, read, client, how):
+    def build():
+        made = torch.jit.script(mlp()) if how == "script" else torch.jit.trace(mlp(), batch())
+        return torch.jit.load(io.BytesIO(made.save_to_buffer())) if "load" in how else made
+
+    run = assert_training_unchanged(watch, build, three_steps)
     assert sites_of(read(run)) >= {("", "input"), ("", "output"), ("0", "update")}
     assert client.run(run.id)["skipped"] == {"inside a TorchScript module": 3}
+
+
+def test_symbolic_tracing_takes_no_step(watch, read):
+    run = watch(model := Residual())
+    assert "layerwatch" not in torch.fx.symbolic_trace(model).code
+    assert read(run) == []
 
 
 def test_function_transforms(watch, read, client):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import layerwatch
-from layerwatch._recording.cadence import Cadence
+from layerwatch._recording.download_timing import DownloadTiming
 from tests.support.training import mlp, sgd, three_steps
 from tests.support.wire import part
 
@@ -73,8 +73,8 @@ def test_processes_add_up_and_each_keeps_its_latest_totals(connect, client):
 
 
 def copies(pauses_by_step):
-    cadence = Cadence()
-    return [[cadence.is_due(step) for _ in range(n)] for step, n in enumerate(pauses_by_step)]
+    timing = DownloadTiming()
+    return [[timing.is_due(step) for _ in range(n)] for step, n in enumerate(pauses_by_step)]
 
 
 def test_a_steady_loop_copies_from_the_device_once_a_step_and_keeps_nothing_back():

@@ -65,18 +65,93 @@ def test_records_are_free_of_the_scale_across_overflows(watch, client, fused, un
         twin.zero_grad()
 
 
+def assert_gradients_are_plain(read, run, steps):
+    for kind in ("grad_output", "param_grad"):
+        records = [each for each in read(run, kind=kind) if each["step"] in steps]
+        assert steps_of(records) == steps
+        assert all(record["l2"] < 10 for record in records)
+
+
+@pytest.mark.parametrize("overflows", [[3], [0, 1]])
 @pytest.mark.parametrize("fused", [False, True])
-def test_a_scaler_that_was_not_given_is_found_with_one_warning(watch, read, client, notices, fused):
+def test_a_scaler_that_was_not_given_is_followed_from_the_first_gradient(
+    watch, read, client, notices, fused, overflows
+):
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
     run = watch(model, optimizer, every=1)
-    scaled_training(model, optimizer, new_scaler(), overflows=[3])
-    (warning,) = notices.warnings
-    assert "pass `scaler=`" in warning
-    assert steps_of(read(run, kind="update")) == [0, 1, 2, 4, 5, 6, 7]
-    assert all(record["l2"] < 10 for record in read(run, kind="param_grad"))
-    assert all(record["l2"] < 10 for record in read(run, kind="grad_output", min_step=4))
-    assert client.steps(run.id)[0]["loss_scale"] == 1024
+    scaled_training(model, optimizer, new_scaler(), overflows=overflows)
+    taken = [step for step in range(8) if step not in overflows]
+    assert steps_of(read(run, kind="update")) == taken
+    assert_gradients_are_plain(read, run, taken)
+    facts = client.steps(run.id)
+    assert [step["step"] for step in facts if step["skipped"]] == overflows
+    assert facts[0]["loss_scale"] == 1024
+    assert (notices.warnings, client.alerts(run.id), client.run(run.id)["skipped"]) == ([], [], {})
+
+
+def test_a_scaler_is_found_without_an_optimizer(watch, read):
+    run = watch(model := mlp(), every=1)
+    scaled_training(model, sgd(model), new_scaler(), overflows=())
+    assert_gradients_are_plain(read, run, list(range(8)))
+
+
+def test_a_scaler_that_was_in_use_before_costs_one_listed_step(watch, read, client):
+    model, scaler = mlp(), new_scaler()
+    scaled_training(model, optimizer := sgd(model), scaler, overflows=())
+    run = watch(model, optimizer, every=1)
+    scaled_training(model, optimizer, scaler, overflows=[3])
+    assert_gradients_are_plain(read, run, [1, 2, 4, 5, 6, 7])
+    assert read(run, kind="grad_output", max_step=0) == []
+    assert client.run(run.id)["skipped"] == {"a GradScaler may have scaled it: pass `scaler=`": 3}
+
+
+def test_another_models_scaler_is_left_alone(watch, read, client):
+    other, scaler = mlp(), new_scaler()
+    scaled_training(other, sgd(other), scaler, overflows=())
+    run = watch(model := mlp(), optimizer := sgd(model), every=1)
+    output = model(batch())
+    output.retain_grad()
+    output.square().mean().backward()
+    optimizer.step()
+    assert_matches(*read(run, layer="2", kind="grad_output"), reference(output.grad))
+    assert client.run(run.id)["skipped"] == {}
+
+
+def two_networks(scalers, watch, **options):
+    """Each has its own pass, step and update. Returns the true gradients of their outputs."""
+    models = {"a": mlp(), "b": mlp()}
+    optimizers = {name: sgd(model) for name, model in models.items()}
+    run, expected = watch(models, list(optimizers.values()), every=1, **options), {}
+    for step in range(4):
+        for (name, model), scaler in zip(models.items(), scalers, strict=True):
+            output = model(batch(step))
+            expected[step, name] = 2 * output.detach() / output.numel()
+            scaler.scale(output.square().mean()).backward()
+            scaler.step(optimizers[name])
+            scaler.update()
+            model.zero_grad()
+    return run, expected
+
+
+@pytest.mark.parametrize("is_given", [True, False])
+def test_two_optimizers_with_an_update_after_each(watch, read, is_given):
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=1)
+    run, expected = two_networks([scaler] * 2, watch, scaler=scaler if is_given else None)
+    for (step, name), gradient in expected.items():
+        found = read(run, layer=f"{name}.2", kind="grad_output", min_step=step, max_step=step)
+        assert_matches(*found, reference(gradient))
+
+
+def test_two_scalers_give_no_wrong_number(watch, read, client):
+    scalers = [torch.amp.GradScaler("cpu", init_scale=scale) for scale in (4, 1024)]
+    run, expected = two_networks(scalers, watch)
+    for record in read(run, layer="*.2", kind="grad_output"):
+        assert_matches(record, reference(expected[record["step"], record["layer"][0]]))
+    assert steps_of(read(run, kind="param_grad")) == [0, 1, 2, 3]
+    assert list(client.run(run.id)["skipped"]) == [
+        "several GradScalers, of which any may have scaled it"
+    ]
 
 
 def test_autocast_with_a_scaler_is_bit_identical(watch, read):

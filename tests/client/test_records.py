@@ -2,8 +2,6 @@
 
 import copy
 import time
-from contextlib import nullcontext
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,10 +10,8 @@ from torch import nn
 
 from layerwatch._kernels import choice
 from layerwatch._kernels.base import SAMPLE_SIZE
-from layerwatch._recording.express import Express
-from layerwatch._recording.recorder import Recorder
 from tests.support.reference import assert_matches, reference
-from tests.support.training import Apply, Residual, batch, convolutional, mlp, sgd, steps_of, train
+from tests.support.training import Apply, batch, mlp, sgd, steps_of, train
 
 ALL_KINDS = ["input", "output", "grad_input", "grad_output", "param", "param_grad", "update"]
 
@@ -215,27 +211,3 @@ def test_an_all_nan_tensor_has_counts_and_nulls(watch, read):
     (record,) = read(run, kind="input")
     assert_matches(record, reference(torch.full((5,), torch.nan)))
     assert record["histogram"] is None
-
-
-@pytest.mark.parametrize("build", [mlp, convolutional, lambda: Residual(dropout=0.0)])
-@pytest.mark.parametrize("backward_mode", [nullcontext, torch.inference_mode])
-def test_the_short_way_gives_the_records_of_the_long_way(
-    watch, read, monkeypatch, build, backward_mode
-):
-    def records():
-        torch.manual_seed(0)
-        model = build()
-        run = watch(model, optimizer := sgd(model), every=1, histograms_every=2)
-        for step in range(7):
-            optimizer.zero_grad()
-            model.train(step != 3)
-            loss = model(batch(step) / (step != 5)).square().mean()
-            with backward_mode():
-                loss.backward()
-            optimizer.step()
-        return [record | {"time": None} for record in read(run)]
-
-    with mock.patch.object(Express, "take", autospec=True, side_effect=Express.take) as take:
-        short = records()
-    monkeypatch.setattr(Recorder, "shortcut", lambda *_: None)
-    assert (take.call_count > 10, short) == (True, records())

@@ -234,15 +234,3 @@ def test_a_replica_reports_under_the_original_name(watch, read):
     replica[0] = model[0]._replicate_for_data_parallel()
     replica(batch())
     assert_matches(*read(run, layer="0", kind="output"), reference(batch().tanh()))
-
-
-def test_a_module_put_in_later_is_reported(watch, client, notices):
-    model = mlp()
-    with watch(model, every=1) as run:
-        model[0] = torch.compile(model[0], backend="eager")
-        model[2] = nn.Linear(16, 2)
-        model(batch())
-        model(batch())
-    (warning,) = notices.warnings
-    assert "`2` was put into the model after `watch`" in warning
-    assert client.run(run.id)["skipped"] == {"submodule added after `watch`": 1}

@@ -116,7 +116,7 @@ def test_a_sender_that_gets_no_turn_costs_bounded_memory_and_counted_drops(serve
         model, x = torch.nn.Identity(), torch.randn(16)
         run = layerwatch.watch(model, mode="serve", server=sys.argv[1])
         # Holding the lock keeps the sender out.
-        with run, torch.inference_mode(), run._journal.lock:
+        with run, torch.inference_mode(), run._capture.buffers.lock:
             for call in range(300_000):
                 with run.label(call):
                     model(x)

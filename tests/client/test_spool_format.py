@@ -1,12 +1,14 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layerwatch._transport.spool_format import Entry, Kind, pack, unpack
+from layerwatch._transport.spool_format import EntryKind, SpoolEntry, pack, unpack
 
 # A frame may hold anything, the start of a header too.
 frames = st.lists(st.binary(min_size=1, max_size=40) | st.just(b"\xf7LWS"), min_size=1, max_size=4)
 entries = st.lists(frames.map(b"".join), min_size=1, max_size=6).map(
-    lambda found: [Entry(Kind.BATCH, f, seq, seq, seq, 7) for seq, f in enumerate(found, 1)]
+    lambda found: [
+        SpoolEntry(EntryKind.BATCH, f, seq, seq, seq, 7) for seq, f in enumerate(found, 1)
+    ]
 )
 
 
@@ -19,7 +21,7 @@ def ends(written):
 
 
 def test_the_format_is_fixed():
-    assert pack(Entry(Kind.BATCH, b"ab", 1, 2, 3, 4)).hex() == (
+    assert pack(SpoolEntry(EntryKind.BATCH, b"ab", 1, 2, 3, 4)).hex() == (
         "f74c575301000300020000006d48839e01000000000000000200000000000000"
         "0300000000000000040000000000000060e1dd916162"
     )

@@ -95,7 +95,7 @@ def test_set_step_turns_counting_off(watch, read, client):
     model = mlp()
     optimizer = sgd(model)
     run = watch(model, optimizer)
-    for step in (100, 105, 110):
+    for step in (100, 101, 110):
         run.set_step(step)
         train(model, optimizer, 2, run)
         assert run.step == step
@@ -103,7 +103,7 @@ def test_set_step_turns_counting_off(watch, read, client):
         (100, 48),
         (110, 48),
     ]
-    assert steps_of(read(run, kind="metric")) == [100, 105, 110]
+    assert steps_of(read(run, kind="metric")) == [100, 101, 110]
     assert client.run(run.id)["last_step"] == 110
 
 

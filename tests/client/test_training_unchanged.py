@@ -13,7 +13,7 @@ from torch.utils import checkpoint
 
 from layerwatch._kernels import choice
 from layerwatch._kernels.cpu import NumbaKernel
-from layerwatch._recording.page import Page
+from layerwatch._recording.buffer import RecordBuffer
 from tests.support.reference import assert_matches, reference
 from tests.support.training import (
     Apply,
@@ -296,11 +296,11 @@ def test_closed_runs_leave_no_thread(watch):
 @pytest.mark.parametrize(
     ("owner", "method"),
     [
-        (NumbaKernel, "scan_if_simple"),
-        (NumbaKernel, "scan_many"),
+        (NumbaKernel, "try_scan"),
+        (NumbaKernel, "_scan_spans"),
         (NumbaKernel, "gather"),
         (NumbaKernel, "collect"),
-        (Page, "convert"),
+        (RecordBuffer, "to_parts"),
     ],
 )
 def test_an_internal_error_warns_once_and_never_reaches_the_loop(
@@ -329,7 +329,7 @@ def test_ctrl_c_inside_a_hook_reaches_the_program(watch, read, monkeypatch):
     optimizer = sgd(model)
     run = watch(model, optimizer, every=1)
     with monkeypatch.context() as patch:
-        patch.setattr(NumbaKernel, "scan", interrupted)
+        patch.setattr(NumbaKernel, "try_scan", interrupted)
         with pytest.raises(KeyboardInterrupt):
             model(batch())
     train(model, optimizer, 2)

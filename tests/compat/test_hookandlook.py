@@ -2,6 +2,7 @@ import copy
 import math
 import pickle
 import random
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,8 @@ import torch
 from torch import nn
 
 from layerwatch.compat.hookandlook import Wrapper, WrapperError, hooks
+from layerwatch.compat.hookandlook.watch import EmptyInputsHookWarning
+from tests.support.marks import needs_torchscript
 from tests.support.training import assert_training_unchanged, batch, mlp, sgd, train
 
 
@@ -127,16 +130,25 @@ def test_detaching_removes_only_its_own_hooks():
     assert (len(model._forward_hooks), len(wrapped.watcher.input_df)) == (1, 4)
 
 
+@needs_torchscript
 def test_what_cannot_be_wrapped():
     scripted = torch.jit.script(mlp())
     with pytest.raises(WrapperError, match="ScriptModule"):
         Wrapper.wrap_model(scripted, wrap_children=True)
     wrapped = Wrapper.wrap_model(scripted, forward_hooks=[lambda m, i, o: o[:1]])
     assert (len(wrapped(batch())), len(wrapped.watcher.output_df)) == (1, 4)
-    for again in (wrapped, scripted):
-        with pytest.raises(WrapperError, match="already"):
-            Wrapper.wrap_model(again)
+    with pytest.raises(WrapperError, match="already"):
+        Wrapper.wrap_model(wrapped)
     Wrapper.wrap_model(wrapped.detach_hooks())
+
+
+def test_a_raw_model_can_be_wrapped_again():
+    first = Wrapper.wrap_model(model := mlp())
+    second = Wrapper.wrap_model(model, wrap_children=True)
+    first.detach_hooks()
+    with warnings.catch_warnings(action="error", category=EmptyInputsHookWarning):
+        second(input=batch())
+    assert (len(first.watcher.output_df), len(second.watcher.output_df)) == (0, 3 * 4)
 
 
 def test_a_wrapper_can_be_compiled():

@@ -11,7 +11,7 @@ import pytest
 import zmq
 
 import layerwatch
-from layerwatch._recording import journal
+from layerwatch._recording import buffer_queue
 from layerwatch._transport import link
 from layerwatch_proto import limits
 from tests.support.marks import full
@@ -101,7 +101,7 @@ def test_a_stalled_server_costs_counted_drops_and_bounded_memory(watch, own_serv
     for _ in range(20):
         train(model, optimizer, 10, run)
         assert not run.flush(0.02)
-    assert run._sender._backlog.bytes < 2 * 50_000
+    assert run._sender._streams[0].backlog.bytes < 2 * 50_000
     own_server.process.send_signal(signal.SIGCONT)
     assert run.flush()
     train(model, optimizer, 1, run)
@@ -114,18 +114,19 @@ def test_a_stalled_server_costs_counted_drops_and_bounded_memory(watch, own_serv
     unlisted = sum((step > 0) + (step % 10 == 0) for step in steps_of(records))
     measured = 201 * (per_step + 1) + 200 + 21
     assert len(records) + facts + unlisted + stored["dropped"]["queue full"] == measured
-    (gap,) = stored["gaps"]
-    assert gap["last_step"] == 199
+    inputs = [record for record in records if record["kind"] == "input"]
+    assert stored["dropped"]["sketches: queue full"] == 201 - len(inputs)
+    assert [gap["last_step"] for gap in stored["gaps"]] == [199, 199]
     assert steps_of(records)[-1] == 200
     assert sum("dropping records" in warning for warning in notices.warnings) == 1
 
 
 def test_a_sender_that_falls_behind_costs_counted_drops(watch, read, client, monkeypatch):
-    monkeypatch.setattr(journal, "_PAGE_NUMBERS", 300)
-    monkeypatch.setattr(journal, "_BACKLOG_NUMBERS", 1000)
+    monkeypatch.setattr(buffer_queue, "_BUFFER_NUMBERS", 300)
+    monkeypatch.setattr(buffer_queue, "_QUEUE_NUMBERS", 1000)
     run = watch(mlp())
     # Holding the lock keeps the sender out.
-    with run._journal.lock:
+    with run._capture.buffers.lock:
         for _ in range(100):
             run.log(loss=1.0)
     (record,) = read(run)

@@ -28,13 +28,16 @@ SAVE_AND_EXIT = "signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))"
 TERMINATE = "os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)"
 ENDINGS = {
     "falling off the end": ("watch()", 0, "finished"),
-    "its own exit code": ("watch(); sys.exit(3)", 3, "finished"),
+    "its own exit code": ("watch(); sys.exit(3)", 3, "failed"),
+    "an exit code of 0": ("watch(); sys.exit(0)", 0, "finished"),
+    "an exit that is caught": ("watch()\ntry: sys.exit(3)\nexcept SystemExit: pass", 0, "finished"),
+    "an exit through `finally`": ("watch()\ntry: sys.exit(3)\nfinally: pass", 3, "failed"),
     "an uncaught exception": ("watch(); 1 / 0", 1, "failed"),
     "an exception through `with`": ("with watch(): 1 / 0", 1, "failed"),
     "Ctrl-C": ("watch(); signal.raise_signal(signal.SIGINT)", -signal.SIGINT, "failed"),
     "SIGTERM": (f"watch(); {TERMINATE}", -signal.SIGTERM, "preempted"),
     "SIGTERM inside a hook": (
-        "with watch()._journal.lock: os.kill(os.getpid(), signal.SIGTERM)",
+        "with watch()._capture.buffers.lock: os.kill(os.getpid(), signal.SIGTERM)",
         -signal.SIGTERM,
         "preempted",
     ),
@@ -57,7 +60,7 @@ def with_default_sigint():
 
 @pytest.mark.parametrize(
     "name",
-    full_except(["falling off the end", "an uncaught exception", "Ctrl-C", "SIGTERM"], ENDINGS),
+    full_except(["its own exit code", "an exit that is caught", "Ctrl-C", "SIGTERM"], ENDINGS),
 )
 def test_the_program_keeps_its_exit_status_and_the_run_its_records(server, client, name):
     source, code, state = ENDINGS[name]

@@ -33,7 +33,7 @@ def log(run, steps, value=None, metrics=1):
     for step in steps:
         run.set_step(step)
         run.log({f"m{number}": step if value is None else value for number in range(metrics)})
-        run.flush(5 if run._sender._link is None else 0.01)
+        run.flush(5 if run._sender.destination.address is None else 0.01)
 
 
 def values(client, run):
@@ -95,7 +95,7 @@ def test_a_server_that_does_not_answer_is_one_line_and_loses_nothing(
     with watch(mlp(), server="offline") as run:
         log(run, range(3))
     before = sorted(spool.iterdir())
-    assert not sync.sync_all(f"tcp://127.0.0.1:{free_port()}", None, None)
+    assert not sync_module.sync_all(f"tcp://127.0.0.1:{free_port()}", None, None)
     (line,) = capsys.readouterr().err.splitlines()
     assert "stays in the spool" in line
     assert "does not answer" in line
@@ -241,7 +241,7 @@ def test_live_records_overtake_a_backlog_and_the_alerts_keep_their_order(
         log(run, range(200), metrics=100)
         log(run, [200], value=float("nan"))
         own_server.start()
-        wait_for(lambda: run._sender._link.has_been_welcomed)
+        wait_for(lambda: run._sender._streams[0].has_been_welcomed)
         log(run, [201, 202], value=float("nan"))
         wait_for(lambda: client.records(run.id, min_step=202))
         assert client.records(run.id, min_step=150, max_step=200) == []

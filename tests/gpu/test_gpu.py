@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 import layerwatch
-from layerwatch._kernels import choice
-from layerwatch._recording import lane
+from layerwatch._kernels import choice, transfer
 from tests.support.reference import assert_matches, reference
 from tests.support.servers import wait_for
 from tests.support.training import (
@@ -107,7 +106,7 @@ def test_a_steady_step_makes_one_download(watch, read, client):
     model = mlp().cuda()
     run = watch(model, optimizer := sgd(model), every=2, histograms_every=4)
     train(model, optimizer, 20, run, on_gpu)
-    with mock.patch.object(lane, "Download", wraps=lane.Download) as download:
+    with mock.patch.object(transfer, "allocate_pinned", wraps=transfer.allocate_pinned) as download:
         train(model, optimizer, 8, run, on_gpu)
     assert download.call_count == 8
     assert steps_of(read(run, kind="metric")) == list(range(28))

@@ -1,4 +1,6 @@
+import csv
 import os
+from pathlib import Path
 
 import lightning.pytorch
 import pytest
@@ -6,6 +8,8 @@ import pytorch_lightning
 import torch
 from torch.utils.data import DataLoader
 
+from layerwatch._base.notices import Notices
+from layerwatch.integrations import _shared
 from layerwatch.integrations.lightning import LayerwatchCallback
 from tests.support.ports import free_port
 from tests.support.reference import assert_matches, reference
@@ -44,7 +48,7 @@ def module_of(package, calls_forward=True):
 
 def fit(package, module, callbacks, resume=None, **settings):
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
-    trainer = package.Trainer(accelerator="cpu", callbacks=callbacks, **quiet, **settings)
+    trainer = package.Trainer(accelerator="cpu", callbacks=callbacks, **quiet | settings)
     trainer.fit(module, DataLoader(DATA, 4), DataLoader(DATA + 9, 8), ckpt_path=resume)
     return trainer
 
@@ -91,7 +95,7 @@ def test_training_is_unchanged_and_the_scaler_is_found(server, client, notices):
     torch.testing.assert_close(trained([callback]), trained([]), rtol=0, atol=0)
     assert {step["loss_scale"] for step in client.steps(callback.run.id)} == {64}
     inputs = client.records(callback.run.id, kind="input", phase="train")
-    assert [(r["step"], r["tensor"]) for r in inputs] == [(step, "batch") for step in range(1, 6)]
+    assert [(r["step"], r["tensor"]) for r in inputs] == [(step, "batch") for step in range(6)]
     assert notices.warnings == notices.alerts == []
 
 
@@ -101,6 +105,123 @@ def test_an_exception_fails_the_run(server, client):
     with pytest.raises(ZeroDivisionError):
         fit(lightning.pytorch, module, [callback], max_epochs=1)
     assert client.run(callback.run.id)["state"] == "failed"
+
+
+def metrics_of(client, callback):
+    assert callback.run.flush()
+    return {(r["tensor"], r["step"]): r for r in client.records(callback.run.id, kind="metric")}
+
+
+def test_metrics_have_the_steps_and_values_of_lightnings_own_logger(server, client, tmp_path):
+    module, callback = module_of(lightning.pytorch), LayerwatchCallback(server=server.address)
+
+    def training_step(x, index):
+        module.log("loss", loss := module(x).square().mean(), on_step=True, on_epoch=True)
+        return loss
+
+    module.training_step = training_step
+    module.on_train_epoch_end = lambda: module.log("norm", module.net[0].weight.norm())
+    logger = lightning.pytorch.loggers.CSVLogger(tmp_path)
+    fit(lightning.pytorch, module, [callback], max_epochs=3, logger=logger, log_every_n_steps=1)
+    with Path(logger.log_dir, "metrics.csv").open() as file:
+        expected = {
+            (name, int(row["step"])): float(value)
+            for row in csv.DictReader(file)
+            for name, value in row.items()
+            if value and name not in ("step", "epoch")
+        }
+    expected |= {("loss", step): expected["loss_step", step] for step in range(18)}
+    found = metrics_of(client, callback)
+    assert {key: record["mean"] for key, record in found.items()} == pytest.approx(expected)
+    assert {record["numel"] for record in found.values()} == {1}
+
+
+def test_a_test_after_fit_adds_to_the_finished_run(server, client, notices):
+    module, callback = module_of(lightning.pytorch), LayerwatchCallback(server=server.address)
+    module.test_step = lambda x, index: module.log("accuracy", 0.5)
+    trainer = fit(lightning.pytorch, module, [callback], max_epochs=1)
+    assert client.run(callback.run.id)["state"] == "finished"
+    assert not module.net._forward_hooks
+    trainer.test(module, DataLoader(DATA, 8), verbose=False)
+    callback.run.log(auc=0.9)
+    assert metrics_of(client, callback).keys() >= {("accuracy", 5), ("auc", 5)}
+    assert (client.run(callback.run.id)["state"], notices.warnings) == ("finished", [])
+
+
+def test_a_resume_of_optimizers_that_step_at_different_rates(server, client, tmp_path):
+    class Gan(lightning.pytorch.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.generator, self.critic, self.automatic_optimization = mlp(), mlp(), False
+
+        def training_step(self, x, index):
+            for network, optimizer in list(zip(self.children(), self.optimizers(), strict=True))[
+                index % 3 > 0 :
+            ]:
+                optimizer.zero_grad()
+                self.manual_backward(network(x).square().mean())
+                optimizer.step()
+            self.log("batch", 6.0 * self.current_epoch + index)
+
+        def configure_optimizers(self):
+            return [sgd(self.generator), sgd(self.critic)]
+
+    path = None
+    for epochs in (1, 2):
+        callback = LayerwatchCallback(server=server.address)
+        trainer = fit(lightning.pytorch, Gan(), [callback], path, max_epochs=epochs)
+        trainer.save_checkpoint(path := tmp_path / "saved.ckpt")
+    found = metrics_of(client, callback)
+    assert [(step, record["mean"]) for (_, step), record in found.items()] == [
+        (step, step) for step in range(12)
+    ]
+
+
+def test_a_tuners_trials_in_mid_training_leave_no_record(server, client):
+    class Later(lightning.pytorch.callbacks.LearningRateFinder):
+        def on_fit_start(self, trainer, module):
+            pass
+
+        def on_train_epoch_start(self, trainer, module):
+            if trainer.current_epoch == 1 and self.optimal_lr is None:
+                self.lr_find(trainer, module)
+
+    module, callback = module_of(lightning.pytorch), LayerwatchCallback(server=server.address)
+    finder = Later(num_training_steps=4, update_attr=False)
+    fit(
+        lightning.pytorch,
+        module,
+        [callback, finder],
+        max_epochs=3,
+        default_root_dir=server.data.parent,
+    )
+    assert finder.optimal_lr is not None
+    inputs = client.records(callback.run.id, kind="input", phase="train")
+    assert steps_of(inputs) == list(range(len(inputs)))
+    assert {record["numel"] for record in inputs} == {32}
+
+
+def test_whatever_is_among_the_metrics_never_stops_the_trainer(server, client, notices):
+    class Meddler(lightning.pytorch.Callback):
+        def on_train_batch_end(self, trainer, *rest):
+            trainer.callback_metrics.update(rate=0.5 * trainer.global_step, note="text")
+
+    callback = LayerwatchCallback(server=server.address)
+    fit(lightning.pytorch, module_of(lightning.pytorch), [Meddler(), callback], max_epochs=1)
+    found = metrics_of(client, callback)
+    assert [found["rate", step]["mean"] for step in range(6)] == [0.5, 1, 1.5, 2, 2.5, 3]
+    assert ["'note'" in warning for warning in notices.warnings] == [True]
+
+
+def test_an_error_inside_the_callback_never_reaches_the_trainer(server, notices, monkeypatch):
+    monkeypatch.setattr(_shared, "process_notices", Notices())
+    monkeypatch.setattr("layerwatch.integrations.lightning._is_new", None)
+    callback = LayerwatchCallback(server=server.address)
+    assert (
+        fit(lightning.pytorch, module_of(lightning.pytorch), [callback], max_epochs=1).global_step
+        == 6
+    )
+    assert "TypeError" in notices.errors.pop()
 
 
 def test_a_misspelt_option_raises_at_once():

@@ -100,3 +100,32 @@ def test_an_accelerated_optimizer_brings_its_scaler(watch, client, notices):
         (4, False),
     ]
     assert notices.warnings == notices.alerts == []
+
+
+def test_a_training_that_starts_again_fails_its_first_run(server, client, tmp_path):
+    callback, ids = LayerwatchCallback(server=server.address), []
+    trainer = trainer_of(tmp_path, [callback])
+    trainer.args.auto_find_batch_size = True
+    compute_loss = trainer.compute_loss
+
+    def tight(model, inputs, **options):
+        ids.append(callback.run.id)
+        if len(ids) == 5:
+            raise RuntimeError("CUDA out of memory.")
+        return compute_loss(model, inputs, **options)
+
+    trainer.compute_loss = tight
+    trainer.train()
+    first, last = client.run(ids[0]), client.run(ids[-1])
+    assert (first["state"], last["state"], last["last_step"]) == ("failed", "finished", 5)
+    sizes = [run["config"]["training"]["per_device_train_batch_size"] for run in (first, last)]
+    assert sizes == [2, 1]
+
+
+def test_an_evaluation_after_training_adds_to_the_finished_run(server, client, tmp_path):
+    trainer = trainer_of(tmp_path, [callback := LayerwatchCallback(server=server.address)])
+    trainer.train()
+    trainer.evaluate(metric_key_prefix="test")
+    assert callback.run.flush()
+    assert steps_of(client.records(callback.run.id, tensor="test_loss")) == [5]
+    assert client.run(callback.run.id)["state"] == "finished"

@@ -212,7 +212,7 @@ def test_a_download_brings_each_tensor_with_its_dtype_and_shape(device):
     tensors = [noise(3).float(), noise(2, 9), torch.arange(5) << 40, noise(0), noise(1).float()]
     download = Download([tensor.to(device) for tensor in tensors], device)
     wait_for(download.ready)
-    for array, tensor in zip(download.arrays, tensors, strict=True):
+    for array, tensor in zip(download.arrays(), tensors, strict=True):
         np.testing.assert_array_equal(array, tensor.numpy(), strict=True)
 
 

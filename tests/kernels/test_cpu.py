@@ -28,7 +28,7 @@ def rows_with(threads, tensors):
     try:
         kernel.scan_many(tensors)
         for tensor in tensors:
-            kernel.scan_if_simple(tensor)
+            kernel.try_scan(tensor)
     finally:
         torch.set_num_threads(before)
     return kernel.collect().wait()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from layerwatch._base import notices as process_notices
+from layerwatch._base.notices import Notices
 from layerwatch._kernels import choice, self_check
 from layerwatch._kernels.transfer import Download
 from tests.support.reference import assert_matches, reference
@@ -22,7 +22,7 @@ pytestmark = [] if IS_INTERPRETED else pytest.mark.gpu
 def _unchecked_triton(monkeypatch):
     monkeypatch.setitem(choice.FUSED, DEVICE.type, choice.FUSED["cuda"])
     monkeypatch.setattr(self_check, "passed", set())
-    monkeypatch.setattr(process_notices, "warn_once_per_process", process_notices.Notices().warn)
+    monkeypatch.setattr(choice, "process_notices", Notices())
 
 
 def test_records_equal_the_fallbacks(watch, client, monkeypatch, notices):
@@ -95,10 +95,10 @@ def test_records_from_before_a_late_verdict_are_dropped(watch, read, client, mon
     with monkeypatch.context() as busy:
         busy.setattr(Download, "ready", lambda self: False)
         run = watch(model, every=1)
-        # The sender must not take the page while the verdict is held back.
-        run._journal.lock.acquire()
+        # The sender must not take the buffer while the verdict is held back.
+        run._capture.buffers.lock.acquire()
         model(x)
-    run._journal.lock.release()
+    run._capture.buffers.lock.release()
     assert read(run) == []
     model(x)
     assert_matches(*read(run, kind="output"), reference(x))

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 
 def full(*cases):
@@ -8,3 +9,8 @@ def full(*cases):
 
 def full_except(quick, cases):
     return [*quick, *full(*(case for case in cases if case not in quick))]
+
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)

@@ -9,9 +9,6 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, SupportsIndex
 
-import torch
-from torch.optim import Optimizer
-
 from layerwatch._base.text import as_name, require_among
 from layerwatch_proto import limits
 from layerwatch_proto.messages import RECORD_KINDS, RUN_ID_PATTERN, SEVERITIES, Severity
@@ -102,38 +99,3 @@ def folder(argument: str, value: object) -> Path | None:
     if not isinstance(value, str | os.PathLike | None) or value == "":
         raise TypeError(f"`{argument}` must be a folder's path, not {value!r}")
     return None if value is None else Path(value)
-
-
-def optimizers(value: object) -> list[Optimizer]:
-    if value is None:
-        return []
-    found: list[Optimizer] = []
-    for optimizer in value if isinstance(value, list | tuple) else [value]:
-        # Accelerate and Lightning wrap the optimizer whose `step` runs the hooks.
-        while isinstance(inner := _wrapped(optimizer), Optimizer):
-            optimizer = inner
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(
-                "`optimizer` must be a torch.optim.Optimizer or a list of them, "
-                f"not {type(optimizer).__name__}"
-            )
-        if optimizer not in found:
-            found.append(optimizer)
-    return found
-
-
-def scaler(value: object, optimizer: object) -> torch.amp.GradScaler | None:
-    """Accelerate's optimizers carry theirs."""
-    if value is None:
-        last = optimizer[-1] if isinstance(optimizer, list | tuple) and optimizer else optimizer
-        carried = getattr(last, "scaler", None)
-        return carried if isinstance(carried, torch.amp.GradScaler) else None
-    if isinstance(value, torch.amp.GradScaler):
-        return value
-    raise TypeError(f"`scaler` must be a torch.amp.GradScaler, not {type(value).__name__}")
-
-
-def _wrapped(optimizer: object) -> object:
-    state: Mapping[str, object] = getattr(optimizer, "__dict__", {})
-    is_wrapper = isinstance(optimizer, Optimizer) and "_optimizer_step_pre_hooks" not in state
-    return (state.get("optimizer") or state.get("_optimizer")) if is_wrapper else None

@@ -9,7 +9,7 @@ logger = logging.getLogger("layerwatch")
 # Told the name of a value that is not stored, and why.
 Refuse = Callable[[str, str], None]
 
-_MOST_TOPICS = 100
+_MOST_SUBJECTS = 100
 _DELIBERATE = "_layerwatch_deliberate"
 _Error = TypeVar("_Error", bound=Exception)
 
@@ -25,34 +25,34 @@ def is_deliberate(error: Exception) -> bool:
 
 
 class Notices:
-    """Says each thing once."""
+    """Tells the user each thing once."""
 
     def __init__(self) -> None:
-        self._topics: set[str] = set()
+        self._said: dict[str, set[str]] = {}
 
-    def warn(self, topic: str, message: str) -> None:
-        if self._is_new(topic):
-            logger.warning("layerwatch: %s", message)
+    def warn(self, topic: str, message: str, about: str = "") -> None:
+        """Topics are few. What they are `about` may be the user's names, so that has a limit."""
+        subjects = self._said.setdefault(topic, set())
+        if about not in subjects and len(subjects) < _MOST_SUBJECTS:
+            subjects.add(about)
+            is_last = len(subjects) == _MOST_SUBJECTS
+            logger.warning("layerwatch: %s%s", message, " (no more like this are shown)" * is_last)
 
     def internal_error(self, error: Exception) -> None:
         """The one guard's report. The project's tests fail on any record at this level."""
         if is_deliberate(error):
             raise error
-        if self._is_new("internal error"):
+        if "internal error" not in self._said:
+            self._said["internal error"] = set()
             logger.error(
                 "layerwatch: an internal error cost some records; your program is unaffected. "
                 "Further errors are only counted.",
                 exc_info=error,
             )
 
-    def _is_new(self, topic: str) -> bool:
-        if topic in self._topics or len(self._topics) >= _MOST_TOPICS:
-            return False
-        self._topics.add(topic)
-        return True
 
-
-warn_once_per_process = Notices().warn
+# For what concerns no one run.
+process_notices = Notices()
 
 
 def one_line(text: object, limit: int = 300) -> str:

@@ -8,7 +8,7 @@ now = time.perf_counter
 
 
 class Stopwatch:
-    """Each entry point adds its own time to `seconds`: a wrapper would cost more than some do."""
+    """A run's time in its hooks. Each adds its own, since a wrapper would cost more than some."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
@@ -20,9 +20,9 @@ class Stopwatch:
         self._started = self._active_until = now()
 
     def cost(self, device_bytes: int) -> Cost:
-        """Call on the sender's thread. A run that is left open and idle does not look cheaper."""
+        """A run that is left open and idle does not look cheaper."""
         if (seconds := self.seconds) != self._reported:
             self._reported, self._active_until = seconds, now()
         started = self._started
         elapsed = max(self._active_until - started, 0.0)
-        return Cost(elapsed, seconds, time.thread_time(), started - self._made, float(device_bytes))
+        return Cost(elapsed, seconds, 0.0, started - self._made, float(device_bytes))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 
 class Worker:
-    """The thread lives only while there is work."""
+    """A bounded queue of jobs, whose thread lives only while there is work."""
 
     def __init__(self, name: str, capacity: int) -> None:
         self._name = name

@@ -7,27 +7,30 @@ from typing import Any
 from torch import nn
 
 from layerwatch._base.notices import Notices, deliberate
-from layerwatch._checks.tap import Host, Seen, Tap, unobtrusive
+from layerwatch._checks.tap import Host, Seen, Tap
 from layerwatch._checks.target import CALL_KINDS, TENSOR_KINDS, Target, Where
+from layerwatch._hooks.call_loop import CallLoop
 from layerwatch._hooks.calls import Call
-from layerwatch._hooks.capture import Capture
-from layerwatch._hooks.layers import find_layers
-from layerwatch._hooks.loss_scale import LossScale
-from layerwatch._hooks.observer import Subscription
+from layerwatch._hooks.context import HookContext
+from layerwatch._hooks.layers import LayerTree
+from layerwatch._hooks.model_hooks import ModelHooks
 from layerwatch._hooks.schedule import Schedule
 from layerwatch._hooks.selection import Patterns
-from layerwatch._hooks.timeline_of_calls import TimelineOfCalls
+from layerwatch._hooks.subscriptions import Subscription
 from layerwatch._kernels.pieces import UnmeasurableError
+from layerwatch._steps.by_calls import StepsByCalls
+from layerwatch._steps.loss_scale import LossScale
+from layerwatch._torch.modes import unobtrusive
 
 
 class Attachment:
-    """Add taps, and then `attach`. Every call of the model is a step."""
+    """A set of taps on one model. Add them, and then `attach`. Every call is a step."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.layers = find_layers(model)
-        self._host = Host(self.layers, LossScale(None), Notices())
+        self._host = Host(LayerTree(model), LossScale(), Notices())
+        self.layers = self._host.tree.layers
         self._subscriptions: list[Subscription] = []
-        self._capture: Capture | None = None
+        self._hooks: ModelHooks | None = None
 
     def tap(
         self,
@@ -51,14 +54,14 @@ class Attachment:
 
     def attach(self, first_step: int = 0) -> None:
         host, schedule = self._host, Schedule(self._subscriptions)
-        basics = (self.layers, schedule, first_step, host.loss_scale, host.stopwatch)
-        timeline = TimelineOfCalls(*basics, notices=host.notices)
-        self._capture = Capture(self.layers, timeline, host.notices)
+        context = HookContext(host.tree, schedule, _NoReporter(), host.notices, host.stopwatch)
+        loop = CallLoop(context, StepsByCalls(first_step, host.loss_scale))
+        self._hooks = ModelHooks(context, loop)
 
     def detach(self) -> None:
-        capture, self._capture = self._capture, None
-        if capture is not None:
-            capture.unhook()
+        hooks, self._hooks = self._hooks, None
+        if hooks is not None:
+            hooks.remove()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -69,7 +72,18 @@ class Attachment:
             self.detach()
 
 
+class _NoReporter:
+    """Takes the hooks' own findings where there is no run to keep them."""
+
+    def fact(self, *arguments: Any, **named: Any) -> None:
+        pass
+
+    skip = finish_request = fact
+
+
 class _Forwarder(Tap):
+    """Hands everything to one function, whose errors reach the program."""
+
     def __init__(self, host: Host, target: Target, function: Callable[..., object]) -> None:
         super().__init__("the monitor", host, target)
         self._function = function
@@ -93,9 +107,11 @@ class _Forwarder(Tap):
 
 
 class _Announcer(_Forwarder):
+    """Calls its function as a layer is about to run."""
+
     def call_began(self, call: Call) -> None:
         try:
-            if not call.is_repeat:
+            if not call.moment.is_repeat:
                 self._call(call)
         except UnmeasurableError as error:
             self.cannot_see(call.layer, error)

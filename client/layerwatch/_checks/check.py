@@ -12,7 +12,7 @@ from layerwatch._base.text import as_name, as_text, require_among
 from layerwatch._checks.error import CheckError
 from layerwatch._checks.tap import Host, Tap
 from layerwatch._checks.target import Target, Where
-from layerwatch._hooks.observer import Moment, Subscription
+from layerwatch._steps.moment import Moment
 from layerwatch_proto import limits
 from layerwatch_proto.messages import CheckNote, Severity
 
@@ -24,6 +24,8 @@ _QUIET_STEPS = 30
 
 
 class Failure(NamedTuple):
+    """What a check found, and where."""
+
     account: str
     layer: str | None = None
     kind: str | None = None
@@ -33,7 +35,7 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Check:
-    """Made by the functions of `layerwatch.checks`. It has no state, so runs can share one."""
+    """A check, as `layerwatch.checks` makes it. It has no state, so runs can share one."""
 
     _name: str
     _action: Action
@@ -48,7 +50,7 @@ class Check:
 
 
 class Outcomes:
-    """Of one check in one run."""
+    """Whether one check is failing in one run, and what follows when it begins to."""
 
     def __init__(
         self, name: str, action: Action, tell: Callable[[CheckNote], None], notices: Notices
@@ -83,24 +85,25 @@ class Outcomes:
             facts = (_SEVERITIES[self._action], origin, as_text(message))
             self._tell(CheckNote(self._name, "firing", moment.step, *facts))
         if self._action == "warn":
-            self._notices.warn(f"{self.title} {layer}", message)
+            self._notices.warn(f"{self.title} failed", message, about=str(layer))
         elif self._action == "raise":
             place = {"layer": layer, "kind": kind, "tensor": tensor}
             error = CheckError(message, check=self._name, step=moment.step, saved=saved, **place)
             raise deliberate(error)
 
 
-def subscribe(given: object, host: Host, tell: Callable[[CheckNote], None]) -> list[Subscription]:
+def taps_for(given: object, host: Host, tell: Callable[[CheckNote], None]) -> dict[Tap, int]:
+    """Each with its interval."""
     checks: list[Check] = arguments.listed("checks", given, Check)
     if len(checks) > limits.CHECKS:
         raise ValueError(f"`checks` takes at most {limits.CHECKS} checks")
-    found, names = [], Counter[str]()
+    found, names = {}, Counter[str]()
     for check in checks:
         names[check._name] += 1
         name = check._name if names[check._name] == 1 else f"{check._name} {names[check._name]}"
         outcomes = Outcomes(as_name(name), check._action, tell, host.notices)
-        tap = check._tap(host, Target(host.layers, check._where), outcomes)
-        found.append(tap.subscription(check._where.every or 1))
+        tap = check._tap(host, Target(host.tree.layers, check._where), outcomes)
+        found[tap] = check._where.every or 1
     return found
 
 

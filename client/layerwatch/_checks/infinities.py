@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from layerwatch._kernels.isolation import isolated
-from layerwatch._recording import layouts
-from layerwatch._recording.at_once import measure
+from layerwatch._kernels import layouts
+from layerwatch._kernels.at_once import measure
+from layerwatch._torch.modes import isolated
 
 # The operations that write a constant, or join a mask to other values.
 _PLACING = (

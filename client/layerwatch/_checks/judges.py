@@ -13,14 +13,15 @@ from layerwatch._base.text import quoted
 from layerwatch._checks.check import Failure, Outcomes
 from layerwatch._checks.infinities import is_finite_or_negative_mask
 from layerwatch._checks.offenders import nonfinite, offenders
-from layerwatch._checks.tap import Host, Seen, Tap, unobtrusive
+from layerwatch._checks.tap import Host, Seen, Tap
 from layerwatch._checks.target import Target
 from layerwatch._hooks.backward import Gradients
 from layerwatch._hooks.calls import Call
 from layerwatch._hooks.layers import Layer
-from layerwatch._hooks.observer import Moment
+from layerwatch._kernels.at_once import measure
 from layerwatch._kernels.pieces import UnmeasurableError
-from layerwatch._recording.at_once import measure
+from layerwatch._steps.moment import Moment
+from layerwatch._torch.modes import unobtrusive
 
 # What is wrong, as the end of a sentence about the tensor, or None.
 Judge = Callable[[Seen], str | None]
@@ -30,7 +31,7 @@ SCALER_HINT = " If a GradScaler scales the loss, pass it to `watch` as `scaler=`
 
 
 class JudgeTap(Tap):
-    is_check = True
+    """A check that asks one function about each tensor."""
 
     def __init__(self, judge: Judge, host: Host, target: Target, outcomes: Outcomes) -> None:
         super().__init__(outcomes.title, host, target)
@@ -57,6 +58,8 @@ class JudgeTap(Tap):
 
 
 class FunctionTap(JudgeTap):
+    """A check that asks the user's own function, about tensors or about whole calls."""
+
     def __init__(
         self, function: Callable[..., Any], host: Host, target: Target, outcomes: Outcomes
     ) -> None:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,12 +17,14 @@ from layerwatch._checks.offenders import nonfinite
 from layerwatch._checks.provenance import Frame, Harm, Origin, Provenance
 from layerwatch._checks.tap import Host, Seen, Tap
 from layerwatch._checks.target import Target
-from layerwatch._hooks.backward import LEAF, Gradients, next_node_number, nodes_since
+from layerwatch._hooks.backward import Gradients, nodes_since
 from layerwatch._hooks.calls import Call
-from layerwatch._hooks.layers import Weight
-from layerwatch._hooks.observer import Moment, Scaling, Subscription
+from layerwatch._hooks.layers import Layer, Weight
+from layerwatch._hooks.subscriptions import Scaling
+from layerwatch._kernels.at_once import measure
 from layerwatch._kernels.pieces import UnmeasurableError
-from layerwatch._recording.at_once import measure
+from layerwatch._steps.moment import Moment
+from layerwatch._torch.autograd import LEAF, next_node_number, node_number
 
 
 class _Exit(NamedTuple):
@@ -35,7 +37,9 @@ class _Exit(NamedTuple):
 
 
 @dataclass
-class _Pass:
+class _Trail:
+    """What the guard has seen of one pass."""
+
     moment: Moment
     provenance: Provenance = field(default_factory=Provenance)
     # From each of these node numbers on, the code of that call was running.
@@ -50,13 +54,13 @@ class _Pass:
         self.owners.append(frame)
 
     def owner(self, node: Any) -> Frame | None:
-        number = node._sequence_nr()
+        number = node_number(node)
         is_ours = self.starts[0] <= number < LEAF
         return self.owners[bisect_right(self.starts, number) - 1] if is_ours else None
 
 
 class NanGuard(Tap):
-    is_check = True
+    """The check that follows non-finite values back to the call that made them."""
 
     def __init__(self, folder: Path | None, host: Host, target: Target, outcomes: Outcomes) -> None:
         super().__init__(outcomes.title, host, target)
@@ -65,17 +69,16 @@ class NanGuard(Tap):
         # An overflow in half precision, which a scaler that `watch` was not given may yet skip.
         self._suspected: Harm | None = None
 
-    def subscription(self, every: int) -> Subscription:
-        roots = {layer for layer in self.host.layers if layer.is_root}
-        return replace(super().subscription(every), follows=self.target.called | roots)
+    def follows(self, layer: Layer) -> bool:
+        return layer.is_root or self.target.calls(layer)
 
     def call_began(self, call: Call) -> None:
-        if call.is_repeat:
+        if call.moment.is_repeat:
             return
         outer = call.parent
         while outer is not None and self not in outer.notes:
             outer = outer.parent
-        whole, parent = (_Pass(call.moment), None) if outer is None else outer.notes[self]
+        whole, parent = (_Trail(call.moment), None) if outer is None else outer.notes[self]
         frame = Frame(call.layer, parent, None if self._folder is None else replay.taken(call))
         call.notes[self] = whole, frame
         whole.hand_to(frame)
@@ -92,13 +95,13 @@ class NanGuard(Tap):
             if not self.host.loss_scale.overflows_by_design():
                 self._watch_backward(whole, frame, call)
 
-    def parameter_gradients(
+    def on_parameter_gradients(
         self, weights: Sequence[Weight], moment: Moment, scaling: Scaling
     ) -> None:
         """The last defence. Layers come last first, as in the backward pass."""
         try:
             if not self.host.loss_scale.overflows_by_design():
-                super().parameter_gradients(weights[::-1], moment, scaling)
+                super().on_parameter_gradients(weights[::-1], moment, scaling)
         finally:
             self._suspected = None
 
@@ -116,7 +119,7 @@ class NanGuard(Tap):
         failure = Failure(account, None, "param_grad", f"{layer}.{seen.name}".removeprefix("."))
         self._outcomes.failed(seen.moment, lambda: failure)
 
-    def _inspect(self, whole: _Pass, frame: Frame, look: "partial[Harm | None]") -> None:
+    def _inspect(self, whole: _Trail, frame: Frame, look: "partial[Harm | None]") -> None:
         try:
             harm = None if whole.has_tripped else look()
         except UnmeasurableError as error:
@@ -126,7 +129,7 @@ class NanGuard(Tap):
             whole.has_tripped = True
             self._trip(whole.moment, harm)
 
-    def _watch_backward(self, whole: _Pass, root: Frame, call: Call) -> None:
+    def _watch_backward(self, whole: _Trail, root: Frame, call: Call) -> None:
         """Only gradients that leave a call's own code are read."""
         for name, tensor in call.outputs:
             if (node := tensor.grad_fn) is not None:
@@ -144,7 +147,7 @@ class NanGuard(Tap):
 
     def _on_arrival(
         self,
-        whole: _Pass,
+        whole: _Trail,
         root: Frame,
         heir: Frame | None,
         name: str,
@@ -159,7 +162,7 @@ class NanGuard(Tap):
         self._hand_on(whole, heir, _blame(Origin(root, "grad_output", name, account), said))
 
     def _on_exit(
-        self, whole: _Pass, frame: Frame, exits: list[_Exit], gradients: Gradients, _: Gradients
+        self, whole: _Trail, frame: Frame, exits: list[_Exit], gradients: Gradients, _: Gradients
     ) -> None:
         for index, heir, leaf in exits:
             if whole.has_tripped or (gradient := gradients[index]) is None or _is_finite(gradient):
@@ -167,13 +170,16 @@ class NanGuard(Tap):
             harm = whole.received.get(frame) or _made_in_backward(frame, leaf, gradient)
             self._hand_on(whole, heir, harm)
 
-    def _hand_on(self, whole: _Pass, heir: Frame | None, harm: Harm) -> None:
+    def _hand_on(self, whole: _Trail, heir: Frame | None, harm: Harm) -> None:
         """An earlier layer may still clean it, as a ReLU does before a square root."""
         if heir is not None:
             whole.received.setdefault(heir, harm)
             return
         whole.has_tripped = True
-        if whole.provenance.has_half_precision and self.host.loss_scale.scaler is None:
+        # A scaler that `watch` was not given shows itself only now.
+        if self.host.loss_scale.overflows_by_design():
+            return
+        if whole.provenance.has_half_precision and not self.host.loss_scale.is_scaled:
             self._suspected = harm
         else:
             self._trip(whole.moment, harm)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from layerwatch._kernels.isolation import isolated
-from layerwatch._recording import layouts
+from layerwatch._kernels import layouts
+from layerwatch._torch.modes import isolated
 
 _SHOWN = 3
 _COMPARABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -16,12 +16,13 @@ from layerwatch._checks.infinities import is_broken, is_finite_or_negative_mask
 from layerwatch._checks.offenders import nonfinite
 from layerwatch._hooks.layers import Layer
 from layerwatch._hooks.walk import Named
-from layerwatch._recording.at_once import measure
+from layerwatch._kernels.at_once import measure
+from layerwatch._torch.tensors import version
 
 
 @dataclass(eq=False)
 class Frame:
-    """A call. Hooks on the graph hold it, so it holds nothing of the graph."""
+    """One call of a layer. Hooks on the graph hold it, so it holds nothing of the graph."""
 
     layer: Layer
     parent: "Frame | None"
@@ -34,6 +35,8 @@ class Frame:
 
 
 class Origin(NamedTuple):
+    """The call and the tensor in which non-finite values first appeared."""
+
     frame: Frame
     kind: str
     tensor: str
@@ -47,15 +50,19 @@ class Origin(NamedTuple):
 
 
 class Harm(NamedTuple):
+    """Non-finite values that are no mask, with where they came from."""
+
     origin: Origin
     account: str
 
 
 class Provenance:
+    """The origin of each non-finite tensor of one forward pass."""
+
     def __init__(self) -> None:
         self.has_half_precision = False
         # A layer's output is the next one's input, and need not be read twice.
-        self._known: dict[int, tuple[weakref.ref[Tensor], int, Origin | None]] = {}
+        self._known: dict[int, tuple[weakref.ref[Tensor], object, Origin | None]] = {}
 
     def enter(self, frame: Frame, inputs: Named) -> Harm | None:
         parent, floating = frame.parent, self._floating(inputs)
@@ -111,7 +118,7 @@ class Provenance:
     def _look_up(self, tensor: Tensor) -> tuple[bool, Origin | None]:
         """Whether it holds non-finite values that have not been seen, or else their origin."""
         known = self._known.get(id(tensor))
-        if known is not None and known[0]() is tensor and known[1] == tensor._version:
+        if known is not None and known[0]() is tensor and known[1] == version(tensor):
             return False, known[2]
         found = measure(tensor)
         if found.is_finite:
@@ -119,8 +126,9 @@ class Provenance:
         return not found.is_finite, None
 
     def _remember(self, tensor: Tensor, origin: Origin | None) -> None:
-        if not tensor.is_inference():
-            self._known[id(tensor)] = weakref.ref(tensor), tensor._version, origin
+        # `swap_tensors` refuses a parameter that has a weak reference.
+        if not (tensor.is_inference() or isinstance(tensor, torch.nn.Parameter)):
+            self._known[id(tensor)] = weakref.ref(tensor), version(tensor), origin
 
 
 def _is_harm(tensor: Tensor, maker: Frame) -> bool:

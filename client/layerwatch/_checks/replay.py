@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from layerwatch._checks.tap import unobtrusive
 from layerwatch._hooks.calls import Call
 from layerwatch._hooks.layers import Layer
+from layerwatch._torch.modes import unobtrusive
+from layerwatch._torch.tensors import map_nested
 
 
 def taken(call: Call) -> dict[str, Any]:
     """Copies, since the call or a later one may overwrite its inputs."""
     with unobtrusive():
-        args, kwargs = tree_map_only(Tensor, _copy, (call.args, call.kwargs))
+        args, kwargs = map_nested(Tensor, _copy, (call.args, call.kwargs))
         gpus = {tensor.device for _, tensor in call.inputs if tensor.is_cuda}
         states = {"cpu": torch.get_rng_state()} | {
             str(device): torch.cuda.get_rng_state(device) for device in gpus

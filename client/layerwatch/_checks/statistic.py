@@ -6,15 +6,16 @@ from typing import Any
 from layerwatch._base import arguments
 from layerwatch._base.notices import one_line
 from layerwatch._base.text import quoted
-from layerwatch._checks.tap import Host, Seen, Tap, unobtrusive
+from layerwatch._checks.tap import Host, Seen, Tap
 from layerwatch._checks.target import CALL_KINDS, TENSOR_KINDS, Target, Where
 from layerwatch._hooks.backward import Gradients
 from layerwatch._hooks.calls import Call
 from layerwatch._hooks.layers import Layer
-from layerwatch._hooks.observer import Moment, Subscription
 from layerwatch._hooks.selection import Patterns
 from layerwatch._recording import metrics
 from layerwatch._recording.recorder import Recorder
+from layerwatch._steps.moment import Moment
+from layerwatch._torch.modes import unobtrusive
 
 
 class Statistic:
@@ -57,8 +58,8 @@ class Statistic:
         return f"<layerwatch.Statistic {self._name!r}>"
 
 
-def subscribe(given: Any, host: Host, recorder: Recorder, every: int) -> list[Subscription]:
-    """A bare function stands for itself on every layer's output."""
+def taps_for(given: Any, host: Host, recorder: Recorder, every: int) -> dict[Tap, int]:
+    """Each with its interval. A bare function stands for itself on every layer's output."""
     statistics = [
         each if isinstance(each, Statistic) else Statistic(each)
         for each in arguments.listed("statistics", given, Statistic | Callable)
@@ -67,12 +68,14 @@ def subscribe(given: Any, host: Host, recorder: Recorder, every: int) -> list[Su
     for position, tap in enumerate(taps):
         if any(tap.collides_with(other) for other in taps[:position]):
             raise ValueError(f"two statistics of one layer are named {tap.name!r}: pass `name=`")
-    return [t.subscription(s._where.every or every) for t, s in zip(taps, statistics, strict=True)]
+    return {tap: each._where.every or every for tap, each in zip(taps, statistics, strict=True)}
 
 
 class _StatisticTap(Tap):
+    """Calls one statistic's function in one run, and records what it returns."""
+
     def __init__(self, statistic: Statistic, host: Host, recorder: Recorder) -> None:
-        target = Target(host.layers, statistic._where)
+        target = Target(host.tree.layers, statistic._where)
         super().__init__(f"the statistic `{statistic._name}`", host, target)
         self.name = statistic._name
         self._function = statistic._function
@@ -84,6 +87,8 @@ class _StatisticTap(Tap):
         return self.name == other.name and bool(overlaps)
 
     def tensor(self, seen: Seen) -> None:
+        if seen.moment.is_repeat and seen.site.kind == "param_grad":
+            return
         self._record(seen.site.layer, f"{seen.site.kind}/{seen.name}", seen.moment, seen.value())
 
     def forward(self, call: Call) -> None:
@@ -98,7 +103,7 @@ class _StatisticTap(Tap):
             said = f"{self.title} has no value for {quoted(layer.name)}: {reason}"
             self.host.notices.warn(self.title, one_line(said))
             site = layer.sites["statistic"]
-            self._recorder.skipped(site, f"{name}/{subject}", "the function failed")
+            self._recorder.skip(site, f"{name}/{subject}", "the function failed")
 
         try:
             with unobtrusive():
@@ -107,4 +112,4 @@ class _StatisticTap(Tap):
             refuse(self.name, f"{type(error).__name__}: {error}")
             return
         for name, value in () if result is None else metrics.named({self.name: result}, refuse):
-            self._recorder.statistic(layer, f"{name}/{subject}", value, moment)
+            self._recorder.value(layer.name, "statistic", f"{name}/{subject}", value, moment)

@@ -1,7 +1,6 @@
-"""The observer that funnels all of capture's events into three methods."""
+"""The subscriber that funnels everything that the hooks hand over into three methods."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,32 +8,36 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.utils._python_dispatch import _disable_current_modes
 
 from layerwatch._base.notices import Notices, one_line
 from layerwatch._base.stopwatch import Stopwatch, now
 from layerwatch._base.text import nearest, quoted
 from layerwatch._checks.target import CALL_KINDS, Target
-from layerwatch._hooks.backward import BothSides, Entry, Gradients
+from layerwatch._hooks.backward import BothSides, Gradients, InputEdges
 from layerwatch._hooks.calls import Call
-from layerwatch._hooks.layers import Layer, Site, Weight, is_flat
-from layerwatch._hooks.loss_scale import LossScale
-from layerwatch._hooks.observer import Arguments, Moment, Observer, Scaling, Subscription
+from layerwatch._hooks.layers import Layer, LayerTree, Site, Weight
+from layerwatch._hooks.subscriptions import Arguments, Scaling, Subscription
 from layerwatch._hooks.walk import MOST_TENSORS, Named
 from layerwatch._kernels.pieces import UnmeasurableError
+from layerwatch._steps.loss_scale import LossScale, Scale, UnknownScaleError
+from layerwatch._steps.moment import Moment
+from layerwatch._torch.modes import unobtrusive
+from layerwatch._torch.modules import is_flat
 
 
 @dataclass(frozen=True)
 class Host:
     """What a tap may know of the model that it is in."""
 
-    layers: list[Layer]
+    tree: LayerTree
     loss_scale: LossScale
     notices: Notices
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
 
 class Seen(NamedTuple):
+    """One tensor that a tap is shown."""
+
     site: Site
     name: str
     # As the host holds it: it may be on the graph, and a gradient may carry the loss scale.
@@ -48,8 +51,8 @@ class Seen(NamedTuple):
             return unscaled(self.raw.detach(), self.loss_scale)
 
 
-class Tap(Observer):
-    """Override `tensor`, `forward` or `backward`, for the kinds of the target."""
+class Tap:
+    """Acts on its target's tensors at once. Override `tensor`, `forward` or `backward`."""
 
     def __init__(self, title: str, host: Host, target: Target) -> None:
         self.title = title
@@ -68,15 +71,26 @@ class Tap(Observer):
         """A backward pass has gone through a call. The gradients are free of the loss scale."""
 
     def subscription(self, every: int) -> Subscription:
-        target = self.target
-        follows = frozenset() if target.kinds.isdisjoint(CALL_KINDS) else target.called
-        reaches_layers = not target.is_only_model_input
-        return Subscription(self, target.wants, every, every, reaches_layers, follows)
+        wants = self.target.wants
+        of_weights = {"param": self._on_parameters, "param_grad": self.on_parameter_gradients}
+        return Subscription(
+            every,
+            every,
+            lambda site: partial(self._on_activations, site) if wants(site) else None,
+            lambda site: partial(self._on_gradient, site) if wants(site) else None,
+            lambda site: of_weights[site.kind] if wants(site) else None,
+            lambda layer: self if self.follows(layer) else None,
+            reaches_layers=not self.target.is_only_model_input,
+        )
+
+    def follows(self, layer: Layer) -> bool:
+        return not self.target.kinds.isdisjoint(CALL_KINDS) and self.target.calls(layer)
 
     def cannot_see(self, layer: Layer, reason: object) -> None:
         self.host.notices.warn(
-            f"{self.title} {reason}",
+            self.title,
             one_line(f"{self.title} passes over {quoted(layer.name)} and any like it: {reason}"),
+            about=str(reason),
         )
 
     def closed(self) -> None:
@@ -87,7 +101,7 @@ class Tap(Observer):
             self.host.notices.warn(f"{self.title} idle", one_line(said))
 
     def guarded(self, function: Callable[..., None], *arguments: Any) -> None:
-        """For hooks on the graph, which capture does not guard."""
+        """For hooks on the graph, which nothing else guards."""
         started = now()
         try:
             function(*arguments)
@@ -95,20 +109,7 @@ class Tap(Observer):
             self.host.notices.internal_error(error)
         self.host.stopwatch.seconds += now() - started
 
-    def activations(self, site: Site, tensors: Named, moment: Moment, call: Arguments) -> None:
-        for name, tensor in tensors:
-            self._see(Seen(site, name, tensor, moment))
-
-    def gradient(
-        self, site: Site, name: str, tensor: Tensor, moment: Moment, loss_scale: Tensor | None
-    ) -> None:
-        self._see(Seen(site, name, tensor, moment, loss_scale))
-
-    def parameters(self, weights: Sequence[Weight], moment: Moment) -> None:
-        for layer, name, parameter in self._whole(weights):
-            self._see(Seen(layer.sites["param"], name, parameter, moment))
-
-    def parameter_gradients(
+    def on_parameter_gradients(
         self, weights: Sequence[Weight], moment: Moment, scaling: Scaling
     ) -> None:
         if scaling.found_inf is not None and scaling.found_inf.item():
@@ -120,20 +121,38 @@ class Tap(Observer):
 
     def call_began(self, call: Call) -> None:
         if "backward" in self.target.kinds and torch.is_grad_enabled():
-            call.notes[self] = Entry(call.inputs)
+            call.notes[self] = InputEdges(call.inputs)
 
     def call_ended(self, call: Call) -> None:
         if call.is_traced:
             self.cannot_see(call.layer, "a compiled graph does not show both sides of a call")
             return
-        if entry := call.notes.get(self):
+        if edges := call.notes.get(self):
             deliver = partial(self.guarded, self._unscale, call.layer, call.moment)
-            BothSides(entry, call.outputs, deliver)
-        if "forward" in self.target.kinds and not call.is_repeat:
+            BothSides(edges, call.outputs, deliver)
+        if "forward" in self.target.kinds and not call.moment.is_repeat:
             self.forward(call)
 
+    def _on_activations(self, site: Site, tensors: Named, moment: Moment, _: Arguments) -> None:
+        for name, tensor in tensors:
+            self._see(Seen(site, name, tensor, moment))
+
+    def _on_gradient(
+        self, site: Site, name: str, tensor: Tensor, moment: Moment, scale: Scale | None
+    ) -> None:
+        self._see(Seen(site, name, tensor, moment, None if scale is None else scale.tensor))
+
+    def _on_parameters(self, weights: Sequence[Weight], moment: Moment, _: Scaling) -> None:
+        for layer, name, parameter in self._whole(weights):
+            self._see(Seen(layer.sites["param"], name, parameter, moment))
+
     def _unscale(self, layer: Layer, moment: Moment, *sides: Gradients) -> None:
-        scale = self.host.loss_scale.value
+        try:
+            found = self.host.loss_scale.current()
+        except UnknownScaleError as error:
+            self.cannot_see(layer, error)
+            return
+        scale = None if found is None else found.tensor
         with unobtrusive():
             inputs, outputs = (
                 tuple(None if each is None else unscaled(each.detach(), scale) for each in side)
@@ -158,14 +177,6 @@ class Tap(Observer):
             self.tensor(seen)
         except UnmeasurableError as error:
             self.cannot_see(seen.site.layer, error)
-
-
-@contextmanager
-def unobtrusive() -> Iterator[None]:
-    """For users' functions: no graph, no autocast and no modes, but tensor subclasses work."""
-    modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
-    with modes, torch._C._DisableAutocast(), torch.no_grad():
-        yield
 
 
 def unscaled(gradient: Tensor, loss_scale: Tensor | None) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 from layerwatch._base import arguments
 from layerwatch._base.text import nearest
 from layerwatch._hooks.layers import Layer, Site
-from layerwatch._hooks.selection import Patterns, checked_kinds, matching
+from layerwatch._hooks.selection import Matcher, Patterns, checked_kinds
 
 TENSOR_KINDS = ("input", "output", "grad_input", "grad_output", "param", "param_grad")
 # A module with both of its sides.
@@ -47,31 +47,38 @@ class Where:
 
 
 class Target:
-    """`Where`, in one model. Without `layers`, it is every layer."""
+    """The sites that a `Where` names in one model. Without `layers`, it is every layer."""
 
     def __init__(self, model: list[Layer], where: Where) -> None:
         self.kinds = where.kinds
         self.tensors = where.tensors
-        if where.layers is None or where.layers is ROOTS:
-            chosen = {layer for layer in model if where.layers is None or layer.is_root}
-        else:
-            chosen = matching(model, where.layers, "layers")
-        if where.exclude is not None:
-            chosen -= matching(model, where.exclude, "exclude")
-        self.layers = frozenset(chosen)
-        self.called = frozenset(layer for layer in chosen if layer.is_callable)
+        self._is_of_roots = where.layers is ROOTS
+        self._chosen = None
+        if where.layers is not None and not self._is_of_roots:
+            self._chosen = Matcher(model, where.layers, "layers")
+        self._excluded = Matcher(model, () if where.exclude is None else where.exclude, "exclude")
+        # Those that the model has now. Others may join it.
+        self.layers = frozenset(filter(self.has, model))
         self._refuse_unknown_tensors()
 
+    def has(self, layer: Layer) -> bool:
+        if layer in self._excluded or (self._is_of_roots and not layer.is_root):
+            return False
+        return self._chosen is None or layer in self._chosen
+
+    def calls(self, layer: Layer) -> bool:
+        return layer.is_callable and self.has(layer)
+
     def wants(self, site: Site) -> bool:
-        layers = self.layers if site.kind in _OF_PARAMETERS else self.called
-        return site.kind in self.kinds and site.layer in layers
+        is_there = self.has if site.kind in _OF_PARAMETERS else self.calls
+        return site.kind in self.kinds and is_there(site.layer)
 
     def wants_tensor(self, name: str) -> bool:
         return not self.tensors or any(_is_match(name, each) for each in self.tensors)
 
     @property
     def is_only_model_input(self) -> bool:
-        return self.kinds == {"input"} and all(layer.is_root for layer in self.called)
+        return self.kinds == {"input"} and all(x.is_root for x in filter(self.calls, self.layers))
 
     def _refuse_unknown_tensors(self) -> None:
         """Only parameters have names that are all known before the model runs."""

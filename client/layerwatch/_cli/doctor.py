@@ -88,7 +88,7 @@ def _of_ingest(address: str, token: str | None) -> Finding:
     deadline = time.monotonic() + _ANSWER_SECONDS
     with closing(Connection(address, token)) as connection:
         while not connection.refusal and (now := time.monotonic()) < deadline:
-            connection.look_after(now)
+            connection.receive(now)
             if connection.has_shaken_hands:
                 return Finding("ingest", "ok", f"{address} takes connections")
             time.sleep(0.02)

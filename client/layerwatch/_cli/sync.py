@@ -24,11 +24,11 @@ _NO_ANSWER_SECONDS, _NO_PROGRESS_SECONDS = 10.0, 120.0
 
 
 class _UploadError(Exception):
-    pass
+    """A stream stays in the spool. The text is the reason."""
 
 
 class _NoAnswerError(_UploadError):
-    pass
+    """The server does not answer, so its other streams need not be tried."""
 
 
 def sync_all(server: str | None, token: str | None, folder: Path | None) -> bool:
@@ -92,7 +92,7 @@ def _upload_with_bar(leftover: Leftover, label: str, address: str, token: str | 
 def _upload(
     leftover: Leftover, hello: Hello, connection: Connection, on_progress: Callable[[], None]
 ) -> None:
-    def warn(topic: str, message: str) -> None:
+    def warn(topic: str, message: str, about: str) -> None:
         if topic == "refused batch":
             print(f"layerwatch: {message}", file=sys.stderr)
 
@@ -100,8 +100,9 @@ def _upload(
     link = Link(connection, hello, leftover.series, backlog, warn)
     acknowledged, progressed_at = 0, time.monotonic()
     while not link.has_been_welcomed or backlog.acknowledged < backlog.last_seq:
-        connection.socket.poll(100, link.awaited_events)
-        link.exchange(now := time.monotonic())
+        connection.socket.poll(100, connection.awaited_events)
+        connection.receive(now := time.monotonic())
+        link.exchange(now)
         if link.refusal is not None:
             raise _UploadError(f"{connection.address} refuses it: {link.refusal}")
         if backlog.acknowledged > acknowledged:

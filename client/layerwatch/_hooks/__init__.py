@@ -1,1 +1,1 @@
-"""Capture hooks a model and its optimizers, counts steps, and hands tensors to observers."""
+"""Finds a model's layers and tensors, and hands each to the subscriptions that are due."""

@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Variable
 
-from layerwatch._hooks.gradients import is_inner_derivative
 from layerwatch._hooks.walk import Named
+from layerwatch._torch.autograd import (
+    LEAF,
+    call_after_backward,
+    is_inner_derivative,
+    next_node_number,
+    node_number,
+)
 
 Gradients = tuple[Tensor | None, ...]
-# The number of every node that accumulates a leaf's gradient.
-LEAF = 2**64 - 1
-
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
 def nodes_since(first: int, outputs: Named) -> Iterator[Any]:
@@ -27,13 +28,13 @@ def nodes_since(first: int, outputs: Named) -> Iterator[Any]:
     seen = set()
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in seen and first <= node._sequence_nr() < LEAF:
+        if node is not None and node not in seen and first <= node_number(node) < LEAF:
             seen.add(node)
             yield node
             waiting += [following for following, _ in node.next_functions]
 
 
-class Entry:
+class InputEdges:
     """Where a call's inputs joined the graph, before any in-place operation moves them."""
 
     def __init__(self, inputs: Named) -> None:
@@ -48,7 +49,7 @@ class Entry:
 
     def positions(self, node: Any, number: int) -> list[int]:
         """The inputs to which this edge leads."""
-        is_leaf = node is not None and node._sequence_nr() == LEAF
+        is_leaf = hasattr(node, "variable")
         return self._positions.get(id(node.variable) if is_leaf else (node, number), [])
 
 
@@ -56,27 +57,27 @@ class BothSides:
     """Calls `deliver` with the gradients of a call's inputs and outputs, once all are there."""
 
     def __init__(
-        self, entry: Entry, outputs: Named, deliver: Callable[[Gradients, Gradients], None]
+        self, edges: InputEdges, outputs: Named, deliver: Callable[[Gradients, Gradients], None]
     ) -> None:
         self._deliver = deliver
-        self._widths = entry.width, len(outputs)
+        self._widths = edges.width, len(outputs)
         self._hooks = 0
         # The inputs that are returned as they are, whose gradients are those of the outputs.
         self._passed: dict[int, int] = {}
         self._reset()
         for position, (_, tensor) in enumerate(outputs):
             if (node := tensor.grad_fn) is not None:
-                self._passed |= dict.fromkeys(entry.positions(node, tensor.output_nr), position)
+                self._passed |= dict.fromkeys(edges.positions(node, tensor.output_nr), position)
                 node.register_prehook(partial(self._on_output, position, tensor.output_nr))
                 self._hooks += 1
-        for inner in nodes_since(entry.first_node, outputs):
-            edges = [
+        for inner in nodes_since(edges.first_node, outputs):
+            leaving = [
                 (index, position)
                 for index, edge in enumerate(inner.next_functions)
-                for position in entry.positions(*edge)
+                for position in edges.positions(*edge)
             ]
-            if edges:
-                inner.register_hook(partial(self._on_inputs, edges))
+            if leaving:
+                inner.register_hook(partial(self._on_inputs, leaving))
                 self._hooks += 1
 
     def _reset(self) -> None:
@@ -103,7 +104,7 @@ class BothSides:
             self._finish()
         elif self._fired == 1:
             # An output that the loss does not use never reports.
-            Variable._execution_engine.queue_callback(self._finish)
+            call_after_backward(self._finish)
 
     def _finish(self) -> None:
         terms, outputs = self._inputs, tuple(self._outputs)

@@ -1,22 +1,19 @@
-"""One call of a layer as a whole, for observers that need both of its sides."""
+"""One call of a layer as a whole, for subscribers that need both of its sides."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from layerwatch._hooks.layers import Layer
 from layerwatch._hooks.walk import Named
-
-if TYPE_CHECKING:
-    from layerwatch._hooks.observer import Moment, Observer
+from layerwatch._steps.moment import Moment
 
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """It holds the graph, so no hook on the graph may hold it."""
+    """A call's arguments and result. It holds the graph, so no hook on the graph may hold it."""
 
     layer: Layer
-    moment: "Moment"
-    followers: "tuple[Observer, ...]"
+    moment: Moment
     # The nearest followed call around it.
     parent: "Call | None"
     args: tuple[Any, ...]
@@ -24,9 +21,7 @@ class Call:
     inputs: Named
     # A compiled graph reports bare tensors, without gradients, and soon reuses their memory.
     is_traced: bool
-    # Checkpointing is repeating the call, for the sake of its gradients.
-    is_repeat: bool
     output: Any = None
     outputs: Named = field(default_factory=list)
     # What each follower wants to remember until the call ends.
-    notes: "dict[Observer, Any]" = field(default_factory=dict)
+    notes: dict[object, Any] = field(default_factory=dict)

@@ -1,212 +1,187 @@
 """The two hooks of one layer, in eager mode and under `torch.compile`."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any, cast
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 
 from layerwatch._base.stopwatch import now
-from layerwatch._hooks import compiled
 from layerwatch._hooks.calls import Call
-from layerwatch._hooks.layers import Layer, Site
-from layerwatch._hooks.observer import Arguments, Moment
-from layerwatch._hooks.route import offer_route
-from layerwatch._hooks.walk import MOST_TENSORS, Named, named_inputs, named_outputs
-
-if TYPE_CHECKING:
-    from layerwatch._hooks.capture import Capture
-
-_is_dynamo_tracing = torch.compiler.is_dynamo_compiling
-_is_exporting = torch.compiler.is_exporting
-_in_transform = torch._C._are_functorch_transforms_active
+from layerwatch._hooks.context import HookContext
+from layerwatch._hooks.gradients import IN_TRANSFORM
+from layerwatch._hooks.graph_view import GraphView
+from layerwatch._hooks.layers import Layer
+from layerwatch._hooks.passes import Pass, Passes
+from layerwatch._hooks.schedule import Side
+from layerwatch._hooks.subscriptions import Arguments
+from layerwatch._hooks.walk import MOST_TENSORS, Named
+from layerwatch._torch import graph_targets
+from layerwatch._torch.autograd import is_in_transform
+from layerwatch._torch.compiler import is_tracing, never_compile_alone
+from layerwatch_proto.messages import RecordKind
 
 
 class LayerHooks:
-    def __init__(self, layer: Layer, capture: "Capture") -> None:
+    """Hands one layer's tensors to the handlers of the pass that it is called in."""
+
+    def __init__(self, layer: Layer, context: HookContext, passes: Passes) -> None:
         self._layer = layer
-        self._capture = capture
-        self._thread = capture.thread
-        self._stopwatch = capture.timeline.stopwatch
-        self._input, self._grad_input = layer.sites["input"], layer.sites["grad_input"]
-        self._output, self._grad_output = layer.sites["output"], layer.sites["grad_output"]
-        self._inputs, self._outputs = (
-            (self._input, self._grad_input),
-            (self._output, self._grad_output),
-        )
-        self._is_followed = capture.schedule.ever_follows(layer)
-        # Whether a bare output needs nothing but handing over.
-        self._is_usual = False
-        # Traced code reads only what follows, which never changes.
-        self._number = compiled.register(self)
-        self._token = compiled.token_for(self._number)
-        self._switches = capture.timeline.switches
         self._is_root = layer.is_root
-        self._names, self._rest = layer.argument_names, layer.rest_name
-        self._counts_validation = capture.timeline.counts_validation
-        wanted = {kind for kind, site in layer.sites.items() if capture.schedule.ever_wants(site)}
-        self._grad_input_event = "grad_input" if "grad_input" in wanted else ""
-        self._grad_output_event = "grad_output" if "grad_output" in wanted else ""
+        self._context = context
+        self._stopwatch = context.stopwatch
+        self._passes = passes
+        self._thread = passes.thread
+        self._loop = passes.loop
+        everything = context.schedule.everything
+        sides = (everything.inputs[layer], everything.outputs[layer])
+        self._view = GraphView(
+            *graph_targets.register(self),
+            passes.loop.switches,
+            layer.is_root,
+            layer.argument_names,
+            layer.rest_name,
+            *(bool(side and side.gradient_handlers) for side in sides),
+        )
 
     # The defaults serve a call that is under way on another thread as the hooks are removed.
+    @never_compile_alone
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
-        if _is_dynamo_tracing():
-            self._trace_before(module, args, kwargs)
-        elif self._is_root or not self._thread.is_quiet:
-            started = now()
-            try:
-                if not (_is_exporting() or (self._is_root and _is_redirected(module))):
-                    self._enter(args, kwargs or {}, None)
-            except Exception as error:
-                self._capture.fail(self._input, error)
-            self._stopwatch.seconds += now() - started
+        if is_tracing():
+            from layerwatch._hooks import traced
 
-    def after(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any = None
-    ) -> None:
-        if _is_dynamo_tracing():
-            self._trace_after(module, output)
+            traced.before(self._view, module, args, kwargs)
             return
-        thread = self._thread
-        if thread.is_quiet and not self._is_root:
+        active = self._thread.active
+        if active is None or self._is_root or active.steps_ended != self._loop.steps_ended:
+            active = None
+        elif active.is_quiet or active.plan.inputs.get(self._layer, True) is None:
             return
         started = now()
         try:
-            moment = thread.moment
-            if moment is None or _is_exporting():
-                pass
-            elif type(output) is Tensor and self._is_usual and thread.entry is not self._layer:
-                route = moment.plan.routes.get(self._output) if moment.phase == "train" else None
-                if route is None or not route.take(output, moment):
-                    self._hand_over(self._outputs, [("0", output)], moment, (args, kwargs))
-                    if route is None and output.is_cpu:
-                        offer_route(self._capture, self._layer, moment)
-            else:
-                self._leave((args, kwargs), output)
+            if not (self._is_root and _is_redirected(module)):
+                self._enter(active, args, kwargs or {}, None)
         except Exception as error:
-            self._capture.fail(self._output, error)
+            self._context.fail(self._layer.sites["input"], error)
         self._stopwatch.seconds += now() - started
 
-    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any], gradients: bool | None) -> None:
-        moment = self._thread.moment
-        if moment is None or self._is_root:
-            moment = self._capture.begin_pass(self._layer, gradients)
-        if moment.plan[self._input] or moment.plan[self._grad_input]:
-            self._hand_over(self._inputs, self._layer.inputs(args, kwargs), moment, (args, kwargs))
-        if self._is_followed:
-            self._begin_call(args, kwargs, moment, is_traced=gradients is not None)
-
-    def _begin_call(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], moment: Moment, is_traced: bool
+    @never_compile_alone
+    def after(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any = None
     ) -> None:
-        layer, thread = self._layer, self._thread
-        if (followers := moment.plan.followers(layer)) and not _in_transform():
-            inputs = layer.inputs(args, kwargs)[:MOST_TENSORS]
-            facts = (args, kwargs, inputs, is_traced, moment.plan.is_repeat)
-            call = thread.call = Call(layer, moment, followers, thread.call, *facts)
-            for observer in followers:
-                observer.call_began(call)
+        if is_tracing():
+            from layerwatch._hooks import traced
 
-    def _leave(self, call: Arguments, output: Any) -> None:
-        layer, thread = self._layer, self._thread
-        moment = thread.moment
-        if moment is None:
+            traced.after(self._view, module, output)
             return
-        whole = thread.call if self._is_followed else None
-        if whole is not None and whole.layer is layer:
-            thread.call = whole.parent
+        active = self._thread.active
+        if active is None or (active.is_quiet and active.entry is not self._layer):
+            return
+        started = now()
+        try:
+            self._leave(active, (args, kwargs), output)
+        except Exception as error:
+            self._context.fail(self._layer.sites["output"], error)
+        self._stopwatch.seconds += now() - started
+
+    def on_graph_event(self, event: str, tensors: Named, has_gradients: bool) -> None:
+        """What a compiled graph reports as it runs."""
+        started, active = now(), self._thread.active
+        kind, _, reason = event.partition(": ")
+        site = self._layer.sites[cast(RecordKind, "output" if kind == "skip" else kind)]
+        try:
+            if kind == "skip":
+                self._layer.has_run = True
+            elif kind == "input":
+                is_inner = (
+                    active and not self._is_root and active.steps_ended == self._loop.steps_ended
+                )
+                active = self._enter(active if is_inner else None, (), dict(tensors), has_gradients)
+            elif kind == "output" and active is not None:
+                self._leave(active, None, dict(tensors))
+            elif kind.startswith("grad"):
+                self._deliver_gradient(kind, *tensors[0])
+            if reason and (kind == "skip" or (active is not None and active.plan.is_sampled)):
+                self._context.reporter.skip(site, "", reason)
+        except Exception as error:
+            self._context.fail(site, error)
+        self._stopwatch.seconds += now() - started
+
+    def _enter(
+        self,
+        active: Pass | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        has_gradients: bool | None,
+    ) -> Pass:
+        layer = self._layer
+        inputs = layer.inputs(args, kwargs)
+        if active is None:
+            active = self._passes.begin(layer, inputs, has_gradients)
+        side = active.plan.inputs[layer]
+        if side is not None and self._hand_over(side, inputs, active, (args, kwargs)):
+            is_traced = has_gradients is not None
+            call = Call(layer, active.moment, active.call, args, kwargs, inputs, is_traced)
+            active.call = call
+            for follower in side.followers:
+                follower.call_began(call)
+        return active
+
+    def _leave(self, active: Pass, arguments: Arguments, output: Any) -> None:
+        layer, call = self._layer, active.call
+        if call is not None and call.layer is layer:
+            active.call = call.parent
         try:
             # The hook also runs, with no output, when `forward` raises.
             if output is None:
                 return
-            if not layer.has_run and moment.plan.is_sampled:
-                self._capture.note_first_run(layer)
-                self._is_usual = not (self._is_followed or layer.output_names)
-            if moment.plan[self._output] or moment.plan[self._grad_output]:
-                self._hand_over(self._outputs, layer.outputs(output), moment, call)
-            if whole is not None and whole.layer is layer:
-                whole.output, whole.outputs = output, layer.outputs(output)[:MOST_TENSORS]
-                for observer in whole.followers:
-                    observer.call_ended(whole)
+            if not layer.has_run and active.plan.is_sampled:
+                self._note_first_run()
+            if (side := active.plan.outputs[layer]) is None:
+                return
+            is_bare = type(output) is Tensor and not layer.output_names
+            outputs = [("0", output)] if is_bare else layer.outputs(output)
+            if self._hand_over(side, outputs, active, arguments) and call and call.layer is layer:
+                call.output, call.outputs = output, outputs
+                for follower in side.followers:
+                    follower.call_ended(call)
         finally:
-            if thread.entry is layer:
-                self._capture.end_pass(layer, output, traced=call is None)
+            if active.entry is layer:
+                self._passes.end(active, output, is_traced=arguments is None)
 
-    def _hand_over(
-        self, sites: tuple[Site, Site], tensors: Named, moment: Moment, call: Arguments
-    ) -> None:
-        site, gradient_site = sites
-        observers, wants_gradients = moment.plan[site], moment.plan[gradient_site]
-        if not (observers or wants_gradients):
-            return
-        if _in_transform():
-            self._capture.skip(site, "", "inside a torch.func transform")
-            return
+    def _hand_over(self, side: Side, tensors: Named, active: Pass, arguments: Arguments) -> bool:
+        """Says whether the call has followers, who may now be told."""
+        if is_in_transform():
+            self._context.reporter.skip(side.site, "", IN_TRANSFORM)
+            return False
         if len(tensors) > MOST_TENSORS:
-            self._capture.skip(site, "", f"more than {MOST_TENSORS} tensors in one call")
+            reason = f"more than {MOST_TENSORS} tensors in one call"
+            self._context.reporter.skip(side.site, "", reason)
             del tensors[MOST_TENSORS:]
-        for observer in observers:
-            observer.activations(site, tensors, moment, call)
-        if wants_gradients and torch.is_grad_enabled():
-            self._capture.gradient_hooks.attach(gradient_site, tensors, moment)
+        for handler in side.handlers:
+            handler(tensors, active.moment, arguments)
+        if side.gradient_handlers and is_grad_enabled():
+            self._passes.gradients.attach(side, tensors, active.moment)
+        return bool(side.followers)
 
-    def _is_traced_pass_sampled(self, module: nn.Module) -> bool:
-        if self._counts_validation and not torch.is_grad_enabled():
-            return self._switches.current if module.training else self._switches.validation
-        return self._switches.training
-
-    def _trace_before(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
-        if _is_trace_foreign():
+    def _deliver_gradient(self, kind: str, name: str, gradient: Tensor) -> None:
+        if (latest := self._passes.latest_with_gradients) is None:
             return
-        if compiled.is_in_control_flow():
-            compiled.note_passed_by(self._number)
-            return
-        sampled = self._is_traced_pass_sampled(module)
-        # A root reports in both graphs, because its calls count the steps.
-        if sampled or self._is_root:
-            inputs = named_inputs(self._names, self._rest, args, kwargs)
-            compiled.emit(self._token, "input", inputs, self._grad_input_event if sampled else "")
+        (moment, plan), layer = latest, self._layer
+        side = plan.inputs[layer] if kind == "grad_input" else plan.outputs[layer]
+        if side is not None:
+            name = name if kind == "grad_input" else layer.output_name(name)
+            self._passes.gradients.deliver(side, name, moment, 0, (gradient,))
 
-    def _trace_after(self, module: nn.Module, output: Any) -> None:
-        if _is_trace_foreign() or compiled.is_in_control_flow():
-            return
-        if self._is_traced_pass_sampled(module):
-            compiled.emit(self._token, "output", named_outputs(output), self._grad_output_event)
-        elif self._is_root:
-            compiled.emit(self._token, "output", [])
-
-    def passed_by(self) -> None:
-        self._capture.skip(self._output, "", "inside compiled control flow, such as torch.cond")
-
-    def compiled_event(self, event: str, tensors: Named, gradients_enabled: bool) -> None:
-        """What a compiled graph reports as it runs."""
-        capture, started = self._capture, now()
-        site = self._layer.sites[event.removeprefix("unsupported ")]  # type: ignore[index]
-        try:
-            if event == "input":
-                self._enter((), dict(tensors), gradients_enabled)
-            elif event == "output":
-                self._leave(None, dict(tensors))
-            elif event == site.kind:
-                name, gradient = tensors[0]
-                name = self._layer.output_name(name) if event == "grad_output" else name
-                if capture.last_training_moment is not None:
-                    capture.deliver_gradient(site, name, gradient, capture.last_training_moment)
-            elif self._thread.moment is not None and self._thread.moment.plan[site]:
-                for name, _ in tensors:
-                    capture.skip(site, name, "tensor subclass inside torch.compile")
-        except Exception as error:
-            capture.fail(site, error)
-        self._stopwatch.seconds += now() - started
+    def _note_first_run(self) -> None:
+        layer = self._layer
+        layer.has_run = True
+        if layer.is_atomic is None:
+            leaves = [x for x in layer.descendants() if x.is_callable and not x.children]
+            # A leaf without hooks may have run unseen.
+            layer.is_atomic = all(leaf.is_hooked and not leaf.has_run for leaf in leaves)
+            self._context.schedule.refresh()
 
 
 def _is_redirected(module: nn.Module) -> bool:
     """Under DDP, Lightning calls the module with `training_step` swapped in for `forward`."""
-    return "ForwardRedirection" in getattr(vars(module).get("forward"), "__qualname__", "")
-
-
-def _is_trace_foreign() -> bool:
-    return compiled.is_exporting() or _in_transform()
-
-
-compiled.never_compile_alone(LayerHooks.before)
-compiled.never_compile_alone(LayerHooks.after)
+    forward = module.__dict__.get("forward")
+    return forward is not None and "ForwardRedirection" in getattr(forward, "__qualname__", "")

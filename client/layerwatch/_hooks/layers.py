@@ -2,26 +2,23 @@
 
 import inspect
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor, jit, nn
+from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from layerwatch._hooks.roles import role_of
 from layerwatch._hooks.walk import Named, named_inputs, named_outputs
-from layerwatch_proto.messages import RECORD_KINDS, RecordKind
+from layerwatch._torch import modules
+from layerwatch_proto.messages import RECORD_KINDS, Phase, RecordKind
 
-# The one child that each wrapper holds: torch.compile, FSDP and checkpointing.
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_FLAT_MARKS = frozenset({"_fsdp_flattened", "ds_id"})
-_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
 class Proxy:
-    """Stands for a module, without being one."""
+    """An object that stands for a module, without being one."""
 
     _proxied: Any
 
@@ -35,6 +32,8 @@ class Site:
 
 
 class Layer:
+    """One module of a watched model, under its name there."""
+
     def __init__(
         self, name: str, module: nn.Module, parent: "Layer | None", is_block: bool
     ) -> None:
@@ -55,17 +54,23 @@ class Layer:
             parent and parent.computes_weight
         )
         self.is_callable = (
-            "forward" in vars(module) or type(module).forward is not nn.Module.forward
+            inspect.getattr_static(module, "forward") is not nn.Module.forward
         ) and not self.computes_weight
         # Whether it never calls its children. None until its first call shows that.
         self.is_atomic: bool | None = None
-        self.is_inside_unit = False
-        self.has_run = False
+        self.is_hooked = self.has_run = False
+        # Of a root: whether another method than `forward` has given its inputs.
+        self.has_shown_inputs = False
         self.output_names: dict[str, str] = {}
 
     @property
+    def phase(self) -> Phase:
+        root = self.root.module()
+        return "train" if root is None or root.training else "eval"
+
+    @property
     def is_scripted(self) -> bool:
-        return issubclass(self.module_type, jit.ScriptModule)
+        return issubclass(self.module_type, modules.ScriptModule)
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Named:
         return named_inputs(self.argument_names, self.rest_name, args, kwargs)
@@ -82,14 +87,15 @@ class Layer:
         """Only the parameters of the layers inside it are still seen."""
         self.is_atomic = True
         for inner in self.descendants():
-            inner.is_callable, inner.is_inside_unit = False, True
+            inner.is_callable = False
 
     def own_parameters(self) -> Named:
         """Read afresh, since FSDP, lazy modules and `to` replace them; and with no side effects."""
         module = self.module()
         if module is None:
             return []
-        return [(name, value) for name, value in module._parameters.items() if value is not None]
+        own = modules.parameters(module).items()
+        return [(name, value) for name, value in own if value is not None]
 
     def all_parameters(self) -> Named:
         """Those of the layers inside it too, named from here."""
@@ -106,22 +112,54 @@ class Layer:
 
 
 class Weight(NamedTuple):
+    """A parameter, or its gradient, with the layer that owns it and its name there."""
+
     layer: Layer
     name: str
     parameter: Tensor
 
 
-def is_flat(parameter: Tensor) -> bool:
-    """Whether FSDP1 or DeepSpeed holds its values elsewhere."""
-    return not _FLAT_MARKS.isdisjoint(vars(parameter))
+class LayerTree:
+    """The layers of a model, or of a dict of models, in the order of `named_modules`."""
+
+    def __init__(self, model: object) -> None:
+        self.layers = _grow(_members_of(model), {})
+        self.roots = [layer for layer in self.layers if layer.is_root]
+        self._outline = self._outlined()
+
+    def weights(self) -> list[Weight]:
+        """Read afresh, as `Layer.own_parameters` does."""
+        return [
+            Weight(layer, name, parameter)
+            for layer in self.layers
+            if (module := layer.module()) is not None
+            for name, parameter in modules.parameters(module).items()
+            if parameter is not None
+        ]
+
+    def refresh(self) -> tuple[list[Layer], list[Layer]]:
+        """Follow the model's changes. Returns the layers that have come, and those that went."""
+        roots = {
+            layer.name: module for layer in self.roots if (module := layer.module()) is not None
+        }
+        if self._outlined() == self._outline or len(roots) < len(self.roots):
+            return [], []
+        before = self.layers
+        self.layers = _grow(roots, {layer.name: layer for layer in before})
+        self._outline = self._outlined()
+        old, new = set(before), set(self.layers)
+        return [x for x in self.layers if x not in old], [x for x in before if x not in new]
+
+    def _outlined(self) -> list[int]:
+        found = []
+        for layer in self.layers:
+            found.append(id(module := layer.module()))
+            if module is not None:
+                found += map(id, modules.children(module).values())
+        return found
 
 
-def any_flat(parameters: Iterable[Tensor]) -> bool:
-    return not all(map(_FLAT_MARKS.isdisjoint, map(vars, parameters)))
-
-
-def find_layers(model: object) -> list[Layer]:
-    """Every module of a model, or of a dict of models, in the order of `named_modules`."""
+def _members_of(model: object) -> Mapping[str, nn.Module]:
     models: Mapping[Any, Any] = model if isinstance(model, Mapping) else {"": model}
     if not models:
         raise ValueError("`model` is an empty dict")
@@ -132,40 +170,47 @@ def find_layers(model: object) -> list[Layer]:
             raise TypeError(
                 f"`model` must be a torch.nn.Module or a dict of them, not {type(member).__name__}"
             )
-    layers: dict[int, Layer] = {}
-    for name, member in models.items():
-        _visit(name, member, None, False, layers)
-    return list(layers.values())
+    return models
 
 
-def _visit(
-    name: str, module: nn.Module, parent: Layer | None, is_block: bool, layers: dict[int, Layer]
-) -> None:
-    module = unwrapped(module)
-    if id(module) in layers:
-        return
-    layer = layers[id(module)] = Layer(name, module, parent, is_block)
-    if parent:
-        parent.children.append(layer)
-    holds_blocks = isinstance(module, nn.ModuleList | nn.Sequential)
-    children = {key: child for key, child in module._modules.items() if child is not None}
-    for key, child in children.items():
-        _visit(f"{name}.{key}" if name else key, child, layer, holds_blocks, layers)
-    if isinstance(module, nn.MultiheadAttention) or all(
-        map(_is_parametrization, children.values())
-    ):
-        layer.is_atomic = True
-    elif isinstance(module, nn.Sequential):
-        layer.is_atomic = False
+def _grow(roots: Mapping[str, nn.Module], known: Mapping[str, Layer]) -> list[Layer]:
+    """A known layer stays, if its module still stands in the same place."""
+    found: dict[int, Layer] = {}
+
+    def visit(name: str, module: nn.Module, parent: Layer | None, is_block: bool) -> Layer | None:
+        module = unwrapped(module)
+        if id(module) in found:
+            return None
+        layer = known.get(name)
+        if layer is None or layer.module() is not module or layer.parent is not parent:
+            layer = Layer(name, module, parent, is_block)
+        found[id(module)] = layer
+        holds_blocks = isinstance(module, nn.ModuleList | nn.Sequential)
+        members = {key: each for key, each in modules.children(module).items() if each is not None}
+        children = [
+            child
+            for key, member in members.items()
+            if (child := visit(f"{name}.{key}" if name else key, member, layer, holds_blocks))
+        ]
+        if layer is not known.get(name) or children != layer.children:
+            layer.children, layer.has_run = children, False
+            layer.is_atomic = _is_atomic(module, list(members.values()))
+        return layer
+
+    for name, root in roots.items():
+        visit(name, root, None, False)
+    return list(found.values())
+
+
+def _is_atomic(module: nn.Module, children: list[nn.Module]) -> bool | None:
+    if isinstance(module, nn.MultiheadAttention) or all(map(_is_parametrization, children)):
+        return True
+    return False if isinstance(module, nn.Sequential) else None
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    if isinstance(module, Proxy):
-        return unwrapped(module._proxied)
-    for key in ("module",) if isinstance(module, _PARALLEL) else _WRAPPED:
-        if key in module._modules and (inner := module._modules[key]) is not None:
-            return unwrapped(inner)
-    return module
+    inner = module._proxied if isinstance(module, Proxy) else modules.wrapped_by(module)
+    return module if inner is None else unwrapped(inner)
 
 
 def _is_parametrization(module: nn.Module) -> bool:
@@ -177,7 +222,7 @@ def _is_parametrization(module: nn.Module) -> bool:
 def _signature(module: nn.Module) -> tuple[tuple[str, ...], str]:
     try:
         parameters = inspect.signature(module.forward).parameters.values()
-    except (ValueError, AttributeError):  # TorchScript methods have none.
+    except (ValueError, AttributeError, RuntimeError):  # TorchScript methods have none.
         return (), "args"
     rest = [p.name for p in parameters if p.kind is inspect.Parameter.VAR_POSITIONAL]
     return tuple(p.name for p in parameters if p.kind in _POSITIONAL), rest[0] if rest else "args"

@@ -1,70 +1,62 @@
 """Takes the layers' hooks off during an unsampled pass, since torch calls a bare module faster."""
 
 import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from torch._dynamo.callback import callback_handler
-from torch._dynamo.utils import counters
-
-from layerwatch._hooks.module_hooks import Table
-
-Hook = tuple[weakref.ref[Table], Callable[..., None]]
+from layerwatch._torch.compiler import compile_listeners, has_compiled
+from layerwatch._torch.module_hooks import Placed
 
 
 class Parking:
-    """It stops for good where a pass might miss a hook: with a second thread, or a compiler.
+    """Holds one run's idle hooks while a pass is under way.
 
-    A graph that was traced without hooks would never report, and one that was traced with them
-    would be traced again.
+    It stops for good where a pass might miss a hook: with a second thread, or a compiler. A graph
+    that was traced without hooks would never report, and one that was traced with them would be
+    traced again.
     """
 
     def __init__(self, key: int) -> None:
-        self._key = key
+        self.parked: Sequence[Placed] = ()
+        self.key = key
         self._lock = threading.RLock()
         self._owner: int | None = None
-        self._parked: Sequence[Hook] = ()
-        self._is_stopped = self.is_in_use = False
+        self._is_stopped = False
+        compile_listeners.add(self.stop)
 
-    def begin_pass(self, idle: Sequence[Hook]) -> None:
+    def begin_pass(self, idle: Sequence[Placed]) -> None:
+        compile_listeners.renew()
         if self._is_stopped:
             return
         with self._lock:
             # Ctrl-C, or a model that calls itself, can leave hooks parked.
-            if self.is_in_use:
-                self.end_pass()
+            if self.parked:
+                self.put_back()
             thread = threading.get_ident()
-            if self._owner not in (None, thread) or counters["stats"].get("unique_graphs"):
-                self._is_stopped = True
+            self._is_stopped = self._owner not in (None, thread) or has_compiled()
             self._owner = thread
-            if idle and not self._is_stopped:
-                self._parked, self.is_in_use, key = idle, True, self._key
-                # `torch.compiler.reset` empties this list, so it cannot be done once.
-                callback_handler.start_callbacks.append(self.stop)
+            if not self._is_stopped:
+                self.parked, key = idle, self.key
                 for reference, _ in idle:
                     if table := reference():
                         table.pop(key, None)
 
-    def end_pass(self) -> None:
+    def put_back(self) -> None:
         with self._lock:
-            self._put_back()
-            if self.stop in callback_handler.start_callbacks:
-                callback_handler.start_callbacks.remove(self.stop)
-            self.is_in_use = False
+            key = self.key
+            for reference, hook in self.parked:
+                if (table := reference()) is not None:
+                    table[key] = hook
+            self.parked = ()
 
-    def stop(self, cause: object = None) -> None:
-        """Dynamo calls this from a loop over its callbacks, which must stay as they are."""
+    def stop(self) -> None:
         with self._lock:
             self._is_stopped = True
-            self._put_back()
+            self.put_back()
 
-    def abandon(self) -> None:
-        """In a fork, the lock may be held by a thread that is gone."""
+    def close(self) -> None:
+        self.stop()
+        compile_listeners.remove(self.stop)
+
+    def after_fork(self) -> None:
+        """The lock may be held by a thread that is gone."""
         self._lock = threading.RLock()
-
-    def _put_back(self) -> None:
-        key = self._key
-        for reference, hook in self._parked:
-            if (table := reference()) is not None:
-                table[key] = hook
-        self._parked = ()

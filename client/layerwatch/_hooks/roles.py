@@ -4,6 +4,7 @@ import re
 
 from torch import nn
 
+from layerwatch._torch.modules import RunningNorm, children, parameters
 from layerwatch_proto import messages
 
 # By name, so that other libraries' classes count too, such as `NewGELUActivation` or `DropPath`.
@@ -14,7 +15,7 @@ _RATES = ("p", "drop_prob", "dropout")
 
 def role_of(module: nn.Module) -> str:
     name = type(module).__name__
-    is_bare_leaf = not module._modules and not module._parameters
+    is_bare_leaf = not children(module) and not parameters(module)
     if _depends_on_mode(module):
         return messages.MODAL
     if is_bare_leaf and _RECTIFIER.search(name):
@@ -25,7 +26,7 @@ def role_of(module: nn.Module) -> str:
         return messages.SIGMOID
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return messages.EMBEDDING
-    if not module._modules and "Norm" in name:
+    if not children(module) and "Norm" in name:
         return messages.NORM
     if is_bare_leaf and not type(module).__module__.startswith("torch."):
         return messages.CUSTOM
@@ -34,7 +35,7 @@ def role_of(module: nn.Module) -> str:
 
 def _depends_on_mode(module: nn.Module) -> bool:
     state = vars(module)
-    if isinstance(module, nn.modules.batchnorm._NormBase):
+    if isinstance(module, RunningNorm):
         return bool(state.get("track_running_stats"))
     drops = isinstance(module, nn.MultiheadAttention | nn.RNNBase) or _DROPS.search(
         type(module).__name__

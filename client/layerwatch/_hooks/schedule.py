@@ -1,70 +1,140 @@
-"""Which subscriptions are due when."""
+"""Which subscriptions are due when, and so which handlers each site has."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from math import gcd, lcm
+from typing import TypeVar
 
 from layerwatch._hooks.layers import Layer, Site
-from layerwatch._hooks.observer import Plan, Subscription
+from layerwatch._hooks.subscriptions import (
+    ActivationHandler,
+    CallHandler,
+    GradientHandler,
+    Subscription,
+    WeightsHandler,
+)
+from layerwatch._steps.moment import Moment
 
-_GRADIENT_KINDS = frozenset({"grad_input", "grad_output"})
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+class _Memo(dict[_Key, _Value]):
+    """A dict that works a value out on first use, so that a hook pays for one lookup."""
+
+    def __init__(self, function: Callable[[_Key], _Value]) -> None:
+        self._function = function
+
+    def __missing__(self, key: _Key) -> _Value:
+        value = self[key] = self._function(key)
+        return value
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    """Who wants a layer's inputs, or its outputs, and their gradients."""
+
+    site: Site
+    handlers: tuple[ActivationHandler, ...]
+    gradient_site: Site
+    gradient_handlers: tuple[GradientHandler, ...]
+    followers: tuple[CallHandler, ...]
+
+
+class Plan:
+    """The handlers of each site while these subscriptions are due. An unwanted side is None."""
+
+    def __init__(self, due: Sequence[Subscription], is_repeat: bool = False) -> None:
+        self.due = due
+        self.is_sampled = any(each.reaches_layers for each in due)
+        self._is_repeat = is_repeat
+        self.inputs = _Memo(self._input_side)
+        self.outputs = _Memo(self._output_side)
+        self.weights = _Memo(self._weights_handlers)
+
+    def forget(self) -> None:
+        for memo in (self.inputs, self.outputs, self.weights):
+            memo.clear()
+
+    def _input_side(self, layer: Layer) -> Side | None:
+        return self._side(layer.sites["input"], layer.sites["grad_input"])
+
+    def _output_side(self, layer: Layer) -> Side | None:
+        return self._side(layer.sites["output"], layer.sites["grad_output"])
+
+    def _side(self, site: Site, gradient_site: Site) -> Side | None:
+        # A recomputed call's values have been seen, but maybe not its gradients.
+        handlers = () if self._is_repeat else _present(s.activations(site) for s in self.due)
+        of_gradients = _present(each.gradients(gradient_site) for each in self.due)
+        followers = _present(each.calls(site.layer) for each in self.due)
+        is_wanted = handlers or of_gradients or followers
+        return Side(site, handlers, gradient_site, of_gradients, followers) if is_wanted else None
+
+    def _weights_handlers(self, site: Site) -> tuple[WeightsHandler, ...]:
+        return _present(each.weights(site) for each in self.due)
 
 
 class Schedule:
+    """Gives the plan for each step and each validation pass."""
+
     def __init__(self, subscriptions: Sequence[Subscription]) -> None:
-        self._subscriptions = subscriptions
+        self.subscriptions = subscriptions
         self._plans: dict[tuple[object, ...], Plan] = {}
+        self._of_steps: dict[tuple[bool, int], Plan] = {}
+        # What is due at a step follows from its index's greatest common divisor with this.
+        self._period = lcm(*(each.every for each in subscriptions))
         # Steps in this range are all sampled. The sender asks for one, and a step's end sets it.
         self._dense = range(0)
-        # What is due at a step follows from its greatest common divisor with this.
-        self._period = lcm(*(each.every for each in subscriptions))
-        self._of_steps: dict[tuple[bool, int], Plan] = {}
-        self._of_first_validation = self._plan(list(subscriptions), False)
-        self.dense_steps_wanted = 0
-        self.observers = tuple(dict.fromkeys(each.observer for each in subscriptions))
+        self._dense_steps_wanted = 0
+        self.everything = self._plan(subscriptions, False)
 
-    def for_step(self, step: int) -> Plan:
-        key = step in self._dense, gcd(step, self._period)
+    def for_moment(self, moment: Moment) -> Plan:
+        if moment.is_validation:
+            return self.for_validation(moment.index)
+        return self.for_step(moment.index)
+
+    def for_step(self, index: int) -> Plan:
+        key = index in self._dense, gcd(index, self._period)
         plan = self._of_steps.get(key)
         if plan is None:
-            plan = self._of_steps[key] = self._plan(self._due_at(step), False)
+            is_dense = key[0]
+            due = [
+                each
+                for each in self.subscriptions
+                if index % each.every == 0 or (is_dense and each.follows_alerts)
+            ]
+            plan = self._of_steps[key] = self._plan(due, False)
         return plan
-
-    def for_recomputation(self, step: int) -> Plan:
-        return self._plan(self._due_at(step), True)
-
-    def advance(self, upcoming: int) -> None:
-        """Call between steps, so that no step is sampled in part."""
-        if steps := self.dense_steps_wanted:
-            first = self._dense.start if upcoming - 1 in self._dense else upcoming
-            self._dense, self.dense_steps_wanted = range(first, upcoming + steps), 0
 
     def for_validation(self, count: int) -> Plan:
         if not count:
-            return self._of_first_validation
-        due = [each for each in self._subscriptions if count % each.validation_every == 0]
-        return self._plan(due, False)
+            return self.everything
+        return self._plan([s for s in self.subscriptions if count % s.validation_every == 0], False)
 
-    def ever_wants(self, site: Site) -> bool:
-        return any(each.wants(site) for each in self._subscriptions)
+    def for_recomputation(self, index: int) -> Plan:
+        return self._plan(self.for_step(index).due, True)
 
-    def ever_follows(self, layer: Layer) -> bool:
-        return any(layer in each.follows for each in self._subscriptions)
+    def sample_densely(self, steps: int) -> None:
+        """From the next step on. Any thread may ask."""
+        self._dense_steps_wanted = steps
+
+    def advance(self, upcoming: int) -> None:
+        """Call between steps, so that no step is sampled in part."""
+        if steps := self._dense_steps_wanted:
+            first = self._dense.start if upcoming - 1 in self._dense else upcoming
+            self._dense, self._dense_steps_wanted = range(first, upcoming + steps), 0
 
     def refresh(self) -> None:
         """Ask the subscriptions again what they want."""
         for plan in list(self._plans.values()):
             plan.forget()
 
-    def _due_at(self, step: int) -> list[Subscription]:
-        is_dense = step in self._dense
-        return [
-            each
-            for each in self._subscriptions
-            if step % each.every == 0 or (is_dense and each.observer.is_recorder)
-        ]
-
-    def _plan(self, due: list[Subscription], gradients_only: bool) -> Plan:
-        key = (gradients_only, *due)
+    def _plan(self, due: Sequence[Subscription], is_repeat: bool) -> Plan:
+        key = (is_repeat, *due)
         if key not in self._plans:
-            self._plans[key] = Plan(due, _GRADIENT_KINDS if gradients_only else None)
+            self._plans[key] = Plan(due, is_repeat)
         return self._plans[key]
+
+
+def _present(handlers: Iterable[_Value | None]) -> tuple[_Value, ...]:
+    return tuple(each for each in handlers if each is not None)

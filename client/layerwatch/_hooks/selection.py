@@ -17,6 +17,8 @@ _LAYER_KINDS = PARAMETER_KINDS | {"output", "grad_output"}
 
 
 class Selection:
+    """The sites that a run records."""
+
     def __init__(
         self,
         model: list[Layer],
@@ -24,8 +26,8 @@ class Selection:
         exclude: Patterns | None = None,
         kinds: str | Iterable[str] | None = None,
     ) -> None:
-        self._chosen = None if layers is None else matching(model, layers, "layers")
-        self._excluded = set() if exclude is None else matching(model, exclude, "exclude")
+        self._chosen = None if layers is None else Matcher(model, layers, "layers")
+        self._excluded = Matcher(model, () if exclude is None else exclude, "exclude")
         self._kinds = None if kinds is None else checked_kinds(kinds, RECORD_KINDS)
 
     def __contains__(self, site: Site) -> bool:
@@ -33,12 +35,12 @@ class Selection:
         layer, kind = site.layer, site.kind
         if layer in self._excluded or kind in ("metric", "statistic"):
             return False
-        if kind not in PARAMETER_KINDS and not layer.is_callable:
-            return False
         if self._kinds is not None and kind not in self._kinds:
             return False
         if layer.is_root and kind == "input":
             return True
+        if kind not in PARAMETER_KINDS and not layer.is_callable:
+            return False
         if self._kinds is None and kind not in _LAYER_KINDS:
             return False
         if self._chosen is not None:
@@ -48,37 +50,42 @@ class Selection:
         return layer.is_root and (kind == "output" or self._kinds is not None)
 
 
-def matching(model: list[Layer], patterns: Patterns, argument: str) -> set[Layer]:
-    if isinstance(patterns, str | nn.Module) or not isinstance(patterns, Iterable):
-        patterns = [patterns]
-    names = {layer.name: layer for layer in model}
-    found: set[Layer] = set()
-    count = 0
-    for count, pattern in enumerate(patterns, 1):  # noqa: B007
-        if isinstance(pattern, str):
-            found |= _named(names, pattern, argument)
-        elif isinstance(pattern, type):
-            found |= {layer for layer in model if issubclass(layer.module_type, pattern)}
-        elif callable(pattern) and not isinstance(pattern, nn.Module):
-            modules = ((layer, layer.module()) for layer in model)
-            found |= {a for a, module in modules if module is not None and pattern(a.name, module)}
-        else:
-            raise TypeError(
-                f"`{argument}` takes names, globs, module classes or a function of "
-                f"(name, module), not {type(pattern).__name__}"
-            )
-    if count and not found and argument != "exclude":
-        raise ValueError(f"`{argument}` matches no module of the model")
-    return found
+class Matcher:
+    """Tells the layers that one argument's patterns name, also among those that come later."""
+
+    def __init__(self, model: list[Layer], patterns: Patterns, argument: str) -> None:
+        """Raises if a pattern is wrong, or matches nothing in the model as it is now."""
+        if isinstance(patterns, str | nn.Module) or not isinstance(patterns, Iterable):
+            patterns = [patterns]
+        self._tests = [_test_of(pattern, model, argument) for pattern in patterns]
+        self._verdicts: dict[Layer, bool] = {}
+        # Users' functions are asked now, so that their errors come from `watch`.
+        self.found = [layer for layer in model if layer in self]
+        if self._tests and not self.found and argument != "exclude":
+            raise ValueError(f"`{argument}` matches no module of the model")
+
+    def __contains__(self, layer: Layer) -> bool:
+        if layer not in self._verdicts:
+            self._verdicts[layer] = any(test(layer) for test in self._tests)
+        return self._verdicts[layer]
 
 
-def _named(names: dict[str, Layer], pattern: str, argument: str) -> set[Layer]:
-    if pattern in names:
-        return {names[pattern]}
-    found = {layer for name, layer in names.items() if fnmatchcase(name, pattern)}
-    if not found:
-        raise ValueError(f"`{argument}`: no layer matches {pattern!r}{nearest(pattern, names)}")
-    return found
+def _test_of(pattern: Pattern, model: list[Layer], argument: str) -> Callable[[Layer], bool]:
+    if isinstance(pattern, str):
+        names = [layer.name for layer in model]
+        if pattern in names:
+            return lambda layer: layer.name == pattern
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise ValueError(f"`{argument}`: no layer matches {pattern!r}{nearest(pattern, names)}")
+        return lambda layer: fnmatchcase(layer.name, pattern)
+    if isinstance(pattern, type):
+        return lambda layer: issubclass(layer.module_type, pattern)
+    if callable(pattern) and not isinstance(pattern, nn.Module):
+        return lambda layer: (module := layer.module()) is not None and pattern(layer.name, module)
+    raise TypeError(
+        f"`{argument}` takes names, globs, module classes or a function of "
+        f"(name, module), not {type(pattern).__name__}"
+    )
 
 
 def checked_kinds(kinds: str | Iterable[str], known: Collection[str]) -> frozenset[str]:

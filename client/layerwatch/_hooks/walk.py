@@ -4,52 +4,103 @@
 """
 
 from collections.abc import Mapping
+from enum import Enum
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.optim import Optimizer
+
+from layerwatch._torch.compiler import is_tracing
 
 Named = list[tuple[str, Tensor]]
 
 MOST_TENSORS = 256
 _DEEPEST = 8
+# Of one call, since an object may lead to all of a program's state.
+_MOST_OBJECTS = 64
 _SCALARS = (int, float, str, bytes, bool)
+_NOT_OBJECTS = (Tensor, *_SCALARS, tuple, list, Mapping, nn.Module, Optimizer, type, Enum)
 
 
 def named_inputs(
     names: tuple[str, ...], rest: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Named:
     """`names` are the positional parameters of `forward`, and `rest` is its `*args`."""
-    found: Named = []
+    walk = _Walk(".")
     for position, value in enumerate(args):
         name = names[position] if position < len(names) else f"{rest}.{position - len(names)}"
-        _walk(value, name, found, 1)
+        walk.visit(value, name, 1)
     for name, value in kwargs.items():
-        _walk(value, name, found, 1)
-    return found
+        walk.visit(value, name, 1)
+    return walk.found
 
 
 def named_outputs(output: Any, joint: str = ".") -> Named:
     if isinstance(output, Tensor):
         return [("0", output)]
-    found: Named = []
-    for key, value in _members(output):
-        _walk(value, key, found, 1, joint)
-    return found
+    walk = _Walk(joint)
+    walk.visit(output, "", 0)
+    return walk.found
 
 
-def _walk(value: Any, name: str, found: Named, depth: int, joint: str = ".") -> None:
-    # One tensor past the limit is kept, which shows that there were more.
-    if len(found) > MOST_TENSORS:
-        return
-    if isinstance(value, Tensor):
-        found.append((name, value))
-    elif value is not None and depth < _DEEPEST:
-        for key, member in _members(value):
-            _walk(member, f"{name}{joint}{key}", found, depth + 1, joint)
+def is_plain_object(value: Any) -> bool:
+    """Whether it may hold a call's tensors in attributes. Modules and caches hold only state."""
+    if value is None or isinstance(value, _NOT_OBJECTS):
+        return False
+    kind = type(value)
+    if "Cache" in kind.__name__ or kind.__module__ in ("builtins", "torch", "numpy"):
+        return False
+    return not hasattr(kind, "__dataclass_fields__")
 
 
-def _members(value: Any) -> list[tuple[str, Any]]:
+class _Walk:
+    """One search through nested values."""
+
+    def __init__(self, joint: str) -> None:
+        self.found: Named = []
+        self._joint = joint
+        # The ids of the objects that have been opened.
+        self._objects: list[int] = []
+
+    def visit(self, value: Any, name: str, depth: int) -> None:
+        # One tensor past the limit is kept, which shows that there were more.
+        if len(self.found) > MOST_TENSORS or value is None:
+            return
+        if isinstance(value, Tensor):
+            self.found.append((name, value))
+        elif depth < _DEEPEST and not isinstance(value, _SCALARS):
+            members = _members(value)
+            for key, member in members or ():
+                self.visit(member, self._joined(name, key), depth + 1)
+            if members is None and not is_tracing() and len(self._objects) < _MOST_OBJECTS:
+                self._visit_object(value, name, depth)
+
+    def _visit_object(self, value: Any, name: str, depth: int) -> None:
+        """Its attributes are read without running its code."""
+        if not is_plain_object(value) or id(value) in self._objects:
+            return
+        self._objects.append(id(value))
+        attributes, first = _attributes(value), len(self.found)
+        for key, member in attributes:
+            if not key.startswith("_"):
+                self.visit(member, self._joined(name, key), depth + 1)
+        if len(self.found) > first:
+            return
+        # It keeps its tensors in private stores, and shows them under their keys.
+        for key, member in attributes:
+            own = self._joined(name, key.lstrip("_")) if isinstance(member, Tensor) else name
+            if key.startswith("_"):
+                self.visit(member, own, depth + 1)
+        by_name = dict(reversed(self.found[first:]))
+        self.found[first:] = [(key, by_name[key]) for key in dict(self.found[first:])]
+
+    def _joined(self, name: str, key: str) -> str:
+        return f"{name}{self._joint}{key}" if name else key
+
+
+def _members(value: Any) -> list[tuple[str, Any]] | None:
+    """None unless it is a container."""
     if isinstance(value, PackedSequence):
         return [("data", value.data)]
     if isinstance(value, (tuple, list)):
@@ -61,4 +112,13 @@ def _members(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, Mapping):
         return [(f"{key}", member) for key, member in value.items()]
     fields = getattr(type(value), "__dataclass_fields__", ())
-    return [(field, getattr(value, field, None)) for field in fields]
+    return [(field, getattr(value, field, None)) for field in fields] if fields else None
+
+
+def _attributes(value: Any) -> list[tuple[str, Any]]:
+    try:
+        state = object.__getstate__(value)
+    except TypeError:  # Native code holds its state.
+        return []
+    tables = state if isinstance(state, tuple) else (state,)
+    return [(str(key), member) for table in tables if table for key, member in table.items()]

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerwatch._kernels.isolation import isolated
 from layerwatch._kernels.transfer import to_device
-from layerwatch_proto.parts import COUNTS, MOMENTS, Array
+from layerwatch._torch.modes import isolated
+from layerwatch_proto.parts import COUNTS, MOMENTS, PART, Array
 
 # A row is these fields as float64, which holds counts exactly up to 2^53.
 FIELDS = (*COUNTS, *MOMENTS)
@@ -19,6 +19,9 @@ ROW_BYTES = 8 * len(FIELDS)
 SAMPLE_SIZE = 2048
 # A vector: on the device, or an array from a kernel that has none.
 Values = Tensor | Array
+# Without storage, a tensor's address is just its offset in bytes.
+LARGEST_OFFSET = 1 << 44
+_MOST_INDICES = 512
 
 
 class KernelError(Exception):
@@ -39,34 +42,50 @@ class Collected(NamedTuple):
 
 
 class Positions:
-    """Offsets into a tensor's memory, in elements, and the copy that each kernel has of them."""
+    """Offsets into a tensor's memory, in elements."""
 
     def __init__(self, offsets: Array) -> None:
         self.offsets = np.ascontiguousarray(offsets, np.int64)
         self.span = int(offsets.max()) + 1
-        self.copies: dict[Kernel, Tensor] = {}
 
 
 class Kernel(ABC):
     """Reduces tensors of one device, on one stream, without waiting for the results.
 
-    Callers pass tensors that are dense in memory, in any order of dimensions, not empty, of one
-    of `dtypes`, and of at most `largest` elements. `pieces.measurable` cuts others to fit.
+    Except to `try_scan`, callers pass only tensors that it `fits`. `pieces` cuts others to fit.
     """
 
     name: ClassVar[str]
     dtypes: frozenset[torch.dtype]
     largest: ClassVar[int] = 1 << 62
-    # Since the last collection. If it is False, so is `is_known_nonfinite` for every row.
-    may_know_of_nonfinite = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        # Whether its results come later, and only by a download.
+        self.is_deferred = device.type != "cpu"
+        # Whether the latest tensor held a NaN or an infinity. False where that would mean waiting.
+        self.found_nonfinite = False
+        self._indices: dict[Positions, Tensor] = {}
+
+    def fits(self, tensor: Tensor) -> bool:
+        """Whether it can read this tensor of a plain type as it is."""
+        return (
+            tensor.dtype in self.dtypes
+            and tensor.layout is torch.strided
+            and not tensor.is_nested
+            and 0 < tensor.numel() <= self.largest
+            and (tensor.is_contiguous() or is_dense(tensor))
+            and not tensor.is_neg()
+            and has_data(tensor)
+        )
 
     @abstractmethod
     def scan(self, tensor: Tensor) -> int:
         """Reduce a tensor, and return the number of its row among those next collected."""
 
-    def scan_if_simple(self, tensor: Tensor) -> int | None:
-        """`scan` for a tensor that nobody has checked. It may decline any."""
-        return None
+    def try_scan(self, tensor: Tensor) -> int | None:
+        """`scan`, or None if the tensor does not fit."""
+        return self.scan(tensor) if self.fits(tensor) else None
 
     def scan_many(self, tensors: Sequence[Tensor]) -> Sequence[int]:
         return [self.scan(tensor) for tensor in tensors]
@@ -88,9 +107,11 @@ class Kernel(ABC):
 
     def pick(self, tensor: Tensor, positions: Positions) -> Values:
         """The values at these positions, as float32. The tensor may have any strides."""
-        index = positions.copies.get(self)
+        index = self._indices.get(positions)
         if index is None:
-            index = positions.copies[self] = to_device(positions.offsets, tensor.device)
+            if len(self._indices) == _MOST_INDICES:
+                self._indices.clear()
+            index = self._indices[positions] = to_device(positions.offsets, tensor.device)
         with isolated():
             return tensor.as_strided((positions.span,), (1,)).index_select(0, index).float()
 
@@ -98,9 +119,33 @@ class Kernel(ABC):
     def collect(self) -> Collected:
         """Hand over the rows so far. Numbering starts again."""
 
-    def is_known_nonfinite(self, row: int) -> bool:
-        """Whether a row counts a NaN or an infinity. False where finding out would mean waiting."""
+
+def has_data(tensor: Tensor) -> bool:
+    """FSDP frees the storage of tensors that keep their shape, and `vmap` wraps tensors in none."""
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:
         return False
+    return address > LARGEST_OFFSET or address > tensor.storage_offset() * tensor.itemsize
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill a stretch of memory, in any order of dimensions."""
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1:
+            if stride != expected:
+                return False
+            expected *= size
+    return True
+
+
+def as_parts(rows: Array) -> Array:
+    """Rows in the form in which they merge and travel, with no series or step yet."""
+    parts = np.zeros(len(rows), PART)
+    for name, column in zip(FIELDS, rows.T, strict=True):
+        parts[name] = column
+    return parts
 
 
 def sample_size(tensor: Tensor) -> int:

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
-from layerwatch._base import notices
+from layerwatch._base.notices import one_line, process_notices
 from layerwatch._kernels.base import Kernel
 from layerwatch._kernels.portable import TorchKernel
 
@@ -39,8 +39,8 @@ def kernel_for(device: torch.device) -> Kernel:
 
 
 def fall_back(device: torch.device, cause: Exception) -> Kernel:
-    notices.warn_once_per_process(
+    process_notices.warn(
         f"kernel {device.type}",
-        f"using slower, plain torch operations on {device.type} ({notices.one_line(cause)})",
+        f"using slower, plain torch operations on {device.type} ({one_line(cause)})",
     )
     return TorchKernel(device)

@@ -12,43 +12,44 @@ from layerwatch._kernels import cpu_loops
 from layerwatch._kernels.base import (
     FIELDS,
     JITTER,
+    LARGEST_OFFSET,
     ROW_BYTES,
     Collected,
     Kernel,
     Positions,
+    is_dense,
     sample_dtype,
     sample_size,
 )
 from layerwatch._kernels.cpu_formats import CODES
-from layerwatch._kernels.pieces import LARGEST_OFFSET, is_dense
+from layerwatch._torch.devices import parallel_for_address
 from layerwatch_proto.parts import Array
 
-_NONFINITE = slice(FIELDS.index("nans"), FIELDS.index("infs") + 1)
-
 # Threads of our own would compete with torch's, which spin between its operators.
-_parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
-_pool = (ctypes.c_void_p * 2)(
-    ctypes.cast(_parallel_for, ctypes.c_void_p), cpu_loops.scan_share.address
-)
+_pool = (ctypes.c_void_p * 2)(parallel_for_address(), cpu_loops.scan_share.address)
 _POOL = ctypes.addressof(_pool)
 # These skip numba's choice among signatures, and with it its check of the arguments' types.
 _scan, _pick = (each.get_overload(each.signatures[0]) for each in (cpu_loops.scan, cpu_loops.pick))
 
 
 class NumbaKernel(Kernel):
+    """Reads a tensor on the CPU once, in loops that numba has compiled."""
+
     name = "numba"
     dtypes = frozenset(CODES)
 
     def __init__(self) -> None:
+        super().__init__(torch.device("cpu"))
         self._rows = np.empty((0, len(FIELDS)))
         self._address = self._used = self._room = 0
 
     def scan(self, tensor: Tensor) -> int:
         return self.scan_many([tensor])[0]
 
-    def scan_if_simple(self, tensor: Tensor) -> int | None:
+    def try_scan(self, tensor: Tensor) -> int | None:
+        """The tests of `fits` stand here again, so that the tensor is asked each thing once."""
         code = CODES.get(tensor.dtype)
-        if code is None or not tensor.is_cpu or tensor.is_nested or tensor.is_neg():
+        if code is None or tensor.is_nested or tensor.is_neg():
             return None
         try:
             address = tensor.data_ptr()
@@ -61,8 +62,8 @@ class NumbaKernel(Kernel):
         row = self._used
         if row == self._room:
             self._grow(row + 1)
-        if not _scan(address, numel, code, self._address + row * ROW_BYTES, _POOL):
-            self.may_know_of_nonfinite = True
+        target = self._address + row * ROW_BYTES
+        self.found_nonfinite = not _scan(address, numel, code, target, _POOL)
         self._used = row + 1
         return row
 
@@ -95,18 +96,15 @@ class NumbaKernel(Kernel):
 
     def collect(self) -> Collected:
         rows = self._rows[: self._used].copy()
-        self._used, self.may_know_of_nonfinite = 0, False
+        self._used = 0
         return Collected((), lambda: rows)
-
-    def is_known_nonfinite(self, row: int) -> bool:
-        return self.may_know_of_nonfinite and bool(self._rows[row, _NONFINITE].any())
 
     def _scan_spans(self, spans: Array) -> range:
         rows = range(self._used, self._used + len(spans))
         if rows.stop > self._room:
             self._grow(rows.stop)
-        if not cpu_loops.scan_spans(spans, self._address + rows.start * ROW_BYTES, _POOL):
-            self.may_know_of_nonfinite = True
+        target = self._address + rows.start * ROW_BYTES
+        self.found_nonfinite = not cpu_loops.scan_spans(spans, target, _POOL)
         self._used = rows.stop
         return rows
 

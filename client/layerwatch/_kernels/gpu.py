@@ -20,9 +20,9 @@ from layerwatch._kernels.base import (
     KernelError,
     sample_dtype,
 )
-from layerwatch._kernels.isolation import isolated
 from layerwatch._kernels.self_check import SelfCheck
 from layerwatch._kernels.transfer import to_device
+from layerwatch._torch.modes import isolated
 from layerwatch_proto.parts import Array
 
 TRITON_DTYPES = {
@@ -52,14 +52,18 @@ _TILES_AMONG_MANY = 32
 
 
 class TritonKernel(Kernel):
+    """Reads a tensor on an NVIDIA GPU once, in programs that Triton has compiled."""
+
     name = "triton"
     dtypes = frozenset(TRITON_DTYPES)
     largest = 1 << 33
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        super().__init__(device)
         # Triton's interpreter runs the programs on the CPU.
         self._is_cuda = device.type == "cuda"
+        # Triton launches on the current device. A negative index leaves that as it is.
+        self._on_device = torch.cuda.device(device.index if self._is_cuda else -1)
         self._compiled: dict[tuple[int, ...], Any] = {}
         if self._is_cuda and torch.cuda.get_device_capability(device) < _FIRST_WITH_FLOAT8:
             self.dtypes = self.dtypes - _FLOAT8
@@ -106,7 +110,7 @@ class TritonKernel(Kernel):
         table[:, 2] = np.cumsum(sizes) - sizes
         values = self._empty((int(sizes.sum()),), sample_dtype(tensors))
         for dtype, members in _by_dtype(tensors).items():
-            entries = to_device(table[members], self._device)
+            entries = to_device(table[members], self.device)
             addresses = (entries.data_ptr(), self._jitter.data_ptr(), values.data_ptr())
             constants = (TRITON_DTYPES[dtype], TRITON_DTYPES[values.dtype], SAMPLE_SIZE)
             self._launch(gpu_programs.gather_samples, len(members), *addresses, variant=constants)
@@ -137,7 +141,7 @@ class TritonKernel(Kernel):
                 np.minimum(np.repeat(numels, chunks) - starts, chunk),
             ]
         )
-        entries = to_device(table, self._device)
+        entries = to_device(table, self.device)
         arguments = (entries.data_ptr(), self._room_for(programs))
         self._launch(
             gpu_programs.scan_chunks, programs, *arguments, variant=(TRITON_DTYPES[dtype],)
@@ -157,7 +161,7 @@ class TritonKernel(Kernel):
         if not count:
             return
         rows = self._empty((count, len(FIELDS)), torch.float64)
-        starts = to_device(np.array(self._starts, np.int64), self._device)
+        starts = to_device(np.array(self._starts, np.int64), self.device)
         addresses = (self._partials.data_ptr(), starts.data_ptr(), rows.data_ptr())
         self._launch(gpu_programs.merge_partials, count, *addresses)
         self._merged.append(rows)
@@ -165,7 +169,7 @@ class TritonKernel(Kernel):
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         with isolated():
-            return torch.empty(shape, dtype=dtype, device=self._device)
+            return torch.empty(shape, dtype=dtype, device=self.device)
 
     def _launch(
         self, program: Any, count: int, *values: int, variant: tuple[Any, ...] = ()
@@ -173,19 +177,17 @@ class TritonKernel(Kernel):
         # Rows that are under way still need their merge, and are refused as they arrive.
         if self._check is not None and program is not gpu_programs.merge_partials:
             self._check.verify()
-        # Triton launches on the current device. A negative index leaves that as it is.
-        previous = torch.cuda._exchange_device(self._device.index if self._is_cuda else -1)
         key = (id(program), *map(id, variant))
         try:
             # A compiled kernel launches several times faster than the function that made it.
-            if compiled := self._compiled.get(key):
-                compiled[(count, 1, 1)](*values, *variant)
-            else:
-                self._compiled[key] = program[(count,)](*values, *variant, enable_fp_fusion=True)
+            with self._on_device:
+                if compiled := self._compiled.get(key):
+                    compiled[(count, 1, 1)](*values, *variant)
+                else:
+                    launch = program[(count,)]
+                    self._compiled[key] = launch(*values, *variant, enable_fp_fusion=True)
         except Exception as error:
             raise KernelError(f"{type(error).__name__}: {error}") from error
-        finally:
-            torch.cuda._maybe_exchange_device(previous)
 
 
 def _by_dtype(tensors: Sequence[Tensor]) -> dict[torch.dtype, list[int]]:

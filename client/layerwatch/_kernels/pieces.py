@@ -7,14 +7,11 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from layerwatch._kernels.base import Kernel
-from layerwatch._kernels.isolation import isolated
+from layerwatch._kernels.base import LARGEST_OFFSET, Kernel, has_data, is_dense
+from layerwatch._torch.modes import isolated
 
 # A piece that must be copied has at most this many elements, which bounds scratch memory.
 _COPY_ELEMENTS = 1 << 22
-
-# Without storage, a tensor's address is just its offset in bytes.
-LARGEST_OFFSET = 1 << 44
 
 _dtype_of = attrgetter("dtype")
 _WIDENED = {
@@ -30,22 +27,11 @@ _WIDENED = {
 
 
 class UnmeasurableError(Exception):
-    """Its text is the reason that the run shows."""
-
-
-def fits(tensor: Tensor, kernel: Kernel) -> bool:
-    """Whether the kernel can read this plain, strided tensor as it is."""
-    return (
-        tensor.dtype in kernel.dtypes
-        and 0 < tensor.numel() <= kernel.largest
-        and (tensor.is_contiguous() or is_dense(tensor))
-        and not tensor.is_neg()
-        and _has_data(tensor)
-    )
+    """A tensor cannot be measured. The text is the reason that the run shows."""
 
 
 def all_fit(tensors: Sequence[Tensor], kernel: Kernel) -> bool:
-    """`fits` for many, with no Python call for each. It may also be False if they do."""
+    """`Kernel.fits` for many, with no Python call for each. It may also be False if they do."""
     try:
         numels = list(map(Tensor.numel, tensors))
         return (
@@ -61,7 +47,7 @@ def all_fit(tensors: Sequence[Tensor], kernel: Kernel) -> bool:
 
 def measurable(tensor: Tensor, kernel: Kernel) -> Iterator[Tensor]:
     """Pieces that fit the kernel, and together hold each element of a strided tensor once."""
-    if fits(tensor, kernel):
+    if kernel.fits(tensor):
         yield tensor
         return
     dtype = tensor.dtype if tensor.dtype in kernel.dtypes else _WIDENED.get(tensor.dtype)
@@ -69,7 +55,7 @@ def measurable(tensor: Tensor, kernel: Kernel) -> Iterator[Tensor]:
         raise UnmeasurableError(f"unsupported dtype {tensor.dtype}")
     if not tensor.numel():
         return
-    if not _has_data(tensor):
+    if not has_data(tensor):
         raise UnmeasurableError("tensor without storage")
     with isolated():
         remaining = [tensor.detach()]
@@ -82,25 +68,6 @@ def measurable(tensor: Tensor, kernel: Kernel) -> Iterator[Tensor]:
                 )
                 remaining += reversed(piece.chunk(2, outermost))
                 continue
-            if not fits(piece, kernel):
+            if not kernel.fits(piece):
                 piece = piece.to(dtype, copy=True)
         yield piece
-
-
-def _has_data(tensor: Tensor) -> bool:
-    """FSDP frees the storage of tensors that keep their shape, and `vmap` wraps tensors in none."""
-    try:
-        address = tensor.data_ptr()
-    except RuntimeError:
-        return False
-    return address > LARGEST_OFFSET or address > tensor.storage_offset() * tensor.itemsize
-
-
-def is_dense(tensor: Tensor) -> bool:
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1:
-            if stride != expected:
-                return False
-            expected *= size
-    return True

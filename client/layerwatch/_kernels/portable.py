@@ -18,8 +18,8 @@ from layerwatch._kernels.base import (
     Kernel,
     sample_dtype,
 )
-from layerwatch._kernels.isolation import isolated
 from layerwatch._kernels.transfer import to_device
+from layerwatch._torch.modes import isolated
 from layerwatch_proto.parts import Array
 
 _WIDE_INTEGERS = (torch.int64, torch.int32)
@@ -31,6 +31,8 @@ _EXPONENT_BITS = {
 
 
 class TorchKernel(Kernel):
+    """Reduces a tensor with torch's own operators, which is slower, and works everywhere."""
+
     name = "torch"
     dtypes = frozenset(
         {torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.bool}
@@ -40,8 +42,7 @@ class TorchKernel(Kernel):
     largest = 1 << 22
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.may_know_of_nonfinite = device.type == "cpu"
+        super().__init__(device)
         self._jitter: Tensor | None = None
         self._numels: list[int] = []
         # Summaries by the dtype of their tensor's arithmetic, each with its row.
@@ -58,6 +59,7 @@ class TorchKernel(Kernel):
                 summary = _summarise(floats, _above(values.long(), pivot))
             else:
                 summary = _summarise(floats)
+            self.found_nonfinite = not self.is_deferred and any(summary.tolist()[1:3])
         self._summaries.setdefault(summary.dtype, {})[row] = summary
         self._numels.append(tensor.numel())
         return row
@@ -75,19 +77,12 @@ class TorchKernel(Kernel):
         self._numels, self._summaries, self._pivots = [], {}, {}
         return Collected(stacked, to_rows)
 
-    def is_known_nonfinite(self, row: int) -> bool:
-        if not self.may_know_of_nonfinite:
-            return False
-        summary = next(group[row] for group in self._summaries.values() if row in group)
-        with isolated():
-            return any(summary.tolist()[1:3])
-
     def _sample(self, values: Tensor) -> Tensor:
         if len(values) <= SAMPLE_SIZE:
             return values
         if self._jitter is None:
-            self._jitter = to_device(JITTER, self._device)
-        edges = torch.arange(SAMPLE_SIZE + 1, device=self._device) * len(values) // SAMPLE_SIZE
+            self._jitter = to_device(JITTER, self.device)
+        edges = torch.arange(SAMPLE_SIZE + 1, device=self.device) * len(values) // SAMPLE_SIZE
         return values.index_select(0, edges[:-1] + (self._jitter * edges.diff() >> 31))
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from layerwatch._kernels.base import FIELDS, Kernel, KernelError
-from layerwatch._kernels.isolation import isolated
 from layerwatch._kernels.portable import TorchKernel
 from layerwatch._kernels.transfer import Download, to_device
+from layerwatch._torch.modes import isolated
 from layerwatch_proto.parts import COUNTS, Array
 
 # Several programs, and a ragged end.
@@ -21,7 +21,7 @@ passed: set[torch.device] = set()
 
 
 class SelfCheck:
-    """Its work comes first in the stream, so it has a verdict before any record is in."""
+    """One kernel's trial. It comes first in the stream, so has a verdict before any record."""
 
     def __init__(self, kernel: Kernel, device: torch.device) -> None:
         probes = _probes(device)
@@ -46,6 +46,8 @@ class SelfCheck:
 
 
 class _Answers:
+    """What one kernel makes of the probes."""
+
     def __init__(self, kernel: Kernel, probes: Sequence[Tensor], device: torch.device) -> None:
         self._order = [*map(kernel.scan, probes), *kernel.scan_many(probes)]
         sample = kernel.gather(probes)
@@ -53,10 +55,10 @@ class _Answers:
         self.download = Download([*results, cast(Tensor, sample)], device)
 
     def rows(self) -> Array:
-        return self._to_rows(*self.download.arrays[:-1])[self._order]
+        return self._to_rows(*self.download.arrays()[:-1])[self._order]
 
     def sample(self) -> Array:
-        return self.download.arrays[-1]
+        return self.download.arrays()[-1]
 
 
 def _probes(device: torch.device) -> list[Tensor]:

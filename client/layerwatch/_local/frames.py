@@ -1,6 +1,6 @@
 """A run's history as pandas frames."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -15,7 +15,11 @@ from layerwatch_proto.parts import COUNTS, Array
 
 
 class Frames:
-    def __init__(self, history: History, series: Sequence[Series], layers: list[str]) -> None:
+    """Makes the frames of `Run.dataframe` and `Run.summary`."""
+
+    def __init__(
+        self, history: History, series: Sequence[Series], layers: Callable[[], list[str]]
+    ) -> None:
         self._history = history
         self._series = series
         self._layers = layers
@@ -36,11 +40,13 @@ class Frames:
     def _chosen(self, layer: str | None, kind: str | None) -> Array:
         if kind is not None:
             require_among("kind", kind, RECORD_KINDS)
-        layers = {"", *self._layers}
+        # Those that have left the model still have their records.
+        known = list(dict.fromkeys([*self._layers(), *(each.layer for each in self._series)]))
+        layers = {"", *known}
         if layer is not None:
             layers = {layer} & layers or {each for each in layers if fnmatchcase(each, layer)}
         if not layers:
-            raise ValueError(f"`layer`: no layer matches {layer!r}{nearest(layer, self._layers)}")
+            raise ValueError(f"`layer`: no layer matches {layer!r}{nearest(layer, known)}")
         kinds = RECORD_KINDS if kind is None else (kind,)
         return np.array([s.layer in layers and s.kind in kinds for s in self._series], bool)
 

@@ -18,7 +18,7 @@ _AVERAGED = [name for name in MEASURES if name not in ("min", "max")]
 
 
 class History:
-    """It keeps the steps whose hashes are lowest, so runs and ranks keep the same ones."""
+    """A run's records at the steps whose hashes are lowest, which all runs and ranks share."""
 
     def __init__(self, most_steps: int) -> None:
         self._most_steps = most_steps
@@ -37,6 +37,14 @@ class History:
             self._waiting.append(parts.rows)
             if sum(map(len, self._waiting)) > _ROWS_AT_ONCE or len(self._waiting) > _MOST_CHUNKS:
                 self._take_in()
+
+    def forget_from(self, step: int) -> None:
+        """The run has gone back. The totals keep the steps that it did take."""
+        with self._lock:
+            self._take_in()
+            latest = self._whole.add(Parts(), also_open=True).rows
+            self._totals = self._totals.plus(latest)
+            self._chunks = [rows[rows["step"] < step] for rows in (*self._chunks, latest)]
 
     def sample(self) -> Array:
         """In step order."""
@@ -81,6 +89,8 @@ class History:
 
 
 class _Totals:
+    """Sums and extremes by series, which adding to does not change."""
+
     def __init__(self) -> None:
         self._columns: dict[str, Array] = {}
 

@@ -18,6 +18,8 @@ Listener = Callable[[list[dict[str, Any]]], object]
 
 
 class Listeners:
+    """The user's listeners, and the steps that wait for them."""
+
     def __init__(
         self,
         listeners: Sequence[Listener],
@@ -48,12 +50,13 @@ class Listeners:
     def wait(self, deadline: float | None) -> bool:
         return self._worker.wait(deadline)
 
-    def close(self, last: Callable[[], None], deadline: float) -> None:
-        """`last` is called once every listener has had everything."""
-        if self._listeners:
-            self._worker.submit(partial(self._guarded, "closing", last), 0)
-            if not self.wait(deadline):
-                self._notices.warn("late", "the run closed before its listeners had caught up")
+    def then(self, function: Callable[[], None]) -> None:
+        """Call it once every listener has had everything so far."""
+        self._worker.submit(partial(self._guarded, "between steps", function), 0)
+
+    def close(self, deadline: float) -> None:
+        if not self.wait(deadline):
+            self._notices.warn("late", "the run closed before its listeners had caught up")
         if self._dropped:
             self._notices.warn("missed", f"the listeners missed {self._dropped} records")
 

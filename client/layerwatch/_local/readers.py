@@ -1,21 +1,25 @@
 """Everything in the process that reads a run's records."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from layerwatch._base.notices import Notices
 from layerwatch._local.frames import Frames
 from layerwatch._local.history import History
 from layerwatch._local.listeners import Listener, Listeners
 from layerwatch._local.tensorboard import TensorBoardWriter
+from layerwatch._transport.source import Draft
 from layerwatch_proto.messages import Series
 from layerwatch_proto.parts import Parts
 
 
 class Readers:
+    """A run's history, its listeners and its TensorBoard files. The sender thread feeds them."""
+
     def __init__(
         self,
         series: Sequence[Series],
-        layers: list[str],
+        layers: Callable[[], list[str]],
         listeners: Sequence[Listener],
         board: TensorBoardWriter | None,
         kept_steps: int,
@@ -29,12 +33,22 @@ class Readers:
         listeners = [*listeners, *([board] if board else [])]
         self._listeners = Listeners(listeners, series, rank, queue_bytes, notices)
 
-    def add(self, parts: Parts, is_flush: bool) -> None:
-        self._history.add(parts)
-        self._listeners.add(parts, is_flush)
+    def add(self, draft: Draft, is_flush: bool) -> None:
+        if (step := draft.restart_at) is not None:
+            self._history.forget_from(step)
+            self._listeners.add(Parts(), is_flush=True)
+            if self._board is not None:
+                self._listeners.then(partial(self._board.restart, step))
+        self._history.add(draft.parts)
+        self._listeners.add(draft.parts, is_flush)
+
+    def rest(self) -> None:
+        """The run has ended. It may never be closed, so it lets go of the writer's thread."""
+        if self._board is not None:
+            self._listeners.then(self._board.close)
 
     def wait(self, deadline: float | None) -> bool:
         return self._listeners.wait(deadline)
 
     def close(self, deadline: float) -> None:
-        self._listeners.close(self._board.close if self._board else lambda: None, deadline)
+        self._listeners.close(deadline)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ _FIELDS = ("mean", "std", "min", "max", "l2", "ratio")
 
 
 class TensorBoardWriter:
-    """Called with the records of one step."""
+    """A listener that writes each step's records to an event file."""
 
     def __init__(self, folder: str | os.PathLike[str], start_step: int = 0) -> None:
         extras.require("tensorboard", "writing for TensorBoard")
@@ -21,13 +22,13 @@ class TensorBoardWriter:
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
         self._event = Event
-        self._file = EventFileWriter(str(Path(folder).expanduser()))
+        self._restart = SessionLog(status=SessionLog.START)
+        self._open = partial(EventFileWriter, str(Path(folder).expanduser().absolute()))
+        self._file = self._open()
         # Series that have held non-finite values, whose counts are plotted from then on.
         self._nonfinite: set[str] = set()
         if start_step:
-            # This makes TensorBoard hide what an earlier attempt wrote from that step on.
-            restart = SessionLog(status=SessionLog.START)
-            self._file.add_event(Event(step=start_step, session_log=restart))
+            self.restart(start_step)
 
     def __call__(self, records: Sequence[Record]) -> None:
         event = self._event(step=records[0]["step"], wall_time=records[0]["time"])
@@ -36,11 +37,22 @@ class TensorBoardWriter:
                 event.summary.value.add(tag=tag, simple_value=value)
             if record["histogram"]:
                 event.summary.value.add(tag=_tag(record, ""), histo=_histogram(record))
-        self._file.add_event(event)
-        self._file.flush()
+        self._write(event)
+
+    def restart(self, step: int) -> None:
+        """Make TensorBoard hide what an earlier attempt wrote from this step on."""
+        self._write(self._event(step=step, session_log=self._restart))
 
     def close(self) -> None:
-        self._file.close()
+        """A later record begins another file."""
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+    def _write(self, event: Any) -> None:
+        self._file = self._file or self._open()
+        self._file.add_event(event)
+        self._file.flush()
 
     def _scalars(self, record: Record) -> Iterator[tuple[str, float]]:
         if record["kind"] in ("metric", "statistic"):

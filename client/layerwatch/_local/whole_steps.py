@@ -7,6 +7,8 @@ from layerwatch_proto.parts import Parts
 
 
 class WholeSteps:
+    """The parts of the latest step, until a later one shows that it is over."""
+
     def __init__(self) -> None:
         self.open = Parts()
 

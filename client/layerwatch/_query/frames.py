@@ -1,8 +1,8 @@
 """`Client.frames`: the answers as pandas data frames."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from layerwatch._query.filters import FILTERS, known
 from layerwatch._query.http import Http, QueryError, run_path
@@ -12,13 +12,30 @@ from layerwatch_proto.fields import NAMES
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from layerwatch._query.client import Client
+
+class _Queries(Protocol):
+    """The methods of `Client` whose answers become frames."""
+
+    @property
+    def runs(self) -> Callable[..., Any]: ...
+    @property
+    def series(self) -> Callable[..., Any]: ...
+    @property
+    def matrix(self) -> Callable[..., Any]: ...
+    @property
+    def histograms(self) -> Callable[..., Any]: ...
+    @property
+    def top(self) -> Callable[..., Any]: ...
+    @property
+    def alerts(self) -> Callable[..., Any]: ...
+    @property
+    def sql(self) -> Callable[..., Any]: ...
 
 
 class Frames:
-    """Each method takes the arguments of the client's method of the same name."""
+    """A client's answers as data frames. Each method takes the arguments of its namesake there."""
 
-    def __init__(self, client: "Client", http: Http) -> None:
+    def __init__(self, client: _Queries, http: Http) -> None:
         self._client = client
         self._http = http
 

@@ -1,1 +1,1 @@
-"""Recording turns the tensors that capture hands over into parts for the transport."""
+"""One writer for each site, one buffer for them all, and from that the batches to send."""

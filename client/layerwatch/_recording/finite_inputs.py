@@ -1,10 +1,10 @@
 """Whether a layer made non-finite values itself. Asked only if its output holds some."""
 
 from layerwatch._hooks.layers import Layer
-from layerwatch._hooks.observer import Arguments
+from layerwatch._hooks.subscriptions import Arguments
 from layerwatch._hooks.walk import Named
+from layerwatch._kernels.at_once import measure
 from layerwatch._kernels.pieces import UnmeasurableError
-from layerwatch._recording.at_once import measure
 
 
 def had_finite_inputs(layer: Layer, call: Arguments, outputs: Named) -> bool | None:

@@ -1,6 +1,6 @@
 """Records parameters, their gradients and their updates, many to a launch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -8,39 +8,43 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from layerwatch._hooks.layers import Weight, any_flat, is_flat
-from layerwatch._hooks.observer import Moment, Scaling
+from layerwatch._hooks.layers import Weight
+from layerwatch._hooks.subscriptions import FinishUpdate, Scaling
+from layerwatch._kernels import layouts
 from layerwatch._kernels.pieces import UnmeasurableError
-from layerwatch._recording import layouts
-from layerwatch._recording.ledger import Ledger
-from layerwatch._recording.meter import Snapshot
+from layerwatch._kernels.reducer import Snapshot
+from layerwatch._recording.recorder import Recorder
+from layerwatch._steps.moment import Moment
+from layerwatch._torch.modules import any_flat, is_flat
 from layerwatch_proto.messages import RecordKind
 
 
 @dataclass
-class _Group:
-    """Plain tensors, each with its series and the weight whose elements it holds."""
+class _Launch:
+    """Plain tensors to measure together, each with its series and the weight that it is of."""
 
     kind: RecordKind
     tensors: list[Tensor] = field(default_factory=list)
     series: list[int] = field(default_factory=list)
     weights: list[Weight] = field(default_factory=list)
-    # Whether the tensors are the weights themselves.
-    is_plain: bool = False
 
 
-class ParameterRecorder:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._journal = ledger.journal
-        self._meter = ledger.journal.meter
+class ParameterWriter:
+    """Measures all of an optimizer's parameters at once. Its methods are `WeightsHandler`s."""
 
-    def values(self, weights: Sequence[Weight], moment: Moment) -> None:
-        with self._journal.lock:
-            self._record(self._group(weights, "param", moment), moment)
-            self._journal.seal_if_full()
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._buffers = recorder.buffers
+        self._reducer = recorder.buffers.reducer
+
+    def values(self, weights: Sequence[Weight], moment: Moment, scaling: Scaling) -> None:
+        with self._buffers.lock:
+            self._write(self._launch(weights, "param", moment), moment)
+            self._buffers.seal_if_full()
 
     def gradients(self, weights: Sequence[Weight], moment: Moment, scaling: Scaling) -> None:
+        if moment.is_repeat:
+            return
         gradients = [
             Weight(layer, name, gradient)
             for layer, name, parameter in weights
@@ -48,85 +52,97 @@ class ParameterRecorder:
             and (gradient := parameter.grad) is not None
             and not is_flat(parameter)
         ]
-        with self._journal.lock:
-            group = self._group(gradients, "param_grad", moment)
-            tickets = self._record(group, moment)
-            for layer, name, sparse in () if group.is_plain else gradients:
-                if sparse.layout is not torch.strided:
-                    tickets += self._ledger.record(layer, "param_grad", name, sparse, moment)
-            if tickets and scaling.loss_scale is not None:
-                (scale,) = self._ledger.measure(scaling.loss_scale)
-                self._journal.page.scaled += [(ticket, scale) for ticket in tickets]
-            self._void_if_skipped(tickets, scaling)
-            self._journal.seal_if_full()
+        with self._buffers.lock:
+            rows = self._write(self._launch(gradients, "param_grad", moment), moment)
+            for weight in gradients:
+                if weight.parameter.layout is not torch.strided:
+                    rows += self._write_sparse(weight, moment)
+            if rows and scaling.loss_scale is not None:
+                (scale,) = self._recorder.measure(scaling.loss_scale)
+                self._buffers.open.scaled += [(row, scale) for row in rows]
+            self._void_if_skipped(rows, scaling)
+            self._buffers.seal_if_full()
 
-    def update(
-        self, weights: Sequence[Weight], moment: Moment, scaling: Scaling
-    ) -> Callable[[], None]:
-        with self._journal.lock:
-            group = self._group(weights, "update", moment)
-            before = self._meter.snapshot(group.tensors, partial(self._skip, group))
-        return partial(self._finish_update, group, before, moment, scaling)
+    def update(self, weights: Sequence[Weight], moment: Moment, scaling: Scaling) -> FinishUpdate:
+        with self._buffers.lock:
+            launch = self._launch(weights, "update", moment)
+            before = self._reducer.snapshot(launch.tensors, partial(self._skip, launch))
+        return partial(self._finish_update, launch, before, moment)
 
     def _finish_update(
-        self, group: _Group, before: list[Snapshot], moment: Moment, scaling: Scaling
+        self, launch: _Launch, before: list[Snapshot], moment: Moment, scaling: Scaling
     ) -> None:
-        with self._journal.lock:
-            # An optimizer may give a DTensor a new local tensor, or a parameter new storage.
-            now = group.tensors
-            if not group.is_plain:
-                now = [layouts.plain_elements(weight.parameter)[0][0] for weight in group.weights]
-            after = self._meter.snapshot(now, lambda position, reason: None)
-            with_sample = self._ledger.has_histograms(moment)
-            tickets: list[int] = []
+        with self._buffers.lock:
+            # An optimizer may give a DTensor a new local tensor.
+            now = [weight.parameter for weight in launch.weights]
+            if not layouts.are_plain(now):
+                now = [layouts.plain_elements(each)[0][0] for each in now]
+            after = self._reducer.snapshot(now, lambda position, reason: None)
+            if list(map(_form, before)) != list(map(_form, after)):
+                self._buffers.skip("parameters that changed their form", "", "update", "")
+                return
+            with_sample, rows = self._recorder.has_histograms(moment), list[int]()
             for old, new in zip(before, after, strict=True):
-                changes, weights = self._meter.measure_change(old, new, with_sample)
-                self._journal.page.weights += zip(changes, weights, strict=True)
-                self._ledger.enter_many([group.series[n] for n in old.owners], changes, moment)
-                tickets += changes
-            self._void_if_skipped(tickets, scaling)
-            self._journal.seal_if_full()
+                changes, weights = self._reducer.measure_change(old, new, with_sample)
+                self._buffers.open.weights += zip(changes, weights, strict=True)
+                self._buffers.open.add_many([launch.series[n] for n in old.owners], changes, moment)
+                rows += changes
+            self._void_if_skipped(rows, scaling)
+            self._buffers.seal_if_full()
 
-    def _group(self, weights: Sequence[Weight], kind: RecordKind, moment: Moment) -> _Group:
+    def _launch(self, weights: Sequence[Weight], kind: RecordKind, moment: Moment) -> _Launch:
+        launch, number = _Launch(kind), self._recorder.registry.number
         tensors = [weight.parameter for weight in weights]
-        if layouts.are_plain(tensors) and not any_flat(tensors):
-            series = self._ledger.all_known(weights, kind, moment)
-            if series is not None:
-                return _Group(kind, tensors, series, list(weights), is_plain=True)
-        group = _Group(kind)
+        are_plain = layouts.are_plain(tensors) and not any_flat(tensors)
         for weight in weights:
             layer, name, tensor = weight
             try:
-                if is_flat(tensor):
-                    raise UnmeasurableError("parameter flattened by FSDP1 or DeepSpeed")
-                if not layouts.is_plain(tensor):
-                    if is_lazy(tensor) or (kind == "param_grad" and tensor.layout != torch.strided):
-                        continue
-                    if tensor.layout is not torch.strided or tensor.is_nested:
-                        raise UnmeasurableError("sparse or nested parameter")
-                    (tensor,), _ = layouts.plain_elements(tensor)
-                group.series.append(
-                    self._ledger.series(layer, kind, name, weight.parameter, moment)
-                )
+                if (plain := tensor if are_plain else _plain(tensor, kind)) is not None:
+                    launch.series.append(number(layer.name, kind, name, moment.phase, tensor))
+                    launch.tensors.append(plain)
+                    launch.weights.append(weight)
             except UnmeasurableError as error:
-                self._journal.skip(str(error), layer.name, kind, name)
-                continue
-            group.tensors.append(tensor)
-            group.weights.append(weight)
-        return group
+                self._buffers.skip(str(error), layer.name, kind, name)
+        return launch
 
-    def _record(self, group: _Group, moment: Moment) -> list[int]:
-        with_sample = self._ledger.has_histograms(moment)
-        found = self._meter.measure_many(group.tensors, with_sample, partial(self._skip, group))
-        tickets = [ticket for _, ticket in found]
-        self._ledger.enter_many([group.series[owner] for owner, _ in found], tickets, moment)
-        return tickets
+    def _write(self, launch: _Launch, moment: Moment) -> list[int]:
+        with_sample = self._recorder.has_histograms(moment)
+        found = self._reducer.measure_many(launch.tensors, with_sample, partial(self._skip, launch))
+        rows = [row for _, row in found]
+        self._buffers.open.add_many([launch.series[owner] for owner, _ in found], rows, moment)
+        return rows
 
-    def _skip(self, group: _Group, position: int, reason: str) -> None:
-        layer, name, _ = group.weights[position]
-        self._journal.skip(reason, layer.name, group.kind, name)
+    def _write_sparse(self, weight: Weight, moment: Moment) -> list[int]:
+        (layer, name, gradient), registry = weight, self._recorder.registry
+        try:
+            series = registry.number(layer.name, "param_grad", name, moment.phase, gradient)
+            rows = self._reducer.measure(gradient, self._recorder.has_histograms(moment))
+        except UnmeasurableError as error:
+            self._buffers.skip(str(error), layer.name, "param_grad", name)
+            return []
+        self._buffers.open.add(series, rows, moment)
+        return rows
 
-    def _void_if_skipped(self, tickets: list[int], scaling: Scaling) -> None:
-        if tickets and scaling.found_inf is not None:
-            (flag,) = self._ledger.measure(scaling.found_inf)
-            self._journal.page.unless_set += [(ticket, flag) for ticket in tickets]
+    def _skip(self, launch: _Launch, position: int, reason: str) -> None:
+        layer, name, _ = launch.weights[position]
+        self._buffers.skip(reason, layer.name, launch.kind, name)
+
+    def _void_if_skipped(self, rows: list[int], scaling: Scaling) -> None:
+        if rows and scaling.found_inf is not None:
+            (flag,) = self._recorder.measure(scaling.found_inf)
+            self._buffers.open.unless_set += [(row, flag) for row in rows]
+
+
+def _plain(tensor: Tensor, kind: RecordKind) -> Tensor | None:
+    """None for a lazy parameter, and for a sparse gradient, which is measured by itself."""
+    if is_flat(tensor):
+        raise UnmeasurableError("parameter flattened by FSDP1 or DeepSpeed")
+    if is_lazy(tensor) or (kind == "param_grad" and tensor.layout is not torch.strided):
+        return None
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise UnmeasurableError("sparse or nested parameter")
+    return layouts.plain_elements(tensor)[0][0]
+
+
+def _form(snapshot: Snapshot) -> object:
+    return snapshot.owners, snapshot.sizes, snapshot.device

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from layerwatch._hooks.layers import Layer
+from layerwatch._hooks.layers import Layer, LayerTree
 from layerwatch._hooks.selection import PARAMETER_KINDS
-from layerwatch._recording.layouts import is_distributed
+from layerwatch._torch.tensors import is_distributed
 from layerwatch_proto.messages import Kind
 
 
 class Placement(NamedTuple):
-    """The fields of the same names in `messages.Series`."""
+    """Which shard of a record a rank holds, in the fields of `messages.Series`."""
 
     shard: int
     shards: int
@@ -23,8 +23,10 @@ _REPLICATED = Placement(0, 1)
 
 
 class Placements:
-    def __init__(self, layers: list[Layer], rank: int, world_size: int) -> None:
-        self._layers = layers
+    """Gives the placement of this rank's tensors."""
+
+    def __init__(self, tree: LayerTree, rank: int, world_size: int) -> None:
+        self._tree = tree
         self._rank = rank
         self._world_size = world_size
 
@@ -58,7 +60,7 @@ class Placements:
     @cached_property
     def _tensor_parallel_ranks(self) -> list[int]:
         """The ranks that share this one's batch. By convention, a mesh's last axis holds them."""
-        for layer in self._layers:
+        for layer in self._tree.layers:
             for _, parameter in layer.own_parameters():
                 if is_distributed(parameter) and _is_tensor_parallel(layer, parameter):
                     mesh: Any = parameter.device_mesh  # type: ignore[attr-defined]

@@ -25,7 +25,7 @@ class Alert:
 
 
 class Inbox:
-    """`receive` runs on the sender's thread, which a user's callback must not hold up."""
+    """Takes a run's alerts on the sender thread, and calls the user's functions on another."""
 
     def __init__(
         self,
@@ -39,24 +39,26 @@ class Inbox:
         self._callbacks = callbacks
         self._stop_level = SEVERITIES.index(stop_on)
         self._on_warning = on_warning
-        self._levels: dict[int, int] = {}
+        self._levels: dict[int, tuple[int, bool]] = {}
         self._worker = Worker("layerwatch-alerts", _MOST_REMEMBERED)
 
     def receive(self, note: AlertNote) -> None:
         """The server repeats itself after a reconnection. Only a new or graver alert is news."""
         level = SEVERITIES.index(note.severity)
-        if level <= self._levels.get(note.id, -1):
+        is_firing = note.state == "firing"
+        if (level, is_firing) <= self._levels.get(note.id, (-1, False)):
             return
-        self._levels[note.id] = level
+        self._levels[note.id] = level, is_firing
         if len(self._levels) > _MOST_REMEMBERED:
             del self._levels[min(self._levels)]
-        self.should_stop |= level >= self._stop_level
+        # One that arrives resolved, as after an outage, is told and has no effect.
+        self.should_stop |= is_firing and level >= self._stop_level
         say = logger.warning if level else logger.info
         say(
             "layerwatch: %s alert %s: %s",
             *map(_printable, (note.severity, note.rule, note.message)),
         )
-        if level:
+        if level and is_firing:
             self._on_warning()
         if self._callbacks:
             facts = (note.rule, note.severity, note.step, note.layer, note.message)

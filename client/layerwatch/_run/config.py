@@ -7,7 +7,7 @@ import json
 import math
 import os
 import types
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ def config_json(config: object, refuse: Refuse) -> str:
     encoded: dict[str, str] = {}
     for key in entries:
         try:
-            value = _Converter().convert(entries[key], 2)
+            value = _Converter(refuse).convert(entries[key], _text(key), 2)
             encoded[_text(key)] = json.dumps({_text(key): value}, ensure_ascii=False)[1:-1]
         except Exception as error:
             refuse(_text(key), str(error))
@@ -62,11 +62,18 @@ def _as_mapping(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
+class _TooLargeError(ValueError):
+    """An entry is past a limit, and is refused as a whole."""
+
+
 class _Converter:
-    def __init__(self) -> None:
+    """Turns one entry into what JSON can hold. A member that cannot be read loses only itself."""
+
+    def __init__(self, refuse: Refuse) -> None:
+        self._refuse = refuse
         self._budget = limits.CONFIG_BYTES // 2
 
-    def convert(self, value: Any, depth: int) -> Any:
+    def convert(self, value: Any, path: str, depth: int) -> Any:
         self._spend(1)
         if isinstance(value, enum.Enum):
             return value.name
@@ -86,13 +93,26 @@ class _Converter:
         if isinstance(value, str | bytes):
             return _text(value)
         if depth > limits.CONFIG_DEPTH:
-            raise ValueError(f"it nests over {limits.CONFIG_DEPTH} levels, or contains itself")
+            raise _TooLargeError(f"it nests over {limits.CONFIG_DEPTH} levels, or contains itself")
         if entries is not None:
-            return {_text(key): self.convert(item, depth + 1) for key, item in entries.items()}
+            return {_text(key): item for key, item in self._members(entries, entries, path, depth)}
         items = sorted(value, key=str) if isinstance(value, Set) else value
-        return [self.convert(item, depth + 1) for item in items]
+        readable = dict(self._members(items, range(len(items)), path, depth))
+        return [readable.get(index) for index in range(len(items))]
+
+    def _members(
+        self, container: Any, keys: Iterable[Any], path: str, depth: int
+    ) -> Iterator[tuple[Any, Any]]:
+        """OmegaConf resolves each as it is read, and raises for one that is not set."""
+        for key in keys:
+            try:
+                yield key, self.convert(container[key], f"{path}.{key}", depth + 1)
+            except _TooLargeError:
+                raise
+            except Exception as error:
+                self._refuse(_text(f"{path}.{key}"), str(error))
 
     def _spend(self, items: int) -> None:
         self._budget -= items
         if self._budget < 0:
-            raise ValueError("it has too many items")
+            raise _TooLargeError("it has too many items")

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from layerwatch._base.text import as_name, as_text
+from layerwatch._torch.devices import default_store
 
 _ADJECTIVES = "amber brisk calm deep eager fair gentle hazy keen lucid mellow nimble quiet swift"
 _NOUNS = "aspen brook cedar delta ember fjord glade heron isle lark mesa otter ridge tarn"
@@ -26,6 +27,8 @@ _watches = itertools.count()
 
 @dataclass(frozen=True)
 class Identity:
+    """Which run a process belongs to, and which of its ranks it is."""
+
     id: str
     name: str
     rank: int
@@ -71,7 +74,8 @@ def user() -> str | None:
 def _agreed(proposal: dict[str, str]) -> dict[str, str]:
     """The first rank's proposal wins, so no rank waits for another, and not all need watch."""
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.distributed_c10d._get_default_store()
+    if (store := default_store()) is None:
+        return proposal
     watch = next(_watches)
     winner = json.loads(store.compare_set(f"layerwatch/{watch}", "", json.dumps(proposal)))
     # torchrun keeps its store over a restart, which continues the run as a new attempt.

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 
 class View:
-    """Its text is the address. It holds no token, since notebooks are saved and shared."""
+    """A dashboard's address, which a notebook embeds. It has no token, since those are shared."""
 
     def __init__(self, server_url: str, run_id: str, height: int) -> None:
         self.url = f"{server_url.rstrip('/')}/#/runs/{quote(run_id, safe='')}"

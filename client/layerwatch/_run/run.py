@@ -1,29 +1,24 @@
 """`Run`: what `watch` returns."""
 
-import threading
+import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
-
-import torch
+from typing import TYPE_CHECKING, Any, Self
 
 from layerwatch._base import arguments, places
-from layerwatch._base.notices import Notices, one_line
-from layerwatch._base.stopwatch import now
-from layerwatch._hooks.capture import Capture
-from layerwatch._hooks.timeline_of_windows import current_label
+from layerwatch._base.notices import Notices
 from layerwatch._local.readers import Readers
-from layerwatch._recording import metrics
-from layerwatch._recording.journal import Journal
-from layerwatch._recording.recorder import Recorder
 from layerwatch._run import lifecycle
 from layerwatch._run.alerts import Inbox
+from layerwatch._run.capture import Capture
 from layerwatch._run.identity import Identity
 from layerwatch._run.notebook import View
-from layerwatch._transport.sender import Sender
-from layerwatch._transport.serverless import Serverless
+from layerwatch._steps.by_time import current_label
+from layerwatch._torch.compiler import outside_graphs
+from layerwatch._transport.sender import Flush, Sender
 from layerwatch_proto.messages import End
 
 if TYPE_CHECKING:
@@ -31,11 +26,7 @@ if TYPE_CHECKING:
 
 _CLOSE_SECONDS, _SHOW_SECONDS = 10.0, 3.0
 _CATCH_UP_SECONDS = 60.0
-_Function = TypeVar("_Function")
-
-
-def _outside_graphs(function: _Function) -> _Function:
-    return cast(_Function, torch.compiler.disable(function))
+_FINISHED = End("finished")
 
 
 class Run:
@@ -45,26 +36,23 @@ class Run:
         self,
         identity: Identity,
         capture: Capture,
-        recorder: Recorder,
-        journal: Journal,
-        sender: Sender | Serverless,
+        sender: Sender,
         inbox: Inbox,
         readers: Readers,
         notices: Notices,
     ) -> None:
         self._id = identity.id
+        self._pid = os.getpid()
         self._name = identity.name
         self._capture = capture
-        self._timeline = capture.timeline
-        self._recorder = recorder
-        self._journal = journal
         self._sender = sender
-        self._has_server = isinstance(sender, Sender)
         self._inbox = inbox
         self._readers = readers
         self._notices = notices
-        self._is_open = True
-        self._is_stored = False
+        # A run that has ended has no hooks. Until it is closed, it still takes metrics.
+        self._has_ended = self._is_closed = self._is_stored = False
+        # Whether a trainer's callback will say when training has reached its end.
+        self._awaits_trainer = False
         lifecycle.register(self)
 
     @property
@@ -78,40 +66,44 @@ class Run:
     @property
     def step(self) -> int:
         """The step under way or, between steps, the one just taken."""
-        return self._timeline.step
+        return self._capture.steps.step
 
     @property
     def should_stop(self) -> bool:
         """Whether an alert of the severity `stop_on` or worse has reached this process."""
         return self._inbox.should_stop
 
-    @_outside_graphs
+    @outside_graphs
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Record numbers or tensors at the current step. A tensor is not waited for.
 
         A value that is not numeric is refused by name, in a warning, and the others are kept.
         """
-        if not self._is_open:
+        if self._is_closed or (self._has_ended and self._pid != os.getpid()):
             self._notices.warn("closed", f"run {self._id} is closed, so `log` records nothing")
             return
-        if values is not None and not isinstance(values, Mapping):
-            self._refuse("", f"it takes a dict or keywords, not a {type(values).__name__}")
-            values = None
-        started = now()
-        try:
-            moment = self._timeline.metric_moment()
-            for group in (named,) if values is None else (values, named):
-                for name, value in metrics.named(group, self._refuse):
-                    self._recorder.metric(name, value, moment)
-            self._recorder.pause()
-        except Exception as error:
-            self._notices.internal_error(error)
-            self._journal.skip("internal error", "", "metric", "")
-        self._timeline.stopwatch.seconds += now() - started
+        if values is None:
+            self._capture.log(named)
+        elif isinstance(values, Mapping):
+            self._capture.log(values, named)
+        else:
+            reason = f"it takes a dict or keywords, not a {type(values).__name__}"
+            self._capture.refuse_metric("", reason)
+            self._capture.log(named)
+        if self._has_ended:
+            self._sender.ask(Flush(self._capture.seal()))
 
+    @outside_graphs
     def set_step(self, step: int) -> None:
-        """Say which step follows. From now on, only this call changes the step."""
-        self._timeline.set_step(arguments.whole_number("step", step, 0))
+        """Say which step follows. From now on, only this call changes the step.
+
+        An earlier step begins a new attempt, which hides the records from that step on.
+        """
+        step = arguments.whole_number("step", step, 0)
+        if self._has_ended:
+            self._capture.steps.set_step(step)
+        elif self._capture.set_step(step):
+            self._inbox.should_stop = False
 
     @contextmanager
     def label(self, text: object, /) -> Iterator[None]:
@@ -142,21 +134,20 @@ class Run:
         to what the server says.
         """
         height, url = arguments.whole_number("height", height, 1), places.url(url)
-        sender = self._sender
-        if not isinstance(sender, Sender) or sender.dashboard is None:
+        if self._sender.dashboard is None:
             raise RuntimeError("the run has no server to show it: use `summary` or `dataframe`")
         # Until the server has heard of the run, it has not said where its dashboard is.
         self.flush(_SHOW_SECONDS)
-        view = View(url or sender.dashboard, self._id, height)
+        view = View(url or self._sender.dashboard, self._id, height)
         view._ipython_display_()
         return view
 
     def flush(self, timeout: float | None = 30.0) -> bool:
         """Wait for the server to store everything so far, and say whether it did in time."""
-        if not self._is_open:
+        if self._is_closed:
             return self._is_stored
         deadline = None if timeout is None else time.monotonic() + timeout
-        is_stored = self._sender.flush(self._seal(), timeout)
+        is_stored = self._sender.wait(self._sender.ask(Flush(self._capture.seal())), timeout)
         self._readers.wait(deadline)
         self._inbox.wait_for_callbacks(deadline)
         return is_stored
@@ -187,46 +178,81 @@ class Run:
         """And pickled: the run loads as None, which needs no layerwatch."""
         return type(None), ()
 
-    def _close(self, error: BaseException | None, timeout: float = _CLOSE_SECONDS) -> None:
+    def _close(
+        self,
+        error: BaseException | None,
+        timeout: float = _CLOSE_SECONDS,
+        otherwise: End = _FINISHED,
+    ) -> None:
+        deadline = time.monotonic() + timeout
         self._capture.unhook()
         try:
-            self._end(lifecycle.ending(error), timeout)
+            self._begin_closing(lifecycle.ending(error, otherwise))(deadline)
         finally:
-            lifecycle.unregister(self)
+            lifecycle.unregister(self, by_the_program=True)
 
-    def _end(self, end: End, timeout: float = _CLOSE_SECONDS) -> None:
-        was_open, self._is_open = self._is_open, False
-        if was_open:
-            sender, step = self._sender, self._timeline.last_step
-            deadline = time.monotonic() + timeout
-            self._is_stored = sender.close(self._seal(), end, step, timeout)
-            self._readers.close(deadline)
-            self._inbox.wait_for_callbacks(deadline)
-            for observer in self._capture.schedule.observers:
-                observer.closed()
+    def _finish(self, end: End | None = None, timeout: float = _CLOSE_SECONDS) -> None:
+        """End the run, and keep it open for metrics, such as those of a test after training."""
+        if self._has_ended:
+            return
+        deadline = time.monotonic() + timeout
+        self._capture.unhook()
+        try:
+            flush = self._ask_to_end(end or lifecycle.ending(None, _FINISHED))
+            if timeout and not self._sender.wait_for_end(flush, deadline):
+                self._sender.say_what_is_left()
+            if timeout:
+                self._readers.wait(deadline)
+                self._inbox.wait_for_callbacks(deadline)
+            self._capture.buffers.release_devices()
+        finally:
+            lifecycle.unregister(self, by_the_program=end is None)
+
+    def _close_as_replaced(self) -> None:
+        self._close(None, otherwise=self._usual_end())
+
+    def _finish_as_abandoned(self) -> None:
+        self._finish(self._usual_end(), timeout=0)
+
+    def _usual_end(self) -> End:
+        """How it ends if the program never says."""
+        return (
+            End("failed", "the trainer stopped before its end")
+            if self._awaits_trainer
+            else _FINISHED
+        )
+
+    def _begin_closing(self, end: End) -> Callable[[float], None]:
+        """The result waits until a deadline, so that several runs can share one."""
+        was_closed, self._is_closed = self._is_closed, True
+        return (lambda _: None) if was_closed else partial(self._wait_closed, self._ask_to_end(end))
+
+    def _ask_to_end(self, end: End) -> Flush:
+        had_ended, self._has_ended = self._has_ended, True
+        mark = self._capture.seal()
+        ending = None if had_ended else (end, self._capture.steps.last_step)
+        return self._sender.ask(Flush(mark, ending=ending))
+
+    def _wait_closed(self, flush: Flush, deadline: float) -> None:
+        try:
+            self._is_stored = self._sender.wait_for_end(flush, deadline)
+        finally:
+            self._sender.stop()
+        if not self._is_stored:
+            self._sender.say_what_is_left()
+        self._capture.buffers.discard()
+        self._capture.buffers.release_devices()
+        self._readers.close(deadline)
+        self._inbox.wait_for_callbacks(deadline)
 
     def _catch_up(self) -> None:
-        if self._is_open and not self._sender.catch_up(self._seal(), _CATCH_UP_SECONDS):
+        if self._is_closed:
+            return
+        flush = self._sender.ask(Flush(self._capture.seal(), needs_server=False))
+        if not self._sender.wait(flush, _CATCH_UP_SECONDS):
             self._notices.warn("behind", "a data frame lacks records that a device has yet to send")
 
-    def _seal(self) -> int:
-        try:
-            self._timeline.settle()
-            return self._journal.seal()
-        except Exception as error:
-            self._notices.internal_error(error)
-            return self._journal.sealed
-
-    def _abandon(self) -> None:
-        """In a fork, the socket and the thread are the parent's."""
-        self._is_open = False
-        self._journal.lock = threading.RLock()
-        self._capture.parking.abandon()
-        self._capture.unhook()
-
-    def _is_recording_here(self) -> bool:
-        return bool(self._journal.lock._is_owned())  # type: ignore[attr-defined]
-
-    def _refuse(self, name: str, reason: str) -> None:
-        self._notices.warn(f"log {name}", one_line(f"`log` refuses {name!r}: {reason}"))
-        self._journal.skip("not a number", "", "metric", name)
+    def _after_fork(self) -> None:
+        """The socket and the thread are the parent's."""
+        self._has_ended = self._is_closed = True
+        self._capture.after_fork()

@@ -17,6 +17,8 @@ _GRACE_SECONDS = 1.0
 
 
 class Sigterm:
+    """The process's handler for SIGTERM, and a watchdog for when the main thread is stuck."""
+
     def __init__(self, before_dying: Callable[[], None], holds_lock: Callable[[], bool]) -> None:
         self._was_received = False
         self._before_dying = before_dying

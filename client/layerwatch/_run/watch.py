@@ -5,6 +5,7 @@ import secrets
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, get_args
 
 import torch
@@ -12,42 +13,27 @@ from torch import nn
 from torch.optim import Optimizer
 
 from layerwatch._base import arguments, places
-from layerwatch._base.notices import Notices, one_line
+from layerwatch._base.notices import Notices, Refuse, one_line
 from layerwatch._base.stopwatch import Stopwatch
 from layerwatch._base.text import as_name
-from layerwatch._checks import check, statistic
 from layerwatch._checks.check import Check
 from layerwatch._checks.statistic import Statistic
-from layerwatch._checks.tap import Host
-from layerwatch._hooks import granularity
-from layerwatch._hooks.capture import Capture
-from layerwatch._hooks.layers import Layer, find_layers
-from layerwatch._hooks.loss_scale import LossScale
-from layerwatch._hooks.schedule import Schedule
+from layerwatch._hooks.granularity import Granularity, OutputNames
+from layerwatch._hooks.layers import LayerTree
+from layerwatch._hooks.optimizers import Optimizers, checked_scaler
 from layerwatch._hooks.selection import Patterns, Selection
-from layerwatch._hooks.timeline import Timeline
-from layerwatch._hooks.timeline_of_calls import TimelineOfCalls
-from layerwatch._hooks.timeline_of_updates import TimelineOfUpdates
-from layerwatch._hooks.timeline_of_windows import TimelineOfWindows
 from layerwatch._local.listeners import Listener
 from layerwatch._local.readers import Readers
 from layerwatch._local.tensorboard import TensorBoardWriter
-from layerwatch._recording.harvester import Harvester
-from layerwatch._recording.journal import Journal
-from layerwatch._recording.ledger import Ledger
-from layerwatch._recording.placement import Placements
-from layerwatch._recording.recorder import Recorder
-from layerwatch._recording.survey import Survey
+from layerwatch._run import lifecycle
 from layerwatch._run.alerts import Alert, Inbox
+from layerwatch._run.capture import Capture, CaptureOptions
 from layerwatch._run.config import config_json
 from layerwatch._run.identity import environment, identify, user
 from layerwatch._run.run import Run
-from layerwatch._run.subscriptions import for_blind_spots, for_records
 from layerwatch._transport import local_server
-from layerwatch._transport.backlog import OwnBacklog
 from layerwatch._transport.sender import Sender
-from layerwatch._transport.serverless import Serverless
-from layerwatch._transport.spool import OwnSpool
+from layerwatch._transport.stream import Destination
 from layerwatch_proto.messages import Hello, Mode, Severity
 
 _runs_by_root: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
@@ -85,7 +71,7 @@ def watch(
     dense_steps: int = 50,
     kinds_every: Mapping[str, int] | None = None,
     units: Patterns | None = None,
-    output_names: granularity.OutputNames | None = None,
+    output_names: OutputNames | None = None,
     checks: Check | Iterable[Check] = (),
     statistics: Statistic | Callable[..., Any] | Iterable[Statistic | Callable[..., Any]] = (),
     listeners: Listener | Iterable[Listener] = (),
@@ -109,13 +95,14 @@ def watch(
             `LAYERWATCH_SERVER`, then `tcp://127.0.0.1:7767`.
         token: For a server that authenticates. Defaults to `LAYERWATCH_TOKEN`.
         mode: `"serve"` records only the model's inputs and outputs, in windows of time.
-        every: Layers are sampled where `step % every == 0`.
+        every: Layers are sampled at one step in this many: where steps rise by one, at those
+            where `step % every == 0`.
         inputs_every: The same for the model's own inputs.
         layers: Names, globs, module classes or a function of `(name, module)`. They replace the
             default selection, but the model's inputs stay.
         exclude: The same forms, for layers to leave out.
         kinds: The kinds of record to keep, for every selected layer.
-        scaler: The `GradScaler`, if the loss is scaled.
+        scaler: The `GradScaler`, if the loss is scaled. A new one is also found without this.
         config: A dict, dataclass or namespace of settings to store with the run.
         tags: Words to store with the run.
         histograms_every: Sampled steps that are multiples of this get histograms. Defaults to
@@ -144,89 +131,61 @@ def watch(
         TypeError, ValueError: For a wrong argument. Nothing is hooked then.
     """
     notices, stopwatch = Notices(), Stopwatch()
-    found = find_layers(model)
-    optimizers = arguments.optimizers(optimizer)
+    tree = LayerTree(model)
+    optimizers = Optimizers(optimizer, tree)
     if mode not in get_args(Mode):
         raise ValueError(f'`mode` must be "train" or "serve", not {mode!r}')
-    if mode == "serve" and (optimizers or layers is not None or kinds is not None or kinds_every):
-        raise ValueError('mode="serve" takes no `optimizer`, `layers`, `kinds` or `kinds_every`')
     if mode == "serve":
-        layers, kinds = [layer.name for layer in found if layer.is_root], ("input", "output")
-    granularity.apply(found, units, output_names)
-    selection = Selection(found, layers, exclude, kinds)
-    every = arguments.whole_number("every", every, 1)
-    inputs_every = arguments.whole_number("inputs_every", inputs_every, 1)
+        if optimizers.members or layers is not None or kinds is not None or kinds_every:
+            raise ValueError(
+                'mode="serve" takes no `optimizer`, `layers`, `kinds` or `kinds_every`'
+            )
+        layers, kinds = [root.name for root in tree.roots], ("input", "output")
+    every, window = arguments.whole_number("every", every, 1), arguments.seconds("window", window)
     histograms_every = 10 * every if histograms_every is None else histograms_every
-    histograms_every = arguments.whole_number("histograms_every", histograms_every, 0)
-    kinds_every = arguments.intervals(kinds_every)
+    options = CaptureOptions(
+        tree=tree,
+        granularity=Granularity(tree.layers, units, output_names),
+        selection=Selection(tree.layers, layers, exclude, kinds),
+        optimizers=optimizers,
+        scaler=checked_scaler(scaler, optimizer),
+        start_step=arguments.whole_number("start_step", start_step, 0),
+        every=every,
+        inputs_every=arguments.whole_number("inputs_every", inputs_every, 1),
+        histograms_every=arguments.whole_number("histograms_every", histograms_every, 0),
+        kinds_every=arguments.intervals(kinds_every),
+        window=window if mode == "serve" else None,
+        statistics=statistics,
+        checks=checks,
+    )
     kept_steps = arguments.whole_number("kept_steps", kept_steps, 1)
     listeners = arguments.listed("listeners", listeners)
     tensorboard = arguments.folder("tensorboard", tensorboard)
-    start_step = arguments.whole_number("start_step", start_step, 0)
     queue_bytes = arguments.whole_number("queue_bytes", queue_bytes, 1)
-    window = arguments.seconds("window", window)
     dense_steps = arguments.whole_number("dense_steps", dense_steps, 0)
     baseline = None if baseline is None else arguments.run_id(baseline, "baseline")
     callbacks = arguments.listed("on_alert", on_alert)
     stop_on = arguments.severity("stop_on", stop_on)
-    loss_scale = LossScale(arguments.scaler(scaler, optimizer))
     project, tags = arguments.name("project", project), arguments.tags(tags)
     id, name = arguments.run_id(id), None if name is None else arguments.name("name", name)
     config_text = config_json(config, _config_refusal(notices))
-    address, token = places.server(server), places.token(token)
-    least_spool = int(address == places.OFFLINE)
-    spool_bytes = arguments.whole_number("spool_bytes", spool_bytes, least_spool)
-
+    given, token = places.server(server), places.token(token)
+    spool_bytes = arguments.whole_number("spool_bytes", spool_bytes, int(given == places.OFFLINE))
     identity = identify(id, name)
-    journal, survey = Journal(), Survey(found, selection)
-    placements = Placements(found, identity.rank, identity.world_size)
-    recorder = Recorder(Ledger(journal, placements, histograms_every), mode == "serve")
-    intervals = (every, inputs_every) if mode == "train" else (1, 1)
-    subscriptions = for_records(recorder, survey, selection, *intervals, kinds_every)
-    if mode == "train":
-        subscriptions += for_blind_spots(found, recorder, selection, every, notices)
-    host = Host(found, loss_scale, notices, stopwatch)
-    subscriptions += statistic.subscribe(statistics, host, recorder, every)
-    # Last, so that the tensor on which a check raises has been recorded.
-    schedule = Schedule(subscriptions + check.subscribe(checks, host, journal.note_check))
+    capture = Capture(options, identity, notices, stopwatch)
 
-    reached = address
-    if address == places.LOCAL:
-        reached, token = local_server.ingest_address(), None
+    address = None if given == places.OFFLINE else given
+    if given == places.LOCAL:
+        address, token = local_server.ingest_address(), None
     board = None
     if tensorboard is not None:
         own = f"rank-{identity.rank}" if identity.world_size > 1 else ""
-        board = TensorBoardWriter(tensorboard / own, start_step)
+        board = TensorBoardWriter(tensorboard / own, options.start_step)
+    lifecycle.finish_abandoned()
     if not isinstance(model, Beside):
-        _close_earlier_runs(found)
-    survey.on_layer_known = schedule.refresh
-    basics = (found, schedule, start_step, loss_scale, stopwatch)
-    timeline: Timeline
-    if mode == "serve":
-        timeline = TimelineOfWindows(*basics, seconds=window)
-    elif optimizers:
-        timeline = TimelineOfUpdates(*basics, optimizers=optimizers, notices=notices)
-        survey.parameter_groups = timeline.parameter_groups
-    else:
-        timeline = TimelineOfCalls(*basics, notices=notices)
-
-    def sample_densely() -> None:
-        schedule.dense_steps_wanted = dense_steps
-
-    inbox = Inbox(identity.id, callbacks, stop_on, sample_densely)
-    names = [as_name(layer.name) for layer in found]
-    sizes = (kept_steps, identity.rank, queue_bytes)
-    readers = Readers(journal.series, names, listeners, board, *sizes, notices)
-    is_serving = mode == "serve"
-    harvester = Harvester(
-        journal, survey, lambda: timeline.step, notices, stopwatch, is_serving, readers.add
-    )
-    kernel = _prepare_kernel(journal, found)
-    sender: Sender | Serverless
-    if address is None or reached is None:
-        sender = Serverless(harvester, inbox.receive, notices)
-    else:
-        survey.describe_parameters()
+        _close_earlier_runs(tree)
+    kernel, destination = capture.prepare_kernel(), None
+    if given is not None:
         hello = Hello(
             stream=secrets.token_hex(16),
             run=identity.id,
@@ -235,7 +194,7 @@ def watch(
             mode=mode,
             config=config_text,
             tags=tags,
-            start_step=start_step,
+            start_step=options.start_step,
             launch=identity.launch,
             rank=identity.rank,
             world_size=identity.world_size,
@@ -244,37 +203,41 @@ def watch(
             owner=user(),
             started=time.time(),
         )
-        spool = OwnSpool(places.spool_folder(), address, hello, harvester.series)
-        backlog = OwnBacklog(hello.stream, spool, queue_bytes, spool_bytes)
-        sender = Sender(reached, token, hello, harvester, backlog, inbox.receive, notices)
-    journal.on_backlog = sender.hurry
-    capture = Capture(found, timeline, notices)
-    run = Run(identity, capture, recorder, journal, sender, inbox, readers, notices)
+        destination = Destination(given, address, token, queue_bytes, spool_bytes, hello)
+    on_warning = partial(capture.schedule.sample_densely, dense_steps)
+    inbox = Inbox(identity.id, callbacks, stop_on, on_warning)
+    sizes = (kept_steps, identity.rank, queue_bytes)
+    readers = Readers(
+        capture.builder.series, partial(_names, tree), listeners, board, *sizes, notices
+    )
+    sender = Sender(capture.builder, destination, readers, inbox.receive, notices)
+    run = Run(identity, capture, sender, inbox, readers, notices)
     if not isinstance(model, Beside):
-        _remember(run, found)
-    stopwatch.start()
+        _remember(run, tree)
+    capture.start()
     return run
 
 
-def _prepare_kernel(journal: Journal, layers: list[Layer]) -> str:
-    """Load the kernel of the model's device now, so that the first step does not."""
-    devices = (p.device for layer in layers for _, p in layer.own_parameters())
-    return journal.meter.prepare(next(devices, torch.device("cpu")))
+def _names(tree: LayerTree) -> list[str]:
+    return [as_name(layer.name) for layer in tree.layers]
 
 
-def _config_refusal(notices: Notices) -> Callable[[str, str], None]:
-    return lambda key, why: notices.warn(key, one_line(f"config entry {key!r} is left out: {why}"))
+def _config_refusal(notices: Notices) -> Refuse:
+    def refuse(key: str, reason: str) -> None:
+        notices.warn("config", one_line(f"config entry {key!r} is left out: {reason}"), about=key)
+
+    return refuse
 
 
-def _close_earlier_runs(layers: list[Layer]) -> None:
-    for layer in layers:
-        if layer.is_root and (earlier := _runs_by_root.get(id(layer.module()))):
-            earlier.close()
+def _close_earlier_runs(tree: LayerTree) -> None:
+    for root in tree.roots:
+        if earlier := _runs_by_root.get(id(root.module())):
+            earlier._close_as_replaced()
 
 
-def _remember(run: Run, layers: list[Layer]) -> None:
-    for layer in layers:
-        if layer.is_root and (module := layer.module()) is not None:
+def _remember(run: Run, tree: LayerTree) -> None:
+    for root in tree.roots:
+        if (module := root.module()) is not None:
             _runs_by_root[id(module)] = run
             # Another model may come to have the same address.
             weakref.finalize(module, _runs_by_root.pop, id(module), None)

@@ -5,7 +5,7 @@ import time
 from collections import deque
 
 from layerwatch._transport.spool import OwnSpool, Spool
-from layerwatch._transport.spool_format import Entry, Kind
+from layerwatch._transport.spool_format import EntryKind, SpoolEntry
 from layerwatch_proto import codec
 from layerwatch_proto.messages import Batch, Gap
 
@@ -15,19 +15,21 @@ _RETRY_SECONDS = 2.0
 
 
 class Backlog:
+    """One stream's unacknowledged batches, as a spool holds them."""
+
     def __init__(self, stream: str, spool: Spool, last_seq: int = 0) -> None:
         self.stream = stream
         self.spool = spool
         self.last_seq = last_seq
         self.acknowledged = 0
-        self._stand_ins: dict[int, Entry] = {}
+        self._stand_ins: dict[int, SpoolEntry] = {}
         self._step = 0
 
     @property
     def bytes(self) -> int:
         return self.spool.bytes
 
-    def after(self, seq: int) -> Entry | None:
+    def after(self, seq: int) -> SpoolEntry | None:
         """What to send next. A gap stands in for batches that are damaged or gone."""
         if seq >= self.last_seq:
             return None
@@ -37,11 +39,11 @@ class Backlog:
             steps = (self._step, max(self._step, found.first_step if found else 0))
             reason = "lost by the server" if seq < self.acknowledged else "missing from the spool"
             batch = Batch(self.stream, last, gaps=[Gap(reason, *steps, 0)], first_seq=seq + 1)
-            return Entry(Kind.BATCH, codec.encode(batch), last)
+            return SpoolEntry(EntryKind.BATCH, codec.encode(batch), last)
         self._step = max(self._step, found.last_step)
         return found if found.frame else self._gap_for(found, "damaged in the spool")
 
-    def take_fresh(self) -> list[Entry]:
+    def take_fresh(self) -> list[SpoolEntry]:
         """The batches that were numbered since the last call."""
         return []
 
@@ -55,19 +57,19 @@ class Backlog:
         if (refused := self._find(seq)) and refused.seq == seq:
             self._stand_ins[seq] = self._gap_for(refused, reason)
 
-    def _find(self, seq: int) -> Entry | None:
+    def _find(self, seq: int) -> SpoolEntry | None:
         return self.spool.find(seq)
 
-    def _gap_for(self, lost: Entry, reason: str) -> Entry:
+    def _gap_for(self, lost: SpoolEntry, reason: str) -> SpoolEntry:
         gap = Gap(reason, lost.first_step, lost.last_step, lost.records)
-        is_ending = lost.kind == Kind.LAST_BATCH and lost.frame
+        is_ending = lost.kind == EntryKind.LAST_BATCH and lost.frame
         end = getattr(codec.decode_from_client(lost.frame), "end", None) if is_ending else None
         batch = Batch(self.stream, lost.seq, gaps=[gap], end=end)
-        return Entry(lost.kind, codec.encode(batch), lost.seq)
+        return SpoolEntry(lost.kind, codec.encode(batch), lost.seq)
 
 
 class OwnBacklog(Backlog):
-    """That of a running process. If the disk fails it, memory holds what it can."""
+    """The backlog that a running process adds to. If the disk fails, memory holds what it can."""
 
     spool: OwnSpool
 
@@ -77,14 +79,19 @@ class OwnBacklog(Backlog):
         self._queue_bytes = queue_bytes
         self._spool_bytes = spool_bytes
         # Each with the time at which it was numbered.
-        self._queue: deque[tuple[Entry, float]] = deque()
+        self._queue: deque[tuple[SpoolEntry, float]] = deque()
         self._queued_bytes = 0
-        self._fresh: list[Entry] = []
+        self._fresh: list[SpoolEntry] = []
         self._retry_at = 0.0
 
     @property
     def bytes(self) -> int:
         return self.spool.bytes + self._queued_bytes
+
+    @property
+    def is_in_memory(self) -> bool:
+        """Whether any batch is neither acknowledged nor spooled."""
+        return bool(self._queue)
 
     @property
     def records_in_memory(self) -> int:
@@ -104,13 +111,13 @@ class OwnBacklog(Backlog):
             self.spool.forget_uploaded()
         return "spool full" if self.spool.files and self.bytes >= self._spool_bytes else None
 
-    def add(self, batch: Entry) -> None:
+    def add(self, batch: SpoolEntry) -> None:
         self._queue.append((batch, time.monotonic()))
         self._queued_bytes += len(batch.frame) + _OVERHEAD_BYTES
         self._fresh.append(batch)
         self.last_seq = batch.seq
 
-    def take_fresh(self) -> list[Entry]:
+    def take_fresh(self) -> list[SpoolEntry]:
         fresh, self._fresh = self._fresh, []
         return fresh
 
@@ -141,7 +148,7 @@ class OwnBacklog(Backlog):
         self.spill(0.0)
         self.spool.close()
 
-    def _find(self, seq: int) -> Entry | None:
+    def _find(self, seq: int) -> SpoolEntry | None:
         first = self._queue[0][0] if self._queue else None
         if first is None or seq < first.seq:
             return self.spool.find(seq) or first

@@ -3,10 +3,15 @@
 import itertools
 import math
 import struct
+import time
+from typing import Any, Protocol
 
 import zmq
 
-from layerwatch_proto import limits, tokens
+from layerwatch._base.notices import process_notices
+from layerwatch_proto import codec, limits, tokens
+from layerwatch_proto.errors import ProtocolError
+from layerwatch_proto.messages import Refusal, ServerMessage
 
 _FAILURES = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -22,11 +27,28 @@ _REOPEN_SECONDS, _REOPEN_REFUSED_SECONDS = 0.5, 10.0
 _monitors = itertools.count()
 
 
+class Receiver(Protocol):
+    """One stream's end of a connection."""
+
+    @property
+    def wants_to_greet(self) -> bool: ...
+
+    def receive(self, reply: ServerMessage, now: float) -> None: ...
+
+    def start_over(self) -> None:
+        """The connection has broken, and what was in flight is lost."""
+
+
 class Connection:
+    """One socket to one server, which several streams may share. One thread uses it."""
+
     def __init__(self, address: str, token: str | None) -> None:
         self.address = address
         self.refusal: str | None = None
         self.has_shaken_hands = False
+        self.heard_at = time.monotonic()
+        # By their streams' keys.
+        self.receivers: dict[str, Receiver] = {}
         self._keys = None
         try:
             self._keys = None if token is None else tokens.keys_of(token)
@@ -37,13 +59,30 @@ class Connection:
         self._context = zmq.Context()
         self._open()
 
-    def look_after(self, now: float) -> bool:
-        """Whether it has broken since the last call."""
-        has_broken = False
+    @property
+    def awaited_events(self) -> int:
+        is_waiting = any(each.wants_to_greet for each in self.receivers.values())
+        return zmq.POLLIN | (zmq.POLLOUT if is_waiting else 0)
+
+    def receive(self, now: float) -> None:
+        """Hand each reply to its stream, and mend the socket if it has broken."""
+        while self.socket.poll(0):
+            self.heard_at = now
+            try:
+                reply = codec.decode_from_server(self.socket.recv())
+            except ProtocolError as error:
+                reply = Refusal(error.code, f"its answer cannot be read: {error}")
+            for key, receiver in list(self.receivers.items()):
+                if reply.stream in (None, key):
+                    receiver.receive(reply, now)
+        self._look_after(now)
+
+    def _look_after(self, now: float) -> None:
         while self._monitor.poll(0):
             event, value = _EVENT.unpack(self._monitor.recv_multipart()[0])
             if event == zmq.EVENT_DISCONNECTED:
-                has_broken, self._broken_at = True, now
+                self._broken_at = now
+                self._start_over()
             elif event == zmq.EVENT_CONNECT_RETRIED:
                 self._broken_at = math.inf
             elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
@@ -54,15 +93,19 @@ class Connection:
         # After a refusal or a garbled frame, ZeroMQ does not try again by itself.
         if now - self._broken_at > (_REOPEN_REFUSED_SECONDS if self.refusal else _REOPEN_SECONDS):
             self.reopen()
-        return has_broken
 
     def reopen(self) -> None:
         self._close_socket()
         self._open()
+        self._start_over()
 
     def close(self) -> None:
         self._close_socket()
         self._context.term()
+
+    def _start_over(self) -> None:
+        for receiver in self.receivers.values():
+            receiver.start_over()
 
     def _cause(self, event: int, value: int) -> str | None:
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
@@ -106,3 +149,40 @@ class Connection:
         self.socket.disable_monitor()
         self._monitor.close(0)
         self.socket.close()
+
+
+class Connections:
+    """The sender thread's connections, which streams with the same server and token share."""
+
+    def __init__(self) -> None:
+        # Each with its server and token, and the number of streams that it has been given.
+        self._uses: dict[Connection, tuple[tuple[str, str | None], int]] = {}
+
+    def take(self, address: str, token: str | None) -> Connection:
+        """A server counts a connection's streams for a while after their end, so each has few."""
+        most = limits.STREAMS_PER_CONNECTION // 2
+        usable = (
+            (each, streams)
+            for each, (key, streams) in self._uses.items()
+            if key == (address, token) and streams < most
+        )
+        connection, streams = next(usable, None) or (Connection(address, token), 0)
+        self._uses[connection] = (address, token), streams + 1
+        return connection
+
+    def receive(self, now: float) -> None:
+        for connection in self._uses:
+            try:
+                connection.receive(now)
+            except Exception as error:
+                process_notices.internal_error(error)
+
+    def awaited(self) -> list[tuple[Any, int]]:
+        return [(each.socket, each.awaited_events) for each in self._uses]
+
+    def close_unused(self) -> bool:
+        """Says whether any are left."""
+        for connection in [each for each in self._uses if not each.receivers]:
+            del self._uses[connection]
+            connection.close()
+        return bool(self._uses)

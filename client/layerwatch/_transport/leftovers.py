@@ -8,7 +8,7 @@ from pathlib import Path
 
 from layerwatch._transport import spool_format
 from layerwatch._transport.spool import SUFFIX, Spool, SpoolFile, lock_of
-from layerwatch._transport.spool_format import Entry, Kind
+from layerwatch._transport.spool_format import EntryKind, SpoolEntry
 from layerwatch_proto import codec, limits
 from layerwatch_proto.errors import ProtocolError
 from layerwatch_proto.messages import Declare, Hello, Series
@@ -17,6 +17,8 @@ _ABANDONED_SECONDS = 86_400.0
 
 
 class LeftSpool(Spool):
+    """A spool that another process wrote, and may still be writing."""
+
     def __init__(self) -> None:
         super().__init__()
         # A file that its process may still add to.
@@ -29,6 +31,8 @@ class LeftSpool(Spool):
 
 @dataclass
 class Leftover:
+    """What a spool folder holds of one stream."""
+
     stream: str
     is_locked: bool
     changed: float = 0.0
@@ -60,15 +64,15 @@ class Leftover:
             elif (entry.frame or not self.is_running) and _is_sane(entry):
                 file.last_seq = max(file.last_seq, entry.seq)
                 file.records += entry.records
-                self.has_ended |= entry.kind == Kind.LAST_BATCH
+                self.has_ended |= entry.kind == EntryKind.LAST_BATCH
         self.spool.files.append(file)
         self.spool.growing = file if self.is_running and not self.has_ended else None
 
-    def _note(self, entry: Entry) -> None:
-        if entry.kind == Kind.SERVER and entry.frame:
+    def _note(self, entry: SpoolEntry) -> None:
+        if entry.kind == EntryKind.SERVER and entry.frame:
             self.server = entry.frame.decode(errors="replace")
-        is_wanted = entry.kind == Kind.HELLO and self.hello is None
-        if is_wanted or (entry.kind == Kind.DECLARE and entry.seq > len(self.series)):
+        is_wanted = entry.kind == EntryKind.HELLO and self.hello is None
+        if is_wanted or (entry.kind == EntryKind.DECLARE and entry.seq > len(self.series)):
             with suppress(ProtocolError):
                 message = codec.decode_from_client(entry.frame)
                 if isinstance(message, Hello):
@@ -113,5 +117,5 @@ def _is_locked(folder: Path, stream: str) -> bool:
     return False
 
 
-def _is_sane(entry: Entry) -> bool:
+def _is_sane(entry: SpoolEntry) -> bool:
     return max(entry.seq, entry.first_step, entry.last_step, entry.records) <= limits.LARGEST_COUNT

@@ -13,7 +13,6 @@ from layerwatch._transport.backlog import Backlog
 from layerwatch._transport.connection import Connection
 from layerwatch._transport.sizes import in_messages
 from layerwatch_proto import codec, limits
-from layerwatch_proto.errors import ProtocolError
 from layerwatch_proto.messages import (
     FINAL_REFUSALS,
     ROUTINE_REFUSALS,
@@ -24,6 +23,7 @@ from layerwatch_proto.messages import (
     Hello,
     Refusal,
     Series,
+    ServerMessage,
     Welcome,
 )
 
@@ -34,20 +34,24 @@ _WARN_AFTER_SECONDS = 10.0
 
 
 class Link:
+    """One stream's conversation with the server."""
+
     def __init__(
         self,
         connection: Connection,
         hello: Hello,
         series: Sequence[Series],
         backlog: Backlog,
-        warn: Callable[[str, str], None],
+        warn: Callable[[str, str, str], None],
+        on_welcome: Callable[[Welcome], None] = lambda welcome: None,
+        on_alert: Callable[[AlertNote], None] = lambda alert: None,
     ) -> None:
         self.connection = connection
         self.has_been_welcomed = False
         # Why the server does not take this stream's batches, if it has said so.
         self.refusal: str | None = None
-        self.on_welcome: Callable[[Welcome], None] = lambda welcome: None
-        self.on_alert: Callable[[AlertNote], None] = lambda alert: None
+        self._tell_welcome = on_welcome
+        self._tell_alert = on_alert
         self._hello = hello
         self._series = series
         self._backlog = backlog
@@ -58,33 +62,42 @@ class Link:
         self._in_flight: deque[tuple[int, int]] = deque()
         self._patience = _FIRST_PATIENCE
         self._sent_at = 0.0
-        self._heard_at = time.monotonic()
         # When the oldest unanswered message left, and since when there has been no progress.
         self._asked_at: float | None = None
         self._silent_since: float | None = None
+        connection.receivers[hello.stream] = self
 
     @property
-    def awaited_events(self) -> int:
-        return zmq.POLLIN | (zmq.POLLOUT if self._awaits_connection else 0)
-
-    @property
-    def _awaits_connection(self) -> bool:
+    def wants_to_greet(self) -> bool:
         return not self.is_welcomed and self._asked_at is None
 
+    def receive(self, reply: ServerMessage, now: float) -> None:
+        if isinstance(reply, Refusal):
+            self._on_refusal(reply, now)
+        elif isinstance(reply, Ack):
+            self._on_ack(reply, now)
+        elif not self.is_welcomed:
+            self._on_welcome(reply)
+
+    def start_over(self) -> None:
+        self.is_welcomed, self._asked_at = False, None
+        self._in_flight.clear()
+
+    def close(self) -> None:
+        del self.connection.receivers[self._hello.stream]
+
     def exchange(self, now: float) -> None:
-        self._receive(now)
-        if self.connection.look_after(now):
-            self._start_over()
+        """Send what is due. Call it after the connection's `receive`."""
         if self.connection.refusal is not None:
             self._note_refusal("handshake", self.connection.refusal)
         if self._asked_at is not None and now - self._asked_at > self._patience:
             self._patience = min(2 * self._patience, _LONGEST_PATIENCE)
-            self._start_over()
+            self.start_over()
             # The connection may be dead without TCP's knowing, or stuck in a garbled frame.
-            if now - self._heard_at > limits.LOST_AFTER_SECONDS / 2:
-                self._heard_at = now
+            if now - self.connection.heard_at > limits.LOST_AFTER_SECONDS / 2:
+                self.connection.heard_at = now
                 self.connection.reopen()
-        if self._awaits_connection:
+        if self.wants_to_greet:
             self._send(codec.encode(replace(self._hello, sent=time.time())), now)
         elif self.is_welcomed and self._declare(now):
             self._send_backlog(now)
@@ -94,7 +107,9 @@ class Link:
         is_silent = self._silent_since and now - self._silent_since > _WARN_AFTER_SECONDS
         if is_silent and self.refusal is None:
             address = self.connection.address
-            self._warn("server", f"the server at {address} does not answer; records wait for it")
+            self._warn(
+                "server", f"the server at {address} does not answer; records wait for it", ""
+            )
 
     def _declare(self, now: float) -> bool:
         for series in in_messages(self._series[self._declared :]):
@@ -139,25 +154,8 @@ class Link:
             self._asked_at = now
         return True
 
-    def _receive(self, now: float) -> None:
-        while self.connection.socket.poll(0):
-            self._heard_at = now
-            try:
-                reply = codec.decode_from_server(self.connection.socket.recv())
-            except ProtocolError as error:
-                self._note_refusal(error.code, f"its answer cannot be read: {error}")
-                continue
-            if isinstance(reply, Refusal):
-                self._on_refusal(reply, now)
-            elif reply.stream != self._hello.stream:
-                continue
-            elif isinstance(reply, Welcome) and not self.is_welcomed:
-                self._on_welcome(reply)
-            elif isinstance(reply, Ack):
-                self._on_ack(reply, now)
-
     def _on_welcome(self, welcome: Welcome) -> None:
-        self.on_welcome(welcome)
+        self._tell_welcome(welcome)
         self._backlog.acknowledge(welcome.seq)
         self.is_welcomed = self.has_been_welcomed = True
         self._declared, self._sent_seq, self._asked_at = welcome.series, welcome.seq, None
@@ -166,7 +164,7 @@ class Link:
 
     def _on_ack(self, ack: Ack, now: float) -> None:
         for alert in ack.alerts:
-            self.on_alert(alert)
+            self._tell_alert(alert)
         self._backlog.acknowledge(ack.seq)
         if not self.is_welcomed:
             return
@@ -180,14 +178,16 @@ class Link:
     def _on_refusal(self, refusal: Refusal, now: float) -> None:
         if refusal.code in ROUTINE_REFUSALS:
             if self.is_welcomed:
-                self._start_over()
+                self.start_over()
         elif refusal.code not in FINAL_REFUSALS:
             if refusal.code != "too_fast":
                 self._note_refusal(refusal.code, refusal.detail)
             self._pause(now)
         elif self.is_welcomed and refusal.seq is not None:
             cause = one_line(refusal.detail)
-            self._warn("refused batch", f"the server refused a batch, which is dropped: {cause}")
+            self._warn(
+                "refused batch", f"the server refused a batch, which is dropped: {cause}", ""
+            )
             with suppress(OSError):
                 self._backlog.replace_with_gap(refusal.seq, f"refused: {refusal.code}")
             self._pause(now)
@@ -197,15 +197,12 @@ class Link:
     def _note_refusal(self, topic: str, detail: str) -> None:
         self.refusal = one_line(detail)
         self._warn(
-            f"refusal {topic}",
+            "refusal",
             f"the server at {self.connection.address} refuses this run: {self.refusal}",
+            topic,
         )
 
     def _pause(self, now: float) -> None:
         """The wait before the next greeting keeps a server that refuses all from a busy loop."""
-        self._start_over()
+        self.start_over()
         self._asked_at = now
-
-    def _start_over(self) -> None:
-        self.is_welcomed, self._asked_at = False, None
-        self._in_flight.clear()

@@ -1,4 +1,4 @@
-"""Turns harvests into numbered batches, and counts what there is no room for."""
+"""Turns drafts into numbered batches, and counts what there is no room for."""
 
 from bisect import bisect_right
 from collections import Counter
@@ -6,26 +6,42 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
+from msgspec.structs import astuple
+
 from layerwatch._transport.backlog import OwnBacklog
-from layerwatch._transport.harvest import Harvest
 from layerwatch._transport.sizes import in_batches, in_messages
-from layerwatch._transport.spool_format import Entry, Kind
+from layerwatch._transport.source import Draft
+from layerwatch._transport.spool_format import EntryKind, SpoolEntry
 from layerwatch_proto import codec
 from layerwatch_proto.columns import to_columns
-from layerwatch_proto.messages import Batch, CheckNote, Cost, End, Gap, LayerInfo, RecordKind, Skip
+from layerwatch_proto.messages import (
+    Batch,
+    CheckNote,
+    Cost,
+    End,
+    Gap,
+    LayerInfo,
+    RecordKind,
+    Sketch,
+    Skip,
+)
 
 _MOST_SKIPS = 10_000
 _step_of = attrgetter("step")
 
 
 class Outbox:
-    """When it is full, new records are dropped: a batch that has a number may have been sent."""
+    """Numbers one stream's batches. When its backlog is full, it drops new records, not old.
+
+    A batch that has a number may have been sent.
+    """
 
     def __init__(self, backlog: OwnBacklog, on_drop: Callable[[Gap], None]) -> None:
         self._backlog = backlog
         self._on_drop = on_drop
         self._step: int | None = None
         self._cost: Cost | None = None
+        self._cost_before = self._total_cost = Cost(0.0, 0.0)
         self._all_layers: dict[str, LayerInfo] = {}
         # These wait for room in a form that does not grow with the length of an outage.
         self._layers: dict[str, LayerInfo] = {}
@@ -37,23 +53,30 @@ class Outbox:
     def has_unnumbered(self) -> bool:
         return bool(self._layers or self._gaps or self._skips or self._checks)
 
-    def add(self, harvest: Harvest) -> None:
-        self._cost = harvest.cost
-        for layer in harvest.layers:
+    def continue_from(self, earlier: "Outbox") -> None:
+        """A new attempt describes the model again, and counts its cost from here."""
+        self._layers, self._all_layers = dict(earlier._all_layers), dict(earlier._all_layers)
+        self._cost_before = earlier._total_cost
+
+    def add(self, draft: Draft, total_cost: Cost) -> None:
+        totals = zip(astuple(total_cost), astuple(self._cost_before), strict=True)
+        self._total_cost = total_cost
+        self._cost = Cost(*(max(total - before, 0.0) for total, before in totals))
+        for layer in draft.layers:
             self._layers[layer.name] = self._all_layers[layer.name] = layer
-        for skip in harvest.skips:
+        for skip in draft.skips:
             has_room = len(self._skips) < _MOST_SKIPS
             names = (skip.layer, skip.tensor) if has_room else ("", "")
             self._skips[skip.reason, names[0], skip.kind, names[1]] += skip.count
-        for gap in harvest.gaps:
+        for gap in draft.gaps:
             self._note(gap)
-        for note in harvest.checks:
+        for note in draft.checks:
             self._checks.pop((note.check, note.state), None)
             self._checks[note.check, note.state] = note
         if self._has_room():
             self._number_notes()
-        sketches = sorted(harvest.sketches, key=_step_of)
-        for parts in in_batches(harvest.parts):
+        sketches = sorted(draft.sketches, key=_step_of)
+        for parts in in_batches(draft.parts):
             steps = parts.rows["step"]
             span = (int(steps.min()), int(steps.max()), len(parts))
             self._step = int(steps[-1])
@@ -66,10 +89,13 @@ class Outbox:
                 sketches = [sketch for message in others for sketch in message] + sketches
             else:
                 self._drop(*span)
+                self._drop_sketches(beside)
         for message in in_messages(sketches):
             if self._has_room():
                 self._append(sketches=message)
-        for calls in in_messages(harvest.calls):
+            else:
+                self._drop_sketches(message)
+        for calls in in_messages(draft.calls):
             if self._has_room():
                 self._append(calls=calls)
             else:
@@ -91,8 +117,17 @@ class Outbox:
     def _drop(self, first_step: int, last_step: int, records: int) -> None:
         self._note(Gap(self._backlog.shortage() or "queue full", first_step, last_step, records))
 
+    def _drop_sketches(self, sketches: list[Sketch]) -> None:
+        """They are no records, and are counted apart."""
+        if sketches:
+            reason = f"sketches: {self._backlog.shortage() or 'queue full'}"
+            self._merge(Gap(reason, sketches[0].step, sketches[-1].step, len(sketches)))
+
     def _note(self, gap: Gap) -> None:
         self._on_drop(gap)
+        self._merge(gap)
+
+    def _merge(self, gap: Gap) -> None:
         if earlier := self._gaps.get(gap.reason):
             first, last = (
                 min(earlier.first_step, gap.first_step),
@@ -115,5 +150,5 @@ class Outbox:
     def _append(self, span: tuple[int, int, int] = (0, 0, 0), **content: Any) -> None:
         seq = self._backlog.last_seq + 1
         batch = Batch(self._backlog.stream, seq, step=self._step, cost=self._cost, **content)
-        kind = Kind.BATCH if batch.end is None else Kind.LAST_BATCH
-        self._backlog.add(Entry(kind, codec.encode(batch), batch.seq, *span))
+        kind = EntryKind.BATCH if batch.end is None else EntryKind.LAST_BATCH
+        self._backlog.add(SpoolEntry(kind, codec.encode(batch), batch.seq, *span))

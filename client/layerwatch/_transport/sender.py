@@ -1,223 +1,252 @@
-"""The sender's thread, which does all encoding and owns the socket and the spool."""
+"""One run's way out: from its source to the server, the spool and the readers in the process."""
 
-import contextlib
-import socket
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
-import zmq
+from msgspec.structs import replace
 
 from layerwatch._base.notices import Notices, one_line
-from layerwatch._base.places import OFFLINE
-from layerwatch._transport.backlog import OwnBacklog
-from layerwatch._transport.connection import Connection
-from layerwatch._transport.harvest import HARVEST_SECONDS, POLL_SECONDS, Source
-from layerwatch._transport.link import Link
-from layerwatch._transport.outbox import Outbox
+from layerwatch._transport.connection import Connections
+from layerwatch._transport.source import Draft, LocalReader, Source
+from layerwatch._transport.stream import Destination, Stream, hello_of_restart
+from layerwatch._transport.thread import sender_thread
 from layerwatch_proto import limits
-from layerwatch_proto.messages import AlertNote, End, Gap, Hello, Welcome
+from layerwatch_proto.messages import CHECK_FAILED, AlertNote, End, Gap, Hello, Welcome
 
-# How long `close` waits for a server that has never answered.
+# Taking many steps at once keeps the sender thread's share of the GIL small.
+_BUILD_SECONDS = 1.0
+# While a flush waits for results from a device.
+_POLL_SECONDS = 0.01
+# How long an ending run waits for a server that has never answered.
 _NEVER_REACHED_SECONDS = 3.0
-# A batch that is acknowledged within this time never touches the disk. A busy server is slower.
-_SPOOL_AFTER_SECONDS, _SPOOL_CONNECTED_SECONDS = 0.25, 1.0
 
 
-class _Flush:
-    def __init__(
-        self, mark: int, ending: tuple[End, int | None] | None = None, needs_server: bool = True
-    ) -> None:
-        self.mark = mark
-        self.needs_server = needs_server
-        self.ending = ending
-        self.seq: int | None = None
-        self.done = threading.Event()
-        self.is_stored = self.is_abandoned = False
+@dataclass(eq=False)
+class Flush:
+    """A thread's wish that the source be read, or stored, up to a mark."""
+
+    mark: int
+    needs_server: bool = True
+    # How the run ended, and its last step.
+    ending: tuple[End, int | None] | None = None
+    asked_at: float = field(default_factory=time.monotonic)
+    # The batch that is waited for, once it has its number.
+    target: tuple[Stream, int] | None = None
+    done: threading.Event = field(default_factory=threading.Event)
+    is_stored: bool = False
+    is_abandoned: bool = False
 
 
 class Sender:
+    """Delivers one run's drafts. Its work is done on the sender thread, which any other may ask.
+
+    Without a destination, it only feeds the reader, and turns failed checks into alerts.
+    """
+
     def __init__(
         self,
-        address: str,
-        token: str | None,
-        hello: Hello,
         source: Source,
-        backlog: OwnBacklog,
+        destination: Destination | None,
+        reader: LocalReader,
         on_alert: Callable[[AlertNote], None],
         notices: Notices,
     ) -> None:
-        self._address = address
+        self.destination = destination
+        self.dashboard = self._on_its_host(limits.DEFAULT_HTTP_PORT)
+        # The time that the sender thread has spent on this run.
+        self.seconds = 0.0
         self._source = source
-        self._backlog = backlog
+        self._reader = reader
+        self._on_alert = on_alert
         self._notices = notices
-        self._outbox = Outbox(backlog, self._on_drop)
-        self._link: Link | None = None
-        self.dashboard: str | None = None
-        if address != OFFLINE:
-            self.dashboard = self._on_its_host(limits.DEFAULT_HTTP_PORT)
-            connection = Connection(address, token)
-            self._link = Link(connection, hello, source.series, backlog, notices.warn)
-            self._link.on_welcome, self._link.on_alert = self._on_welcome, on_alert
-        self._requests: deque[_Flush] = deque()
-        self._flushes: list[_Flush] = []
-        self._dropped = 0
-        self._is_stopping = self._is_hurried = False
-        self._bell, self._ear = socket.socketpair()
-        self._bell.setblocking(False)
-        self._thread = threading.Thread(target=self._run, name="layerwatch-sender", daemon=True)
-        self._thread.start()
+        # The last is the current attempt's. The others have yet to be delivered.
+        self._streams = [] if destination is None else [self._open(destination, destination.hello)]
+        self._asked: deque[Flush] = deque()
+        self._flushes: list[Flush] = []
+        self._restarts = self._dropped = self._local_alerts = 0
+        self._built_at = self._began_work = 0.0
+        self._has_ended = self._is_stopping = False
+        self._stopped = threading.Event()
+        sender_thread().add(self)
 
-    def flush(self, mark: int, timeout: float | None) -> bool:
-        """Wait until the server has stored the source up to this mark."""
-        return self._await(_Flush(mark), timeout)
+    def ask(self, flush: Flush) -> Flush:
+        self._asked.append(flush)
+        sender_thread().add(self)
+        return flush
 
-    def catch_up(self, mark: int, timeout: float) -> bool:
-        """Wait only until the source has been read up to this mark."""
-        return self._await(_Flush(mark, needs_server=False), timeout)
-
-    def hurry(self) -> None:
-        """Harvest now, since the source is filling up."""
-        self._is_hurried = True
-        self._ring()
-
-    def close(self, mark: int, end: End, step: int | None, timeout: float) -> bool:
-        request = self._request(_Flush(mark, (end, step)))
-        deadline = time.monotonic() + timeout
+    def wait(self, flush: Flush, timeout: float | None) -> bool:
+        if self.destination is None and timeout is not None:
+            timeout = max(timeout, _BUILD_SECONDS)
         try:
-            if not request.done.wait(min(timeout, _NEVER_REACHED_SECONDS)) and (
-                self._link is None or self._link.has_been_welcomed
-            ):
-                request.done.wait(deadline - time.monotonic())
+            flush.done.wait(timeout)
         finally:
-            self._is_stopping = True
-            self._ring()
-        self._thread.join(1.0)
-        if not request.is_stored:
-            self._say_what_is_left()
-        return request.is_stored
+            flush.is_abandoned = True
+        return flush.is_stored
 
-    def _say_what_is_left(self) -> None:
-        backlog, link = self._backlog, self._link
-        lost, spooled = backlog.records_in_memory + self._dropped, backlog.records_on_disk
-        cause = "it is offline" if link is None else f"{self._address} lacks some records"
+    def wait_for_end(self, flush: Flush, deadline: float) -> bool:
+        """As `wait`, with less patience for a server that has never answered."""
+        first = min(deadline, flush.asked_at + _NEVER_REACHED_SECONDS)
+        if not flush.done.wait(first - time.monotonic()) and all(
+            each.is_offline or each.has_been_welcomed for each in list(self._streams)
+        ):
+            flush.done.wait(deadline - time.monotonic())
+        return flush.is_stored
+
+    def stop(self) -> None:
+        """Leave what is not stored in the spool, and do nothing more."""
+        self._is_stopping = True
+        sender_thread().add(self)
+        self._stopped.wait(1.0)
+
+    def say_what_is_left(self) -> None:
+        backlogs = [stream.backlog for stream in list(self._streams)]
+        if self.destination is None:
+            return
+        lost = self._dropped + sum(each.records_in_memory for each in backlogs)
+        address, has_files = self.destination.address, any(each.spool.files for each in backlogs)
+        cause = "it is offline" if address is None else f"{address} lacks some records"
         facts = [f"the run has ended, and {cause}"]
-        if backlog.spool.files:
-            facts.append(
-                f"{spooled} records wait in {backlog.spool.folder}: `layerwatch sync` uploads them"
+        if has_files:
+            spooled, folder = (
+                sum(each.records_on_disk for each in backlogs),
+                backlogs[0].spool.folder,
             )
-        if lost or not backlog.spool.files:
+            facts.append(f"{spooled} records wait in {folder}: `layerwatch sync` uploads them")
+        if lost or not has_files:
             facts.append(f"{lost} records are lost{self._spool_fault()}")
         self._notices.warn("left", "; ".join(facts))
 
-    def _spool_fault(self) -> str:
-        error = self._backlog.spool_error
-        return f", since {self._backlog.spool.folder} cannot be used: {error}" if error else ""
-
-    def _await(self, request: _Flush, timeout: float | None) -> bool:
+    def work(self, now: float, connections: Connections) -> float | None:
+        self._began_work, is_stopping = time.thread_time(), self._is_stopping
         try:
-            self._request(request).done.wait(timeout)
-        finally:
-            request.is_abandoned = True
-        return request.is_stored
-
-    def _request(self, request: _Flush) -> _Flush:
-        self._requests.append(request)
-        self._ring()
-        return request
-
-    def _ring(self) -> None:
-        with contextlib.suppress(OSError):
-            self._bell.send(b"\0")
-
-    def _run(self) -> None:
-        harvested_at = 0.0
-        while not self._is_stopping:
-            try:
-                while self._requests:
-                    self._flushes.append(self._requests.popleft())
-                now = time.monotonic()
-                is_flush = any(flush.seq is None for flush in self._flushes)
-                if is_flush or self._is_hurried or now - harvested_at >= HARVEST_SECONDS:
-                    harvested_at, self._is_hurried = now, False
-                    self._harvest()
-                if self._link is not None:
-                    self._link.exchange(now)
-                due = self._backlog.spill(self._age_to_spool())
-                self._settle_flushes()
-                due = min(due, harvested_at + HARVEST_SECONDS - time.monotonic())
-                self._wait(POLL_SECONDS if is_flush else due)
-            except Exception as error:
-                self._notices.internal_error(error)
-                time.sleep(HARVEST_SECONDS)
-        try:
-            self._last_harvest()
+            return self._work(now, connections, is_stopping)
         except Exception as error:
             self._notices.internal_error(error)
-        if self._link is not None:
-            self._link.connection.close()
-        self._bell.close()
-        self._ear.close()
+            return None if is_stopping else _BUILD_SECONDS
+        finally:
+            self.seconds += time.thread_time() - self._began_work
 
-    def _age_to_spool(self) -> float:
-        # Whoever flushes may be about to end.
-        if self._link is None or any(flush.needs_server for flush in self._flushes):
-            return 0.0
-        return _SPOOL_CONNECTED_SECONDS if self._link.is_welcomed else _SPOOL_AFTER_SECONDS
+    def on_done(self) -> None:
+        if self._is_stopping and self not in sender_thread().jobs:
+            self._stopped.set()
 
-    def _last_harvest(self) -> None:
-        """A `close` with no patience still leaves everything in the spool."""
-        self._flushes += self._requests
-        if any(flush.seq is None for flush in self._flushes):
-            self._harvest()
-        self._backlog.close()
+    def _work(self, now: float, connections: Connections, is_stopping: bool) -> float | None:
+        while self._asked:
+            self._flushes.append(self._asked.popleft())
+        is_due = now - self._built_at >= _BUILD_SECONDS
+        self._built_at = now if is_due else self._built_at
+        has_news = self._source.has_news or any(s.outbox.has_unnumbered for s in self._streams)
+        if self._unread_flushes() or self._source.is_urgent or (is_due and has_news):
+            self._build()
+            # Each build stops at the end of an attempt.
+            while is_stopping and self._source.is_urgent:
+                self._build()
+        if is_stopping:
+            self._rest()
+            return None
+        is_flush = any(flush.needs_server for flush in self._flushes)
+        # The newest comes first, so that the run never looks ended between two attempts.
+        dues = [stream.exchange(now, connections, is_flush) for stream in self._streams[::-1]]
+        for stream in self._streams[:-1]:
+            if stream.is_delivered and not stream.is_offline:
+                stream.close()
+                self._streams.remove(stream)
+        self._settle_flushes()
+        if self._has_ended and not self._flushes and all(s.is_delivered for s in self._streams):
+            self._rest()
+            return None
+        if self._unread_flushes():
+            return _POLL_SECONDS
+        return min([*dues, self._built_at + _BUILD_SECONDS - now])
 
-    def _harvest(self) -> None:
-        waiting = [flush for flush in self._flushes if flush.seq is None]
-        harvest = self._source.harvest(any(flush.needs_server for flush in waiting))
-        self._outbox.add(harvest)
+    def _rest(self) -> None:
+        self._reader.rest()
+        for stream in self._streams:
+            stream.close()
+
+    def _unread_flushes(self) -> list[Flush]:
+        return [each for each in self._flushes if each.target is None and not each.done.is_set()]
+
+    def _build(self) -> None:
+        waiting = self._unread_flushes()
+        is_flush = any(flush.needs_server for flush in waiting)
+        draft = self._source.build(is_flush)
+        try:
+            self._reader.add(draft, is_flush)
+        except Exception as error:
+            self._notices.internal_error(error)
+        if self.destination is None:
+            self._tell_locally(draft)
+        else:
+            if draft.restart_at is not None:
+                self._restart(self.destination, draft.restart_at)
+            seconds = self.seconds + time.thread_time() - self._began_work
+            self._streams[-1].outbox.add(draft, replace(draft.cost, sender_seconds=seconds))
         for flush in waiting:
-            if harvest.mark >= flush.mark:
-                if not flush.needs_server:
-                    flush.is_stored = True
-                    flush.done.set()
-                if flush.ending:
-                    self._outbox.finish(*flush.ending)
-                if self._link is None or not self._outbox.has_unnumbered:
-                    flush.seq = self._backlog.last_seq
+            if draft.mark >= flush.mark:
+                self._note_read(flush)
+
+    def _note_read(self, flush: Flush) -> None:
+        stream = self._streams[-1] if self._streams else None
+        if flush.ending is not None:
+            if stream is not None:
+                stream.outbox.finish(*flush.ending)
+            self._has_ended, flush.ending = True, None
+        if stream is None or not flush.needs_server:
+            flush.is_stored = True
+            flush.done.set()
+        elif stream.is_offline or not stream.outbox.has_unnumbered:
+            flush.target = stream, stream.backlog.last_seq
 
     def _settle_flushes(self) -> None:
-        link, acknowledged = self._link, self._backlog.acknowledged
         for flush in self._flushes:
-            if flush.seq is None:
-                continue
-            if link is not None and link.has_been_welcomed and acknowledged >= flush.seq:
-                flush.is_stored = True
-            if flush.is_stored or link is None:
-                flush.done.set()
-        self._flushes = [f for f in self._flushes if not f.done.is_set() and not f.is_abandoned]
+            if flush.target is not None:
+                stream, seq = flush.target
+                is_first = stream not in self._streams[1:]
+                flush.is_stored = is_first and stream.has_stored(seq)
+                if flush.is_stored or stream.is_offline:
+                    flush.done.set()
+        self._flushes = [
+            each
+            for each in self._flushes
+            if not each.done.is_set() and (each.ending or not each.is_abandoned)
+        ]
 
-    def _wait(self, seconds: float) -> None:
-        poller = zmq.Poller()
-        poller.register(self._ear, zmq.POLLIN)
-        if self._link is not None:
-            poller.register(self._link.connection.socket, self._link.awaited_events)
-        if self._ear.fileno() in dict(poller.poll(int(max(seconds, 0) * 1000) + 1)):
-            self._ear.recv(4096)
+    def _restart(self, destination: Destination, step: int) -> None:
+        self._restarts += 1
+        old = self._streams[-1]
+        new = self._open(destination, hello_of_restart(destination.hello, self._restarts, step))
+        new.outbox.continue_from(old.outbox)
+        old.outbox.finish(End("finished", f"the run went back to step {step}"), None)
+        old.backlog.close()
+        self._streams.append(new)
 
-    def _on_welcome(self, welcome: Welcome) -> None:
-        if welcome.seq < self._backlog.acknowledged:
-            self._notices.warn("server data", "the server has lost this run's earlier records")
-            self._outbox.describe_again()
+    def _open(self, destination: Destination, hello: Hello) -> Stream:
+        callbacks = (self._on_drop, self._on_welcome, self._on_stream_alert)
+        return Stream(destination, hello, self._source.series, self._notices, *callbacks)
+
+    def _tell_locally(self, draft: Draft) -> None:
+        for gap in draft.gaps:
+            self._on_drop(gap)
+        for note in draft.checks:
+            if note.state == "firing":
+                self._local_alerts += 1
+                facts = (note.severity, note.state, note.step, note.layer, note.message)
+                self._on_alert(AlertNote(self._local_alerts, CHECK_FAILED, *facts))
+
+    def _on_stream_alert(self, stream: Stream, note: AlertNote) -> None:
+        if stream is self._streams[-1]:
+            self._on_alert(note)
+
+    def _on_welcome(self, stream: Stream, welcome: Welcome) -> None:
         self.dashboard = welcome.public_url or self._on_its_host(welcome.http_port)
         self._source.use_baselines(welcome.baselines)
         if welcome.baseline_error is not None:
             cause = one_line(welcome.baseline_error)
             self._notices.warn("baseline", f"{cause}; this run's own calls serve as the baseline")
-
-    def _on_its_host(self, port: int) -> str:
-        return f"http://{self._address.removeprefix('tcp://').rpartition(':')[0]}:{port}"
 
     def _on_drop(self, gap: Gap) -> None:
         self._dropped += gap.records
@@ -226,3 +255,17 @@ class Sender:
             f"dropping records from step {gap.first_step} on ({gap.reason}{self._spool_fault()}); "
             "all are counted",
         )
+
+    def _on_its_host(self, port: int) -> str | None:
+        address = self.destination and self.destination.address
+        return (
+            f"http://{address.removeprefix('tcp://').rpartition(':')[0]}:{port}"
+            if address
+            else None
+        )
+
+    def _spool_fault(self) -> str:
+        for stream in self._streams[-1:]:
+            if error := stream.backlog.spool_error:
+                return f", since {stream.backlog.spool.folder} cannot be used: {error}"
+        return ""

@@ -18,7 +18,7 @@ import filelock
 
 from layerwatch._transport import spool_format
 from layerwatch._transport.sizes import in_messages
-from layerwatch._transport.spool_format import Entry, Kind
+from layerwatch._transport.spool_format import EntryKind, SpoolEntry
 from layerwatch_proto import codec
 from layerwatch_proto.messages import Declare, Hello, Series
 
@@ -30,6 +30,8 @@ _RESERVE_BYTES = 1 << 30
 
 @dataclass
 class SpoolFile:
+    """One file of a stream's spool, and what it holds."""
+
     path: Path
     last_seq: int = 0
     bytes: int = 0
@@ -37,17 +39,17 @@ class SpoolFile:
 
 
 class Spool:
-    """Reads the files, and removes those that the server has stored."""
+    """One stream's spool files, which it reads, and removes once the server has stored them."""
 
     def __init__(self, files: Sequence[SpoolFile] = ()) -> None:
         self.files = list(files)
-        self._loaded: list[Entry] = []
+        self._loaded: list[SpoolEntry] = []
 
     @property
     def bytes(self) -> int:
         return sum(file.bytes for file in self.files)
 
-    def find(self, seq: int) -> Entry | None:
+    def find(self, seq: int) -> SpoolEntry | None:
         """This batch, or else the first after it that still exists."""
         if not (self._loaded and self._loaded[0].seq <= seq <= self._loaded[-1].seq):
             self._loaded = []
@@ -70,7 +72,7 @@ class Spool:
 
 
 class OwnSpool(Spool):
-    """That of a running process, which adds to it."""
+    """The spool that a running process writes."""
 
     def __init__(self, folder: Path, server: str, hello: Hello, series: Sequence[Series]) -> None:
         super().__init__()
@@ -78,11 +80,14 @@ class OwnSpool(Spool):
         self._hello = hello
         self._series = series
         self._lock = lock_of(folder, hello.stream)
-        self._head = [Entry(Kind.SERVER, server.encode()), Entry(Kind.HELLO, codec.encode(hello))]
+        self._head = [
+            SpoolEntry(EntryKind.SERVER, server.encode()),
+            SpoolEntry(EntryKind.HELLO, codec.encode(hello)),
+        ]
         # How many of the head's entries the last file has.
         self._written = self._file_limit = 0
 
-    def append(self, batch: Entry) -> None:
+    def append(self, batch: SpoolEntry) -> None:
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         disk = shutil.disk_usage(self.folder)
         if disk.free - len(batch.frame) < min(_RESERVE_BYTES, disk.total // 20):
@@ -112,7 +117,7 @@ class OwnSpool(Spool):
                 self._lock.release()
                 Path(self._lock.lock_file).unlink()
 
-    def _begin_file(self, batch: Entry) -> None:
+    def _begin_file(self, batch: SpoolEntry) -> None:
         file = SpoolFile(self.folder / f"{self._hello.stream}.{batch.seq:012}{SUFFIX}")
         try:
             file.path.touch(0o600)
@@ -123,15 +128,15 @@ class OwnSpool(Spool):
         self.files.append(file)
         self._file_limit = max(_FILE_BYTES, 16 * sum(len(entry.frame) for entry in self._head))
 
-    def _declarations(self, first: int) -> list[Entry]:
+    def _declarations(self, first: int) -> list[SpoolEntry]:
         entries = []
         for series in in_messages(self._series[first:]):
             frame = codec.encode(Declare(self._hello.stream, first, series))
             first += len(series)
-            entries.append(Entry(Kind.DECLARE, frame, seq=first))
+            entries.append(SpoolEntry(EntryKind.DECLARE, frame, seq=first))
         return entries
 
-    def _write(self, file: SpoolFile, head: list[Entry], batch: Entry) -> None:
+    def _write(self, file: SpoolFile, head: list[SpoolEntry], batch: SpoolEntry) -> None:
         # All batches depend on the head, so it is written twice.
         data = b"".join(map(spool_format.pack, (*head, *head, batch)))
         with file.path.open("r+b") as opened:
@@ -147,7 +152,7 @@ def lock_of(folder: Path, stream: str) -> filelock.BaseFileLock:
     return filelock.FileLock(folder / f"{stream}.lock")
 
 
-def _batches(file: SpoolFile) -> list[Entry]:
+def _batches(file: SpoolFile) -> list[SpoolEntry]:
     try:
         data = file.path.read_bytes()
     except FileNotFoundError:

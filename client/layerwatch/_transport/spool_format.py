@@ -13,16 +13,20 @@ _HEADER = struct.Struct("<4sHHII4Q")
 _CHECKSUM = struct.Struct("<I")
 
 
-class Kind(IntEnum):
+class EntryKind(IntEnum):
+    """What an entry holds."""
+
     SERVER, HELLO, DECLARE, BATCH, LAST_BATCH = range(5)
 
 
 class LaterVersionError(Exception):
-    pass
+    """A later layerwatch wrote the spool, in a form that this one cannot read."""
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class SpoolEntry:
+    """One message, in memory or in a spool file."""
+
     kind: int
     # A message of the wire protocol or, for SERVER, an address. Empty if it is damaged.
     frame: bytes
@@ -34,17 +38,17 @@ class Entry:
 
     @property
     def is_batch(self) -> bool:
-        return self.kind in (Kind.BATCH, Kind.LAST_BATCH)
+        return self.kind in (EntryKind.BATCH, EntryKind.LAST_BATCH)
 
 
-def pack(entry: Entry) -> bytes:
+def pack(entry: SpoolEntry) -> bytes:
     numbers = (entry.seq, entry.first_step, entry.last_step, entry.records)
     payload = (len(entry.frame), zlib.crc32(entry.frame))
     header = _HEADER.pack(_MAGIC, VERSION, entry.kind, *payload, *numbers)
     return b"".join((header, _CHECKSUM.pack(zlib.crc32(header)), entry.frame))
 
 
-def unpack(data: bytes) -> Iterator[Entry]:
+def unpack(data: bytes) -> Iterator[SpoolEntry]:
     """After damage, it goes on at the next header that is whole."""
     start = data.find(_MAGIC)
     while 0 <= start <= len(data) - _HEADER.size - _CHECKSUM.size:
@@ -58,5 +62,5 @@ def unpack(data: bytes) -> Iterator[Entry]:
             frame = data[following : following + length]
             is_whole = len(frame) == length and zlib.crc32(frame) == checksum
             following += length if is_whole else 0
-            yield Entry(kind, frame if is_whole else b"", *numbers)
+            yield SpoolEntry(kind, frame if is_whole else b"", *numbers)
         start = data.find(_MAGIC, following)

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from layerwatch._checks.tap import unobtrusive
-from layerwatch._recording.at_once import measure
+from layerwatch._kernels.at_once import measure
 from layerwatch._run.run import Run
 from layerwatch._run.watch import Beside, watch
+from layerwatch._torch.modes import unobtrusive
 
 
-class Stream:
+class SideRun:
     """The run that an adapter starts if it is given `server=`, beside any other of the model."""
 
     def __init__(self, server: object, options: dict[str, Any]) -> None:
@@ -53,6 +53,8 @@ def finite_values(tensor: Tensor) -> Tensor:
 
 
 class Average:
+    """The mean of the values added so far."""
+
     def __init__(self) -> None:
         self.count = 0
         self._total = 0.0

@@ -18,7 +18,7 @@ from layerwatch._checks.attachment import Attachment
 from layerwatch._checks.statistic import Statistic
 from layerwatch._checks.tap import Seen
 from layerwatch._run.run import Run
-from layerwatch.compat._shared import Average, Stream, plain_statistics
+from layerwatch.compat._shared import Average, SideRun, plain_statistics
 
 __all__ = ["REG_FUNCTION_MAP", "HookMonitor"]
 
@@ -62,14 +62,14 @@ class HookMonitor:
             kind = "grad_output" if metric.startswith("grad_") else "output"
             function = REG_FUNCTION_MAP.get(metric) or REG_FUNCTION_MAP[metric[len("grad_") :]]
             self._metrics[kind][metric] = _with_context(function)
-        self._stream = Stream(server, options)
+        self._side_run = SideRun(server, options)
         self._attachment: Attachment | None = None
         self._failed: set[str] = set()
         self.clear()
 
     @property
     def run(self) -> Run | None:
-        return self._stream.run
+        return self._side_run.run
 
     def attach(self) -> Self:
         if self._attachment is None:
@@ -81,7 +81,7 @@ class HookMonitor:
                 for kind, metrics in self._metrics.items()
                 for metric, function in metrics.items()
             ]
-            self._stream.start(self.model, statistics=statistics)
+            self._side_run.start(self.model, statistics=statistics)
             attachment.attach()
             self._attachment = attachment
         return self
@@ -90,7 +90,7 @@ class HookMonitor:
         attachment, self._attachment = self._attachment, None
         if attachment is not None:
             attachment.detach()
-            self._stream.close()
+            self._side_run.close()
 
     def clear(self) -> None:
         self._averages: dict[str, dict[str, Average]] = defaultdict(lambda: defaultdict(Average))
@@ -105,7 +105,7 @@ class HookMonitor:
         return self.attach()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._stream.close(error)
+        self._side_run.close(error)
         self.remove()
 
     def _on_tensor(self, seen: Seen) -> None:

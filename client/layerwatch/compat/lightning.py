@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from layerwatch._base import arguments
 from layerwatch._base.text import nearest
@@ -16,33 +15,36 @@ from layerwatch._checks.attachment import Attachment
 from layerwatch._hooks.calls import Call
 from layerwatch._hooks.walk import named_outputs
 from layerwatch._run.run import Run
-from layerwatch.compat._shared import Stream, finite_values
+from layerwatch._torch.tensors import map_nested
+from layerwatch.compat._shared import SideRun, finite_values
 from layerwatch.integrations._lightning import CALLBACKS
 
-__all__ = ["ModuleDataMonitor", "TrainingDataMonitor"]
+__all__ = ["DataMonitorBase", "ModuleDataMonitor", "TrainingDataMonitor"]
 
 
-class _DataMonitor(*CALLBACKS):  # type: ignore[misc]
+class DataMonitorBase(*CALLBACKS):  # type: ignore[misc]
+    """The base of the data monitors. A subclass calls `log_histograms` from any of its hooks."""
+
     def __init__(
         self, log_every_n_steps: int | None = None, *, server: str | None = None, **options: Any
     ) -> None:
         if log_every_n_steps is not None:
             arguments.whole_number("log_every_n_steps", log_every_n_steps, 1)
         self._every = log_every_n_steps
-        self._stream = Stream(server, options)
+        self._side_run = SideRun(server, options)
         self._trainer: Any = None
         self._batches = 0
         self._is_due = False
 
     @property
     def run(self) -> Run | None:
-        return self._stream.run
+        return self._side_run.run
 
     def log_histograms(self, batch: Any, group: str = "") -> None:
         """Of each tensor in a nested batch, if this training batch is due."""
         if not self._is_due:
             return
-        batch = tree_map_only(np.ndarray, _as_tensor, batch)
+        batch = map_nested(np.ndarray, _as_tensor, batch)
         for key, tensor in (
             [("", batch)] if isinstance(batch, Tensor) else named_outputs(batch, "/")
         ):
@@ -62,13 +64,13 @@ class _DataMonitor(*CALLBACKS):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._trainer = trainer
-        is_overridden = type(self).log_histogram is not _DataMonitor.log_histogram
+        is_overridden = type(self).log_histogram is not DataMonitorBase.log_histogram
         if not is_overridden and not any(
             _is_a(logger, "TensorBoardLogger", "WandbLogger") for logger in trainer.loggers
         ):
             said = f"{type(self).__name__} logs no histograms without a TensorBoard or W&B logger"
             warnings.warn(said, stacklevel=1)
-        self._stream.start(
+        self._side_run.start(
             pl_module,
             optimizer=trainer.optimizers,
             scaler=getattr(trainer.precision_plugin, "scaler", None),
@@ -89,10 +91,10 @@ class _DataMonitor(*CALLBACKS):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException | None) -> None:
         self._is_due = False
-        self._stream.close(exception)
+        self._side_run.close(exception)
 
 
-class ModuleDataMonitor(_DataMonitor):
+class ModuleDataMonitor(DataMonitorBase):
     """Logs histograms of the inputs and outputs of the root, of all modules, or of named ones.
 
     With `server`, the module is also watched, and `options` go to `layerwatch.watch`.
@@ -145,7 +147,7 @@ class ModuleDataMonitor(_DataMonitor):
         self.log_histograms(call.output, f"output/{call.layer.name}".removesuffix("/"))
 
 
-class TrainingDataMonitor(_DataMonitor):
+class TrainingDataMonitor(DataMonitorBase):
     """Logs histograms of the batch that `training_step` gets."""
 
     def on_train_batch_start(

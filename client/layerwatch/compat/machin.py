@@ -14,8 +14,8 @@ from layerwatch._checks.tap import Seen
 from layerwatch._hooks.calls import Call
 from layerwatch._hooks.granularity import renaming
 from layerwatch._hooks.layers import Layer
-from layerwatch._recording.at_once import measure
-from layerwatch.compat._shared import Stream, finite_values, plain_statistics
+from layerwatch._kernels.at_once import measure
+from layerwatch.compat._shared import SideRun, finite_values, plain_statistics
 
 __all__ = [
     "CheckError",
@@ -102,7 +102,7 @@ def check_model(
 
     With `server`, the model is also watched, and `options` go to `layerwatch.watch`.
     """
-    attachment, stream = Attachment(model), Stream(server, options)
+    attachment, side_run = Attachment(model), SideRun(server, options)
     for layer in attachment.layers:
         marks = vars(layer.module())
         layer.output_names = marks.get(_OUTPUT_NAMES, {})
@@ -136,12 +136,12 @@ def check_model(
             attachment.tap(kind, leaves, partial(on_tensor, checked), every)
     flush = getattr(writer, "flush", lambda: None)
     attachment.tap("output", "", lambda _: flush())
-    stream.start(model, name=name or None, start_step=1)
+    side_run.start(model, name=name or None, start_step=1)
     attachment.attach(first_step=1)
 
     def cancel() -> None:
         attachment.detach()
-        stream.close()
+        side_run.close()
         flush()
 
     return cancel

@@ -14,11 +14,11 @@ from layerwatch._base.text import require_among
 from layerwatch._checks.attachment import Attachment
 from layerwatch._hooks.backward import Gradients
 from layerwatch._hooks.calls import Call
-from layerwatch._hooks.layers import Layer, find_layers
-from layerwatch._hooks.selection import matching
+from layerwatch._hooks.layers import Layer, LayerTree
+from layerwatch._hooks.selection import Matcher
 from layerwatch._run.run import Run
 from layerwatch._run.watch import watch
-from layerwatch.compat._shared import Average, Stream
+from layerwatch.compat._shared import Average, SideRun
 
 __all__ = ["FlexTooledModel"]
 
@@ -62,19 +62,19 @@ class FlexTooledModel:
         # Visdom has an option of the same name.
         server = None if str(server).startswith("http") else server
         known = inspect.signature(watch).parameters if server else ()
-        self._stream = Stream(server, {key: options[key] for key in options if key in known})
+        self._side_run = SideRun(server, {key: options[key] for key in options if key in known})
         self._attachment: Attachment | None = None
         if model is not None:
             self.register_model(model)
 
     @property
     def run(self) -> Run | None:
-        return self._stream.run
+        return self._side_run.run
 
     @classmethod
     def generate_model_dict(cls, model: nn.Module, specs: _Specs) -> Any:
         """One named spec for each layer that a spec matches, in a list or a dict as given."""
-        layers, found = find_layers(model), []
+        layers, found = LayerTree(model).layers, []
         for spec in _named(specs):
             if callable(spec.get("layer")):
                 found += [_for_layer(spec, layer.name) for layer in _chosen(layers, spec)]
@@ -93,8 +93,8 @@ class FlexTooledModel:
                     attachment, layer, spec["data"], partial(self._feed, own["name"], spec["func"])
                 )
         self.remove_hooks()
-        self._stream.close()
-        self._stream.start(model, start_step=self._step)
+        self._side_run.close()
+        self._side_run.start(model, start_step=self._step)
         self.step(self._step)
         attachment.attach()
         self._attachment = attachment
@@ -127,7 +127,7 @@ class FlexTooledModel:
             if self._meters[name].count
         }
         if self.run is None:
-            self._stream.start(nn.Module(), start_step=self._step)
+            self._side_run.start(nn.Module(), start_step=self._step)
             self.step(self._step)
         if self.run is not None:
             self.run.log(values)
@@ -204,8 +204,7 @@ def _chosen(layers: list[Layer], spec: _Spec) -> list[Layer]:
     """A predicate is asked about the submodules, and may match none."""
     if callable(predicate := spec["layer"]):
         return [each for each in layers[1:] if predicate(each.name, each.module())]
-    found = matching(layers, str(spec["layer"]), "layer")
-    return [layer for layer in layers if layer in found]
+    return Matcher(layers, str(spec["layer"]), "layer").found
 
 
 def _tap(attachment: Attachment, layer: Layer, data: str, feed: _Feed) -> None:

@@ -2,15 +2,40 @@
 
 import inspect
 import os
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec
 
 import layerwatch
+from layerwatch._base.notices import process_notices
+
+_Arguments = ParamSpec("_Arguments")
 
 
 def checked(options: dict[str, Any]) -> dict[str, Any]:
     """A misspelt option raises now, and not once training starts."""
     inspect.signature(layerwatch.watch).bind(None, None, **options)
     return options
+
+
+def guarded(method: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """As in a hook, an error of layerwatch's is logged, and never reaches the trainer."""
+
+    @wraps(method)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        try:
+            method(*args, **kwargs)
+        except Exception as error:
+            process_notices.internal_error(error)
+
+    return call
+
+
+def watch_training(model: Any, optimizer: Any, options: dict[str, Any]) -> "layerwatch.Run":
+    """The run counts as failed, unless the callback says that training has reached its end."""
+    run = layerwatch.watch(model, optimizer, **options)
+    run._awaits_trainer = True
+    return run
 
 
 def resumed_id(saved: str | None) -> str | None:

@@ -1,20 +1,23 @@
 """layerwatch for Lightning, under either of its names."""
 
+from collections import ChainMap
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 import layerwatch
 from layerwatch.integrations import _lightning, _shared
 
 __all__ = ["LayerwatchCallback"]
 
+_SETTINGS = ("max_epochs", "max_steps", "accumulate_grad_batches", "precision")
+
 
 class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
-    """Watches the module during `fit`, and logs what the module logs.
+    """Watches the module during `fit`, and logs what the module logs, also in a later `test`.
 
-    Keyword arguments go to `layerwatch.watch`. Checkpoints hold the run's id, so a training that
-    resumes from one continues its run. `run` is the `Run`, once training has begun.
+    Keyword arguments go to `layerwatch.watch`. Checkpoints hold the run's id and step, so a
+    training that resumes from one continues its run. `run` is the `Run`, once training has begun.
 
     With `stop_on`, an alert of that severity or worse stops all ranks at the same step.
     """
@@ -23,88 +26,105 @@ class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
         self.run: layerwatch.Run | None = None
         self._options = _shared.checked(options)
         self._id: str | None = None
-        self._fitting: layerwatch.Run | None = None
-        self._logged: dict[str, Tensor] = {}
-        self._calls_forward: bool | None = None
-        self._step = 0
+        self._is_fitting = False
+        # A step ends with a batch in which any optimizer steps. Lightning counts each one's steps.
+        self._steps = self._global_step = 0
+        self._logged: dict[str, object] = {}
+        self._logged_by_step: set[str] = set()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"id": self._id}
+        return {"id": self._id, "steps": self._steps, "global_step": self._global_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._id = state_dict["id"]
+        # A checkpoint that a trial rolls back to is this training's own.
+        if not self._is_fitting:
+            self._id = state_dict["id"]
+            self._steps = state_dict.get("steps", 0)
+            self._global_step = state_dict.get("global_step", 0)
 
     def on_sanity_check_start(self, trainer: Any, module: Any) -> None:
         self.on_train_start(trainer, module)
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        if self._fitting is not None:
+        if self._is_fitting:
             return
-        settings = ("max_epochs", "max_steps", "accumulate_grad_batches", "precision")
+        if not trainer.global_step or self._global_step != trainer.global_step:
+            self._steps = trainer.global_step // max(len(trainer.optimizers), 1)
+        settings = {name: getattr(trainer, name) for name in _SETTINGS}
         found = {
-            # Lightning counts each optimizer's steps.
-            "start_step": trainer.global_step // max(len(trainer.optimizers), 1),
+            "start_step": self._steps,
             "id": _shared.resumed_id(self._id if trainer.global_step else None),
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
-            "config": {**module.hparams, "trainer": {s: getattr(trainer, s) for s in settings}},
+            "config": ChainMap({"trainer": settings}, module.hparams),
         }
-        run = layerwatch.watch(module, trainer.optimizers, **found | self._options)
-        self.run = self._fitting = run
-        self._id, self._logged = run.id, dict(trainer.callback_metrics)
-        self._calls_forward = None if _defines_forward(module) else False
+        self.run = run = _shared.watch_training(module, trainer.optimizers, found | self._options)
+        if (loop := run._capture.loop) is not None:
+            # A tuner takes the callbacks away for its trials, and then rolls those back.
+            loop.is_paused = lambda: self not in trainer.callbacks
+        self._id, self._steps, self._global_step = run.id, run.step, trainer.global_step
+        self._is_fitting, self._logged = True, dict(trainer.callback_metrics)
 
-    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
-        # A `training_step` that calls only submodules would leave the model without inputs.
-        if self._fitting is not None and self._calls_forward is False:
-            self._fitting._capture.announce_inputs({"batch": batch})
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        # The last epoch's metrics are complete only after every `on_train_epoch_end`.
+        self._log(trainer)
+
+    @_shared.guarded
+    def on_train_batch_start(self, trainer: Any, module: Any, *batch: Any) -> None:
+        self._log(trainer)
+        self._global_step = trainer.global_step
+        if self.run is not None and self._is_fitting:
+            self.run.set_step(self._steps)
 
     def on_train_batch_end(self, trainer: Any, module: Any, *batch: Any) -> None:
-        if self._fitting is not None and self._calls_forward is None:
-            self._calls_forward = self._fitting._capture.has_trained_through_root
-        self._log(trainer)
-        run, has_stepped = self._fitting, trainer.global_step != self._step
-        self._step = trainer.global_step
-        if (
-            run is not None
-            and has_stepped
-            and _shared.is_time_to_agree(
-                self._options, self._step // max(len(trainer.optimizers), 1)
-            )
-        ):
-            trainer.should_stop |= trainer.strategy.reduce_boolean_decision(
-                run.should_stop, all=False
-            )
+        self._log(trainer, is_of_batch=True)
+        if self.run is None or self._global_step == trainer.global_step:
+            return
+        self._steps, self._global_step = self._steps + 1, trainer.global_step
+        if _shared.is_time_to_agree(self._options, self._steps):
+            agree = trainer.strategy.reduce_boolean_decision
+            trainer.should_stop |= agree(self.run.should_stop, all=False)
 
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         self._log(trainer)
 
-    def on_train_epoch_end(self, trainer: Any, module: Any) -> None:
+    def on_test_end(self, trainer: Any, module: Any) -> None:
         self._log(trainer)
 
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._log(trainer)
 
+    @_shared.guarded
     def on_fit_end(self, trainer: Any, module: Any) -> None:
-        self.on_exception(trainer, module, None)
+        was_fitting, self._is_fitting = self._is_fitting, False
+        if self.run is not None and was_fitting:
+            self.run._finish()
 
-    def on_exception(self, trainer: Any, module: Any, exception: BaseException | None) -> None:
-        run, self._fitting, self._logged = self._fitting, None, {}
-        if run is not None:
-            run._close(exception)
+    @_shared.guarded
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        was_fitting, self._is_fitting = self._is_fitting, False
+        if self.run is not None and was_fitting:
+            self.run._close(exception)
 
-    def _log(self, trainer: Any) -> None:
-        """Lightning keeps each metric's last value for ever. A new one has new memory."""
-        if self._fitting is None or trainer.sanity_checking:
+    @_shared.guarded
+    def _log(self, trainer: Any, is_of_batch: bool = False) -> None:
+        """Lightning keeps each metric's last value for ever, so only new ones are logged."""
+        if self.run is None or self.run._is_closed:
             return
         known, self._logged = self._logged, dict(trainer.callback_metrics)
-        fresh = {
-            name: value
-            for name, value in self._logged.items()
-            if name not in known or known[name].data_ptr() != value.data_ptr()
-        }
-        if fresh:
-            self._fitting.log(fresh)
+        fresh = {n: value for n, value in self._logged.items() if _is_new(value, known.get(n))}
+        # A metric that is logged by step and by epoch has a suffix for each, and under its bare
+        # name whichever came last.
+        if is_of_batch:
+            self._logged_by_step.update(name for name in fresh if f"{name}_step" in fresh)
+        else:
+            means = {name for name in self._logged_by_step if f"{name}_step" not in fresh}
+            fresh = {name: value for name, value in fresh.items() if name not in means}
+        if fresh and not trainer.sanity_checking:
+            self.run.log(fresh)
 
 
-def _defines_forward(module: nn.Module) -> bool:
-    return type(module).forward.__qualname__ != "LightningModule.forward"
+def _is_new(value: object, known: object) -> bool:
+    """Lightning wraps the same memory anew each time that it is asked."""
+    if isinstance(value, Tensor) and isinstance(known, Tensor):
+        return value.data_ptr() != known.data_ptr()
+    return value is not known

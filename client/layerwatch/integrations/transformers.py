@@ -1,5 +1,6 @@
 """layerwatch for the Transformers `Trainer`."""
 
+import copy
 from numbers import Real
 from typing import Any
 
@@ -19,7 +20,7 @@ _STATE_KEY = "layerwatch"
 
 
 class LayerwatchCallback(TrainerCallback):
-    """Watches the trainer's model, and logs what the trainer logs.
+    """Watches the trainer's model, and logs what the trainer logs, also after training.
 
     Keyword arguments go to `layerwatch.watch`. Checkpoints hold the run's id, so a training that
     resumes from one continues its run. `run` is the `Run`, once training has begun.
@@ -30,32 +31,45 @@ class LayerwatchCallback(TrainerCallback):
     def __init__(self, **options: Any) -> None:
         self.run: layerwatch.Run | None = None
         self._options = _shared.checked(options)
-        self._is_training = False
+        # From the trainer's count to the run's, which `start_step` may set apart.
+        self._offset = 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
         model = context["model"]
+        # After running out of memory, the trainer begins again with a smaller batch.
+        if self.run is not None:
+            self.run._close_as_replaced()
+        used = copy.copy(args)
+        if state.train_batch_size:
+            used.per_device_train_batch_size = state.train_batch_size // max(args.n_gpu, 1)
         found = {
             "id": _shared.resumed_id(state.stateful_callbacks.get(_STATE_KEY, {}).get("id")),
             "name": args.run_name if args.run_name != args.output_dir else None,
             "start_step": state.global_step,
-            "config": {"training": args, "model": getattr(model, "config", None)},
+            "config": {"training": used, "model": getattr(model, "config", None)},
         }
-        self.run = layerwatch.watch(model, context["optimizer"], **found | self._options)
+        self.run = _shared.watch_training(model, context["optimizer"], found | self._options)
         state.stateful_callbacks[_STATE_KEY] = {"id": self.run.id}
-        self._is_training = True
+        self._offset = self.run.step - state.global_step
+
+    @_shared.guarded
+    def on_step_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
+        if self.run is not None:
+            self.run.set_step(state.global_step + self._offset)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **context: Any) -> None:
         if self.run is not None and _shared.is_time_to_agree(self._options, state.global_step):
             votes = reduce(torch.tensor(float(self.run.should_stop), device=args.device), "sum")
             control.should_training_stop |= bool(votes)
 
+    @_shared.guarded
     def on_log(self, args: Any, state: Any, control: Any, **context: Any) -> None:
         # Every rank holds the same values, which the trainer has already reduced.
-        if self.run is not None and self._is_training and state.is_world_process_zero:
+        if self.run is not None and not self.run._is_closed and state.is_world_process_zero:
             values = context.get("logs") or {}
             self.run.log({name: v for name, v in values.items() if isinstance(v, Real)})
 
+    @_shared.guarded
     def on_train_end(self, args: Any, state: Any, control: Any, **context: Any) -> None:
-        self._is_training = False
         if self.run is not None:
-            self.run.close()
+            self.run._finish()

@@ -13,8 +13,9 @@ from layerwatch._checks.model.problems import problems_of
 from layerwatch._checks.model.report import ModelReport, rows_of
 from layerwatch._checks.model.sandbox import sandboxed
 from layerwatch._checks.model.trial import run_trial
-from layerwatch._hooks.layers import is_flat, unwrapped
-from layerwatch._recording.layouts import is_distributed
+from layerwatch._hooks.layers import unwrapped
+from layerwatch._torch.modules import is_flat
+from layerwatch._torch.tensors import is_distributed
 
 
 def check_model(

@@ -5,6 +5,7 @@ Unlike a gradient, this works for token ids too. Batch norm mixes by design, so 
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,14 +17,15 @@ from layerwatch._checks.model.problems import Problem
 from layerwatch._checks.model.sandbox import sandboxed
 from layerwatch._checks.tap import Seen
 from layerwatch._hooks.layers import Layer
-from layerwatch._recording import layouts
+from layerwatch._kernels import layouts
+from layerwatch._torch.modules import BatchNorm
 
 # The tensor, its place among those that a layer has shown, and the layer whose code made it.
 _Shown = dict[tuple[str, str, str, int], tuple[Tensor, Layer | None]]
 
 
 class UntestableError(Exception):
-    """Its text is the reason."""
+    """The model cannot be tested for leaks. The text is the reason."""
 
 
 def find_leak(model: nn.Module, batch: Batch, batch_dim: int) -> Problem | None:
@@ -80,7 +82,7 @@ def _run(model: nn.Module, batch: Batch, *change: Callable[[Tensor], None]) -> _
 
     with sandboxed(model) as stand_in:
         for module in stand_in.modules():
-            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            if isinstance(module, BatchNorm):
                 _stop_mixing(module)
         attachment = Attachment(stand_in)
         attachment.tap(("input", "output"), None, keep)
@@ -89,7 +91,7 @@ def _run(model: nn.Module, batch: Batch, *change: Callable[[Tensor], None]) -> _
     return shown
 
 
-def _stop_mixing(norm: nn.modules.batchnorm._BatchNorm) -> None:
+def _stop_mixing(norm: Any) -> None:
     norm.eval()
     if norm.running_mean is None:
         ones = norm.weight if norm.affine else torch.empty(norm.num_features)

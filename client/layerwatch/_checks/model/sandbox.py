@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from layerwatch._hooks.capture import earlier_captures_muted
+from layerwatch._hooks.passes import earlier_hooks_muted
+from layerwatch._torch.modules import ScriptModule
 
 # A module's attributes, a container among them, and one inside that.
 _DEEPEST = 3
@@ -28,15 +29,17 @@ def sandboxed(model: nn.Module) -> Iterator[nn.Module]:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
         undo.enter_context(torch.random.fork_rng(sorted(gpus), device_type="cuda"))
-        undo.enter_context(earlier_captures_muted())
+        undo.enter_context(earlier_hooks_muted())
         undo.enter_context(torch.compiler.set_stance("force_eager"))
         undo.enter_context(torch.inference_mode(False))
         # Autocast must not keep its casts of the copies.
         undo.callback(torch.clear_autocast_cache)
-        yield _Stand(undo).stand_in(model, 0)
+        yield _Copier(undo).stand_in(model, 0)
 
 
-class _Stand:
+class _Copier:
+    """Puts copies in the place of a model's tensors, and notes how to undo that."""
+
     def __init__(self, undo: ExitStack) -> None:
         self._undo = undo
         # By id, so that tied weights stay tied.
@@ -47,7 +50,7 @@ class _Stand:
             return self._copies[id(value)]
         if isinstance(value, nn.Parameter):
             return copy.deepcopy(value, self._copies)
-        if isinstance(value, torch.jit.ScriptModule):
+        if isinstance(value, ScriptModule):
             scripted = copy.deepcopy(value, self._copies)
             # Its parameters come as results of `clone`, which would pass their gradients on.
             for parameter in (each for each in scripted.parameters() if each.requires_grad):

@@ -17,9 +17,9 @@ from layerwatch._hooks.backward import nodes_since
 from layerwatch._hooks.calls import Call
 from layerwatch._hooks.layers import Layer
 from layerwatch._hooks.walk import named_outputs
+from layerwatch._kernels import layouts
+from layerwatch._kernels.at_once import Measurement, measure
 from layerwatch._kernels.pieces import UnmeasurableError
-from layerwatch._recording import layouts
-from layerwatch._recording.at_once import Measurement, measure
 from layerwatch_proto.messages import SIGMOID, TANH
 
 _CENTRES = {TANH: (0.0, 0.99), SIGMOID: (0.5, 0.495)}

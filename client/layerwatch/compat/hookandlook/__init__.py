@@ -1,6 +1,6 @@
 """Stands in for `hookandlook`."""
 
 from layerwatch.compat.hookandlook import hooks
-from layerwatch.compat.hookandlook.watch import Wrapper, WrapperError
+from layerwatch.compat.hookandlook.watch import EmptyInputsHookWarning, Wrapper, WrapperError
 
-__all__ = ["Wrapper", "WrapperError", "hooks"]
+__all__ = ["EmptyInputsHookWarning", "Wrapper", "WrapperError", "hooks"]

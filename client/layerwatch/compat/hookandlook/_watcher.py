@@ -12,8 +12,8 @@ from layerwatch._checks.tap import Seen
 from layerwatch._hooks.backward import Gradients
 from layerwatch._hooks.calls import Call
 from layerwatch._hooks.layers import Layer
-from layerwatch._hooks.observer import Moment
 from layerwatch._hooks.walk import Named, named_outputs
+from layerwatch._steps.moment import Moment
 from layerwatch.compat._shared import plain_statistics
 from layerwatch.compat.hookandlook._reservoir import Reservoir
 from layerwatch.compat.hookandlook.hooks import _RangeHook

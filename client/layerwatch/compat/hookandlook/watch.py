@@ -1,39 +1,41 @@
 """Stands in for `hookandlook.watch`."""
 
-import weakref
 from collections.abc import Iterator
 from typing import Any, SupportsIndex, cast
 
-import torch
 from torch import nn
 
 from layerwatch._base import arguments
 from layerwatch._hooks.layers import Proxy
-from layerwatch.compat._shared import Stream
+from layerwatch._torch.modules import ScriptModule
+from layerwatch.compat._shared import SideRun
 from layerwatch.compat.hookandlook._watcher import Functions, ModelWatcher
 
-__all__ = ["Wrapper", "WrapperError"]
+__all__ = ["EmptyInputsHookWarning", "Wrapper", "WrapperError"]
 
 # The methods of a module that return it.
 _CHAINED = (
     "to", "cpu", "cuda", "xpu", "type", "float", "double", "half", "bfloat16", "to_empty",
     "share_memory", "train", "eval", "requires_grad_", "apply",
 )  # fmt: skip
-_wrapped: weakref.WeakValueDictionary[int, "Wrapper"] = weakref.WeakValueDictionary()
 
 
 class WrapperError(ValueError):
     """The model cannot be wrapped."""
 
 
+class EmptyInputsHookWarning(UserWarning):
+    """The original's warning of a call with keywords alone. Here those are seen, so none comes."""
+
+
 class Wrapper(Proxy):
     """Behaves as the model, and has its `watcher`. Its copies and pickles are of the model."""
 
     watcher: ModelWatcher
-    _stream: Stream
+    _side_run: SideRun
 
-    def __init__(self, model: nn.Module, watcher: ModelWatcher, stream: Stream) -> None:
-        vars(self).update(_proxied=model, watcher=watcher, _stream=stream)
+    def __init__(self, model: nn.Module, watcher: ModelWatcher, side_run: SideRun) -> None:
+        vars(self).update(_proxied=model, watcher=watcher, _side_run=side_run)
 
     @classmethod
     def wrap_model(
@@ -50,9 +52,9 @@ class Wrapper(Proxy):
         **options: Any,
     ) -> "Wrapper":
         """With `server`, the model is also watched, and `options` go to `layerwatch.watch`."""
-        if isinstance(model, Wrapper) or id(model) in _wrapped:
+        if isinstance(model, Wrapper):
             raise WrapperError("the model is already wrapped")
-        if wrap_children and isinstance(model, torch.jit.ScriptModule):
+        if wrap_children and isinstance(model, ScriptModule):
             raise WrapperError("the children of a ScriptModule cannot be wrapped")
         listed = arguments.listed
         hooks = listed("forward_hooks", forward_hooks), listed("backward_hooks", backward_hooks)
@@ -60,20 +62,18 @@ class Wrapper(Proxy):
             listed("forward_input_listeners", forward_input_listeners),
             listed("forward_output_listeners", forward_output_listeners),
         )
-        size, stream = (
+        size, side_run = (
             arguments.whole_number("reserve_size", reserve_size, 0),
-            Stream(server, options),
+            SideRun(server, options),
         )
-        stream.start(model)
+        side_run.start(model)
         watcher = ModelWatcher(model, wrap_children, hooks, listeners, size)
-        wrapper = _wrapped[id(model)] = cls(model, watcher, stream)
-        return wrapper
+        return cls(model, watcher, side_run)
 
     def detach_hooks(self) -> nn.Module:
         """Returns the plain model. The watcher keeps what it has."""
-        _wrapped.pop(id(self._proxied), None)
         self.watcher._detach()
-        self._stream.close()
+        self._side_run.close()
         return cast(nn.Module, self._proxied)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

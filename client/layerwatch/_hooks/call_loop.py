@@ -1,0 +1,78 @@
+"""A loop without an optimizer, in which parameters are seen around each call of the model."""
+
+from functools import partial
+
+import torch
+
+from layerwatch._base.stopwatch import now
+from layerwatch._hooks.context import HookContext
+from layerwatch._hooks.layers import Layer
+from layerwatch._hooks.loop import Loop
+from layerwatch._hooks.schedule import Plan
+from layerwatch._hooks.subscriptions import Scaling
+from layerwatch._hooks.walk import Named, named_outputs
+from layerwatch._hooks.weights import hand_over
+from layerwatch._steps.by_calls import StepsByCalls
+from layerwatch._steps.loss_scale import UnknownScaleError
+from layerwatch._steps.moment import Moment
+from layerwatch._torch.autograd import call_after_backward, fills_grad
+
+
+class CallLoop(Loop):
+    """Hands parameters over as a step begins, and their gradients after each backward pass."""
+
+    steps: StepsByCalls
+
+    def __init__(self, context: HookContext, steps: StepsByCalls) -> None:
+        super().__init__(context, steps)
+        self.on_gradient = self._note_backward
+        # The steps that the backward pass under way has reached.
+        self._reached: set[int] = set()
+        self._switch_for_next_pass()
+
+    def begin_pass(self, entry: Layer, has_gradients: bool, inputs: Named) -> tuple[Moment, Plan]:
+        begun = self.steps.begun
+        moment, plan = super().begin_pass(entry, has_gradients, inputs)
+        # A backward pass that raised has not cleared it.
+        self._reached.clear()
+        if has_gradients:
+            self.steps.loss_scale.search()
+        if plan.is_sampled and begun != self.steps.begun:
+            hand_over("param", self._context.tree.weights(), plan, moment)
+        return moment, plan
+
+    def end_pass(
+        self, entry: Layer, moment: Moment, plan: Plan, output: object, is_traced: bool
+    ) -> None:
+        self._schedule.advance(self.steps.index + 1)
+        if is_traced:
+            is_sampled = self._schedule.for_step(self.steps.index_of_next_call).is_sampled
+            self._switch(is_sampled, is_sampled, is_sampled)
+        if plan.is_sampled and torch.is_grad_enabled():
+            for _, tensor in named_outputs(output):
+                if tensor.grad_fn is not None:
+                    tensor.grad_fn.register_prehook(partial(self._note_backward, moment))
+        if entry.is_root:
+            self._pause()
+
+    def _note_backward(self, moment: Moment, gradients: object = None) -> None:
+        if moment.step not in self._reached and fills_grad():
+            self._reached.add(moment.step)
+            # Queued twice, so as to follow the callbacks in which DDP and FSDP finish reducing.
+            call_after_backward(lambda: call_after_backward(partial(self._after_backward, moment)))
+
+    def _after_backward(self, moment: Moment) -> None:
+        started, context, loss_scale = now(), self._context, self.steps.loss_scale
+        site = context.tree.roots[0].sites["param_grad"]
+        self._reached.discard(moment.step)
+        try:
+            scale, plan = loss_scale.current(), self._schedule.for_moment(moment)
+            loss_scale.end_search()
+            scaling = Scaling(None if scale is None else scale.tensor)
+            hand_over("param_grad", context.tree.weights(), plan, moment, scaling)
+            self._pause()
+        except UnknownScaleError as error:
+            context.reporter.skip(site, "", str(error))
+        except Exception as error:
+            context.fail(site, error)
+        context.stopwatch.seconds += now() - started

@@ -1,0 +1,21 @@
+"""What traced code may know of a layer."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from layerwatch._hooks.switches import Switches
+
+
+@dataclass(eq=False)
+class GraphView:
+    """The facts of one layer that its traced hooks read. A change would mean another graph."""
+
+    number: int
+    token: Tensor
+    switches: Switches
+    is_root: bool
+    argument_names: tuple[str, ...]
+    rest_name: str
+    wants_grad_input: bool
+    wants_grad_output: bool

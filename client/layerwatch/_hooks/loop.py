@@ -1,0 +1,75 @@
+"""What a kind of loop does around each pass, besides handing over the layers' tensors."""
+
+from collections.abc import Callable
+
+from layerwatch._hooks.context import HookContext
+from layerwatch._hooks.layers import Layer
+from layerwatch._hooks.parking import Parking
+from layerwatch._hooks.schedule import Plan
+from layerwatch._hooks.switches import Switches
+from layerwatch._hooks.walk import Named
+from layerwatch._steps.moment import Moment
+from layerwatch._steps.tracker import StepTracker
+from layerwatch._torch.module_hooks import new_key
+
+_ONE_GRAPH = "compiled once, and the program forbids the graph that reports"
+
+
+class Loop:
+    """A loop in which every pass stands alone, as in serving. Other kinds add to it."""
+
+    # Told of each gradient that is handed over, if the loop needs that.
+    on_gradient: Callable[[Moment], None] | None = None
+
+    def __init__(self, context: HookContext, steps: StepTracker) -> None:
+        self.steps = steps
+        self.steps_ended = 0
+        self.switches = Switches()
+        self.parking = Parking(new_key())
+        # A trainer may run trials, which it then rolls back.
+        self.is_paused: Callable[[], bool] = bool
+        self._context = context
+        self._schedule = schedule = context.schedule
+        self._pauses = [each.on_pause for each in schedule.subscriptions if each.on_pause]
+
+    def begin_pass(self, entry: Layer, has_gradients: bool, inputs: Named) -> tuple[Moment, Plan]:
+        moment = self.steps.begin_pass(entry, has_gradients, inputs)
+        plan = self._schedule.for_moment(moment)
+        # For the parts of the model that are compiled by themselves.
+        self._switch(plan.is_sampled, plan.is_sampled, plan.is_sampled)
+        return moment, plan
+
+    def end_pass(
+        self, entry: Layer, moment: Moment, plan: Plan, output: object, is_traced: bool
+    ) -> None:
+        """Inside a graph, this is the last chance to choose the next pass's graph."""
+        if moment.request is not None:
+            self._context.reporter.finish_request(moment.request)
+        self._pause()
+
+    def set_step(self, step: int) -> None:
+        self.steps.set_step(step)
+        if not self.steps.is_open:
+            self._schedule.advance(self.steps.index)
+        self._switch_for_next_pass()
+
+    def settle(self) -> None:
+        """Hand over what could only be known in hindsight."""
+
+    def before_log(self) -> None:
+        """The program is about to log, so it is between two things that it does."""
+
+    def close(self) -> None:
+        """Take off any hooks of the loop's own."""
+
+    def _switch_for_next_pass(self) -> None:
+        is_sampled = self._schedule.for_step(self.steps.upcoming_index).is_sampled
+        self._switch(is_sampled, is_sampled, is_sampled)
+
+    def _switch(self, training: bool, validation: bool, without_gradients: bool) -> None:
+        if not self.switches.set(training, validation, without_gradients):
+            self._context.reporter.skip(self._context.tree.roots[0].sites["output"], "", _ONE_GRAPH)
+
+    def _pause(self) -> None:
+        for pause in self._pauses:
+            pause()

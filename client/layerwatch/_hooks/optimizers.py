@@ -1,0 +1,162 @@
+"""The optimizers that train a model: those that `watch` was given, and those that come later."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from layerwatch._hooks.layers import LayerTree, Weight
+from layerwatch._hooks.subscriptions import FinishUpdate
+from layerwatch._torch.optimizers import runs_step_hooks
+
+# Their wrappers only pass `step` on.
+_TRAINERS = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
+_DEEPEST = 4
+
+
+@dataclass(eq=False)
+class Member:
+    """One optimizer whose `step` runs hooks, and its part in the loop."""
+
+    optimizer: weakref.ref[Optimizer]
+    ends_step: bool
+    # Around it, and running no hooks, so the weights may move before and after its own `step`.
+    wrapper: weakref.ref[Any] | None = None
+    # The tracker's count of steps when it last stepped, and when it was found.
+    stepped_at: int = -1
+    found_at: int | None = None
+    # Its update, if the weights before it were taken as the step began.
+    early: list[FinishUpdate] | None = None
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        optimizer = self.optimizer()
+        return [] if optimizer is None else optimizer.param_groups
+
+    def parameter_ids(self) -> set[int]:
+        return {id(parameter) for group in self.groups for parameter in group["params"]}
+
+    def is_retired(self) -> bool:
+        return not any(each.requires_grad for group in self.groups for each in group["params"])
+
+
+class Optimizers:
+    """A run's optimizers in their order, none of which it keeps alive."""
+
+    def __init__(self, given: object, tree: LayerTree) -> None:
+        """Raises `TypeError` unless it is given None, an optimizer, or a list of them."""
+        self._tree = tree
+        found: dict[Optimizer, Any] = {}
+        for each in _listed(given):
+            if not (inside := list(_hooked_inside(each, None, 0))):
+                raise TypeError(
+                    "`optimizer` must be a torch.optim.Optimizer or a list of them, "
+                    f"not {type(each).__name__}"
+                )
+            found |= inside
+        self.members = [
+            Member(weakref.ref(optimizer), False, None if wrapper is None else weakref.ref(wrapper))
+            for optimizer, wrapper in found.items()
+        ]
+        for member in self.members[-1:]:
+            member.ends_step = True
+        # Those that train something else.
+        self._strangers = weakref.WeakSet[Optimizer]()
+
+    def find(self, optimizer: Optimizer) -> Member | None:
+        for member in self.members:
+            if member.optimizer() is optimizer:
+                return member
+        return None
+
+    def adopt(self, optimizer: Optimizer, steps_begun: int) -> Member | None:
+        """Take in one that trains the model. It replaces those whose parameters it holds."""
+        if optimizer in self._strangers:
+            return None
+        member = Member(weakref.ref(optimizer), False, found_at=steps_begun)
+        own = member.parameter_ids()
+        if own.isdisjoint(id(weight.parameter) for weight in self._tree.weights()):
+            self._strangers.add(optimizer)
+            return None
+        replaced = [
+            each
+            for each in self.members
+            if each.optimizer() is None or not own.isdisjoint(each.parameter_ids())
+        ]
+        member.ends_step = any(each.ends_step for each in replaced)
+        place = self.members.index(replaced[0]) if replaced else len(self.members)
+        self.members = [each for each in self.members if each not in replaced]
+        self.members.insert(place, member)
+        return member
+
+    def promote_if_alone(self, member: Member, steps_begun: int) -> None:
+        """Let an adopted one end steps once the one that did has stopped, as in a second phase."""
+        if member.ends_step or member.found_at is None:
+            return
+        enders = [each for each in self.members if each.ends_step]
+        has_stopped = member.stepped_at == steps_begun and all(
+            0 <= each.stepped_at < member.found_at for each in enders
+        )
+        member.ends_step = has_stopped or all(each.is_retired() for each in enders)
+
+    def ids(self) -> set[int]:
+        return {id(member.optimizer()) for member in self.members}
+
+    def ids_that_end_no_step(self) -> set[int]:
+        others = [member.optimizer() for member in self.members if not member.ends_step]
+        return set(map(id, [*others, *self._strangers]))
+
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for member in self.members for group in member.groups]
+
+    def group_numbers(self) -> dict[int, int]:
+        """The number of each parameter's group, by the parameter's id."""
+        groups = enumerate(self.groups())
+        return {id(parameter): number for number, group in groups for parameter in group["params"]}
+
+    def weights_of(self, member: Member) -> list[Weight]:
+        """One that ends steps also answers for the parameters that belong to none."""
+        weights = self._tree.weights()
+        if len(self.members) == 1:
+            return weights
+        owners = {key: each for each in self.members for key in each.parameter_ids()}
+        rest = member if member.ends_step else None
+        return [each for each in weights if owners.get(id(each.parameter), rest) is member]
+
+
+def checked_scaler(value: object, optimizer: object) -> GradScaler | None:
+    """The argument `scaler`, or else the one that Accelerate's optimizers carry."""
+    if value is None:
+        carried = getattr((_listed(optimizer) or [None])[-1], "scaler", None)
+        return carried if isinstance(carried, GradScaler) else None
+    if isinstance(value, GradScaler):
+        return value
+    raise TypeError(f"`scaler` must be a torch.amp.GradScaler, not {type(value).__name__}")
+
+
+def _listed(value: object) -> Sequence[object]:
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+
+
+def _hooked_inside(given: Any, wrapper: Any, depth: int) -> Iterator[tuple[Optimizer, Any]]:
+    """The optimizers whose hooks run when this one steps, each with its outermost wrapper."""
+    if depth > _DEEPEST or not callable(getattr(type(given), "step", None)):
+        return
+    is_optimizer = isinstance(given, Optimizer)
+    if is_optimizer and runs_step_hooks(given):
+        yield given, wrapper
+        return
+    # A scheduler has a `step` and an optimizer too.
+    if not (is_optimizer or hasattr(given, "zero_grad")):
+        return
+    packages = {each.__module__.partition(".")[0] for each in type(given).__mro__}
+    outermost = given if wrapper is None and packages.isdisjoint(_TRAINERS) else wrapper
+    members = [each for value in getattr(given, "__dict__", {}).values() for each in _listed(value)]
+    inside = [found for each in members for found in _hooked_inside(each, outermost, depth + 1)]
+    if inside or not (is_optimizer and "param_groups" in vars(given)):
+        yield from inside
+    else:
+        yield given, wrapper

@@ -1,0 +1,132 @@
+"""A pass is one outermost call of a watched module. Its moment and plan serve all that it calls."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from layerwatch._hooks.calls import Call
+from layerwatch._hooks.context import HookContext
+from layerwatch._hooks.gradients import GradientHooks
+from layerwatch._hooks.layers import Layer
+from layerwatch._hooks.loop import Loop
+from layerwatch._hooks.methods import MethodInputs
+from layerwatch._hooks.schedule import Plan
+from layerwatch._hooks.walk import MOST_TENSORS, Named
+from layerwatch._steps.moment import Moment
+from layerwatch._torch.autograd import are_gradients_enabled, is_in_backward
+from layerwatch._torch.modes import is_only_tracing
+from layerwatch._torch.module_hooks import Placed, new_key
+
+_NO_MOMENT, _NO_PLAN = Moment(0, 0, "train", 0.0, is_repeat=True), Plan(())
+# Keys only grow. Hooks whose keys are below this see nothing.
+_first_heard_key = ContextVar("layerwatch_first_heard_key", default=0)
+
+
+@contextmanager
+def earlier_hooks_muted() -> Iterator[None]:
+    token = _first_heard_key.set(new_key())
+    try:
+        yield
+    finally:
+        _first_heard_key.reset(token)
+
+
+@dataclass(eq=False, slots=True)
+class Pass:
+    """The pass that one thread is in."""
+
+    entry: Layer
+    moment: Moment
+    plan: Plan
+    # Nothing inside its entry is wanted, so those hooks return at once.
+    is_quiet: bool
+    # Of the loop when it began. Ctrl-C leaves a pass without running its last hook.
+    steps_ended: int
+    # The innermost call that is followed.
+    call: Call | None = None
+
+
+class _Thread(threading.local):
+    """Each thread's pass."""
+
+    active: Pass | None = None
+
+
+class Passes:
+    """Begins and ends the passes through one model, on whichever threads call it."""
+
+    def __init__(
+        self,
+        context: HookContext,
+        loop: Loop,
+        hooks_inside: Callable[[Layer], Sequence[Placed]],
+        on_sampled_step: Callable[[], None],
+    ) -> None:
+        self.loop = loop
+        self.thread = _Thread()
+        self.parking = loop.parking
+        self.gradients = GradientHooks(context, loop.steps.loss_scale, loop.on_gradient)
+        # A compiled backward graph does not say to which pass it belongs.
+        self.latest_with_gradients: tuple[Moment, Plan] | None = None
+        self._context = context
+        self._hooks_inside = hooks_inside
+        self._on_sampled_step = on_sampled_step
+        self._methods: dict[Layer, MethodInputs] = {}
+        self._steps_begun = 0
+
+    def begin(self, entry: Layer, inputs: Named, has_gradients: bool | None) -> Pass:
+        """Only a compiled graph says `has_gradients`, since it runs with them off."""
+        loop, idle = self.loop, None
+        if self.parking.key < _first_heard_key.get() or is_only_tracing() or loop.is_paused():
+            moment, plan = _NO_MOMENT, _NO_PLAN
+        elif is_in_backward():
+            moment = loop.steps.moment(entry.phase)
+            moment.is_repeat, plan = True, self._context.schedule.for_recomputation(moment.index)
+        else:
+            has_gradients = are_gradients_enabled() if has_gradients is None else has_gradients
+            moment, plan = loop.begin_pass(entry, has_gradients, inputs)
+            if self._steps_begun != loop.steps.begun:
+                self._begin_step(plan)
+            if has_gradients:
+                self.latest_with_gradients = moment, plan
+            idle = () if plan.is_sampled else self._hooks_inside(entry)
+        if idle is not None:
+            self.parking.begin_pass(idle)
+        active = Pass(entry, moment, plan, not plan.is_sampled, loop.steps_ended)
+        self.thread.active = active
+        if not entry.is_root and not moment.is_repeat:
+            self._hand_over_method_inputs(active)
+        return active
+
+    def end(self, active: Pass, output: object, is_traced: bool) -> None:
+        self.thread.active = None
+        if self.parking.parked:
+            self.parking.put_back()
+        if not active.moment.is_repeat:
+            self.loop.end_pass(active.entry, active.moment, active.plan, output, is_traced)
+
+    def close(self) -> None:
+        self.gradients.is_on = False
+        self.parking.close()
+        self.gradients.release_leaves()
+        self.loop.close()
+
+    def _begin_step(self, plan: Plan) -> None:
+        self._steps_begun = self.loop.steps.begun
+        self.gradients.release_leaves()
+        if plan.is_sampled:
+            self.parking.put_back()
+            self._on_sampled_step()
+
+    def _hand_over_method_inputs(self, active: Pass) -> None:
+        root = active.entry.root
+        if (side := active.plan.inputs[root]) is None or not side.handlers:
+            return
+        if root not in self._methods:
+            self._methods[root] = MethodInputs(root)
+        if inputs := self._methods[root].take(active.entry, active.moment)[:MOST_TENSORS]:
+            root.has_shown_inputs = True
+            for handler in side.handlers:
+                handler(inputs, active.moment, None)

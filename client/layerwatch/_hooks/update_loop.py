@@ -1,0 +1,288 @@
+"""A loop with optimizers, whose steps end when the last one steps or its scaler skips it."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from layerwatch._base.notices import is_deliberate
+from layerwatch._base.stopwatch import now
+from layerwatch._hooks import any_optimizer
+from layerwatch._hooks.context import HookContext
+from layerwatch._hooks.layers import Layer
+from layerwatch._hooks.loop import Loop
+from layerwatch._hooks.optimizers import Member, Optimizers
+from layerwatch._hooks.schedule import Plan
+from layerwatch._hooks.subscriptions import FinishUpdate, Scaling
+from layerwatch._hooks.updates import Updates
+from layerwatch._hooks.walk import Named
+from layerwatch._hooks.weights import UNSCALED
+from layerwatch._steps.by_updates import StepsByUpdates
+from layerwatch._steps.moment import Moment
+from layerwatch._torch.compiler import outside_graphs
+from layerwatch_proto.messages import SKIPPED
+
+_StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_SUSPICIOUS_PASSES = 1000
+_NO_STEPS = (
+    f"{_SUSPICIOUS_PASSES} training passes without an optimizer step, which all count as one step. "
+    "If the weights are updated in another way, call `run.set_step`, or give `watch` no optimizer."
+)
+
+
+@dataclass
+class _StepCall:
+    """A call of an optimizer's `step` that is under way."""
+
+    member: Member
+    # A subclass that calls `super().step()` runs the hooks again, inside its own call.
+    depth: int = 1
+    is_in_closure: bool = False
+    finishers: list[FinishUpdate] | None = None
+    scaling: Scaling = UNSCALED
+
+
+class UpdateLoop(Loop):
+    """Hooks the optimizers' `step`, and hands parameters over around it."""
+
+    steps: StepsByUpdates
+
+    def __init__(self, context: HookContext, steps: StepsByUpdates, optimizers: Optimizers) -> None:
+        super().__init__(context, steps)
+        self._optimizers = optimizers
+        self._updates = Updates(context, steps, optimizers)
+        subscriptions = context.schedule.subscriptions
+        self._step_ends = [(each, each.on_step_end) for each in subscriptions if each.on_step_end]
+        # Any optimizer that steps inside it, as SAM's base does, is part of it.
+        self._call: _StepCall | None = None
+        self._passes = self._steps_begun = 0
+        # Whether a step has ended by an update since the scaler last updated.
+        self._has_stepped = False
+        self._handles = weakref.WeakKeyDictionary[Optimizer, RemovableHandle]()
+        any_optimizer.listen(self)
+        self._switch_for_next_pass()
+
+    def begin_pass(self, entry: Layer, has_gradients: bool, inputs: Named) -> tuple[Moment, Plan]:
+        self.settle(entry.phase == "eval" and not has_gradients)
+        moment, plan = super().begin_pass(entry, has_gradients, inputs)
+        if has_gradients and not moment.is_validation:
+            self._note_step_begun()
+            self._passes += entry.is_root
+            if self._passes == _SUSPICIOUS_PASSES:
+                self._context.notices.warn("no steps", _NO_STEPS)
+            # A `step` that is not in its closure here was cut short by an exception.
+            if self._call is not None and not self._call.is_in_closure:
+                self._call = None
+        return moment, plan
+
+    def end_pass(
+        self, entry: Layer, moment: Moment, plan: Plan, output: object, is_traced: bool
+    ) -> None:
+        if is_traced:
+            self._switch_for_next_pass(entry)
+        if moment.is_validation and plan.is_sampled and entry.is_root:
+            self._pause()
+
+    def set_step(self, step: int) -> None:
+        self._passes = 0
+        super().set_step(step)
+        if not self.steps.is_open:
+            self._announce_next_step()
+
+    def before_log(self) -> None:
+        if self._updates.late:
+            self._updates.finish_late(is_validating=False)
+
+    def settle(self, is_validating: bool = False) -> None:
+        if self._updates.late:
+            self._updates.finish_late(is_validating)
+        if self.steps.loss_scale.is_possible:
+            self._notice_overflow()
+
+    def close(self) -> None:
+        for handle in list(self._handles.values()):
+            handle.remove()
+        any_optimizer.stop_listening(self)
+        for _, tell in self._step_ends:
+            tell(False)
+
+    def _fail(self, error: Exception) -> None:
+        if is_deliberate(error):
+            self._call = None
+        self._context.fail(self._context.tree.roots[0].sites["update"], error)
+
+    def _note_step_begun(self) -> None:
+        if self._steps_begun != self.steps.begun:
+            self._steps_begun = self.steps.begun
+            self.steps.loss_scale.search()
+            self._updates.begin_step()
+
+    def _notice_overflow(self) -> None:
+        stepped = self.steps.loss_scale.take_stepped(self._optimizers.ids())
+        if stepped and stepped - self._optimizers.ids_that_end_no_step():
+            was_skipped, self._has_stepped = not self._has_stepped, False
+            if was_skipped:
+                self._updates.note_overflow()
+                self._end_step()
+
+    def _end_step(self) -> None:
+        self.steps.end_step()
+        if self.parking.parked:
+            self.parking.put_back()
+        self._passes, self.steps_ended = 0, self.steps_ended + 1
+        if self.steps.is_between_steps:
+            self._schedule.advance(self.steps.upcoming_index)
+        self._switch_for_next_pass()
+        self._announce_next_step()
+        self._pause()
+
+    def _announce_next_step(self) -> None:
+        due = self._schedule.for_step(self.steps.upcoming_index).due
+        for subscription, tell in self._step_ends:
+            tell(subscription in due)
+
+    def _switch_for_next_pass(self, entry: Layer | None = None) -> None:
+        steps, schedule = self.steps, self._schedule
+        current = schedule.for_step(steps.index).is_sampled
+        training = schedule.for_step(steps.upcoming_index).is_sampled
+        # No hook will tell if the scaler skips this step, so the next one may come unannounced.
+        if steps.is_open and steps.loss_scale.is_possible:
+            training |= schedule.for_step(steps.index + 1).is_sampled
+        leading = training and steps.has_leading_passes
+        passes = 0 if entry is None else steps.validation_passes(entry)
+        self._switch(
+            training, leading or schedule.for_validation(passes).is_sampled, leading or current
+        )
+
+    def before_any_step(self, optimizer: Optimizer) -> None:
+        """The work waits for a hook of the optimizer's own, which runs after the program's."""
+        if self._call is not None and not self._call.is_in_closure:
+            return
+        try:
+            if self.is_paused():
+                return
+            member = self._optimizers.find(optimizer)
+            member = member or self._optimizers.adopt(optimizer, self.steps.begun)
+            if member is not None and optimizer not in self._handles:
+                self._handles[optimizer] = optimizer.register_step_pre_hook(self._before_step)
+        except Exception as error:
+            self._fail(error)
+
+    @outside_graphs
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> _StepArguments | None:
+        started = now()
+        try:
+            if (call := self._call) is not None:
+                call.depth += call.member.optimizer() is optimizer
+                return None
+            if self.is_paused() or (member := self._optimizers.find(optimizer)) is None:
+                return None
+            # The hook's `args` begin with the optimizer itself.
+            is_positional = len(args) > 1 and callable(args[1])
+            closure = args[1] if is_positional else kwargs.get("closure")
+            call = self._begin_call(member, callable(closure))
+            if not callable(closure):
+                self._before_update(call)
+                return None
+            watched = self._watched(closure, call)
+            if is_positional:
+                return (args[0], watched, *args[2:]), kwargs
+            return args, kwargs | {"closure": watched}
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self._context.stopwatch.seconds += now() - started
+        return None
+
+    def _begin_call(self, member: Member, has_closure: bool) -> _StepCall:
+        steps = self.steps
+        self.settle()
+        self._optimizers.promote_if_alone(member, steps.begun)
+        # One that follows the last, with no pass between them, shares its step.
+        is_again = member.stepped_at == steps.begun and member.wrapper is None
+        shares_step = steps.begun and steps.is_between_steps and not steps.may_have_trained
+        if has_closure or is_again or not shares_step:
+            steps.begin_update()
+            self._note_step_begun()
+        call = self._call = _StepCall(member, finishers=member.early)
+        member.early = None
+        # Only torch's own are known to leave the weights alone until the closure has run.
+        if has_closure and not type(member.optimizer()).__module__.startswith("torch."):
+            weights = self._context.tree.weights() if self._updates.is_sampled else []
+            if call.finishers is None and not any(is_lazy(each.parameter) for each in weights):
+                call.finishers = self._updates.take_weights(member)
+        return call
+
+    def _watched(self, closure: Callable[..., Any], call: _StepCall) -> Callable[..., Any]:
+        """The gradients exist only once the closure has run for the first time."""
+        is_first = True
+
+        def evaluate(*args: Any, **kwargs: Any) -> Any:
+            nonlocal is_first
+            call.is_in_closure = True
+            try:
+                loss = closure(*args, **kwargs)
+            except BaseException:
+                self._call = None
+                raise
+            finally:
+                call.is_in_closure = False
+            was_first, is_first = is_first, False
+            self._after_closure(call, was_first)
+            return loss
+
+        return evaluate
+
+    @outside_graphs
+    def _after_closure(self, call: _StepCall, was_first: bool) -> None:
+        started = now()
+        try:
+            if was_first:
+                self._before_update(call)
+            else:
+                self._updates.hand_over_gradients(call.member, UNSCALED, is_repeat=True)
+        except Exception as error:
+            self._fail(error)
+        self._context.stopwatch.seconds += now() - started
+
+    def _before_update(self, call: _StepCall) -> None:
+        member, updates, loss_scale = call.member, self._updates, self.steps.loss_scale
+        # GradScaler leaves these on a fused optimizer, which unscales or skips by itself.
+        state = vars(member.optimizer())
+        if "found_inf" in state:
+            call.scaling = Scaling(state.get("grad_scale"), state["found_inf"])
+            if member.ends_step and call.scaling.found_inf is not None:
+                self._context.reporter.fact(SKIPPED, call.scaling.found_inf, updates.moment())
+        if updates.is_sampled or (loss_scale.is_possible and not loss_scale.is_scaled):
+            loss_scale.note_update()
+        if call.finishers is None:
+            call.finishers = updates.take_weights(member)
+        updates.hand_over_gradients(member, call.scaling)
+
+    def after_any_step(self, optimizer: Optimizer) -> None:
+        call = self._call
+        if call is None or call.member.optimizer() is not optimizer:
+            return
+        call.depth -= 1
+        if call.depth:
+            return
+        started, self._call, member = now(), None, call.member
+        member.stepped_at = self.steps.begun
+        try:
+            try:
+                self._updates.finish(member, call.finishers or [], call.scaling)
+            finally:
+                if member.ends_step:
+                    self.steps.loss_scale.end_search()
+                    self._has_stepped = self.steps.loss_scale.is_scaled
+                    self._end_step()
+        except Exception as error:
+            self._fail(error)
+        self._context.stopwatch.seconds += now() - started

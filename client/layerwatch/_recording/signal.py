@@ -1,0 +1,47 @@
+"""A signal is something that layerwatch derives from a tensor, besides its statistics."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from layerwatch._hooks.layers import Site
+from layerwatch._recording.buffer import RowTable
+from layerwatch._steps.moment import Moment, Request
+from layerwatch_proto.messages import Baseline, OddCall, Sketch
+from layerwatch_proto.parts import Array, Parts
+
+# Gets a tensor that has just been measured, with its name, its series and the ids of its rows.
+Reader = Callable[[str, Tensor, int, list[int], Moment], None]
+
+
+@dataclass
+class Converted:
+    """The contents of the buffers that the sender has taken, to which signals add."""
+
+    parts: Parts
+    # The request of each part, and those that have returned.
+    requests: Array
+    finished_requests: list[Request]
+    current_step: int
+    is_flush: bool
+    sketches: list[Sketch] = field(default_factory=list)
+    calls: list[OddCall] = field(default_factory=list)
+
+
+class Signal:
+    """Reads a few elements on the program's thread, and does its arithmetic on the sender's."""
+
+    def reader(self, site: Site) -> Reader | None:
+        """It is called with the buffers' lock held, and leaves notes in the open buffer."""
+        return None
+
+    def derive(self, notes: list[Any], table: RowTable) -> None:
+        """One buffer's notes, with its results, before those become parts."""
+
+    def finish(self, converted: Converted) -> None:
+        """After all buffers that were ready."""
+
+    def use_baselines(self, baselines: Sequence[Baseline]) -> None:
+        """What the server knows of a reference run."""

@@ -1,0 +1,1 @@
+"""One file for each thing that layerwatch derives, besides a tensor's statistics."""

@@ -1,0 +1,91 @@
+"""What the autograd engine is doing, and the nodes of its graph."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from layerwatch._torch.private import find, has, is_called_from
+
+# The number of every node that accumulates a leaf's gradient.
+LEAF = 2**64 - 1
+
+_graph_task = find("torch:_C._current_graph_task_id", "the quick test for recomputed calls")
+_is_forward_mode_on = find(
+    "torch:_C._is_fwd_grad_enabled",
+    "gradients of a model that is called inside a reentrant checkpoint",
+    lambda: True,
+)
+_fills_grad: Callable[[], bool] = find(
+    "torch:autograd._is_checkpoint_valid",
+    "gradients of a backward pass with create_graph=True",
+    lambda: not torch.is_grad_enabled(),
+)
+_queue_callback = find(
+    "torch:autograd.Variable._execution_engine.queue_callback",
+    "parameters' gradients without an optimizer",
+)
+is_in_transform: Callable[[], bool] = find(
+    "torch:_C._are_functorch_transforms_active", "telling torch.func transforms apart", bool
+)
+
+_FOLLOWING = "following a backward pass from layer to layer"
+_next_number = find("torch:_C._autograd._get_sequence_nr", _FOLLOWING)
+_numbers_nodes = find("torch:autograd.graph.Node._sequence_nr", _FOLLOWING) and _next_number
+_has_bases = has(torch.empty(0), "_base", "listing views that hide their gradient")
+
+
+def is_in_backward() -> bool:
+    """A module that is called now is being recomputed by a checkpoint."""
+    if _graph_task is None:
+        return is_called_from("torch.utils.checkpoint", "backward", "unpack_hook")
+    return bool(_graph_task() != -1)
+
+
+def are_gradients_enabled() -> bool:
+    """Also true in a reentrant checkpoint, whose autograd function turns both modes off."""
+    return torch.is_grad_enabled() or not (
+        _is_forward_mode_on() or torch.is_inference_mode_enabled()
+    )
+
+
+def fills_grad() -> bool:
+    """Whether the backward pass under way leaves gradients on parameters, as `grad` does not."""
+    return _fills_grad()
+
+
+def is_inner_derivative() -> bool:
+    """`autograd.grad(create_graph=True)` computes a term of the loss, not the loss's gradient."""
+    return torch.is_grad_enabled() and not _fills_grad()
+
+
+def call_after_backward(function: Callable[[], None]) -> None:
+    """Call inside a backward pass."""
+    if _queue_callback is not None:
+        _queue_callback(function)
+
+
+def next_node_number() -> int:
+    """A thread numbers its nodes as it makes them."""
+    return int(_next_number()) if _numbers_nodes else 0
+
+
+def node_number(node: Any) -> int:
+    """Without numbers, every node passes for a leaf's, and no call has any of its own."""
+    return int(node._sequence_nr()) if _numbers_nodes else LEAF
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base if _has_bases else None
+
+
+def backward_roots(thread: int) -> list[Any]:
+    """The nodes at which the backward pass that this thread has called began."""
+    frame: FrameType | None = sys._current_frames().get(thread)
+    while frame is not None and frame.f_code is not torch.autograd.backward.__code__:
+        frame = frame.f_back
+    roots = () if frame is None else frame.f_locals["tensors"]
+    return [getattr(each, "grad_fn", None) for each in roots]

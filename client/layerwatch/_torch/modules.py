@@ -1,0 +1,45 @@
+"""The insides of `nn.Module`: its members, and the wrappers that hide a module."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from layerwatch._torch.private import find, has
+
+# The one child that each wrapper holds: torch.compile, FSDP and checkpointing.
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_FLAT_MARKS = frozenset({"_fsdp_flattened", "ds_id"})
+
+_has_tables = has(nn.Module(), "_modules _parameters", "the quick way to list a module's members")
+_NORMS = "knowing batch norm's subclasses"
+BatchNorm: Any = find("torch.nn.modules.batchnorm:_BatchNorm", _NORMS, nn.BatchNorm2d)
+# Batch norm and instance norm, which may keep running statistics.
+RunningNorm: Any = find("torch.nn.modules.batchnorm:_NormBase", _NORMS, BatchNorm)
+ScriptModule: Any = find("torch.jit:ScriptModule", "knowing TorchScript modules", ())
+
+
+def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    return module._modules if _has_tables else dict(module.named_children())
+
+
+def parameters(module: nn.Module) -> Mapping[str, Tensor | None]:
+    """Its own, with no side effects: no parametrization runs."""
+    return module._parameters if _has_tables else dict(module.named_parameters(recurse=False))
+
+
+def wrapped_by(module: nn.Module) -> nn.Module | None:
+    """The module inside, if this one is among torch's wrappers."""
+    members = children(module)
+    keys = ("module",) if isinstance(module, _PARALLEL) else _WRAPPED
+    return next((members[key] for key in keys if key in members), None)
+
+
+def is_flat(parameter: Tensor) -> bool:
+    """Whether FSDP1 or DeepSpeed holds its values elsewhere."""
+    return not _FLAT_MARKS.isdisjoint(vars(parameter))
+
+
+def any_flat(tensors: Iterable[Tensor]) -> bool:
+    return not all(map(_FLAT_MARKS.isdisjoint, map(vars, tensors)))
