@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from layerwatch._transport.backlog import OwnBacklog
 from layerwatch._transport.connection import Connection
-from layerwatch._transport.harvest import Harvest
+from layerwatch._transport.source import Draft
 from layerwatch._transport.link import Link
 from layerwatch._transport.outbox import Outbox
 from layerwatch._transport.spool import OwnSpool
@@ -90,14 +90,15 @@ class _Run:
 
     def sample(self, due: float) -> None:
         parts, sketches = next(self._samples)
-        self._outbox.add(Harvest(0, parts, self._layers, [], [], [], sketches, [], _COST))
+        self._outbox.add(Draft(parts, _COST, layers=self._layers, sketches=sketches))
         self._waiting.append((self.backlog.last_seq, due, len(parts)))
         self._layers, self.left = [], self.left - 1
         if not self.left:
             self._outbox.finish(End("finished"), None)
 
     def exchange(self) -> None:
-        self.link.exchange(time.monotonic())
+        self.link.connection.receive(now := time.monotonic())
+        self.link.exchange(now)
         self.backlog.spill(0)
         while self._waiting and self._waiting[0][0] <= self.backlog.acknowledged:
             _, due, records = self._waiting.popleft()
@@ -114,7 +115,7 @@ def drive(
     while live := [run for run in runs if not run.is_done]:
         poller = zmq.Poller()
         for run in live:
-            poller.register(run.link.connection.socket, run.link.awaited_events)
+            poller.register(run.link.connection.socket, run.link.connection.awaited_events)
         ready, now = dict(poller.poll(20)), time.time()
         if paced_from is None and all(len(run.delays) >= at_once for run in runs):
             paced_from = now

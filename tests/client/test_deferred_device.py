@@ -85,7 +85,8 @@ def test_a_fork_frees_none_of_its_parents_pinned_memory(watch, device):
     run = watch(model := mlp(), optimizer := sgd(model))
     train(model, optimizer, 3, run)
     assert run.flush()
-    assert (freed := len(device.freed_by)) < device.downloads
+    freed = len(device.freed_by)
+    assert freed < device.downloads
     if (child := os.fork()) == 0:
         del run, model, optimizer
         gc.collect()

@@ -115,7 +115,7 @@ def metrics_of(client, callback):
 def test_metrics_have_the_steps_and_values_of_lightnings_own_logger(server, client, tmp_path):
     module, callback = module_of(lightning.pytorch), LayerwatchCallback(server=server.address)
 
-    def training_step(x, index):
+    def training_step(x, *index):
         module.log("loss", loss := module(x).square().mean(), on_step=True, on_epoch=True)
         return loss
 
@@ -138,7 +138,7 @@ def test_metrics_have_the_steps_and_values_of_lightnings_own_logger(server, clie
 
 def test_a_test_after_fit_adds_to_the_finished_run(server, client, notices):
     module, callback = module_of(lightning.pytorch), LayerwatchCallback(server=server.address)
-    module.test_step = lambda x, index: module.log("accuracy", 0.5)
+    module.test_step = lambda x, *index: module.log("accuracy", 0.5)
     trainer = fit(lightning.pytorch, module, [callback], max_epochs=1)
     assert client.run(callback.run.id)["state"] == "finished"
     assert not module.net._forward_hooks

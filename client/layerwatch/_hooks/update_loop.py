@@ -203,7 +203,9 @@ class UpdateLoop(Loop):
 
     def _begin_call(self, member: Member, has_closure: bool) -> _StepCall:
         steps = self.steps
-        self.settle()
+        # A wrapper's other optimizers are part of the same update.
+        if member.wrapper is None or member.stepped_at == steps.begun:
+            self.settle()
         self._optimizers.promote_if_alone(member, steps.begun)
         # One that follows the last, with no pass between them, shares its step.
         is_again = member.stepped_at == steps.begun and member.wrapper is None

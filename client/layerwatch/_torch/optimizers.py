@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import weakref
 from collections.abc import Mapping
 from types import FrameType
 from typing import Any
@@ -16,6 +17,7 @@ _stepped = find("torch.amp.grad_scaler:OptState.STEPPED", _SCALING)
 can_follow_scalers = has(GradScaler("cpu"), "_scale _per_optimizer_states", _SCALING) and bool(
     _stepped
 )
+_last_search: tuple[list[int], list[weakref.ref[GradScaler]]] = [], []
 
 
 def runs_step_hooks(optimizer: Any) -> bool:
@@ -50,10 +52,16 @@ def calling_scaler() -> GradScaler | None:
 
 
 def live_scalers() -> list[GradScaler]:
-    """Every enabled scaler in the process. It takes milliseconds: torch keeps no list of them."""
+    """Every enabled scaler in the process. Torch keeps no list, so Python's objects are searched."""
+    global _last_search
     classes: list[type] = [GradScaler]
     for each in classes:
         classes += each.__subclasses__()
-    # `isinstance` would ask proxies for their class, which can have effects.
-    found = (each for each in gc.get_referrers(*classes) if type(each) in classes)
-    return [each for each in found if "_enabled" in vars(each) and each.is_enabled()]
+    # An object holds a reference to its class, so a new scaler shows in these counts.
+    counts, (known_counts, known) = list(map(sys.getrefcount, classes)), _last_search
+    if counts != known_counts or any(reference() is None for reference in known):
+        # `isinstance` would ask proxies for their class, which can have effects.
+        known = [weakref.ref(each) for each in gc.get_referrers(*classes) if type(each) in classes]
+        _last_search = counts, known
+    scalers = [each for reference in known if (each := reference()) is not None]
+    return [each for each in scalers if "_enabled" in vars(each) and each.is_enabled()]

@@ -58,9 +58,9 @@ class Outbox:
         self._layers, self._all_layers = dict(earlier._all_layers), dict(earlier._all_layers)
         self._cost_before = earlier._total_cost
 
-    def add(self, draft: Draft, total_cost: Cost) -> None:
-        totals = zip(astuple(total_cost), astuple(self._cost_before), strict=True)
-        self._total_cost = total_cost
+    def add(self, draft: Draft) -> None:
+        totals = zip(astuple(draft.cost), astuple(self._cost_before), strict=True)
+        self._total_cost = draft.cost
         self._cost = Cost(*(max(total - before, 0.0) for total, before in totals))
         for layer in draft.layers:
             self._layers[layer.name] = self._all_layers[layer.name] = layer

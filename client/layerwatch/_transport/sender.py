@@ -1,5 +1,6 @@
 """One run's way out: from its source to the server, the spool and the readers in the process."""
 
+import dataclasses
 import threading
 import time
 from collections import deque
@@ -184,7 +185,8 @@ class Sender:
             if draft.restart_at is not None:
                 self._restart(self.destination, draft.restart_at)
             seconds = self.seconds + time.thread_time() - self._began_work
-            self._streams[-1].outbox.add(draft, replace(draft.cost, sender_seconds=seconds))
+            cost = replace(draft.cost, sender_seconds=seconds)
+            self._streams[-1].outbox.add(dataclasses.replace(draft, cost=cost))
         for flush in waiting:
             if draft.mark >= flush.mark:
                 self._note_read(flush)

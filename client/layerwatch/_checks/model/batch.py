@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_map_only
+
+from layerwatch._torch.tensors import map_nested
 
 from layerwatch._hooks.walk import named_outputs
 
@@ -30,5 +31,5 @@ class Batch:
             change(copy := tensor.detach().clone())
             return copy.requires_grad_().clone() if tensor.requires_grad else copy
 
-        args, kwargs = tree_map_only(Tensor, copied, (self._args, self._kwargs))
+        args, kwargs = map_nested(Tensor, copied, (self._args, self._kwargs))
         return model(*args, **kwargs)
