@@ -109,12 +109,14 @@ def _raw_duckdb(recording: load.Recording, samples: int, is_tuned: bool) -> floa
     """Only the inserts are timed. The table has DuckDB's defaults, or the server's settings."""
     import duckdb
 
-    from layerwatch_server._store.embedded.database import Database
+    from layerwatch_server._store.embedded.database import RecordDatabase
 
     seconds = records = 0
     with tempfile.TemporaryDirectory() as folder:
         database = (
-            Database(Path(folder)).file._connection if is_tuned else duckdb.connect(f"{folder}/raw")
+            RecordDatabase(Path(folder)).file._connection
+            if is_tuned
+            else duckdb.connect(f"{folder}/raw")
         )
         with closing(database):
             for table in islice(_tables(recording), samples):
@@ -130,13 +132,13 @@ def _raw_duckdb(recording: load.Recording, samples: int, is_tuned: bool) -> floa
 def _raw_clickhouse(recording: load.Recording, samples: int, store: str) -> float:
     """Likewise, into a plain MergeTree with ClickHouse's defaults, which sync nothing."""
     from layerwatch_server._store.clickhouse import address
-    from layerwatch_server._store.clickhouse.connections import Connections
+    from layerwatch_server._store.clickhouse.connections import ConnectionPool
 
     types = {"double": "Float64", "large_binary": "String", "uint32": "UInt32", "int32": "Int32"}
     seconds = records = 0
     with tempfile.TemporaryDirectory() as folder:
         place = address.parse(f"chdb://{folder}" if store == "chdb" else store)
-        with closing(Connections(place)) as connections:
+        with closing(ConnectionPool(place)) as connections:
             name = connections.table("raw_benchmark")
             for table in islice(_tables(recording), samples):
                 table = table.drop_columns(_BOOKKEEPING)
@@ -155,7 +157,7 @@ def _raw_clickhouse(recording: load.Recording, samples: int, store: str) -> floa
 
 
 def _store_alone(recording: load.Recording, samples: int) -> float:
-    """The server's own commits to the embedded engine: synced, compressed, and with a ledger."""
+    """The server's own commits to the embedded engine: synced, compressed, and with watermarks."""
     from layerwatch_server._store.clickhouse import address
     from layerwatch_server._store.folder import open_folder
     from layerwatch_server._store.records import Watermark

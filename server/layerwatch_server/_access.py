@@ -39,7 +39,7 @@ class Grant:
 EVERYTHING = Grant("admin", None)
 
 
-class Gate:
+class TokenVerifier:
     """It asks the database each time, so a new or revoked token counts at once."""
 
     def __init__(self, store: AccessStore, is_required: bool) -> None:

@@ -14,12 +14,12 @@ from layerwatch_server._access import ALL_PROJECTS
 from layerwatch_server._alerting import policy
 from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._alerting.rule import Rule
-from layerwatch_server._alerting.rulebook import MOST_RULES
-from layerwatch_server._delivery.dispatch import NOTIFIERS
+from layerwatch_server._alerting.rule_registry import MOST_RULES
+from layerwatch_server._delivery.dispatcher import NOTIFIERS
 from layerwatch_server._delivery.notifier import Destination, Notifier
 from layerwatch_server._errors import StartupError
 from layerwatch_server._services import Services
-from layerwatch_server._settings import Limits, Settings, Storage
+from layerwatch_server._settings import Limits, ServerSettings, Storage
 
 logger = logging.getLogger("layerwatch_server")
 
@@ -49,12 +49,12 @@ class _ConfigError(Exception):
 @contextmanager
 def following(path: Path | None, services: Services) -> Iterator[None]:
     """A wrong file stops the server from starting. Later, what is in force stays so."""
-    stopping, health, dispatch = threading.Event(), services.health, services.dispatch
+    stopping, health, dispatcher = threading.Event(), services.health, services.dispatcher
 
     def apply(content: bytes) -> None:
         rules, notifiers, settings = _parse(content)
-        services.rulebook.use_file(rules)
-        dispatch.use(notifiers, settings.public_url or services.url)
+        services.rule_registry.use_file(rules)
+        dispatcher.use(notifiers, settings.public_url or services.url)
         vars(services.settings).update(vars(settings))
 
     def follow(path: Path, applied: bytes) -> None:
@@ -84,7 +84,7 @@ def following(path: Path | None, services: Services) -> Iterator[None]:
         yield
     finally:
         stopping.set()
-        dispatch.use([], services.url)
+        dispatcher.use([], services.url)
 
 
 def _read(path: Path) -> bytes:
@@ -98,7 +98,7 @@ def _read(path: Path) -> bytes:
     return content
 
 
-def _parse(content: bytes) -> tuple[Policy, list[Notifier], Settings]:
+def _parse(content: bytes) -> tuple[Policy, list[Notifier], ServerSettings]:
     try:
         file = _File.model_validate(tomllib.loads(content.decode("utf-8-sig")))
         projects = {ALL_PROJECTS: file, **file.projects}
@@ -120,7 +120,7 @@ def _parse(content: bytes) -> tuple[Policy, list[Notifier], Settings]:
         raise _ConfigError("`name`: two destinations have the same")
     public_url = file.public_url and file.public_url.rstrip("/")
     storages = {name: project.storage for name, project in file.projects.items()}
-    settings = Settings(public_url, file.limits, file.storage, storages)
+    settings = ServerSettings(public_url, file.limits, file.storage, storages)
     return rules, list(map(_notifier, file.destinations)), settings
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Health:
+class HealthState:
     parts_stored: int = 0
     commits: int = 0
     commit_seconds: float = 0.0

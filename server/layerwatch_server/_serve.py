@@ -17,21 +17,21 @@ from pathlib import Path
 import uvicorn
 
 from layerwatch_server import _config
-from layerwatch_server._access import Gate
-from layerwatch_server._alerting.rulebook import Rulebook
+from layerwatch_server._access import TokenVerifier
+from layerwatch_server._alerting.rule_registry import RuleRegistry
 from layerwatch_server._api.app import create_app
 from layerwatch_server._api.origins import Origins, host_name
-from layerwatch_server._delivery.dispatch import Dispatch
+from layerwatch_server._delivery.dispatcher import Dispatcher
 from layerwatch_server._errors import StartupError, address_error
-from layerwatch_server._health import Health
-from layerwatch_server._ingest.listener import Listener
+from layerwatch_server._health import HealthState
+from layerwatch_server._ingest.worker import IngestWorker
 from layerwatch_server._services import Services
-from layerwatch_server._settings import Settings
+from layerwatch_server._settings import ServerSettings
 from layerwatch_server._store.access import AccessStore
 from layerwatch_server._store.clickhouse.address import Address
 from layerwatch_server._store.folder import announce, open_folder
-from layerwatch_server._upkeep.keeper import Keeper
 from layerwatch_server._upkeep.watchdog import watching
+from layerwatch_server._upkeep.worker import UpkeepWorker
 
 logger = logging.getLogger("layerwatch_server")
 
@@ -62,19 +62,21 @@ def serve(options: Options) -> None:
         address = _resolve(options.host)
         origins = _origins(options, ipaddress.ip_address(address).is_loopback)
         stores = stack.enter_context(open_folder(options.data, options.store))
-        gate = Gate(stack.enter_context(closing(AccessStore(options.data))), options.auth)
+        verifier = TokenVerifier(
+            stack.enter_context(closing(AccessStore(options.data))), options.auth
+        )
         http = stack.enter_context(_listen(address, options.port))
-        alerting = (Rulebook(stores.control), Dispatch(stores.control))
+        alerting = (RuleRegistry(stores.control), Dispatcher(stores.control))
         port = http.getsockname()[1]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         is_everywhere = ipaddress.ip_address(address).is_unspecified
         linked = f"http://{socket.gethostname()}:{port}" if is_everywhere else url
-        services = Services(stores, gate, *alerting, Settings(), Health(), linked)
+        services = Services(stores, verifier, *alerting, ServerSettings(), HealthState(), linked)
         stack.enter_context(_config.following(options.config, services))
         stack.enter_context(watching(stores.records, services.health))
-        stack.enter_context(Keeper(services))
-        listener = stack.enter_context(Listener(address, options.ingest_port, services))
-        app = create_app(services, listener, origins, instance, operator)
+        stack.enter_context(UpkeepWorker(services))
+        ingest = stack.enter_context(IngestWorker(address, options.ingest_port, services))
+        app = create_app(services, ingest, origins, instance, operator)
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -86,17 +88,17 @@ def serve(options: Options) -> None:
         # uvicorn raises a signal again once it has stopped, which would skip the last commit.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
-        note = {"pid": os.getpid(), "url": url, "ingest": listener.address, "instance": instance}
+        note = {"pid": os.getpid(), "url": url, "ingest": ingest.address, "instance": instance}
         stack.enter_context(announce(options.data, note | {"operator": operator}))
         logger.info(
             "serving %s, ingesting on %s, with data in %s",
-            *(url, listener.address, options.data),
+            *(url, ingest.address, options.data),
             extra={
                 "auth": options.auth,
                 "store": options.store.place if options.store else "duckdb",
             },
         )
-        if options.auth and all(token.revoked for token in gate.store.all()):
+        if options.auth and all(token.revoked for token in verifier.store.all()):
             logger.warning("there is no token yet: make one with `layerwatch-server token create`")
         # A full collection would stop all threads to walk the libraries' objects, again and again.
         gc.freeze()

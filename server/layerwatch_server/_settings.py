@@ -23,7 +23,7 @@ class Limits(_Section):
 
 
 @dataclass
-class Settings:
+class ServerSettings:
     """The file's thread replaces all fields at once."""
 
     public_url: str | None = None

@@ -13,33 +13,35 @@ import pytest
 
 import layerwatch
 from layerwatch_proto import limits
-from layerwatch_server._ingest import turns
+from layerwatch_server._ingest import fair_queue
 from tests.support.servers import Server, wait_for
 from tests.support.wire import columns, part
 
 
 def test_turns_go_to_whoever_has_cost_least(monkeypatch):
-    clock, queue, served = [0.0], turns.Turns(), []
+    clock, queue, served = [0.0], fair_queue.FairQueue(), []
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     for peer, count in ((b"heavy", 3), (b"light", 12)):
         for _ in range(count):
-            assert queue.add(turns.Arrival(peer, b"", memoryview(b"")))
+            assert queue.add(fair_queue.QueuedMessage(peer, b"", memoryview(b"")))
     while queue:
-        with queue.next() as arrival:
-            clock[0] += 1.0 if arrival.peer == b"heavy" else 0.125
-            served.append(arrival.peer[:1])
+        with queue.next() as queued:
+            clock[0] += 1.0 if queued.peer == b"heavy" else 0.125
+            served.append(queued.peer[:1])
     assert (b"".join(served), queue.bytes) == (b"h" + b"l" * 8 + b"h" + b"l" * 4 + b"h", 0)
 
 
 def test_a_token_gains_nothing_by_more_connections(monkeypatch):
-    clock, queue, served = [0.0], turns.Turns(), []
+    clock, queue, served = [0.0], fair_queue.FairQueue(), []
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     for peer in list(range(10)) * 50:
-        queue.add(turns.Arrival(bytes([peer]), b"many" if peer else b"one", memoryview(b"")))
+        queue.add(
+            fair_queue.QueuedMessage(bytes([peer]), b"many" if peer else b"one", memoryview(b""))
+        )
     for _ in range(90):
-        with queue.next() as arrival:
+        with queue.next() as queued:
             clock[0] += 1.0
-            served.append(arrival.key)
+            served.append(queued.key)
     assert served.count(b"one") == 45
 
 

@@ -5,14 +5,14 @@ import json
 import msgpack
 import pytest
 
-from layerwatch_server._access import Gate
+from layerwatch_server._access import TokenVerifier
 from layerwatch_server._alerting.rule import Rule
-from layerwatch_server._alerting.rulebook import Rulebook
-from layerwatch_server._health import Health
-from layerwatch_server._ingest.intake import Intake
-from layerwatch_server._ingest.turns import Arrival
+from layerwatch_server._alerting.rule_registry import RuleRegistry
+from layerwatch_server._health import HealthState
+from layerwatch_server._ingest.fair_queue import QueuedMessage
+from layerwatch_server._ingest.handler import MessageHandler
 from layerwatch_server._services import Services
-from layerwatch_server._settings import Settings
+from layerwatch_server._settings import ServerSettings
 from layerwatch_server._store.access import AccessStore
 from layerwatch_server._store.folder import open_folder
 from tests.support.wire import columns, part
@@ -22,21 +22,27 @@ class Scene:
     """The real intake and stores, with a clock that the test moves."""
 
     def __init__(self, stores):
-        gate = Gate(AccessStore(stores.folder), False)
+        verifier = TokenVerifier(AccessStore(stores.folder), False)
         self.services = Services(
-            stores, gate, Rulebook(stores.control), None, Settings(), Health(), ""
+            stores,
+            verifier,
+            RuleRegistry(stores.control),
+            None,
+            ServerSettings(),
+            HealthState(),
+            "",
         )
         self.now, self.seq = 1e9, 0
         self.restart()
 
     def restart(self):
-        self.intake = Intake(self.services)
+        self.handler = MessageHandler(self.services)
 
     def say(self, kind, peer=b"job", is_stored=True, **fields):
         frame = msgpack.packb({"v": 1, "type": kind, "stream": "a-stream"} | fields)
-        with self.intake.receiving():
-            self.intake.receive(Arrival(peer, b"", memoryview(frame)), self.now)
-        group = self.intake.take_group()
+        with self.handler.receiving():
+            self.handler.receive(QueuedMessage(peer, b"", memoryview(frame)), self.now)
+        group = self.handler.take_group()
         assert "Refusal" not in repr(group.replies)
         if is_stored and group.watermarks:
             group.append_to(self.services.stores.records)
@@ -54,7 +60,7 @@ class Scene:
             self.now += 5
             if heartbeats:
                 self.say("heartbeat")
-            self.intake.tick(self.now)
+            self.handler.tick(self.now)
 
     def events(self):
         found = self.services.stores.control.alerts.events(0, 99)
@@ -90,7 +96,7 @@ def test_an_outage_is_no_stall_and_does_not_dull_the_stall_detector(scene, outag
 
 def test_a_server_that_was_held_up_does_not_blame_its_runs(scene):
     scene.now += 100
-    scene.intake.tick(scene.now)
+    scene.handler.tick(scene.now)
     assert scene.events() == []
     scene.wait(65)
     assert scene.events() == [("run_lost", "fired")]
@@ -136,7 +142,9 @@ def test_a_stall_goes_on_firing_over_a_restart_until_a_step_is_taken(scene):
 
 @pytest.fixture
 def awaiting(scene):
-    scene.services.rulebook.put_rule(Rule(name="gone", tensor="x", absent=True, for_seconds=120))
+    scene.services.rule_registry.put_rule(
+        Rule(name="gone", tensor="x", absent=True, for_seconds=120)
+    )
     scene.step()
     return scene
 

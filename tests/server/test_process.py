@@ -15,7 +15,7 @@ import pytest
 
 from layerwatch_server._store.control_schema import MIGRATIONS
 from layerwatch_server._store.embedded import database
-from layerwatch_server._store.sqlite import Database
+from layerwatch_server._store.sqlite import SqliteDatabase
 from tests.support.ports import free_port
 from tests.support.servers import serve_command, wait_for
 from tests.support.wire import columns, part
@@ -72,8 +72,10 @@ def test_a_migration_runs_once_and_keeps_the_data(own_server, connect, monkeypat
     script = "CREATE TABLE added AS SELECT * FROM {}"
     monkeypatch.setattr(database, "_MIGRATIONS", [*database._MIGRATIONS, script.format("parts_1")])
     for _ in range(2):
-        database.Database(own_server.data).file.close()
-        control = Database(own_server.data / "control.sqlite", [*MIGRATIONS, script.format("runs")])
+        database.RecordDatabase(own_server.data).file.close()
+        control = SqliteDatabase(
+            own_server.data / "control.sqlite", [*MIGRATIONS, script.format("runs")]
+        )
     assert control.execute("SELECT id FROM added").fetchall() == [(raw.run,)]
     control.close()
     with duckdb.connect(own_server.data / "records.duckdb") as records:

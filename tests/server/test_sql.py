@@ -13,7 +13,7 @@ import layerwatch
 from layerwatch_proto.fields import MEASURES
 from layerwatch_proto.parts import COUNTS
 from layerwatch_server._store.sql import child, views
-from layerwatch_server._store.sql.job import Job
+from layerwatch_server._store.sql.job import SqlJob
 from tests.support.histories import random_part
 from tests.support.servers import wait_for
 from tests.support.training import ROOT, mlp, sgd, train
@@ -66,7 +66,7 @@ def test_the_views_and_the_manuals_examples(watch, client):
 
 def test_every_column_is_documented():
     database, manual = duckdb.connect(), (ROOT / "docs/queries.md").read_text()
-    child._load(database, Job("", 1, 1, 100, {}, []))
+    child._load(database, SqlJob("", 1, 1, 100, {}, []))
     for view in views.NAMES:
         (row,) = [line for line in manual.splitlines() if line.startswith(f"| `{view}` |")]
         assert [name for name in database.table(view).columns if f"`{name}`" not in row] == []
@@ -127,10 +127,12 @@ def test_nothing_but_a_select_over_the_views_runs(tmp_path):
     (tmp_path / "own.csv").write_text("a\n1\n")
     for query in refused(tmp_path):
         with pytest.raises((duckdb.ParserException, child._RefusedError, RecursionError)):
-            print(query, child._answer(Job(query, 10, 10, 100, {}, [])))
+            print(query, child._answer(SqlJob(query, 10, 10, 100, {}, [])))
     assert [path.name for path in tmp_path.iterdir()] == ["own.csv"]
     assert b"[[1]]" in child._answer(
-        Job("WITH RECURSIVE a AS (SELECT 1 UNION FROM a), B AS (FROM a) FROM b", 9, 9, 99, {}, [])
+        SqlJob(
+            "WITH RECURSIVE a AS (SELECT 1 UNION FROM a), B AS (FROM a) FROM b", 9, 9, 99, {}, []
+        )
     )
 
 
@@ -139,7 +141,7 @@ def test_files_are_out_of_reach_even_without_the_check(tmp_path, monkeypatch):
     monkeypatch.setattr(child, "_check", lambda *_: None)
     for query in (f"FROM read_blob('{tmp_path}/own.csv')", f"COPY (SELECT 1) TO '{tmp_path}/o'"):
         with pytest.raises(duckdb.PermissionException):
-            child._answer(Job(query, 10, 10, 100, {}, []))
+            child._answer(SqlJob(query, 10, 10, 100, {}, []))
 
 
 def test_a_runaway_query_is_stopped_while_ingest_goes_on(own_server, connect):

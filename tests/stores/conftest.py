@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from layerwatch_server._store.clickhouse import address
-from layerwatch_server._store.clickhouse.connections import Connections
+from layerwatch_server._store.clickhouse.connections import ConnectionPool
 from tests.support.clickhouse_http import StandIn
 from tests.support.marks import full
 from tests.support.ports import free_port
@@ -45,7 +45,7 @@ def new_store(request, tmp_path_factory):
     yield new
     for place in map(address.parse, made):
         everywhere = f"ON CLUSTER `{place.cluster}`" if place.cluster else ""
-        with closing(Connections(place)) as connections:
+        with closing(ConnectionPool(place)) as connections:
             connections.command(f"DROP DATABASE IF EXISTS {place.database} {everywhere} SYNC")
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from layerwatch_server._errors import StartupError
 from layerwatch_server._store.clickhouse import address
-from layerwatch_server._store.clickhouse.connections import Connections
+from layerwatch_server._store.clickhouse.connections import ConnectionPool
 from layerwatch_server._store.folder import open_folder
 from layerwatch_server._upkeep.move import move
 from tests.support.ports import free_port
@@ -108,7 +108,7 @@ def test_a_database_keeps_its_form(tmp_path, new_store):
 
 def test_another_programs_table_is_left_alone(tmp_path, new_store):
     store = new_store("chdb")
-    with closing(Connections(address.parse(store))) as connections:
+    with closing(ConnectionPool(address.parse(store))) as connections:
         connections.command("CREATE DATABASE layerwatch")
         connections.command("CREATE TABLE layerwatch.parts (run Int32) ORDER BY run")
     assert "has a table `parts`" in refusal(tmp_path, store)
@@ -118,7 +118,7 @@ def test_a_move_goes_on_where_it_was_cut_short(tmp_path, new_store, clickhouse_k
     data, store = tmp_path / "data", new_store(clickhouse_kind)
     add_runs(data, "duckdb", "kept", "deleted", "resumed", "cut short")
     assert "first run `layerwatch-server move`" in refusal(data, store)
-    insert, copied, damaged = Connections.insert, [], {4}
+    insert, copied, damaged = ConnectionPool.insert, [], {4}
 
     def watched(self, table, rows):
         if table == "parts":
@@ -126,7 +126,7 @@ def test_a_move_goes_on_where_it_was_cut_short(tmp_path, new_store, clickhouse_k
             rows = rows[1:] if run in damaged else rows
         insert(self, table, rows)
 
-    monkeypatch.setattr(Connections, "insert", watched)
+    monkeypatch.setattr(ConnectionPool, "insert", watched)
     with pytest.raises(StartupError, match=r"'cut short'.* did not read back"):
         move(data, address.parse(store))
     assert "first run" in refusal(data, store)

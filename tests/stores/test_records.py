@@ -9,7 +9,7 @@ import pytest
 
 from layerwatch_server._store import arrow
 from layerwatch_server._store.clickhouse import address
-from layerwatch_server._store.clickhouse.connections import Connections
+from layerwatch_server._store.clickhouse.connections import ConnectionPool
 from layerwatch_server._store.embedded.store import EmbeddedRecords
 from layerwatch_server._store.folder import open_folder
 from layerwatch_server._store.records import Scan, StoreError, Thinning, Usage, Watermark
@@ -182,7 +182,7 @@ def test_a_stretch_stays_small_beside_a_far_off_step(store):
 def test_rows_whose_commit_failed_count_once_when_they_come_again(
     tmp_path, new_store, clickhouse_kind, monkeypatch, is_written
 ):
-    insert = Connections.insert
+    insert = ConnectionPool.insert
 
     def failing(self, table, rows):
         if table != "ledger" or is_written:
@@ -194,7 +194,7 @@ def test_rows_whose_commit_failed_count_once_when_they_come_again(
         store = stores.records
         sent = append(store, np.random.default_rng(0), 0)
         with monkeypatch.context() as broken:
-            broken.setattr(Connections, "insert", failing)
+            broken.setattr(ConnectionPool, "insert", failing)
             with pytest.raises(StoreError):
                 append(store, np.random.default_rng(1), 0)
             with pytest.raises(StoreError):

@@ -7,7 +7,7 @@ from layerwatch_proto.messages import Sketch
 from layerwatch_proto.parts import BUCKET, PART, Parts
 from layerwatch_server._reading.history import NO_END
 from layerwatch_server._store import arrow
-from layerwatch_server._store.embedded import compaction, database, segments, sweep
+from layerwatch_server._store.embedded import compaction, database, segment_cursor, segments
 from layerwatch_server._store.records import ORIGIN, Scan, StoredParts, StoredSketches, Watermark
 
 
@@ -20,8 +20,8 @@ def small_pieces(monkeypatch):
     monkeypatch.setattr(compaction, "_SEGMENT_BYTES", 20_000)
     monkeypatch.setattr(segments, "_GROUP_ROWS", 16)
     monkeypatch.setattr(database, "_STREAMED_ROWS", 50)
-    monkeypatch.setattr(sweep, "_MANY_ROWS", 30)
-    monkeypatch.setattr(sweep, "_MOST_HELD_BYTES", 20_000)
+    monkeypatch.setattr(segment_cursor, "_MANY_ROWS", 30)
+    monkeypatch.setattr(segment_cursor, "_MOST_HELD_BYTES", 20_000)
 
 
 def append(store, chance, stream, size=40, seq=None, watermark=None):

@@ -8,7 +8,7 @@ import msgspec
 from layerwatch_proto.messages import SEVERITIES, AlertNote
 from layerwatch_server._alerting import public
 from layerwatch_server._alerting.finding import Change
-from layerwatch_server._alerting.incidents import Held, Incident, Incidents
+from layerwatch_server._alerting.incidents import Incident, Incidents, TrackedFinding
 from layerwatch_server._alerting.layout import Layout
 from layerwatch_server._alerting.peers import Peers
 from layerwatch_server._catalogue import Catalogue
@@ -31,7 +31,10 @@ class AttemptAlerts:
         self.attempt = attempt
         rows = control.alerts.latest(run.number, attempt, _MOST_LOADED)
         self.incidents = Incidents(
-            [Incident(r.step, msgspec.json.decode(r.findings, type=list[Held]), r.id) for r in rows]
+            [
+                Incident(r.step, msgspec.json.decode(r.findings, type=list[TrackedFinding]), r.id)
+                for r in rows
+            ]
         )
         self._is_superseded = control.runs.streams(run.number)[-1].attempt > attempt
 
@@ -88,5 +91,5 @@ class AttemptAlerts:
 
 
 def _end(incident: Incident, step: int) -> None:
-    for held in incident.findings:
-        held.streams, held.ended = [], step if held.ended is None else held.ended
+    for tracked in incident.findings:
+        tracked.streams, tracked.ended = [], step if tracked.ended is None else tracked.ended

@@ -22,12 +22,12 @@ def empty() -> Any:
     return field(default_factory=lambda: np.zeros(0))
 
 
-class Recent(Struct):
+class RecentValues(Struct):
     """Each column's last few values. `low` and `high` are NaN until it has a full set."""
 
     values: Array = field(default_factory=lambda: np.zeros((_DEPTH, 0)))
 
-    def fit(self, width: int) -> "Recent":
+    def fit(self, width: int) -> "RecentValues":
         self.values = widened(self.values, width)
         return self
 

@@ -11,11 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field
 from layerwatch_proto.messages import CheckNote, End, Mode, OddCall, Severity
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.finding import Change, Finding, Plot
-from layerwatch_server._alerting.inputs.track import Reading
+from layerwatch_server._alerting.inputs.tracker import ScoredSketch
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.layout import Layout
 from layerwatch_server._alerting.peers import Peers
 from layerwatch_server._alerting.progress import Progress
-from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
 
 
@@ -105,13 +105,13 @@ class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
     def on_checks(self, notes: Sequence[CheckNote]) -> None:
         """What the client's checks report. A replay does not have it."""
 
-    def on_reading(self, reading: Reading) -> None:
+    def on_sketch(self, scored: ScoredSketch) -> None:
         """Each sketch of the model's inputs and outputs, beside its baseline."""
 
     def on_step(self, step: Step) -> None:
         """Each whole step."""
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         """Each whole step of training whose layers were sampled and hold no NaN."""
 
     def on_time(self, clock: Clock) -> None:

@@ -18,7 +18,7 @@ from layerwatch_server._alerting.finding import Change
 from layerwatch_server._alerting.inputs.reference import NoBaselineError, reference_levels
 from layerwatch_server._alerting.monitor import ENGINE, Monitor, keep_error
 from layerwatch_server._alerting.policy import Policy
-from layerwatch_server._alerting.rulebook import Rulebook
+from layerwatch_server._alerting.rule_registry import RuleRegistry
 from layerwatch_server._catalogue import Catalogue
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.records import OutageError, StoredParts, StoreError
@@ -28,10 +28,10 @@ _SAVE_SECONDS, _SAVE_BATCHES = 30.0, 256
 _RESEND_SECONDS = 20.0
 
 
-class Engine:
-    def __init__(self, stores: Stores, rulebook: Rulebook, errors: dict[str, str]) -> None:
+class AlertEngine:
+    def __init__(self, stores: Stores, rule_registry: RuleRegistry, errors: dict[str, str]) -> None:
         self.stores = stores
-        self.rulebook = rulebook
+        self.rule_registry = rule_registry
         self.errors = errors
         self._attempts: weakref.WeakValueDictionary[tuple[int, int], AttemptAlerts] = (
             weakref.WeakValueDictionary()
@@ -66,7 +66,12 @@ class Engine:
 
 class StreamAlerts:
     def __init__(
-        self, engine: Engine, attempt: AttemptAlerts, run: RunRow, stream: StreamRow, now: float
+        self,
+        engine: AlertEngine,
+        attempt: AttemptAlerts,
+        run: RunRow,
+        stream: StreamRow,
+        now: float,
     ) -> None:
         self.baseline_error: str | None = None
         self._engine = engine
@@ -202,7 +207,7 @@ class StreamAlerts:
         self._is_behind = False
 
     def _follow_policy(self) -> None:
-        policy, run = self._engine.rulebook.policy, self._run
+        policy, run = self._engine.rule_registry.policy, self._run
         if policy is not self._policy:
             self._policy = policy
             self._monitor.use(policy.for_run(run.project, run.id, run.name, json.loads(run.tags)))

@@ -12,11 +12,11 @@ from msgspec import Struct, field
 
 from layerwatch_proto import messages
 from layerwatch_proto.parts import Array
-from layerwatch_server._alerting.columns import Recent
+from layerwatch_server._alerting.columns import RecentValues
 from layerwatch_server._alerting.detector import Detector
 from layerwatch_server._alerting.finding import Finding, quoted, times
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.layout import Layout
-from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.streaks import Streaks
 
 # After this long, the new gains are taken for the normal ones.
@@ -26,11 +26,11 @@ _ADAPT_STEPS = 300
 class _Side(Struct):
     """The gradients of outputs, or of weights."""
 
-    gains: Recent = field(default_factory=Recent)
-    norms: Recent = field(default_factory=Recent)
+    gains: RecentValues = field(default_factory=RecentValues)
+    norms: RecentValues = field(default_factory=RecentValues)
     streaks: Streaks = field(default_factory=Streaks)
 
-    def compare(self, sample: Sample, norms: Array, factor: float) -> tuple[Array, Array]:
+    def compare(self, sample: LayerSample, norms: Array, factor: float) -> tuple[Array, Array]:
         """Which have changed by the factor, and each one's gain against its usual."""
         gains = norms / sample.top_gradient
         self.gains.fit(len(norms))
@@ -59,7 +59,7 @@ class GainShift(Struct):
     outputs: _Side = field(default_factory=_Side)
     weights: _Side = field(default_factory=_Side)
 
-    def judge(self, detector: Detector[Any], sample: Sample, factor: float) -> None:
+    def judge(self, detector: Detector[Any], sample: LayerSample, factor: float) -> None:
         """Look for rises by the factor, or if it is below 1, for falls."""
         if not sample.top_gradient > 0:
             return
@@ -79,7 +79,7 @@ class GainShift(Struct):
         self.weights.streaks.judge(detector, sample, flagged, 3, describe, "weights ")
 
     @staticmethod
-    def blame(layout: Layout, sample: Sample, last_changed: int) -> str | None:
+    def blame(layout: Layout, sample: LayerSample, last_changed: int) -> str | None:
         """The change lies between this site and the next: in a hook here, or in that layer."""
         sites = layout.sites
         later = np.flatnonzero(sample.gradient.exists & (sites.order > sites.order[last_changed]))
@@ -87,7 +87,7 @@ class GainShift(Struct):
         return layout.origin(sites.layer(sites.first(later) if is_custom else last_changed))
 
     def _of_outputs(
-        self, layout: Layout, sample: Sample, change: Array, columns: Array, since: int
+        self, layout: Layout, sample: LayerSample, change: Array, columns: Array, since: int
     ) -> Finding:
         last = layout.sites.last(columns)
         layer = self.blame(layout, sample, last)
@@ -105,7 +105,7 @@ class GainShift(Struct):
 
 
 def _of_weights(
-    layout: Layout, sample: Sample, change: Array, columns: Array, since: int
+    layout: Layout, sample: LayerSample, change: Array, columns: Array, since: int
 ) -> Finding:
     weights = layout.weights
     worst = int(columns[np.abs(np.log(change[columns])).argmax()])

@@ -6,10 +6,10 @@ import numpy as np
 from msgspec import Struct, field
 
 from layerwatch_proto.parts import Array
-from layerwatch_server._alerting.columns import Recent
+from layerwatch_server._alerting.columns import RecentValues
 from layerwatch_server._alerting.detector import Context
 from layerwatch_server._alerting.finding import Finding, number
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 
 _SETTLING_STEPS = 100
 # While the loss falls fast, the factor of growth must be raised to this power.
@@ -17,7 +17,7 @@ _PATIENCE_IF_LEARNING = 3
 
 
 class Growth(Struct):
-    sizes: Recent = field(default_factory=Recent)
+    sizes: RecentValues = field(default_factory=RecentValues)
     steps: list[int] = []
     losses: list[float] = []
 
@@ -31,7 +31,7 @@ class Growth(Struct):
     def is_learning(self) -> bool:
         return self.losses[-1] < self.losses[0] - 0.15 * abs(self.losses[0])
 
-    def add(self, sample: Sample, sizes: Array, context: Context) -> None:
+    def add(self, sample: LayerSample, sizes: Array, context: Context) -> None:
         loss = context.progress.losses.main
         self.steps = [*self.steps[-7:], sample.step]
         self.losses = [*self.losses[-7:], loss.level if loss else math.nan]

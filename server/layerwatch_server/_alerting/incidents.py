@@ -19,7 +19,7 @@ _MOST_FINDINGS, _MOST_RESOLVED = 64, 100
 _PRECEDENCE = {name: place for place, name in enumerate(DETECTORS)}
 
 
-class Held(Struct):
+class TrackedFinding(Struct):
     """A finding, and the streams that still show it."""
 
     rule: str
@@ -38,27 +38,29 @@ class Held(Struct):
 class Incident(Struct, eq=False):
     # Where it first fired.
     step: int
-    findings: list[Held]
+    findings: list[TrackedFinding]
     id: int | None = None
 
     @property
     def is_firing(self) -> bool:
-        return any(held.ended is None for held in self.findings)
+        return any(tracked.ended is None for tracked in self.findings)
 
     @property
     def ended(self) -> int | None:
-        return None if self.is_firing else max(held.ended or 0 for held in self.findings)
+        return None if self.is_firing else max(tracked.ended or 0 for tracked in self.findings)
 
     @property
     def severity(self) -> Severity:
-        return max((held.finding.severity for held in self.findings), key=SEVERITIES.index)
+        return max((tracked.finding.severity for tracked in self.findings), key=SEVERITIES.index)
 
     @property
-    def lead(self) -> Held:
+    def lead(self) -> TrackedFinding:
         """Of the findings that nothing preceded, the most basic. The others are its effects."""
-        onset = min(held.finding.since for held in self.findings)
+        onset = min(tracked.finding.since for tracked in self.findings)
         first = [h for h in self.findings if h.finding.earliest <= onset + _AT_ONCE_STEPS]
-        return min(first, key=lambda held: (_PRECEDENCE.get(held.rule, 0), held.finding.since))
+        return min(
+            first, key=lambda tracked: (_PRECEDENCE.get(tracked.rule, 0), tracked.finding.since)
+        )
 
     @property
     def message(self) -> str:
@@ -83,20 +85,20 @@ class Incidents:
     def apply(self, change: Change, stream: int, rank: int | None) -> Incident | None:
         """Returns the incident that it changed."""
         finding = change.finding
-        for incident, held in self._holding(change.rule, change.key):
-            if finding is None and stream in held.streams:
-                held.streams.remove(stream)
-                held.ended = None if held.streams else change.step
+        for incident, tracked in self._holding(change.rule, change.key):
+            if finding is None and stream in tracked.streams:
+                tracked.streams.remove(stream)
+                tracked.ended = None if tracked.streams else change.step
                 return incident
-            if finding is not None and held.is_current(finding.since, _REOPEN_STEPS):
-                _update(held, finding, stream, rank)
+            if finding is not None and tracked.is_current(finding.since, _REOPEN_STEPS):
+                _update(tracked, finding, stream, rank)
                 return incident
         if finding is None:
             return None
-        new = Held(change.rule, change.key, finding, stream, rank, [stream])
+        new = TrackedFinding(change.rule, change.key, finding, stream, rank, [stream])
         for incident in reversed(self.all):
             has_room = len(incident.findings) < _MOST_FINDINGS
-            if has_room and any(_are_related(held, new) for held in incident.findings):
+            if has_room and any(_are_related(tracked, new) for tracked in incident.findings):
                 incident.findings.append(new)
                 return incident
         forgotten = [each for each in self.all if not each.is_firing][:-_MOST_RESOLVED]
@@ -107,25 +109,25 @@ class Incidents:
     def shown_by(self, stream: int) -> set[tuple[str, str]]:
         return {(h.rule, h.key) for i in self.all for h in i.findings if stream in h.streams}
 
-    def _holding(self, rule: str, key: str) -> Iterator[tuple[Incident, Held]]:
+    def _holding(self, rule: str, key: str) -> Iterator[tuple[Incident, TrackedFinding]]:
         for incident in reversed(self.all):
-            for held in incident.findings:
-                if (held.rule, held.key) == (rule, key):
-                    yield incident, held
+            for tracked in incident.findings:
+                if (tracked.rule, tracked.key) == (rule, key):
+                    yield incident, tracked
 
 
-def _update(held: Held, finding: Finding, stream: int, rank: int | None) -> None:
+def _update(tracked: TrackedFinding, finding: Finding, stream: int, rank: int | None) -> None:
     """A stream may correct itself. Among ranks and recurrences, the earliest origin stands."""
-    known = held.finding
+    known = tracked.finding
     severity = max(known.severity, finding.severity, key=SEVERITIES.index)
-    is_correction = held.source == stream and stream in held.streams
+    is_correction = tracked.source == stream and stream in tracked.streams
     if is_correction or (finding.layer is None, finding.step) < (known.layer is None, known.step):
-        held.finding, held.source, held.rank = finding, stream, rank
-    held.finding = replace(held.finding, severity=severity)
-    held.streams, held.ended = sorted({*held.streams, stream}), None
+        tracked.finding, tracked.source, tracked.rank = finding, stream, rank
+    tracked.finding = replace(tracked.finding, severity=severity)
+    tracked.streams, tracked.ended = sorted({*tracked.streams, stream}), None
 
 
-def _are_related(known: Held, new: Held) -> bool:
+def _are_related(known: TrackedFinding, new: TrackedFinding) -> bool:
     if not {known.rule, new.rule} <= DETECTORS.keys():
         return False
     if "info" in (known.finding.severity, new.finding.severity):
@@ -133,7 +135,7 @@ def _are_related(known: Held, new: Held) -> bool:
     return _explains(known, new) or _explains(new, known)
 
 
-def _explains(cause: Held, effect: Held) -> bool:
+def _explains(cause: TrackedFinding, effect: TrackedFinding) -> bool:
     source, kind = DETECTORS[cause.rule], DETECTORS[effect.rule]
     first, second = cause.finding, effect.finding
     if first.earliest > second.since + _TOGETHER_STEPS:

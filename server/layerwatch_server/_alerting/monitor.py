@@ -16,8 +16,8 @@ from layerwatch_server._alerting.detector import Clock, Context, Detector, Setti
 from layerwatch_server._alerting.detectors import DETECTORS
 from layerwatch_server._alerting.finding import Change
 from layerwatch_server._alerting.inputs.level import Level
-from layerwatch_server._alerting.inputs.reference import TrackKey, key_of
-from layerwatch_server._alerting.inputs.track import Track
+from layerwatch_server._alerting.inputs.reference import TensorKey, key_of
+from layerwatch_server._alerting.inputs.tracker import BaselineTracker
 from layerwatch_server._alerting.progress import Progress
 from layerwatch_server._alerting.rule import Rule
 from layerwatch_server._alerting.steps import Step, StepCutter
@@ -37,8 +37,8 @@ class _State(msgspec.Struct):
     step: int = 0
     cutter: StepCutter = msgspec.field(default_factory=StepCutter)
     progress: Progress = msgspec.field(default_factory=Progress)
-    references: list[tuple[TrackKey, Level]] = []
-    tracks: list[tuple[TrackKey, Track]] = []
+    references: list[tuple[TensorKey, Level]] = []
+    tracks: list[tuple[TensorKey, BaselineTracker]] = []
     detectors: dict[str, bytes] = {}
     progressed_at: float = 0.0
 
@@ -55,7 +55,7 @@ class Monitor:
         context.progress = self._state.progress
         self._context = context
         self._errors = errors
-        self._tracks = dict(self._state.tracks)
+        self._trackers = dict(self._state.tracks)
         self._detectors: dict[str, Detector[Any]] = {}
         self._listeners: dict[str, list[tuple[str, Callable[..., None]]]] = {}
 
@@ -93,7 +93,7 @@ class Monitor:
             for hook in _HOOKS
         }
 
-    def use_references(self, levels: Mapping[TrackKey, Level]) -> None:
+    def use_references(self, levels: Mapping[TensorKey, Level]) -> None:
         self._state.references = list(levels.items())[: limits.SKETCHED_TENSORS]
 
     def baselines(self) -> list[Baseline]:
@@ -150,7 +150,7 @@ class Monitor:
 
     def save(self) -> bytes:
         detectors = {name: state_codec.encode(each) for name, each in self._detectors.items()}
-        tracks = list(self._tracks.items())
+        tracks = list(self._trackers.items())
         return state_codec.encode(
             msgspec.structs.replace(self._state, detectors=detectors, tracks=tracks)
         )
@@ -178,15 +178,15 @@ class Monitor:
     def _read(self, sketch: Sketch) -> None:
         name = self._context.layout.series[sketch.series]
         key = key_of(name)
-        if key not in self._tracks:
-            if len(self._tracks) >= limits.SKETCHED_TENSORS:
+        if key not in self._trackers:
+            if len(self._trackers) >= limits.SKETCHED_TENSORS:
                 return
             reference = dict(self._state.references).get(key)
-            self._tracks[key] = Track(self._context.mode == "serve", reference)
-        reading = self._tracks[key].read(name, "/".join(key), sketch)
-        orders = (track.order for track in self._tracks.values())
+            self._trackers[key] = BaselineTracker(self._context.mode == "serve", reference)
+        scored = self._trackers[key].read(name, "/".join(key), sketch)
+        orders = (tracker.order for tracker in self._trackers.values())
         self._context.progress.is_sequential = any(order.is_sequential for order in orders)
-        self._tell("on_reading", reading)
+        self._tell("on_sketch", scored)
 
     def _tell(self, hook: str, *arguments: object) -> None:
         for name, listener in self._listeners[hook]:

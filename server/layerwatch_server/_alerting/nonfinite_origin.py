@@ -16,7 +16,7 @@ Layers = Mapping[str, LayerInfo]
 Diagnosis = tuple[str | None, str, str]
 
 
-class Sighting(NamedTuple):
+class Observation(NamedTuple):
     series: int
     name: SeriesName
     nans: int
@@ -33,16 +33,16 @@ class Sighting(NamedTuple):
 class Evidence:
     step: int
     # In the order in which they were measured.
-    sightings: Sequence[Sighting]
+    observations: Sequence[Observation]
     # For layers with a non-finite output: whether the client found inputs and parameters finite.
     had_finite_inputs: Mapping[str, bool]
     follows_clean_gradients: bool
 
-    def of(self, *kinds: str) -> list[Sighting]:
-        return [each for each in self.sightings if each.name.kind in kinds]
+    def of(self, *kinds: str) -> list[Observation]:
+        return [each for each in self.observations if each.name.kind in kinds]
 
-    def faults(self, *kinds: str) -> list[Sighting]:
-        return [each for each in (self.of(*kinds) if kinds else self.sightings) if each.is_fault]
+    def faults(self, *kinds: str) -> list[Observation]:
+        return [each for each in (self.of(*kinds) if kinds else self.observations) if each.is_fault]
 
 
 def diagnose(evidence: Evidence, layers: Layers, first_step: int) -> Diagnosis:
@@ -51,13 +51,13 @@ def diagnose(evidence: Evidence, layers: Layers, first_step: int) -> Diagnosis:
             break
     else:
         diagnosis = _in_metric(evidence)
-    layer, account, advice = diagnosis
+    layer, summary, advice = diagnosis
     if evidence.step == first_step:
-        return layer, f"At step {first_step}, {account}", advice
+        return layer, f"At step {first_step}, {summary}", advice
     # Later on, only a layer that makes such values anew is evidence of the incident's origin.
     is_anew = explain is _in_forward and not evidence.faults("param")
     prefix = f"Non-finite values since step {first_step}. At step {evidence.step}"
-    return layer if is_anew else None, f"{prefix}, {account}", advice
+    return layer if is_anew else None, f"{prefix}, {summary}", advice
 
 
 def _from_input(evidence: Evidence, layers: Layers) -> Diagnosis | None:
@@ -73,8 +73,8 @@ def _from_input(evidence: Evidence, layers: Layers) -> Diagnosis | None:
         return None
     first = faults[0]
     owner = f"`{first.name.layer}`" if first.name.layer else "the model"
-    account = f"{_values(first)} came into {owner} with its input `{first.name.tensor}`."
-    return "", account, "Check the data and its preprocessing."
+    summary = f"{_values(first)} came into {owner} with its input `{first.name.tensor}`."
+    return "", summary, "Check the data and its preprocessing."
 
 
 def _in_forward(evidence: Evidence, layers: Layers) -> Diagnosis | None:
@@ -163,22 +163,22 @@ def _in_update(evidence: Evidence, layers: Layers) -> Diagnosis | None:
     parameter = f"{first.name.layer}.{first.name.tensor}".removeprefix(".")
     is_shown = len(owners) == 1 and first.name.layer and evidence.of("grad_output")
     if first.name.kind == "update":
-        account = f"the optimizer turned finite gradients into {_values(first)} in `{parameter}`."
+        summary = f"the optimizer turned finite gradients into {_values(first)} in `{parameter}`."
         advice = "Check its epsilon, its learning rate and its state."
     else:
-        account = f"the gradient of `{parameter}` held {_values(first)}."
+        summary = f"the gradient of `{parameter}` held {_values(first)}."
         advice = "Check for an overflow, and any penalty or clipping."
-    return first.name.layer if is_shown else None, account, advice
+    return first.name.layer if is_shown else None, summary, advice
 
 
 def _in_metric(evidence: Evidence) -> Diagnosis:
     fault = evidence.faults("metric")[0]
     value = "NaN" if fault.nans else "infinite"
     if evidence.of("output"):
-        account = f"`{fault.name.tensor}` was {value}, though every watched output was finite."
-        return None, account, "Check how it is computed."
-    account = f"`{fault.name.tensor}` was {value}. Layers were not sampled at that step."
-    return None, account, "Check that step's batch."
+        summary = f"`{fault.name.tensor}` was {value}, though every watched output was finite."
+        return None, summary, "Check how it is computed."
+    summary = f"`{fault.name.tensor}` was {value}. Layers were not sampled at that step."
+    return None, summary, "Check that step's batch."
 
 
 def _made_it(layer: str, evidence: Evidence, layers: Layers) -> bool:
@@ -233,12 +233,12 @@ def _upstream(layer: LayerInfo, layers: Layers) -> set[str]:
     return found
 
 
-def _is_model_input(sighting: Sighting, layers: Layers) -> bool:
-    info = layers.get(sighting.name.layer)
-    return sighting.name.kind == "input" and (info.root if info else not sighting.name.layer)
+def _is_model_input(observation: Observation, layers: Layers) -> bool:
+    info = layers.get(observation.name.layer)
+    return observation.name.kind == "input" and (info.root if info else not observation.name.layer)
 
 
-def _values(sighting: Sighting) -> str:
-    counts = ((sighting.nans, "NaN"), (sighting.infs, "infinite"))
+def _values(observation: Observation) -> str:
+    counts = ((observation.nans, "NaN"), (observation.infs, "infinite"))
     text = " and ".join(f"{count:,} {word}" for count, word in counts if count)
-    return f"{text} value{'' if sighting.nans + sighting.infs == 1 else 's'}"
+    return f"{text} value{'' if observation.nans + observation.infs == 1 else 's'}"

@@ -9,7 +9,7 @@ _MOST_STEPS = 512
 
 
 @dataclass
-class Meeting:
+class RankComparison:
     """One step's digests."""
 
     # The replicated parameters of the first rank to arrive, and where each other rank's differ.
@@ -25,17 +25,17 @@ class Peers:
     """It is not stored. After a restart, ranks are compared from their next samples on."""
 
     def __init__(self) -> None:
-        self._meetings: dict[int, Meeting] = {}
-        # For each kind of difference: the findings of the latest meetings running that showed it.
+        self._comparisons: dict[int, RankComparison] = {}
+        # For each kind of difference: the findings of consecutive comparisons that show it.
         self.streaks: dict[str, list[Finding]] = {}
         self.last_input: float | None = None
 
-    def meet(self, step: int, rank: int, weights: Array) -> Meeting:
-        if step not in self._meetings and len(self._meetings) >= _MOST_STEPS:
-            del self._meetings[min(self._meetings)]
-        meeting = self._meetings.setdefault(step, Meeting(rank, weights))
-        meeting.arrived.add(rank)
-        return meeting
+    def add(self, step: int, rank: int, weights: Array) -> RankComparison:
+        if step not in self._comparisons and len(self._comparisons) >= _MOST_STEPS:
+            del self._comparisons[min(self._comparisons)]
+        comparison = self._comparisons.setdefault(step, RankComparison(rank, weights))
+        comparison.arrived.add(rank)
+        return comparison
 
-    def adjourn(self, step: int) -> None:
-        del self._meetings[step]
+    def finish(self, step: int) -> None:
+        del self._comparisons[step]

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 from layerwatch_proto.messages import LEARNING_RATE_PREFIX
 from layerwatch_server._alerting.layout import Layout
 from layerwatch_server._alerting.losses import Losses, loss_kind
-from layerwatch_server._alerting.rates import Rate
+from layerwatch_server._alerting.rates import LearningRate
 from layerwatch_server._alerting.steps import Step
 
 _MOST_GROUPS = 4096
@@ -18,7 +18,7 @@ class Progress(Struct):
     losses: Losses = field(default_factory=Losses)
     # This step's training losses. The model's own `loss` output stands in for a logged one.
     current_losses: dict[str, float] = {}
-    rates: dict[int, Rate] = {}
+    rates: dict[int, LearningRate] = {}
     # This step's batch as a share of the usual one, at most 1. A small batch is noisy.
     batch_share: float = 1.0
     usual_batch: float = 0.0
@@ -43,7 +43,9 @@ class Progress(Struct):
         for name, value in step.facts.items():
             group = name.removeprefix(LEARNING_RATE_PREFIX)
             if group != name and group.isdecimal() and int(group) < _MOST_GROUPS:
-                self.rates.setdefault(int(group), Rate(value, value)).move_to(value, step.number)
+                self.rates.setdefault(int(group), LearningRate(value, value)).move_to(
+                    value, step.number
+                )
         if (sample := step.sample) is not None:
             trained = int(sample.param_grad.exists.sum())
             if trained > self.trained_weights > 0:

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from layerwatch_server._alerting.incidents import Held, Incident
+from layerwatch_server._alerting.incidents import Incident, TrackedFinding
 from layerwatch_server._store.rows import AlertRow, RunRow
 
 Json = dict[str, Any]
@@ -13,12 +13,12 @@ Json = dict[str, Any]
 def of_incident(incident: Incident) -> Json:
     lead = incident.lead
     effects = [
-        {"rule": held.rule, "severity": held.finding.severity, "step": held.finding.step}
-        | {"layer": held.finding.layer, "message": held.finding.summary}
-        | {"state": "firing" if held.ended is None else "resolved"}
-        | _evidence(held)
-        for held in incident.findings
-        if held is not lead
+        {"rule": tracked.rule, "severity": tracked.finding.severity, "step": tracked.finding.step}
+        | {"layer": tracked.finding.layer, "message": tracked.finding.summary}
+        | {"state": "firing" if tracked.ended is None else "resolved"}
+        | _evidence(tracked)
+        for tracked in incident.findings
+        if tracked is not lead
     ]
     return _evidence(lead) | {
         "rule": lead.rule,
@@ -41,7 +41,7 @@ def of_row(row: AlertRow, run: RunRow) -> Json:
     return names | {"attempt": row.attempt} | shown | times | {"note": row.note}
 
 
-def _evidence(held: Held) -> Json:
+def _evidence(tracked: TrackedFinding) -> Json:
     names = ("since", "label", "measure", "observed", "expected")
-    facts = {"rank": held.rank, "plot": msgspec.to_builtins(held.finding.plot)}
-    return {name: getattr(held.finding, name) for name in names} | facts
+    facts = {"rank": tracked.rank, "plot": msgspec.to_builtins(tracked.finding.plot)}
+    return {name: getattr(tracked.finding, name) for name in names} | facts

@@ -6,7 +6,7 @@ _CUT_FACTOR = 1e-3
 _FADED_SHARE = 0.02
 
 
-class Rate(Struct):
+class LearningRate(Struct):
     value: float
     peak: float
     # The last change between two samples, and the step of the last that was a rise.

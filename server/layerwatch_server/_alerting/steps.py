@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from layerwatch_proto.merge import merge, run_starts
 from layerwatch_proto.parts import PART, Array, Parts, joined
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.layout import Layout, Slot
-from layerwatch_server._alerting.sample import Sample
 
 # Histories take a sample only this often, so that they span as many steps however dense they are.
 REMEMBERED_EVERY = 10
@@ -31,7 +31,7 @@ class Step:
     input_rms: float = 0.0
     input_series: int = -1
     trains_in_eval_mode: bool = False
-    sample: Sample | None = None
+    sample: LayerSample | None = None
 
 
 class StepCutter(Struct):
@@ -88,7 +88,7 @@ class StepCutter(Struct):
                     step.input_rms = abs(complex(mean, spread))
             yield step
 
-    def _sample(self, step: Step, layout: Layout) -> Sample | None:
+    def _sample(self, step: Step, layout: Layout) -> LayerSample | None:
         """Without validation passes. The parameters' rows show in which mode the model trains."""
         series = step.rows["series"].astype(np.intp)
         slots, is_eval = layout.slot.take(series), layout.is_eval.take(series)
@@ -98,7 +98,7 @@ class StepCutter(Struct):
         rows = step.rows.compress((slots < _METRIC) & (is_eval == self.is_eval))
         if not len(rows) or (self.is_eval and not of_weights.any()):
             return None
-        sample = Sample(layout, step.number, rows, self.last_sampled)
+        sample = LayerSample(layout, step.number, rows, self.last_sampled)
         last = self.last_remembered
         sample.is_remembered = last is None or step.number - last >= REMEMBERED_EVERY
         self.last_sampled = step.number

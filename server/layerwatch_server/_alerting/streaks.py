@@ -11,7 +11,7 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.columns import widened
 from layerwatch_server._alerting.detector import Detector
 from layerwatch_server._alerting.finding import Finding
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 
 _QUIET_STEPS = 30
 # Columns that go wrong this soon after others belong to the same finding.
@@ -27,7 +27,7 @@ class Streaks(Struct):
     state: Array = field(default_factory=lambda: np.zeros((5, 0)))
     keys: dict[int, str] = {}
 
-    def steps(self, sample: Sample, width: int) -> Array:
+    def steps(self, sample: LayerSample, width: int) -> Array:
         """How long each column has been flagged. NaN for those that are not."""
         if not self.state.size:
             return np.full(width, np.nan)
@@ -37,7 +37,7 @@ class Streaks(Struct):
     def judge(
         self,
         detector: Detector[Any],
-        sample: Sample,
+        sample: LayerSample,
         flagged: Array,
         samples: int | Array,
         describe: Callable[[Array, int], Finding],

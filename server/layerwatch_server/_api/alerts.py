@@ -26,7 +26,7 @@ from layerwatch_server._api.parameters import (
     TheWriter,
     find_run,
 )
-from layerwatch_server._api.traffic import Slots
+from layerwatch_server._api.traffic import ConcurrencyLimit
 from layerwatch_server._delivery.muting import is_silenced
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.rows import AlertRow
@@ -72,7 +72,7 @@ def _first_event(
 @router.get(
     "/alerts/events",
     response_class=EventSourceResponse,
-    dependencies=[Depends(Slots("event streams", in_all=500, each=100))],
+    dependencies=[Depends(ConcurrencyLimit("event streams", in_all=500, each=100))],
 )
 async def follow_alerts(
     request: Request,
@@ -105,7 +105,7 @@ async def follow_alerts(
         if stores.control.alerts.last_event() > cursor:
             cursor, events = await run_in_threadpool(poll, cursor)
         # Its token may have been revoked since it began.
-        if services.gate.grant(request.state.key) is None:
+        if services.verifier.grant(request.state.key) is None:
             return
         for each in events:
             yield each

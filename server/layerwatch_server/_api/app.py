@@ -18,17 +18,17 @@ from layerwatch_server._api import (
     rules,
     runs,
 )
-from layerwatch_server._api.guard import Guard
 from layerwatch_server._api.metrics import Metrics
+from layerwatch_server._api.middleware import AccessMiddleware
 from layerwatch_server._api.origins import Origins
-from layerwatch_server._ingest.listener import Listener
+from layerwatch_server._ingest.worker import IngestWorker
 from layerwatch_server._services import Services
 
 _PREFIX = "/api/v1"
 
 
 def create_app(
-    services: Services, listener: Listener, origins: Origins, instance: str, operator: str
+    services: Services, ingest: IngestWorker, origins: Origins, instance: str, operator: str
 ) -> FastAPI:
     # A proxy may add a path prefix that the server cannot know, so no address is absolute.
     app = FastAPI(
@@ -39,11 +39,11 @@ def create_app(
         docs_url=None,
         redoc_url=None,
     )
-    app.state.services, app.state.listener = services, listener
+    app.state.services, app.state.ingest = services, ingest
     app.state.instance, app.state.operator = instance, operator
     app.state.metrics = Metrics(services)
 
-    # This only describes the token. The guard checks it.
+    # This only describes the token. `AccessMiddleware` checks it.
     bearer = Depends(HTTPBearer(auto_error=False, description="If the server runs with `--auth`."))
     api = APIRouter(prefix=_PREFIX, responses=problems.RESPONSES, dependencies=[bearer])
     for routes in (operation, runs, records, queries, bulk, alerts, rules, delivery):
@@ -54,5 +54,5 @@ def create_app(
     dashboard.install(app)
     documentation.install(app)
     problems.install(app)
-    app.add_middleware(Guard, services, origins, app.state.metrics)
+    app.add_middleware(AccessMiddleware, services, origins, app.state.metrics)
     return app

@@ -11,11 +11,11 @@ from layerwatch_server._api.parameters import (
     TheCaller,
     TheFilter,
     TheRun,
+    TheRunSlice,
     TheServices,
-    TheSpan,
     find_run,
 )
-from layerwatch_server._api.traffic import BrokenAnswerError, Slots
+from layerwatch_server._api.traffic import BrokenAnswerError, ConcurrencyLimit
 from layerwatch_server._reading import export, sql
 from layerwatch_server._reading.records import RunReader
 from layerwatch_server._services import Services
@@ -28,14 +28,14 @@ router = APIRouter(tags=["queries"])
     "/runs/{id}/export",
     response_class=StreamingResponse,
     responses={200: {"content": {each: {} for each in export.MEDIA_TYPES.values()}}},
-    dependencies=[Depends(Slots("exports", in_all=4, each=2))],
+    dependencies=[Depends(ConcurrencyLimit("exports", in_all=4, each=2))],
 )
 def export_run(
     request: Request,
     run: TheRun,
     services: TheServices,
     wanted: TheFilter,
-    span: TheSpan,
+    run_slice: TheRunSlice,
     format: export.Format = "parquet",
     histograms: bool = False,
 ) -> Response:
@@ -46,7 +46,9 @@ def export_run(
 
     def content() -> Iterator[bytes]:
         """An error breaks the connection, so that the file is not taken for whole."""
-        for piece in export.export(reader, run.id, reader.select(wanted), span, format, histograms):
+        for piece in export.export(
+            reader, run.id, reader.select(wanted), run_slice, format, histograms
+        ):
             _require_standing(request, services, run)
             yield piece
         _require_standing(request, services, run)
@@ -59,7 +61,7 @@ def export_run(
 @router.post(
     "/sql",
     response_model=models.SqlResult,
-    dependencies=[Depends(Slots("SQL queries", in_all=2, each=1))],
+    dependencies=[Depends(ConcurrencyLimit("SQL queries", in_all=2, each=1))],
 )
 def run_sql(
     request: Request, body: models.SqlQuery, services: TheServices, caller: TheCaller
@@ -80,7 +82,7 @@ def run_sql(
 
 
 def _require_standing(request: Request, services: Services, run: RunRow) -> None:
-    if services.gate.grant(request.state.key) is None:
+    if services.verifier.grant(request.state.key) is None:
         raise BrokenAnswerError("its token was revoked")
     if services.stores.control.runs.find(run.id) is None:
         raise BrokenAnswerError("its run was deleted")

@@ -10,7 +10,7 @@ from layerwatch_server._api import alert_models as models
 from layerwatch_server._api.alerts import Id
 from layerwatch_server._api.models import Page
 from layerwatch_server._api.parameters import TheCaller, TheServices, TheStores, TheWriter, scope_of
-from layerwatch_server._delivery.courier import Courier
+from layerwatch_server._delivery.worker import DeliveryWorker
 from layerwatch_server._store.rows import SilenceRow
 
 router = APIRouter(tags=["delivery"])
@@ -49,12 +49,12 @@ def end_silence(id: Id, stores: TheStores, writer: TheWriter) -> None:
 @router.get("/destinations", response_model=Page[models.Destination])
 def list_destinations(services: TheServices, caller: TheCaller) -> Any:
     """How delivery is going, for those that serve only the caller's projects."""
-    own = [c for c in services.dispatch.couriers if all(map(caller.sees, c.destination.projects))]
+    own = [c for c in services.dispatcher.workers if all(map(caller.sees, c.destination.projects))]
     return {"items": list(map(_status, own)), "next": None}
 
 
-def _status(courier: Courier) -> dict[str, Any]:
-    row = courier.row
+def _status(worker: DeliveryWorker) -> dict[str, Any]:
+    row = worker.row
     is_retrying = row.pending is not None and row.attempts > 0
     state = "gone" if row.is_gone else "retrying" if is_retrying else "ok"
-    return msgspec.structs.asdict(row) | {"type": courier.destination.type, "state": state}
+    return msgspec.structs.asdict(row) | {"type": worker.destination.type, "state": state}

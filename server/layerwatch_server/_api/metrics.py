@@ -36,10 +36,12 @@ class Metrics:
         self._seconds.labels(route).observe(seconds)
 
     def text(self, grant: Grant) -> bytes:
-        return generate_latest(self._registry) + generate_latest(_Readings(self._services, grant))
+        return generate_latest(self._registry) + generate_latest(
+            _ServerCollector(self._services, grant)
+        )
 
 
-class _Readings:
+class _ServerCollector:
     def __init__(self, services: Services, grant: Grant) -> None:
         self._services = services
         self._grant = grant

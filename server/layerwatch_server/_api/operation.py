@@ -11,7 +11,7 @@ from layerwatch_proto import limits
 from layerwatch_server._access import ALL_PROJECTS
 from layerwatch_server._api import models
 from layerwatch_server._api.parameters import LISTING, TheCaller, TheServices, TheStores
-from layerwatch_server._api.traffic import Slots
+from layerwatch_server._api.traffic import ConcurrencyLimit
 from layerwatch_server._errors import StartupError
 from layerwatch_server._reading.projects import projects
 from layerwatch_server._upkeep import backup
@@ -39,8 +39,8 @@ async def health(request: Request, services: TheServices) -> models.Health:
         version=request.app.version,
         protocol=limits.VERSION,
         instance=request.app.state.instance,
-        ingest_port=int(request.app.state.listener.address.rpartition(":")[2]),
-        auth=services.gate.is_required,
+        ingest_port=int(request.app.state.ingest.address.rpartition(":")[2]),
+        auth=services.verifier.is_required,
         parts_stored=health.parts_stored,
         refused=dict(health.refused),
         store_error=health.obstacle or shown(health.commit_error),
@@ -64,7 +64,9 @@ def list_projects(services: TheServices, caller: TheCaller) -> Any:
 
 
 @router.post(
-    "/compact", status_code=204, dependencies=[Depends(Slots("compactions", in_all=2, each=1))]
+    "/compact",
+    status_code=204,
+    dependencies=[Depends(ConcurrencyLimit("compactions", in_all=2, each=1))],
 )
 def compact(request: Request, stores: TheStores, caller: TheCaller) -> None:
     """Do now what the server does by itself in time: sort recent rows, and return disk space."""
@@ -90,6 +92,6 @@ def back_up(
     if not secrets.compare_digest(x_operator.encode(), state.operator.encode()):
         raise HTTPException(403, "only `layerwatch-server backup` may ask this")
     try:
-        backup.write(services.stores, services.gate.store, Path(folder), state.listener.paused())
+        backup.write(services.stores, services.verifier.store, Path(folder), state.ingest.paused())
     except StartupError as error:
         raise HTTPException(422, str(error)) from None

@@ -10,8 +10,8 @@ from fastapi import Depends, HTTPException, Query, Request, Response
 from layerwatch_proto import limits
 from layerwatch_proto.messages import Phase, RecordKind
 from layerwatch_server._access import ALL_PROJECTS, Grant
-from layerwatch_server._api.traffic import Slots
-from layerwatch_server._reading.records import Filter, Span
+from layerwatch_server._api.traffic import ConcurrencyLimit
+from layerwatch_server._reading.records import RunSlice, SeriesFilter
 from layerwatch_server._services import Services
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.rows import RunRow
@@ -20,9 +20,9 @@ _Row = TypeVar("_Row")
 _LAYER = "A name or a glob. An exact name wins, and an empty value is the model itself."
 
 # Reading competes with ingest for the interpreter, and takes memory.
-COSTLY = Depends(Slots("queries", in_all=4, each=2))
+COSTLY = Depends(ConcurrencyLimit("queries", in_all=4, each=2))
 # Lists have slots of their own, so that they do not wait behind long reads.
-LISTING = Depends(Slots("lists", in_all=4, each=2))
+LISTING = Depends(ConcurrencyLimit("lists", in_all=4, each=2))
 Count = Annotated[int | None, Query(ge=0, le=limits.LARGEST_COUNT)]
 Name = Annotated[str | None, Query(max_length=limits.NAME_CHARS)]
 
@@ -82,18 +82,18 @@ async def _filter(
     kind: RecordKind | None = None,
     tensor: Name = None,
     phase: Phase | None = None,
-) -> Filter:
-    return Filter(layer, kind, tensor, phase)
+) -> SeriesFilter:
+    return SeriesFilter(layer, kind, tensor, phase)
 
 
-async def _span(
+async def _run_slice(
     rank: Count = None, attempt: Count = None, min_step: Count = None, max_step: Count = None
-) -> Span:
-    return Span(rank, attempt, min_step or 0, max_step)
+) -> RunSlice:
+    return RunSlice(rank, attempt, min_step or 0, max_step)
 
 
-TheFilter = Annotated[Filter, Depends(_filter)]
-TheSpan = Annotated[Span, Depends(_span)]
+TheFilter = Annotated[SeriesFilter, Depends(_filter)]
+TheRunSlice = Annotated[RunSlice, Depends(_run_slice)]
 
 
 def as_json(content: object) -> Response:

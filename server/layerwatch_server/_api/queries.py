@@ -17,13 +17,13 @@ from layerwatch_server._api.parameters import (
     TheCaller,
     TheFilter,
     TheRun,
-    TheSpan,
+    TheRunSlice,
     TheStores,
     as_json,
     find_run,
 )
 from layerwatch_server._reading import diff, grid, inputs, ranking, series
-from layerwatch_server._reading.records import RunReader, Span
+from layerwatch_server._reading.records import RunReader, RunSlice
 from layerwatch_server._store.rows import RunRow
 
 router = APIRouter(tags=["queries"], dependencies=[COSTLY])
@@ -40,20 +40,20 @@ def read_series(
     caller: TheCaller,
     run: Annotated[list[str], Query(max_length=models.MOST_RUNS, description="Ids. Repeat it.")],
     wanted: TheFilter,
-    span: TheSpan,
+    run_slice: TheRunSlice,
     field: FieldName = "mean",
     points: Annotated[int, Query(ge=series.FEWEST_POINTS, le=100_000)] = 1000,
     by_rank: Annotated[bool, Query(description="A series for each rank.")] = False,
 ) -> Response:
     """One field over the steps, for many runs. Downsampling keeps real records, and spikes."""
-    plans: list[tuple[RunRow, RunReader, list[int], int | None]] = []
+    reads: list[tuple[RunRow, RunReader, list[int], int | None]] = []
     for row in [find_run(each, stores, caller) for each in dict.fromkeys(run)]:
         reader = RunReader(stores, row.number)
-        is_split = by_rank and span.rank is None
-        ranks = sorted({each.rank for each in reader.streams}) if is_split else [span.rank]
+        is_split = by_rank and run_slice.rank is None
+        ranks = sorted({each.rank for each in reader.streams}) if is_split else [run_slice.rank]
         chosen = reader.select(wanted)
-        plans += [(row, reader, chosen, rank) for rank in ranks]
-        count = sum(len(plan[2]) for plan in plans)
+        reads += [(row, reader, chosen, rank) for rank in ranks]
+        count = sum(len(read[2]) for read in reads)
         if count > _MOST_SERIES or count * points > _MOST_POINTS:
             raise HTTPException(
                 422,
@@ -61,8 +61,8 @@ def read_series(
                 "narrow it with `layer`, `kind` or `tensor`, or ask for fewer `points`",
             )
     items = []
-    for row, reader, chosen, rank in plans:
-        lines = series.lines(reader.values(chosen, replace(span, rank=rank), field), points)
+    for row, reader, chosen, rank in reads:
+        lines = series.lines(reader.values(chosen, replace(run_slice, rank=rank), field), points)
         for number, line in sorted(lines.items()):
             place = {"run_id": row.id, "rank": rank, "records": line.records}
             columns = {f"{name}s": line.points[name].tolist() for name in ("step", "value")}
@@ -87,7 +87,7 @@ def read_matrix(
     run: TheRun,
     stores: TheStores,
     wanted: TheFilter,
-    span: TheSpan,
+    run_slice: TheRunSlice,
     field: FieldName = "l2",
     columns: _Columns = 500,
     reduce: grid.Reduction = "extreme",
@@ -99,7 +99,7 @@ def read_matrix(
     if len(chosen) > _MOST_ROWS:
         raise HTTPException(422, f"a matrix has at most {_MOST_ROWS} rows: narrow it with `layer`")
     chosen.sort(key=reader.execution_order())
-    cells = grid.matrix(reader.values(chosen, span, field), chosen, reduce, columns, digits)
+    cells = grid.matrix(reader.values(chosen, run_slice, field), chosen, reduce, columns, digits)
     return as_json({"rows": [reader.series[number]._asdict() for number in chosen]} | cells)
 
 
@@ -108,7 +108,7 @@ def read_histograms(
     run: TheRun,
     stores: TheStores,
     wanted: TheFilter,
-    span: TheSpan,
+    run_slice: TheRunSlice,
     columns: Annotated[int, Query(ge=1, le=1000)] = 200,
 ) -> Response:
     """One series' histograms over the steps, on common buckets. Within a column, counts add."""
@@ -120,7 +120,7 @@ def read_histograms(
         some = "; ".join(", ".join(map(repr, reader.series[each][1:])) for each in chosen[:3])
         cause = f"{len(chosen)} series match: choose one by `layer`, `kind` and `tensor` ({some})"
         raise HTTPException(422, cause)
-    cells = grid.histograms(reader.stretches(chosen, span, histograms=True), columns)
+    cells = grid.histograms(reader.stretches(chosen, run_slice, histograms=True), columns)
     return as_json(reader.series[chosen[0]]._asdict() | cells)
 
 
@@ -129,10 +129,10 @@ def read_top(
     run: TheRun,
     stores: TheStores,
     wanted: TheFilter,
-    span: TheSpan,
+    run_slice: TheRunSlice,
     field: FieldName = "l2",
     reduce: Annotated[
-        ranking.Summary | None,
+        ranking.Aggregate | None,
         Query(description="Of a series' steps. By default `max`, or `min` in rising order."),
     ] = None,
     order: Literal["desc", "asc"] = "desc",
@@ -142,7 +142,9 @@ def read_top(
     reader, is_descending = RunReader(stores, run.number), order == "desc"
     chosen = [n for n in reader.select(wanted) if wanted.kind or reader.series[n].kind != "metric"]
     how = reduce or ("max" if is_descending else "min")
-    items = ranking.ranked(reader.values(chosen, span, field), reader.series, how, is_descending)
+    items = ranking.ranked(
+        reader.values(chosen, run_slice, field), reader.series, how, is_descending
+    )
     return {"items": items[:limit], "next": None}
 
 
@@ -150,13 +152,13 @@ def read_top(
 def read_inputs(
     run: TheRun,
     stores: TheStores,
-    span: TheSpan,
+    run_slice: TheRunSlice,
     kind: Literal["input", "output"] = "input",
     columns: Annotated[int, Query(ge=1, le=1000)] = 300,
 ) -> Response:
     """The model's inputs, or a service's outputs, against their baseline. Of one rank."""
     return as_json(
-        {"items": inputs.against_baselines(stores, run, kind, span, columns), "next": None}
+        {"items": inputs.against_baselines(stores, run, kind, run_slice, columns), "next": None}
     )
 
 
@@ -175,6 +177,6 @@ def diff_runs(
     runs = [find_run(each, stores, caller) for each in (a, b)]
     first, second = (RunReader(stores, run.number) for run in runs)
     found = diff.of_records(
-        first, second, wanted, Span(None, None, min_step or 0, max_step), tolerance
+        first, second, wanted, RunSlice(None, None, min_step or 0, max_step), tolerance
     )
     return as_json({"config": diff.of_configs(*(json.loads(run.config) for run in runs))} | found)

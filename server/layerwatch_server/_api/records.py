@@ -16,11 +16,11 @@ from layerwatch_server._api.parameters import (
     TheFilter,
     ThePaging,
     TheRun,
-    TheSpan,
+    TheRunSlice,
     TheStores,
     as_json,
 )
-from layerwatch_server._reading.records import RunReader, Span
+from layerwatch_server._reading.records import RunReader, RunSlice
 from layerwatch_server._store.rows import CallRow
 
 router = APIRouter(tags=["records"], dependencies=[COSTLY])
@@ -34,13 +34,13 @@ def list_records(
     stores: TheStores,
     paging: ThePaging,
     wanted: TheFilter,
-    span: TheSpan,
+    run_slice: TheRunSlice,
     histograms: bool = True,
 ) -> Response:
     """Records in step order. By default ranks are merged, and attempts read as one history."""
     reader = RunReader(stores, run.number)
     series, (step, number) = reader.select(wanted), paging.position(0, 0)
-    items, following = reader.records(series, span, (step, number), paging.limit, histograms)
+    items, following = reader.records(series, run_slice, (step, number), paging.limit, histograms)
     return as_json({"items": items, "next": following and f"{following[0]}-{following[1]}"})
 
 
@@ -50,7 +50,9 @@ def list_steps(
 ) -> Any:
     """The learning rates and loss scale of sampled steps, and every step that a scaler skipped."""
     (first,) = paging.position(0)
-    items, following = RunReader(stores, run.number).steps(Span(rank, attempt), first, paging.limit)
+    items, following = RunReader(stores, run.number).steps(
+        RunSlice(rank, attempt), first, paging.limit
+    )
     return {"items": items, "next": None if following is None else str(following)}
 
 

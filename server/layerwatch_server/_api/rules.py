@@ -11,7 +11,7 @@ from layerwatch_server._alerting.backtest import backtest
 from layerwatch_server._alerting.detectors import DETECTORS
 from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._alerting.rule import Rule
-from layerwatch_server._alerting.rulebook import Rulebook
+from layerwatch_server._alerting.rule_registry import RuleRegistry
 from layerwatch_server._api import alert_models as models
 from layerwatch_server._api.models import Page
 from layerwatch_server._api.parameters import (
@@ -23,79 +23,84 @@ from layerwatch_server._api.parameters import (
     TheWriter,
     scope_of,
 )
-from layerwatch_server._api.traffic import Slots
+from layerwatch_server._api.traffic import ConcurrencyLimit
 
 router = APIRouter(tags=["rules"])
 
 
-async def _rulebook(services: TheServices) -> Rulebook:
-    return services.rulebook
+async def _rule_registry(services: TheServices) -> RuleRegistry:
+    return services.rule_registry
 
 
-TheRulebook = Annotated[Rulebook, Depends(_rulebook)]
+TheRuleRegistry = Annotated[RuleRegistry, Depends(_rule_registry)]
 _PROJECT = "A name, or `*` for all. By default, the token's."
 Project = Annotated[str | None, Query(max_length=limits.NAME_CHARS, description=_PROJECT)]
 
 
 @router.get("/rules", response_model=Page[models.RuleInForce])
-def list_rules(rulebook: TheRulebook, caller: TheCaller, project: Name = None) -> Any:
+def list_rules(rule_registry: TheRuleRegistry, caller: TheCaller, project: Name = None) -> Any:
     """The users' rules that apply to the caller's projects, or to one of them."""
     chosen = [
         rule
-        for _, rule in sorted(rulebook.policy.rules.items())
+        for _, rule in sorted(rule_registry.policy.rules.items())
         if rule.project == ALL_PROJECTS
         or (project in (None, rule.project) and caller.sees(rule.project))
     ]
-    return {"items": [_in_force(rule, rulebook) for rule in chosen], "next": None}
+    return {"items": [_in_force(rule, rule_registry) for rule in chosen], "next": None}
 
 
 @router.post("/rules", response_model=models.RuleInForce)
-def put_rule(rule: Rule, rulebook: TheRulebook, writer: TheWriter) -> Any:
+def put_rule(rule: Rule, rule_registry: TheRuleRegistry, writer: TheWriter) -> Any:
     """Add a rule, or replace the one with its project and name. Running jobs get it at once."""
     project = scope_of(rule.project if "project" in rule.model_fields_set else None, writer)
-    rulebook.put_rule(rule := rule.model_copy(update={"project": project}))
-    return _in_force(rule, rulebook)
+    rule_registry.put_rule(rule := rule.model_copy(update={"project": project}))
+    return _in_force(rule, rule_registry)
 
 
 @router.delete("/rules/{name}", status_code=204)
 def remove_rule(
-    name: str, rulebook: TheRulebook, writer: TheWriter, project: Project = None
+    name: str, rule_registry: TheRuleRegistry, writer: TheWriter, project: Project = None
 ) -> None:
     """Its alerts in running jobs resolve."""
     project = scope_of(project, writer)
-    if not rulebook.remove_rule(project, name):
+    if not rule_registry.remove_rule(project, name):
         raise HTTPException(404, f"the project {project!r} has no rule called {name[:100]!r}")
 
 
 @router.get("/detectors", response_model=Page[models.Detector])
-def list_detectors(rulebook: TheRulebook, caller: TheCaller, project: Project = None) -> Any:
+def list_detectors(
+    rule_registry: TheRuleRegistry, caller: TheCaller, project: Project = None
+) -> Any:
     """The built-in detectors."""
     is_general = project == ALL_PROJECTS or (project is None and len(caller.projects or ()) != 1)
     project = ALL_PROJECTS if is_general else scope_of(project, caller)
-    return {"items": [_detector(name, project, rulebook) for name in DETECTORS], "next": None}
+    return {"items": [_detector(name, project, rule_registry) for name in DETECTORS], "next": None}
 
 
 @router.put("/detectors/{name}", response_model=models.Detector)
 def tune_detector(
     name: str,
     settings: Annotated[dict[str, Any], Body()],
-    rulebook: TheRulebook,
+    rule_registry: TheRuleRegistry,
     writer: TheWriter,
     project: Project = None,
 ) -> Any:
     """Replace the settings that were given this way. `{}` takes them back."""
     project = scope_of(project, writer)
-    rulebook.tune(project, name, settings)
-    return _detector(name, project, rulebook)
+    rule_registry.tune(project, name, settings)
+    return _detector(name, project, rule_registry)
 
 
 @router.post(
     "/runs/{id}/backtest",
     response_model=models.BacktestResult,
-    dependencies=[Depends(Slots("backtests", in_all=2, each=1))],
+    dependencies=[Depends(ConcurrencyLimit("backtests", in_all=2, each=1))],
 )
 def backtest_run(
-    run: TheRun, stores: TheStores, rulebook: TheRulebook, body: models.Backtest | None = None
+    run: TheRun,
+    stores: TheStores,
+    rule_registry: TheRuleRegistry,
+    body: models.Backtest | None = None,
 ) -> Any:
     """What rules would have raised on a stored run. Nothing is saved or sent."""
     body = body or models.Backtest()
@@ -107,19 +112,19 @@ def backtest_run(
     tunings = {
         (run.project, name): {"enabled": True} | each for name, each in body.detectors.items()
     }
-    trial = rulebook.policy.overlaid(Policy(rules, tunings))
+    trial = rule_registry.policy.overlaid(Policy(rules, tunings))
     only = {*body.detectors, *(rule.name for rule in body.rules)} or None
     errors: dict[str, str] = {}
     return {"items": backtest(stores, run, trial, only, errors), "rule_errors": errors}
 
 
-def _in_force(rule: Rule, rulebook: Rulebook) -> dict[str, Any]:
-    is_from_file = (rule.project, rule.name) in rulebook.from_file.rules
+def _in_force(rule: Rule, rule_registry: RuleRegistry) -> dict[str, Any]:
+    is_from_file = (rule.project, rule.name) in rule_registry.from_file.rules
     return rule.model_dump() | {"source": "file" if is_from_file else "api"}
 
 
-def _detector(name: str, project: str, rulebook: Rulebook) -> dict[str, Any]:
-    settings = rulebook.policy.settings(project, name)
+def _detector(name: str, project: str, rule_registry: RuleRegistry) -> dict[str, Any]:
+    settings = rule_registry.policy.settings(project, name)
     return {
         "name": name,
         "description": DETECTORS[name].__doc__,

@@ -22,7 +22,7 @@ from layerwatch_server._api.parameters import (
     TheWriter,
     find_run,
 )
-from layerwatch_server._api.traffic import Slots
+from layerwatch_server._api.traffic import ConcurrencyLimit
 from layerwatch_server._reading import history, run_list
 from layerwatch_server._store.control import ControlStore, DeletedError
 from layerwatch_server._store.rows import RunRow, StreamRow
@@ -30,7 +30,7 @@ from layerwatch_server._store.rows import RunRow, StreamRow
 router = APIRouter(tags=["runs"])
 
 # Each change pauses ingest.
-_CHANGING = Depends(Slots("changes", in_all=2, each=1))
+_CHANGING = Depends(ConcurrencyLimit("changes", in_all=2, each=1))
 _MOST_LISTED = 1000
 _SORT = "A field, or `config.KEY`. With `-` before it, in falling order."
 _CONDITION = "Such as `lr<0.01` or `optimizer.name=adam`. Repeat it to require all."
@@ -90,7 +90,7 @@ def change_run(
     request: Request, run: TheRun, stores: TheStores, writer: TheWriter, change: models.RunChange
 ) -> Any:
     """Rename or tag a run. Rules that select by name or tag follow at once."""
-    with request.app.state.listener.paused() as intake:
+    with request.app.state.ingest.paused() as handler:
         run = find_run(run.id, stores, writer)
         tags = [*(json.loads(run.tags) if change.tags is None else change.tags), *change.add_tags]
         tags = [tag for tag in dict.fromkeys(tags) if tag not in change.remove_tags]
@@ -98,7 +98,7 @@ def change_run(
             raise HTTPException(422, f"a run has at most {limits.TAGS} tags")
         run = msgspec.structs.replace(run, name=change.name or run.name, tags=json.dumps(tags))
         stores.control.runs.save(run)
-        intake.relabel(run)
+        handler.relabel(run)
         return _listed(stores.control, run.number)
 
 
@@ -107,12 +107,12 @@ def delete_run(request: Request, run: TheRun, stores: TheStores, writer: TheWrit
     """For good, with its records and alerts. It takes the run's owner, or an admin."""
     if not (writer.has("admin") or writer.owns(run)):
         raise HTTPException(403, "only the run's owner, or an `admin`, may delete it")
-    with request.app.state.listener.paused() as intake:
+    with request.app.state.ingest.paused() as handler:
         for stream in stores.control.runs.streams(run.number):
             if history.stream_state(stream, time.time()) == "running":
                 raise HTTPException(409, "the run is still running: stop its job first")
         stores.control.runs.delete(run.number)
-        intake.forget(run.number)
+        handler.forget(run.number)
 
 
 @router.get("/runs/{id}/layers", response_model=models.Page[models.Layer], dependencies=[LISTING])

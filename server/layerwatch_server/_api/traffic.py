@@ -19,7 +19,7 @@ class BrokenAnswerError(Exception):
     """Why an answer that has begun is given up."""
 
 
-class Rates:
+class RateLimiter:
     """For each caller, when the requests so far would have been paid off at the allowed rate."""
 
     def __init__(self) -> None:
@@ -37,21 +37,21 @@ class Rates:
             raise HTTPException(429, cause, {"Retry-After": str(math.ceil(wait))})
 
 
-class _Share(asyncio.Semaphore):
+class _CallerSlots(asyncio.Semaphore):
     requests = 0
 
 
-class Slots:
+class ConcurrencyLimit:
     """A dependency that holds a slot until the answer has been sent. No caller gets them all."""
 
     def __init__(self, what: str, in_all: int, each: int) -> None:
         self._busy = f"the server runs {in_all} {what} at a time, and {each} for one caller"
         self._all = asyncio.Semaphore(in_all)
         self._each = each
-        self._shares: weakref.WeakValueDictionary[str, _Share] = weakref.WeakValueDictionary()
+        self._shares: weakref.WeakValueDictionary[str, _CallerSlots] = weakref.WeakValueDictionary()
 
     async def __call__(self, request: Request) -> AsyncIterator[None]:
-        share = self._shares.setdefault(request.state.caller, _Share(self._each))
+        share = self._shares.setdefault(request.state.caller, _CallerSlots(self._each))
         refusal = HTTPException(429, self._busy, {"Retry-After": "5"})
         if share.requests >= _MOST_WAITING:
             raise refusal

@@ -38,7 +38,7 @@ class Destination(BaseModel):
     timeout_seconds: float = Field(default=10.0, gt=0, le=300)
 
 
-class Notice(NamedTuple):
+class Notification(NamedTuple):
     # The same for every retry.
     id: str
     type: str
@@ -72,7 +72,7 @@ class Notifier(ABC):
         self.destination = destination
 
     @abstractmethod
-    def send(self, notice: Notice) -> None:
+    def send(self, notification: Notification) -> None:
         """Raises DeliveryError."""
 
 
@@ -103,8 +103,8 @@ class HttpNotifier(Notifier):
             raise DeliveryError(f"HTTP {status}", is_refusal, status == 410, _seconds(retry_after))
 
 
-def headline(notice: Notice) -> str:
-    alert = notice.alert
+def headline(notification: Notification) -> str:
+    alert = notification.alert
     state = "resolved" if alert["state"] == "resolved" else alert["severity"]
     return one_line(f"[{state}] {alert['rule']} in {alert['project']}/{alert['run_name']}")[:200]
 

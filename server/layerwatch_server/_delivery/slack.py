@@ -2,7 +2,7 @@
 
 import html
 
-from layerwatch_server._delivery.notifier import HttpNotifier, Notice, headline, one_line
+from layerwatch_server._delivery.notifier import HttpNotifier, Notification, headline, one_line
 
 # Slack allows 3,000 characters in a section, and escaping can make one five.
 _MOST_CHARS = 2900
@@ -11,15 +11,15 @@ _MOST_CHARS = 2900
 class SlackNotifier(HttpNotifier):
     pause_seconds = 1.0
 
-    def send(self, notice: Notice) -> None:
+    def send(self, notification: Notification) -> None:
         """Users' names go only into plain text, with the characters of mentions escaped."""
-        title = _escaped(headline(notice))
-        lines = (title, _escaped(one_line(notice.alert["message"])))
+        title = _escaped(headline(notification))
+        lines = (title, _escaped(one_line(notification.alert["message"])))
         blocks = [
             {"type": "section", "text": {"type": "plain_text", "text": line, "emoji": False}}
             for line in lines
         ]
-        link = {"type": "mrkdwn", "text": f"<{_escaped(notice.link)}|Evidence>"}
+        link = {"type": "mrkdwn", "text": f"<{_escaped(notification.link)}|Evidence>"}
         blocks.append({"type": "section", "text": link})
         self.post(self.destination.url, json={"text": title, "mrkdwn": False, "blocks": blocks})
 

@@ -3,7 +3,7 @@
 import json
 from datetime import UTC, datetime
 
-from layerwatch_server._delivery.notifier import Destination, HttpNotifier, Notice
+from layerwatch_server._delivery.notifier import Destination, HttpNotifier, Notification
 
 _FEWEST_SECRET_CHARS = 32
 
@@ -23,16 +23,16 @@ class WebhookNotifier(HttpNotifier):
                 "`secret` must be 24 or more bytes in base64, as from `openssl rand -base64 32`"
             ) from None
 
-    def send(self, notice: Notice) -> None:
-        happened, now = datetime.fromtimestamp(notice.time, UTC), datetime.now(UTC)
-        data = notice.alert | {"link": notice.link}
+    def send(self, notification: Notification) -> None:
+        happened, now = datetime.fromtimestamp(notification.time, UTC), datetime.now(UTC)
+        data = notification.alert | {"link": notification.link}
         body = json.dumps(
-            {"type": f"alert.{notice.type}", "timestamp": happened.isoformat(), "data": data}
+            {"type": f"alert.{notification.type}", "timestamp": happened.isoformat(), "data": data}
         )
         headers = {
             "content-type": "application/json",
-            "webhook-id": notice.id,
+            "webhook-id": notification.id,
             "webhook-timestamp": str(int(now.timestamp())),
-            "webhook-signature": self._signer.sign(notice.id, now, body),
+            "webhook-signature": self._signer.sign(notification.id, now, body),
         }
         self.post(self.destination.url, content=body, headers=headers)

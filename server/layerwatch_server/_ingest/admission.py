@@ -3,9 +3,9 @@
 import time
 
 from layerwatch_proto.errors import ProtocolError
-from layerwatch_server._access import Gate, Grant
-from layerwatch_server._health import Health
-from layerwatch_server._settings import Settings
+from layerwatch_server._access import Grant, TokenVerifier
+from layerwatch_server._health import HealthState
+from layerwatch_server._settings import ServerSettings
 from layerwatch_server._store.folder import Stores
 
 # Counting a project's bytes takes a look at each of its runs.
@@ -13,16 +13,18 @@ _RECOUNT_SECONDS, _COUNTING_SHARE = 1.0, 0.005
 
 
 class Admission:
-    def __init__(self, stores: Stores, gate: Gate, settings: Settings, health: Health) -> None:
+    def __init__(
+        self, stores: Stores, verifier: TokenVerifier, settings: ServerSettings, health: HealthState
+    ) -> None:
         self._stores = stores
-        self._gate = gate
+        self._verifier = verifier
         self._settings = settings
         self._health = health
         # For each project, when to count again, and its bytes.
         self._used: dict[str, tuple[float, int]] = {}
 
     def writer(self, key: bytes) -> Grant:
-        grant = self._gate.grant(key)
+        grant = self._verifier.grant(key)
         if grant is None:
             raise ProtocolError("forbidden", "the token has been revoked")
         if not grant.has("write"):

@@ -23,7 +23,7 @@ _MOST_EARLY = 256
 
 
 @dataclass(frozen=True)
-class Accepted:
+class AcceptedBatch:
     """A checked batch, with its series renumbered as the run's."""
 
     batch: Batch
@@ -82,7 +82,7 @@ class Session:
         rows = [(n, s.shard, s.shards, s.may_be_split) for n, s in zip(numbers, new, strict=True)]
         self.declared = np.concatenate([self.declared, np.array(rows, _DECLARED)], dtype=_DECLARED)
 
-    def accept(self, batch: Batch) -> Accepted | None:
+    def accept(self, batch: Batch) -> AcceptedBatch | None:
         """None for a batch that has been accepted before."""
         last, early = self.watermark
         came_early = any(first <= batch.seq <= end for first, end in early)
@@ -105,7 +105,7 @@ class Session:
         origins["seq"], origins["position"] = batch.seq, np.arange(len(parts))
         for name in ("shard", "shards", "may_be_split"):
             origins[name] = declared[name]
-        return Accepted(batch, StoredParts(parts, origins), calls, sketched, not came_early)
+        return AcceptedBatch(batch, StoredParts(parts, origins), calls, sketched, not came_early)
 
     def _renumbered(self, columns: dict[str, bytes]) -> tuple[Parts, Array]:
         parts = from_columns(columns)

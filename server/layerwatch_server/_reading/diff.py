@@ -9,8 +9,8 @@ import numpy as np
 from layerwatch_proto.configs import flattened
 from layerwatch_proto.fields import measure
 from layerwatch_proto.parts import Array
-from layerwatch_server._reading.keys import Keys
-from layerwatch_server._reading.records import Filter, RunReader, Span
+from layerwatch_server._reading.key_index import KeyIndex
+from layerwatch_server._reading.records import RunReader, RunSlice, SeriesFilter
 from layerwatch_server._store.rows import SeriesName
 
 # In the order of a step's events, so that the first difference is a cause and not an effect.
@@ -39,7 +39,7 @@ def is_same(a: object, b: object) -> bool:
 
 
 def of_records(
-    a: RunReader, b: RunReader, wanted: Filter, span: Span, tolerance: float
+    a: RunReader, b: RunReader, wanted: SeriesFilter, run_slice: RunSlice, tolerance: float
 ) -> dict[str, Any]:
     """Only records that both runs have are compared."""
     own = [{run.series[number]: number for number in run.select(wanted)} for run in (a, b)]
@@ -55,7 +55,7 @@ def of_records(
         "last_agreed_step": None,
         "first_difference": None,
     }
-    for left, right in _pairs(a, b, in_a, in_b, as_in_a, span):
+    for left, right in _pairs(a, b, in_a, in_b, as_in_a, run_slice):
         differs = _differences(left, right, tolerance)
         steps, is_different = left["step"], differs.any(axis=0)
         parting = steps[is_different].min() if is_different.any() else np.inf
@@ -79,12 +79,19 @@ def of_records(
 
 
 def _pairs(
-    a: RunReader, b: RunReader, in_a: list[int], in_b: list[int], as_in_a: Array, span: Span
+    a: RunReader,
+    b: RunReader,
+    in_a: list[int],
+    in_b: list[int],
+    as_in_a: Array,
+    run_slice: RunSlice,
 ) -> Iterator[tuple[Array, Array]]:
-    for stretch in a.stretches(in_a, span, rows=_FIRST_ROWS):
+    for stretch in a.stretches(in_a, run_slice, rows=_FIRST_ROWS):
         left = stretch.parts.rows
-        keys = Keys(left["series"], left["step"])
-        same = replace(span, min_step=int(left["step"].min()), max_step=int(left["step"].max()))
+        keys = KeyIndex(left["series"], left["step"])
+        same = replace(
+            run_slice, min_step=int(left["step"].min()), max_step=int(left["step"].max())
+        )
         for other in b.stretches(in_b, same):
             right = other.parts.rows
             position = keys.find(as_in_a[right["series"]], right["step"])

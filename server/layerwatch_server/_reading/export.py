@@ -13,8 +13,8 @@ import pyarrow.parquet
 from layerwatch_proto import histogram
 from layerwatch_proto.fields import MEASURES, NAMES, measure
 from layerwatch_proto.parts import COUNTS, Parts
-from layerwatch_server._reading.ranks import Records
-from layerwatch_server._reading.records import RunReader, Span
+from layerwatch_server._reading.ranks import MergedRecords
+from layerwatch_server._reading.records import RunReader, RunSlice
 
 Format = Literal["parquet", "arrow", "csv", "jsonl"]
 MEDIA_TYPES: dict[Format, str] = {
@@ -70,12 +70,12 @@ def export(
     reader: RunReader,
     run_id: str,
     series: Sequence[int],
-    span: Span,
+    run_slice: RunSlice,
     form: Format,
     histograms: bool,
 ) -> Iterator[bytes]:
-    def pieces(size: int) -> Iterator[Records]:
-        for stretch in reader.stretches(series, span, histograms):
+    def pieces(size: int) -> Iterator[MergedRecords]:
+        for stretch in reader.stretches(series, run_slice, histograms):
             order = np.argsort(stretch.parts.rows["step"], kind="stable")
             for start in range(0, len(order), size):
                 yield stretch.take(order[start : start + size])
@@ -84,7 +84,7 @@ def export(
         encoder = msgspec.json.Encoder()
         for piece in pieces(_JSON_ROWS):
             yield encoder.encode_lines(
-                {"run_id": run_id} | i for i in reader.items(piece, span.rank)
+                {"run_id": run_id} | i for i in reader.items(piece, run_slice.rank)
             )
         return
     text = _as_cell if form == "csv" else str
@@ -98,7 +98,7 @@ def export(
             columns |= {name: pa.array(measure(rows, name), from_pandas=True) for name in MEASURES}
             columns |= {
                 "run_id": pa.repeat(text(run_id), len(rows)),
-                "rank": pa.repeat(pa.scalar(span.rank, pa.int64()), len(rows)),
+                "rank": pa.repeat(pa.scalar(run_slice.rank, pa.int64()), len(rows)),
                 "attempt": reader.attempts(piece),
                 "complete": piece.complete,
                 "histogram": _histograms(piece.parts) if histograms else None,

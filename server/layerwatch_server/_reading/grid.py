@@ -9,7 +9,7 @@ from layerwatch_proto import histogram
 from layerwatch_proto.merge import run_starts
 from layerwatch_proto.parts import Array
 from layerwatch_server._reading import extremes
-from layerwatch_server._reading.ranks import Records
+from layerwatch_server._reading.ranks import MergedRecords
 from layerwatch_server._reading.values import Values
 
 Reduction = Literal["extreme", "max", "min", "mean"]
@@ -124,7 +124,7 @@ def _columns_of_rows(is_set: Array) -> list[list[int]]:
     return found
 
 
-def histograms(stretches: Iterable[Records], columns: int) -> dict[str, Any]:
+def histograms(stretches: Iterable[MergedRecords], columns: int) -> dict[str, Any]:
     """Of one series. Where a column has several, their counts add."""
     keys = np.zeros(0, np.int16)
     grid = Grid(0, min(columns, MOST_CELLS // 2000), counts=np.add)

@@ -12,11 +12,11 @@ from layerwatch_proto.messages import Sketch
 from layerwatch_proto.parts import Array
 from layerwatch_proto.sketches import FEATURES, Summary
 from layerwatch_server._alerting.inputs import reference
-from layerwatch_server._alerting.inputs.account import account
-from layerwatch_server._alerting.inputs.reference import NoBaselineError, TrackKey
+from layerwatch_server._alerting.inputs.explanation import explain_difference
+from layerwatch_server._alerting.inputs.reference import NoBaselineError, TensorKey
 from layerwatch_server._reading import history
 from layerwatch_server._reading.grid import Grid
-from layerwatch_server._reading.records import Span
+from layerwatch_server._reading.records import RunSlice
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.rows import RunRow, SeriesName, StreamRow
 
@@ -34,12 +34,12 @@ _LEARNT_SKETCHES, _MOST_ODD = 1000, 100
 
 
 def against_baselines(
-    stores: Stores, run: RunRow, kind: str, span: Span, columns: int
+    stores: Stores, run: RunRow, kind: str, run_slice: RunSlice, columns: int
 ) -> list[dict[str, Any]]:
     series = stores.control.structure.series(run.number)
     streams = stores.control.runs.streams(run.number)
-    ends = history.visible_ends(streams, span.attempt)
-    rank = min(each.rank for each in streams) if span.rank is None else span.rank
+    ends = history.visible_ends(streams, run_slice.attempt)
+    rank = min(each.rank for each in streams) if run_slice.rank is None else run_slice.rank
     own = [each for each in streams if each.rank == rank and each.number in ends]
 
     def read(first_step: int, end: int) -> Iterable[list[Sketch]]:
@@ -52,21 +52,21 @@ def against_baselines(
 
     first = islice(chain.from_iterable(read(0, history.NO_END)), _LEARNT_SKETCHES)
     baselines = _baselines(stores, run, own, first, series)
-    courses: dict[TrackKey, _Course] = {}
-    end = history.NO_END if span.max_step is None else span.max_step + 1
-    for stretch in read(span.min_step, end):
-        grouped: dict[TrackKey, list[Sketch]] = {}
+    histories: dict[TensorKey, _FeatureHistory] = {}
+    end = history.NO_END if run_slice.max_step is None else run_slice.max_step + 1
+    for stretch in read(run_slice.min_step, end):
+        grouped: dict[TensorKey, list[Sketch]] = {}
         for sketch in stretch:
             grouped.setdefault(reference.key_of(series[sketch.series]), []).append(sketch)
         for key, group in grouped.items():
-            if key not in courses and len(courses) < limits.SKETCHED_TENSORS:
+            if key not in histories and len(histories) < limits.SKETCHED_TENSORS:
                 source, baseline = baselines.get(key, (None, None))
-                courses[key] = _Course(source, baseline, columns)
-            if key in courses:
-                courses[key].add(group)
+                histories[key] = _FeatureHistory(source, baseline, columns)
+            if key in histories:
+                histories[key].add(group)
     return [
-        {"layer": layer, "kind": kind, "tensor": tensor, "rank": rank} | course.shown()
-        for (layer, _, tensor), course in courses.items()
+        {"layer": layer, "kind": kind, "tensor": tensor, "rank": rank} | each.shown()
+        for (layer, _, tensor), each in histories.items()
     ]
 
 
@@ -76,7 +76,7 @@ def _baselines(
     streams: Sequence[StreamRow],
     first: Iterable[Sketch],
     series: Sequence[SeriesName],
-) -> dict[TrackKey, tuple[str, Summary]]:
+) -> dict[TensorKey, tuple[str, Summary]]:
     """The reference run's, or else what the detectors learn from the run's own first calls."""
     levels = reference.learn(first, series, run.mode == "serve")
     found = {key: (run.id, level.summary) for key, level in levels.items()}
@@ -87,7 +87,7 @@ def _baselines(
     return found
 
 
-class _Course:
+class _FeatureHistory:
     """One tensor's features over the steps."""
 
     def __init__(self, source: str | None, baseline: Summary | None, columns: int) -> None:
@@ -153,8 +153,8 @@ class _Course:
         for at in odd[: _MOST_ODD - len(self._odd)].tolist():
             sketch, extreme = group[at], (lows if below[at] > above[at] else highs)[at]
             place = {"step": sketch.step, "number": sketch.number, "label": sketch.label}
-            told = account(extreme, baseline).state
-            self._odd.append(place | {"score": float(scores[at]), "message": told})
+            explanation = explain_difference(extreme, baseline).state
+            self._odd.append(place | {"score": float(scores[at]), "message": explanation})
         return scores
 
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from layerwatch_server._settings import Settings
+from layerwatch_server._settings import ServerSettings
 from layerwatch_server._store.folder import Stores
 
 
 def projects(
-    stores: Stores, settings: Settings, names: Collection[str] | None
+    stores: Stores, settings: ServerSettings, names: Collection[str] | None
 ) -> list[dict[str, Any]]:
     """Those of these that have runs, or with None, all that do."""
     found = []

@@ -11,13 +11,13 @@ from layerwatch_server._reading.grid import SUM_SCALE
 from layerwatch_server._reading.values import Values
 from layerwatch_server._store.rows import SeriesName
 
-Summary = Literal["max", "min", "mean", "last"]
+Aggregate = Literal["max", "min", "mean", "last"]
 
 
 def ranked(
     stretches: Iterable[Values],
     names: Sequence[SeriesName],
-    how: Summary,
+    how: Aggregate,
     is_descending: bool,
 ) -> list[dict[str, Any]]:
     """Series in which the field is never defined are left out."""

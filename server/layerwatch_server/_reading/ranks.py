@@ -14,21 +14,21 @@ _REPLICA_TOLERANCE = 1e-9
 
 
 @dataclass(frozen=True)
-class Records:
+class MergedRecords:
     parts: Parts
     # One of the streams behind each record, and whether none of its shards is missing.
     streams: Array
     complete: Array
 
-    def take(self, index: Array) -> "Records":
-        return Records(self.parts.take(index), self.streams[index], self.complete[index])
+    def take(self, index: Array) -> "MergedRecords":
+        return MergedRecords(self.parts.take(index), self.streams[index], self.complete[index])
 
 
-def merge_ranks(stored: StoredParts, rank_of: Mapping[int, int]) -> Records:
+def merge_ranks(stored: StoredParts, rank_of: Mapping[int, int]) -> MergedRecords:
     """`stored` is sorted by series, step and stream, and so is the result."""
     rows, origins = stored.parts.rows, stored.origins
     if len(run_starts(rows["step"], rows["series"])) == len(rows):
-        return Records(stored.parts, origins["stream"], origins["shards"] <= 1)
+        return MergedRecords(stored.parts, origins["stream"], origins["shards"] <= 1)
     starts = run_starts(rows["step"], rows["series"], origins["stream"])
     by_rank = StoredParts(merge(stored.parts, starts), origins[starts])
     distinct = _without_replicas(by_rank, rank_of)
@@ -37,7 +37,7 @@ def merge_ranks(stored: StoredParts, rank_of: Mapping[int, int]) -> Records:
     shard_starts = run_starts(rows["step"], rows["series"], origins["shard"])
     present = np.bincount(group_numbers(starts, len(rows))[shard_starts])
     complete = present >= np.maximum.reduceat(origins["shards"], starts)
-    return Records(merge(distinct.parts, starts), origins["stream"][starts], complete)
+    return MergedRecords(merge(distinct.parts, starts), origins["stream"][starts], complete)
 
 
 def _without_replicas(stored: StoredParts, rank_of: Mapping[int, int]) -> StoredParts:

@@ -14,7 +14,7 @@ from layerwatch_proto.messages import LEARNING_RATE_PREFIX, LOSS_SCALE, SKIPPED
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.layout import WEIGHT_KINDS, orders
 from layerwatch_server._reading import history
-from layerwatch_server._reading.ranks import Records, merge_ranks
+from layerwatch_server._reading.ranks import MergedRecords, merge_ranks
 from layerwatch_server._reading.values import Values, columns_for, of_one_rank, of_rows
 from layerwatch_server._store import arrow
 from layerwatch_server._store.folder import Stores
@@ -26,7 +26,7 @@ Items = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Span:
+class RunSlice:
     """Which of a run's streams and steps to read."""
 
     rank: int | None = None
@@ -36,7 +36,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Filter:
+class SeriesFilter:
     """Which of a run's series to read. `layer` is a name or a glob, and an exact name wins."""
 
     layer: str | None = None
@@ -53,7 +53,7 @@ class RunReader:
         self.series = stores.control.structure.series(run)
         self._ranks = {stream.number: stream.rank for stream in self.streams}
 
-    def select(self, wanted: Filter) -> list[int]:
+    def select(self, wanted: SeriesFilter) -> list[int]:
         layer, layers = wanted.layer, {name.layer for name in self.series}
         if layer is not None:
             layers = {layer} if layer in layers else {n for n in layers if fnmatchcase(n, layer)}
@@ -88,46 +88,46 @@ class RunReader:
     def stretches(
         self,
         series: Sequence[int],
-        span: Span,
+        run_slice: RunSlice,
         histograms: bool = False,
         rows: int = MOST_ROWS_AT_ONCE,
-    ) -> Iterator[Records]:
+    ) -> Iterator[MergedRecords]:
         """Consecutive stretches of steps, each sorted by series and step."""
         columns = arrow.PARTS.names if histograms else arrow.WITHOUT_HISTOGRAMS
-        for table in self._read(series, span, columns, rows):
+        for table in self._read(series, run_slice, columns, rows):
             records = merge_ranks(arrow.from_table(table), self._ranks)
-            yield records if span.rank is None else _whole(records)
+            yield records if run_slice.rank is None else _whole(records)
 
-    def values(self, series: Sequence[int], span: Span, field: str) -> Iterator[Values]:
+    def values(self, series: Sequence[int], run_slice: RunSlice, field: str) -> Iterator[Values]:
         """The same stretches, as one field. One rank's need only a few columns, and no copy."""
-        if span.rank is None and len(set(self._ranks.values())) > 1:
-            for each in self.stretches(series, span):
+        if run_slice.rank is None and len(set(self._ranks.values())) > 1:
+            for each in self.stretches(series, run_slice):
                 yield of_rows(each.parts.rows, field, ~each.complete)
         else:
-            may_lack_shards = span.rank is None and any(s.world_size > 1 for s in self.streams)
+            may_lack_shards = run_slice.rank is None and any(s.world_size > 1 for s in self.streams)
             columns = columns_for(field, may_lack_shards)
-            for table in _ahead(self._read(series, span, columns, MOST_ROWS_AT_ONCE)):
+            for table in _ahead(self._read(series, run_slice, columns, MOST_ROWS_AT_ONCE)):
                 yield of_one_rank(table, field)
 
     def _read(
-        self, series: Sequence[int], span: Span, columns: Sequence[str], rows: int
+        self, series: Sequence[int], run_slice: RunSlice, columns: Sequence[str], rows: int
     ) -> Iterator[pa.Table]:
-        last_end = history.NO_END if span.max_step is None else span.max_step + 1
+        last_end = history.NO_END if run_slice.max_step is None else run_slice.max_step + 1
         ends = {
             number: min(end, last_end)
-            for number, end in history.visible_ends(self.streams, span.attempt).items()
-            if span.rank in (None, self._ranks[number])
+            for number, end in history.visible_ends(self.streams, run_slice.attempt).items()
+            if run_slice.rank in (None, self._ranks[number])
         }
         if series and ends:
-            scan = Scan(self._run, series, ends, span.min_step, columns, rows)
+            scan = Scan(self._run, series, ends, run_slice.min_step, columns, rows)
             yield from self._stores.records.read(scan)
 
-    def attempts(self, records: Records) -> Array:
+    def attempts(self, records: MergedRecords) -> Array:
         numbers, attempts = np.array(sorted((s.number, s.attempt) for s in self.streams)).T
         found: Array = attempts[numbers.searchsorted(records.streams)]
         return found
 
-    def items(self, records: Records, rank: int | None) -> Items:
+    def items(self, records: MergedRecords, rank: int | None) -> Items:
         items = public_fields(records.parts, self.series)
         facts = (self.attempts(records).tolist(), records.complete.tolist())
         for item, attempt, complete in zip(items, *facts, strict=True):
@@ -135,26 +135,33 @@ class RunReader:
         return items
 
     def records(
-        self, series: Sequence[int], span: Span, first_key: Key, limit: int, histograms: bool
+        self,
+        series: Sequence[int],
+        run_slice: RunSlice,
+        first_key: Key,
+        limit: int,
+        histograms: bool,
     ) -> tuple[Items, Key | None]:
         """The records, and the key at which the next page begins."""
-        step, number = max(first_key, (span.min_step, 0))
+        step, number = max(first_key, (run_slice.min_step, 0))
         expected = 2 * (limit + len(series)) * max([1, *(s.world_size for s in self.streams)])
         items: Items = []
-        for stretch in self.stretches(series, replace(span, min_step=step), histograms, expected):
+        for stretch in self.stretches(
+            series, replace(run_slice, min_step=step), histograms, expected
+        ):
             rows, room = stretch.parts.rows, limit - len(items)
             order = np.argsort(rows["step"], kind="stable")
             order = order[(rows["step"][order] > step) | (rows["series"][order] >= number)]
-            items += self.items(stretch.take(order[:room]), span.rank)
+            items += self.items(stretch.take(order[:room]), run_slice.rank)
             if len(order) > room:
                 return items, (int(rows["step"][order[room]]), int(rows["series"][order[room]]))
         return items, None
 
-    def steps(self, span: Span, first_step: int, limit: int) -> tuple[Items, int | None]:
+    def steps(self, run_slice: RunSlice, first_step: int, limit: int) -> tuple[Items, int | None]:
         series = [number for number, name in enumerate(self.series) if _is_step_fact(name)]
         # Enough records for `limit` whole steps, and for the start of one more.
         count = limit * len(series) + 1
-        facts, _ = self.records(series, span, (first_step, 0), count, histograms=False)
+        facts, _ = self.records(series, run_slice, (first_step, 0), count, histograms=False)
         steps: dict[int, dict[str, Any]] = {}
         for fact in facts:
             step = steps.setdefault(
@@ -183,7 +190,7 @@ def _ahead(tables: Iterator[pa.Table]) -> Iterator[pa.Table]:
             yield table
 
 
-def _whole(records: Records) -> Records:
+def _whole(records: MergedRecords) -> MergedRecords:
     """One rank's records lack nothing."""
     return replace(records, complete=np.ones(len(records.parts), bool))
 

@@ -27,7 +27,7 @@ class ConditionError(ValueError):
     pass
 
 
-class Candidate:
+class LazyRun:
     """A run, of which only what is asked for is loaded."""
 
     def __init__(self, control: ControlStore, row: RunRow) -> None:
@@ -63,11 +63,11 @@ class RunFilter:
     states: Sequence[str] = ()
     conditions: Sequence[str] = ()
 
-    def apply(self, control: ControlStore, rows: Iterable[RunRow]) -> Iterator[Candidate]:
+    def apply(self, control: ControlStore, rows: Iterable[RunRow]) -> Iterator[LazyRun]:
         tests = list(map(_test, self.conditions))
         return (
             run
-            for run in (Candidate(control, row) for row in rows)
+            for run in (LazyRun(control, row) for row in rows)
             if (self.name is None or matches(run.row.name, self.name))
             and self.owner in (None, run.row.owner)
             and (not self.tags or set(self.tags) <= set(json.loads(run.row.tags)))
@@ -76,7 +76,7 @@ class RunFilter:
         )
 
 
-def in_order(runs: Iterable[Candidate], sort: str) -> list[int]:
+def in_order(runs: Iterable[LazyRun], sort: str) -> list[int]:
     """Their numbers. Runs without the value come last, whichever the direction."""
     values = [(run.value(sort.removeprefix("-")), run.row.number) for run in runs]
     known = [each for each in values if each[0] is not None]

@@ -21,7 +21,7 @@ from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.records import SPAN, Extract
 from layerwatch_server._store.rows import RunRow, StreamRow
-from layerwatch_server._store.sql.job import REFUSED, Job
+from layerwatch_server._store.sql.job import REFUSED, SqlJob
 
 logger = logging.getLogger("layerwatch_server")
 
@@ -94,10 +94,10 @@ def answer(
         tables["_sources"] = list(_sources(extracts, streams)) if extracts else []
         files = [os.path.relpath(each.path, stores.folder) for each in extracts]
         bounds = (rows, limits.sql_seconds, limits.sql_memory_mb)
-        return _execute(Job(query, *bounds, tables, files, str(stores.folder)), check_time)
+        return _execute(SqlJob(query, *bounds, tables, files, str(stores.folder)), check_time)
 
 
-def _execute(job: Job, check_time: Callable[[], None]) -> bytes:
+def _execute(job: SqlJob, check_time: Callable[[], None]) -> bytes:
     inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     pipe = subprocess.PIPE
     with (

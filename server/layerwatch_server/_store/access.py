@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from layerwatch_proto import tokens
 from layerwatch_server._errors import StartupError
-from layerwatch_server._store.sqlite import Database
+from layerwatch_server._store.sqlite import SqliteDatabase
 
 Role = Literal["read", "write", "admin"]
 FILE_NAME = "access.sqlite"
@@ -54,7 +54,7 @@ class AccessStore:
             raise StartupError(
                 f"cannot use {folder} as the data folder: {error.strerror}"
             ) from None
-        self._database = Database(folder / FILE_NAME, _MIGRATIONS)
+        self._database = SqliteDatabase(folder / FILE_NAME, _MIGRATIONS)
         self.snapshot = self._database.snapshot
         self.close = self._database.close
 

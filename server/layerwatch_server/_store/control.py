@@ -13,7 +13,7 @@ from layerwatch_proto.messages import Gap, Hello, LayerInfo, Skip
 from layerwatch_server._store.control_alerts import Alerts, Deliveries, Policies, Silences
 from layerwatch_server._store.control_schema import MIGRATIONS
 from layerwatch_server._store.rows import CallRow, GapRow, RunRow, SeriesName, StreamRow
-from layerwatch_server._store.sqlite import Database, Tables, among, listed
+from layerwatch_server._store.sqlite import SqliteDatabase, Tables, among, listed
 
 _Row = TypeVar("_Row")
 _OF_RUNS = ("alerts", "calls", "skips", "layers", "series", "streams")
@@ -37,7 +37,7 @@ class DeletedError(LookupError):
 
 class ControlStore:
     def __init__(self, path: Path) -> None:
-        self._database = Database(path, MIGRATIONS)
+        self._database = SqliteDatabase(path, MIGRATIONS)
         self.transaction = self._database.transaction
         self.snapshot = self._database.snapshot
         self.close = self._database.close

@@ -18,7 +18,7 @@ _Row = TypeVar("_Row", bound=Struct)
 _KEPT_JOURNAL_BYTES = 4 << 20
 
 
-class Database:
+class SqliteDatabase:
     def __init__(self, path: Path, schema: Sequence[str]) -> None:
         self._path = path
         self._local = threading.local()
@@ -95,7 +95,7 @@ class Database:
 class Tables:
     """The statements about some of a database's tables."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: SqliteDatabase) -> None:
         self._database = database
 
 

@@ -20,7 +20,7 @@ from layerwatch_server._store.records import StoreError
 _LIST = "backup.json"
 
 
-class _List(msgspec.Struct):
+class _Checksums(msgspec.Struct):
     layerwatch: str
     time: float
     # The SHA-256 of each, by its path in the backup.
@@ -41,13 +41,13 @@ def write(
             write_into(target)
         paths = [path for path in target.rglob("*") if path.is_file()]
         files = {path.relative_to(target).as_posix(): _digest(path) for path in paths}
-        listed = _List(version("layerwatch"), time.time(), files)
+        listed = _Checksums(version("layerwatch"), time.time(), files)
         (target / _LIST).write_text(json.dumps(msgspec.to_builtins(listed), indent=1))
 
 
 def restore(source: Path, target: Path) -> None:
     try:
-        listed = msgspec.json.decode((source / _LIST).read_bytes(), type=_List)
+        listed = msgspec.json.decode((source / _LIST).read_bytes(), type=_Checksums)
     except (OSError, msgspec.DecodeError):
         raise StartupError(f"{source} is not a whole backup: it has no readable {_LIST}") from None
     with _filling(target):

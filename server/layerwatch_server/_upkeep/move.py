@@ -15,9 +15,9 @@ from layerwatch_server._store.clickhouse.store import ClickHouseRecords
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.embedded.store import EmbeddedRecords
 from layerwatch_server._store.folder import CONTROL_FILE, locked, require_data_folder
+from layerwatch_server._store.record_reader import RecordReader
 from layerwatch_server._store.records import StoreError
-from layerwatch_server._store.selection import SCHEMAS, joined
-from layerwatch_server._store.shelves import Shelves
+from layerwatch_server._store.row_range import SCHEMAS, joined
 
 
 def move(folder: Path, address: Address) -> str:
@@ -62,6 +62,6 @@ def _copy_all(
     return len(runs), total
 
 
-def _extent(store: Shelves, run: int) -> list[object]:
+def _extent(store: RecordReader, run: int) -> list[object]:
     spans = (store.spans((table, run)) for table in SCHEMAS)
     return [joined(each).tolist() if len(each) else [] for each in spans]

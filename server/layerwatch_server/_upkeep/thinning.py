@@ -12,9 +12,9 @@ from layerwatch_proto.parts import COUNTS, PART, Array, is_nonfinite
 from layerwatch_server._alerting import public
 from layerwatch_server._alerting.inputs.reference import MOST_SKETCHES
 from layerwatch_server._reading import extremes
-from layerwatch_server._reading.keys import Keys
-from layerwatch_server._reading.ranks import Records
-from layerwatch_server._reading.records import RunReader, Span
+from layerwatch_server._reading.key_index import KeyIndex
+from layerwatch_server._reading.ranks import MergedRecords
+from layerwatch_server._reading.records import RunReader, RunSlice
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.records import Thinning
 from layerwatch_server._store.rows import RunRow
@@ -36,18 +36,18 @@ def thin(stores: Stores, run: RunRow, is_stopping: Callable[[], bool]) -> bool:
     for attempt in {stream.attempt for stream in reader.streams}:
         own = [stream for stream in reader.streams if stream.attempt == attempt]
         length = max(s.last_step or 0 for s in own) - min(s.start_step for s in own)
-        stretches = reader.stretches(everything, Span(attempt=attempt), histograms=True)
+        stretches = reader.stretches(everything, RunSlice(attempt=attempt), histograms=True)
         for keys in _kept_keys(stretches, max(length, 0).bit_length()):
             chosen.append(keys)
             if is_stopping():
                 return False
     found = np.concatenate(chosen)
-    notable = Keys(found["series"], found["step"])
+    notable = KeyIndex(found["series"], found["step"])
     whole = [n for n, name in enumerate(reader.series) if name[2:] == ("state", SKIPPED)]
-    moments = np.array([-np.inf, *_alerted_steps(stores, run), np.inf])
+    alerted = np.array([-np.inf, *_alerted_steps(stores, run), np.inf])
 
     def kept(series: Array, steps: Array) -> Array:
-        following = moments[moments.searchsorted(steps - _STEPS_AROUND_ALERTS)]
+        following = alerted[alerted.searchsorted(steps - _STEPS_AROUND_ALERTS)]
         is_kept: Array = following <= steps + _STEPS_AROUND_ALERTS
         return is_kept | np.isin(series, whole) | (notable.find(series, steps) >= 0)
 
@@ -62,7 +62,7 @@ def _alerted_steps(stores: Stores, run: RunRow) -> list[int]:
     return sorted({each[name] for each in findings for name in ("since", "step")})
 
 
-def _kept_keys(stretches: Iterable[Records], bits: int) -> Iterator[Array]:
+def _kept_keys(stretches: Iterable[MergedRecords], bits: int) -> Iterator[Array]:
     """`bits` is the logarithm of the number of steps. A bucket may span several stretches."""
     held: Array = np.zeros(0, PART)
     for stretch in stretches:

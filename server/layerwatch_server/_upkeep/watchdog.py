@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from layerwatch_server._health import Health
+from layerwatch_server._health import HealthState
 from layerwatch_server._store.records import OutageError, RecordStore
 
 logger = logging.getLogger("layerwatch_server")
@@ -14,7 +14,7 @@ _SECONDS = 1.0
 
 
 @contextmanager
-def watching(records: RecordStore, health: Health) -> Iterator[None]:
+def watching(records: RecordStore, health: HealthState) -> Iterator[None]:
     stopping = threading.Event()
 
     def run() -> None:
@@ -30,7 +30,7 @@ def watching(records: RecordStore, health: Health) -> Iterator[None]:
         thread.join()
 
 
-def _check(records: RecordStore, health: Health) -> None:
+def _check(records: RecordStore, health: HealthState) -> None:
     try:
         records.ping()
     except OutageError as error:

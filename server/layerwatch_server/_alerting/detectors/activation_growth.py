@@ -11,7 +11,7 @@ from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, quoted
 from layerwatch_server._alerting.growth import Growth
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
@@ -35,7 +35,7 @@ class ActivationGrowth(Detector[ActivationGrowthSettings]):
     early: Array = empty()
     streaks: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         if not sample.is_remembered or self.progress.batch_share < 0.5:
             return
         sizes, recent = sample.output.rms, self.growth.sizes

@@ -7,10 +7,10 @@ from msgspec import field
 from pydantic import Field
 
 from layerwatch_proto.parts import Array
-from layerwatch_server._alerting.columns import Recent, empty, widened
+from layerwatch_server._alerting.columns import RecentValues, empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, quoted, times
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
@@ -34,12 +34,12 @@ class ActivationJump(Detector[ActivationJumpSettings]):
     plot = Plot("output")
     defaults = ActivationJumpSettings()
 
-    recent: Recent = field(default_factory=Recent)
+    recent: RecentValues = field(default_factory=RecentValues)
     # Their sizes at the last sample that was in range.
     weights: Array = empty()
     streaks: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         size, recent = sample.output.rms, self.recent.fit(len(sample.output.rms))
         low, high = recent.low, recent.high
         # A series that ranges widely, as a young adapter's does, must go that much farther.
@@ -61,7 +61,7 @@ class ActivationJump(Detector[ActivationJumpSettings]):
         if sample.is_remembered:
             recent.add(size, is_measured & ~is_out)
 
-    def _finding(self, sample: Sample, excess: Array, columns: Array, since: int) -> Finding:
+    def _finding(self, sample: LayerSample, excess: Array, columns: Array, since: int) -> Finding:
         sites, size = self.layout.sites, sample.output.rms
         usual = np.median(self.recent.values, axis=0)
         change = np.abs(np.log(size / usual))

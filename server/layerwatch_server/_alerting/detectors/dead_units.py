@@ -8,10 +8,10 @@ from pydantic import Field
 
 from layerwatch_proto import messages
 from layerwatch_proto.parts import Array
-from layerwatch_server._alerting.columns import Recent, empty, widened
+from layerwatch_server._alerting.columns import RecentValues, empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, quoted
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
@@ -31,11 +31,11 @@ class DeadUnits(Detector[DeadSettings]):
     defaults = DeadSettings()
     can_lag = True
 
-    recent: Recent = field(default_factory=Recent)
+    recent: RecentValues = field(default_factory=RecentValues)
     shares: Array = empty()
     streaks: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         output, sites = sample.output, self.layout.sites
         # The client counts them less often than it may sample.
         known = widened(self.shares, len(sites))
@@ -63,7 +63,7 @@ class DeadUnits(Detector[DeadSettings]):
             self.recent.add(share, (share >= 0) & ~is_dead)
 
     def _finding(
-        self, sample: Sample, share: Array, usual: Array, columns: Array, since: int
+        self, sample: LayerSample, share: Array, usual: Array, columns: Array, since: int
     ) -> Finding:
         column = self.layout.sites.first(columns)
         layer = self.layout.sites.layer(column)

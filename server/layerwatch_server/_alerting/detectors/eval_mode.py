@@ -2,7 +2,7 @@
 
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 
 
@@ -16,7 +16,7 @@ class EvalMode(Detector[Settings]):
     since: int | None = None
     uncertainty: int = 0
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         if not step.trains_in_eval_mode:
             self.since = None
             self.clear(sample.step)

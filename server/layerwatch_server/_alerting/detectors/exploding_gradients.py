@@ -10,7 +10,7 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, quoted, times
 from layerwatch_server._alerting.gains import GainShift
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
@@ -31,7 +31,7 @@ class ExplodingGradients(Detector[ExplodingSettings]):
     shift: GainShift = field(default_factory=GainShift)
     swollen: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         if sample.has_overflowed or not sample.top_gradient > 0:
             return
         self.shift.judge(self, sample, self.settings.factor)
@@ -43,7 +43,7 @@ class ExplodingGradients(Detector[ExplodingSettings]):
             self, sample, is_swollen, 3, partial(self._finding, sample, gain), "depth "
         )
 
-    def _finding(self, sample: Sample, gain: Array, columns: Array, since: int) -> Finding:
+    def _finding(self, sample: LayerSample, gain: Array, columns: Array, since: int) -> Finding:
         sites = self.layout.sites
         last, worst = sites.last(columns), float(gain[columns].max())
         later = gain[(sites.order > sites.order[last]) & (gain > 0)]

@@ -13,7 +13,7 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, number, times
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
@@ -41,7 +41,7 @@ class GradientSpike(Detector[GradientSpikeSettings]):
     logged_count: int = 0
     logged_spike_at: int = 0
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         if sample.has_overflowed:
             return
         # Clipping flattens what the optimizer receives, and not the gradients of outputs.
@@ -87,7 +87,7 @@ class GradientSpike(Detector[GradientSpikeSettings]):
             self.clear(step, "logged")
 
     def _finding(
-        self, sample: Sample, norms: Array, highest: Array, columns: Array, since: int
+        self, sample: LayerSample, norms: Array, highest: Array, columns: Array, since: int
     ) -> Finding:
         worst = columns[(norms / highest)[columns].argmax()]
         return _spike("The gradient norm", sample.step, since, norms[worst], highest[worst])

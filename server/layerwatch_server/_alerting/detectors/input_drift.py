@@ -5,8 +5,8 @@ from pydantic import Field
 
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
-from layerwatch_server._alerting.inputs.account import account, subject
-from layerwatch_server._alerting.inputs.track import Reading
+from layerwatch_server._alerting.inputs.explanation import explain_difference, subject
+from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 
 
 class DriftSettings(Settings):
@@ -30,36 +30,39 @@ class InputDrift(Detector[DriftSettings]):
 
     streaks: dict[str, int] = {}
 
-    def on_reading(self, reading: Reading) -> None:
-        track, key = reading.track, reading.key
-        anchor, recent = track.anchor, track.recent
-        if reading.name.kind != "input" or reading.stretch is None or self.context.do_inputs_move:
+    def on_sketch(self, scored: ScoredSketch) -> None:
+        tracker, key = scored.tracker, scored.key
+        anchor, recent = tracker.anchor, tracker.recent
+        if scored.name.kind != "input" or scored.stretch is None or self.context.do_inputs_move:
             return
         # A reference never moves, so against one, drift shows as a shift.
-        if anchor is None or recent is None or track.reference or track.excursions.are_suspect:
+        if anchor is None or recent is None or tracker.reference or tracker.excursions.are_suspect:
             self.streaks[key] = 0
             return
         deviation = recent.mean - anchor.summary.mean
         sigmas = np.abs(anchor.sigmas(deviation, recent.calls, recent)) / self.settings.sigmas
-        effect = anchor.effect(deviation) / track.leeway
+        effect = anchor.effect(deviation) / tracker.leeway
         excess = np.minimum(sigmas, effect / self.settings.effect).max()
         # After a shift has ended, the recent mean takes a while to come back. A stretch does not.
-        latest = anchor.effect(reading.stretch.summary.mean - anchor.summary.mean).max()
+        latest = anchor.effect(scored.stretch.summary.mean - anchor.summary.mean).max()
         is_away = excess >= 1 and latest >= self.settings.effect / 2
         self.streaks[key] = self.streaks.get(key, 0) + 1 if is_away else 0
         if excess < 0.5:
-            self.clear(reading.step, key)
+            self.clear(scored.step, key)
         elif self.streaks[key] >= 3 and key not in self.findings:
-            told, mark = account(recent.mean, anchor.summary), reading.stretch.first
+            explanation, mark = (
+                explain_difference(recent.mean, anchor.summary),
+                scored.stretch.first,
+            )
             finding = Finding(
-                step=reading.step,
+                step=scored.step,
                 since=mark.step,
                 layer="",
                 label=mark.label,
-                summary=f"{subject(reading)} has drifted, and by {mark} is {told.state}.",
-                advice=told.advice,
-                measure=told.measure,
-                observed=told.observed,
-                expected=told.expected,
+                summary=f"{subject(scored)} has drifted, and by {mark} is {explanation.state}.",
+                advice=explanation.advice,
+                measure=explanation.measure,
+                observed=explanation.observed,
+                expected=explanation.expected,
             )
             self.report(finding, key)

@@ -2,8 +2,8 @@
 
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
-from layerwatch_server._alerting.inputs.account import subject
-from layerwatch_server._alerting.inputs.track import Reading, Stretch, extended
+from layerwatch_server._alerting.inputs.explanation import subject
+from layerwatch_server._alerting.inputs.tracker import ScoredSketch, Stretch, extended
 
 _TRUSTED_WARM_UPS = 4
 
@@ -22,11 +22,11 @@ class InputForm(Detector[Settings]):
     changed: dict[str, Stretch] = {}
     quiet: dict[str, int] = {}
 
-    def on_reading(self, reading: Reading) -> None:
-        baseline, key, pace = reading.baseline, reading.key, reading.track.pace
-        if reading.name.kind != "input" or reading.is_validation or baseline is None:
+    def on_sketch(self, scored: ScoredSketch) -> None:
+        baseline, key, periods = scored.baseline, scored.key, scored.tracker.periods
+        if scored.name.kind != "input" or scored.is_validation or baseline is None:
             return
-        summary = reading.calls.summary
+        summary = scored.calls.summary
         if key not in self.shapes:
             pairs = zip(baseline.smallest[1:], baseline.largest[1:], strict=True)
             self.shapes[key] = [-1, *(low if low == high else -1 for low, high in pairs)]
@@ -37,36 +37,37 @@ class InputForm(Detector[Settings]):
             for axis, (size, low, high) in enumerate(sizes)
             if size >= 0 and not low == high == size
         }
-        if reading.is_foreign or (moved and summary.form == baseline.form):
+        if scored.is_foreign or (moved and summary.form == baseline.form):
             self.quiet[key] = 0
-            changed = self.changed[key] = extended(self.changed.get(key), reading.calls)
+            changed = self.changed[key] = extended(self.changed.get(key), scored.calls)
             # A last, short batch or a short sequence is usual. Growing is not.
             is_trusted = (
-                reading.track.reference or reading.track.length >= _TRUSTED_WARM_UPS * pace.warm_up
+                scored.tracker.reference
+                or scored.tracker.length >= _TRUSTED_WARM_UPS * periods.warm_up
             )
-            has_lasted = changed.length >= pace.stretch
-            if reading.is_foreign or (is_trusted and (has_lasted or any(moved.values()))):
-                self._fire(reading, changed, baseline.dtype)
+            has_lasted = changed.length >= periods.stretch
+            if scored.is_foreign or (is_trusted and (has_lasted or any(moved.values()))):
+                self._fire(scored, changed, baseline.dtype)
             elif not is_trusted:
                 self.shapes[key] = [-1 if axis in moved else n for axis, n in enumerate(shape)]
         else:
             self.changed.pop(key, None)
-            self.quiet[key] = self.quiet.get(key, 0) + reading.calls.length
-            if self.quiet[key] >= 5 * pace.stretch:
-                self.clear(reading.step, key)
+            self.quiet[key] = self.quiet.get(key, 0) + scored.calls.length
+            if self.quiet[key] >= 5 * periods.stretch:
+                self.clear(scored.step, key)
 
-    def _fire(self, reading: Reading, changed: Stretch, usual_dtype: str) -> None:
-        if reading.key in self.findings:
+    def _fire(self, scored: ScoredSketch, changed: Stretch, usual_dtype: str) -> None:
+        if scored.key in self.findings:
             return
-        summary, mark = reading.calls.summary, changed.first
-        usual = ", ".join("*" if size < 0 else str(size) for size in self.shapes[reading.key])
+        summary, mark = scored.calls.summary, changed.first
+        usual = ", ".join("*" if size < 0 else str(size) for size in self.shapes[scored.key])
         finding = Finding(
-            step=reading.step,
+            step=scored.step,
             since=mark.step,
             layer="",
             label=mark.label,
-            summary=f"{subject(reading)} became {summary.dtype} {list(summary.largest)} at {mark}, "
+            summary=f"{subject(scored)} became {summary.dtype} {list(summary.largest)} at {mark}, "
             f"after {usual_dtype} [{usual}].",
             advice="Check the preprocessing, and the order of the dimensions.",
         )
-        self.report(finding, reading.key)
+        self.report(finding, scored.key)

@@ -9,8 +9,8 @@ from layerwatch_proto.messages import Mode
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
-from layerwatch_server._alerting.inputs.account import account, subject
-from layerwatch_server._alerting.inputs.track import Mark, Reading
+from layerwatch_server._alerting.inputs.explanation import explain_difference, subject
+from layerwatch_server._alerting.inputs.tracker import Mark, ScoredSketch
 
 _USUAL_STRETCHES = 3
 
@@ -42,50 +42,50 @@ class InputShift(Detector[ShiftSettings]):
 
     usual_stretches: dict[str, int] = {}
 
-    def on_reading(self, reading: Reading) -> None:
-        if reading.name.kind != self.kind or reading.is_validation or reading.baseline is None:
+    def on_sketch(self, scored: ScoredSketch) -> None:
+        if scored.name.kind != self.kind or scored.is_validation or scored.baseline is None:
             return
-        track, key = reading.track, reading.key
+        tracker, key = scored.tracker, scored.key
         is_steady = not self.context.do_inputs_move
-        if track.odd is not None:
+        if tracker.odd is not None:
             self.usual_stretches[key] = 0
-            is_gross = is_steady or reading.oddness >= 10
-            if track.odd.length >= track.pace.stretch // 2 and is_gross:
-                self._fire(reading, track.odd.first, track.odd.summary.mean)
-        elif reading.stretch is not None and track.level is not None:
-            moves, settings = track.excursions, self.settings
-            has_moved = moves.effect >= settings.effect * track.leeway
+            is_gross = is_steady or scored.oddness >= 10
+            if tracker.odd.length >= tracker.periods.stretch // 2 and is_gross:
+                self._fire(scored, tracker.odd.first, tracker.odd.summary.mean)
+        elif scored.stretch is not None and tracker.level is not None:
+            moves, settings = tracker.excursions, self.settings
+            has_moved = moves.effect >= settings.effect * tracker.leeway
             has_moved &= moves.sigmas >= settings.sigmas
-            has_lasted = has_moved & (moves.length >= 3 * track.pace.stretch)
+            has_lasted = has_moved & (moves.length >= 3 * tracker.periods.stretch)
             if has_lasted.any() and is_steady:
                 feature = int(np.argmax(moves.sigmas * has_lasted))
-                self._fire(reading, moves.began(feature), reading.stretch.summary.mean)
+                self._fire(scored, moves.began(feature), scored.stretch.summary.mean)
             usual = 0 if moves.are_suspect else self.usual_stretches.get(key, 0) + 1
             self.usual_stretches[key] = usual
             if usual >= _USUAL_STRETCHES:
-                self.clear(reading.step, key)
+                self.clear(scored.step, key)
 
-    def _fire(self, reading: Reading, since: Mark, features: Array) -> None:
-        track = reading.track
-        baseline = track.level.summary if track.level else reading.baseline
-        if reading.key in self.findings or baseline is None:
+    def _fire(self, scored: ScoredSketch, since: Mark, features: Array) -> None:
+        tracker = scored.tracker
+        baseline = tracker.level.summary if tracker.level else scored.baseline
+        if scored.key in self.findings or baseline is None:
             return
-        told = account(features, baseline)
-        against = " The baseline is the reference run." if track.reference else ""
+        explanation = explain_difference(features, baseline)
+        against = " The baseline is the reference run." if tracker.reference else ""
         self.report(
             Finding(
-                step=reading.step,
+                step=scored.step,
                 since=since.step,
-                uncertainty=0 if track.is_serving or track.odd else track.pace.stretch,
+                uncertainty=0 if tracker.is_serving or tracker.odd else tracker.periods.stretch,
                 layer="" if self.kind == "input" else None,
                 label=since.label,
-                summary=f"{subject(reading)} has been {told.state} since {since}.{against}",
-                advice=self.advice(told.advice),
-                measure=told.measure,
-                observed=told.observed,
-                expected=told.expected,
+                summary=f"{subject(scored)} has been {explanation.state} since {since}.{against}",
+                advice=self.advice(explanation.advice),
+                measure=explanation.measure,
+                observed=explanation.observed,
+                expected=explanation.expected,
             ),
-            reading.key,
+            scored.key,
         )
 
     def advice(self, usual: str) -> str:

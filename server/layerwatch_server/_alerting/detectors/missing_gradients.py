@@ -11,8 +11,8 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, quoted
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.layout import holds, lineage
-from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
@@ -52,7 +52,7 @@ class MissingGradients(Detector[Settings]):
     was_missing: Array = empty()
     streaks: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         if sample.has_overflowed or messages.SKIPPED in step.facts:
             return
         layout, width = self.layout, len(self.layout.weights)
@@ -73,7 +73,7 @@ class MissingGradients(Detector[Settings]):
         samples = np.where(self.lapses > 0.05 * self.present, _SAMPLES_IF_FICKLE, samples)
         self.streaks.judge(self, sample, is_missing, samples, partial(self._finding, sample))
 
-    def _finding(self, sample: Sample, columns: Array, since: int) -> Finding:
+    def _finding(self, sample: LayerSample, columns: Array, since: int) -> Finding:
         layer, following = self._stop(sample, columns)
         severity: Severity = "warning"
         if not (sample.param_grad.rms > 0).any() and not sample.top_gradient > 0:
@@ -104,7 +104,7 @@ class MissingGradients(Detector[Settings]):
             observed=0.0,
         )
 
-    def _stop(self, sample: Sample, columns: Array) -> tuple[str, str | None]:
+    def _stop(self, sample: LayerSample, columns: Array) -> tuple[str, str | None]:
         """The last layer without a gradient, and the next to run, which has one."""
         layout, sites, weights = self.layout, self.layout.sites, self.layout.weights
         ran = sample.output.exists & ~sites.is_root
@@ -130,7 +130,7 @@ class MissingGradients(Detector[Settings]):
             layer = outer
         return layer, None if following is None else sites.layer(following)
 
-    def _last_on_graph(self, sample: Sample, layer: str, later: Array) -> str:
+    def _last_on_graph(self, sample: LayerSample, layer: str, later: Array) -> str:
         """Or the layer that left the graph, if it is one that can."""
         sites = self.layout.sites
         detached = {sites.layer(site) for site in np.flatnonzero(sample.is_detached).tolist()}

@@ -16,7 +16,7 @@ from layerwatch_proto.parts import PART, Array, is_nonfinite
 from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
-from layerwatch_server._alerting.nonfinite_origin import Evidence, Sighting, diagnose
+from layerwatch_server._alerting.nonfinite_origin import Evidence, Observation, diagnose
 from layerwatch_server._store.rows import SeriesName
 
 _GRADIENT_KINDS = ("grad_input", "grad_output", "param_grad")
@@ -161,18 +161,18 @@ class NonFinite(Detector[Settings]):
         # A scale below 1 has been lowered in vain, so it is not what overflows.
         is_scaled = facts.get(("", LOSS_SCALE), 0) >= 1
         columns = (rows["series"], rows["nans"], rows["infs"], is_nonfinite(rows))
-        sightings = []
+        observations = []
         for name, number, nans, infs, is_bad in zip(
             names, *(c.tolist() for c in columns), strict=True
         ):
             if name.kind in ("state", "statistic") or (is_scaled and name.kind in _GRADIENT_KINDS):
                 continue
             is_usual = number * 2 + 1 in usual or (not nans and number * 2 in usual)
-            sightings.append(Sighting(number, name, nans, infs * is_bad, is_bad and is_usual))
+            observations.append(Observation(number, name, nans, infs * is_bad, is_bad and is_usual))
         step = int(rows["step"][0])
         return Evidence(
             step,
-            sightings,
+            observations,
             had_finite_inputs={
                 layer: was > 0 for (layer, fact), was in facts.items() if fact == FINITE_INPUTS
             },

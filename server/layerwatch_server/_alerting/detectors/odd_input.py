@@ -5,8 +5,8 @@ from pydantic import Field
 
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
-from layerwatch_server._alerting.inputs.account import account, subject
-from layerwatch_server._alerting.inputs.track import Reading
+from layerwatch_server._alerting.inputs.explanation import explain_difference, subject
+from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 
 _QUIET_STRETCHES = 10
 _MOST_NAMED = 5
@@ -32,37 +32,37 @@ class OddInput(Detector[OddInputSettings]):
     others: dict[str, list[str]] = {}
     quiet: dict[str, int] = {}
 
-    def on_reading(self, reading: Reading) -> None:
-        if reading.name.kind != "input" or reading.is_validation:
+    def on_sketch(self, scored: ScoredSketch) -> None:
+        if scored.name.kind != "input" or scored.is_validation:
             return
-        key = reading.key
+        key = scored.key
         margin = self.settings.margin * (10 if self.context.do_inputs_move else 1)
-        if reading.oddness >= margin:
+        if scored.oddness >= margin:
             self.quiet[key] = 0
-            self._add(reading)
+            self._add(scored)
         elif key in self.firsts:
-            self.quiet[key] += reading.calls.length
-            if self.quiet[key] >= _QUIET_STRETCHES * reading.track.pace.stretch // 2:
+            self.quiet[key] += scored.calls.length
+            if self.quiet[key] >= _QUIET_STRETCHES * scored.tracker.periods.stretch // 2:
                 del self.firsts[key], self.others[key], self.quiet[key]
-                self.clear(reading.step, key)
+                self.clear(scored.step, key)
 
-    def _add(self, reading: Reading) -> None:
-        key, mark = reading.key, reading.calls.first
-        if reading.baseline is None or reading.extreme is None:
+    def _add(self, scored: ScoredSketch) -> None:
+        key, mark = scored.key, scored.calls.first
+        if scored.baseline is None or scored.extreme is None:
             return
         if key not in self.firsts:
-            told = account(reading.extreme, reading.baseline)
+            explanation = explain_difference(scored.extreme, scored.baseline)
             self.others[key] = []
             self.firsts[key] = Finding(
                 step=mark.step,
                 since=mark.step,
                 layer="",
                 label=mark.label,
-                summary=f"{subject(reading)} was {told.state} at {mark}.",
-                advice=told.advice,
-                measure=told.measure,
-                observed=told.observed,
-                expected=told.expected,
+                summary=f"{subject(scored)} was {explanation.state} at {mark}.",
+                advice=explanation.advice,
+                measure=explanation.measure,
+                observed=explanation.observed,
+                expected=explanation.expected,
             )
         elif len(self.others[key]) <= _MOST_NAMED:
             self.others[key].append(str(mark))

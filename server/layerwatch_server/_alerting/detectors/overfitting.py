@@ -18,7 +18,7 @@ class OverfittingSettings(Settings):
     validations: int = Field(default=3, ge=1, description="For how many validations running.")
 
 
-class _Course(Struct):
+class _ValidationHistory(Struct):
     recent: list[float] = []
     best: float = math.inf
     best_step: int = 0
@@ -35,7 +35,7 @@ class Overfitting(Detector[OverfittingSettings]):
     can_lag = True
     has_effects = False
 
-    courses: dict[str, _Course] = {}
+    courses: dict[str, _ValidationHistory] = {}
 
     def on_step(self, step: Step) -> None:
         training = self.progress.losses.main
@@ -44,30 +44,39 @@ class Overfitting(Detector[OverfittingSettings]):
                 continue
             if name in self.courses or len(self.courses) < _MOST_LOSSES:
                 self._judge(
-                    name, value, self.courses.setdefault(name, _Course()), training, step.number
+                    name,
+                    value,
+                    self.courses.setdefault(name, _ValidationHistory()),
+                    training,
+                    step.number,
                 )
 
-    def _judge(self, name: str, value: float, course: _Course, training: Loss, step: int) -> None:
+    def _judge(
+        self, name: str, value: float, history: _ValidationHistory, training: Loss, step: int
+    ) -> None:
         # One lucky validation is no level to be held to.
-        course.recent = [*course.recent[-1:], value]
-        if (level := sum(course.recent) / len(course.recent)) < course.best:
-            course.best, course.best_step, course.training_then = level, step, training.level
+        history.recent = [*history.recent[-1:], value]
+        if (level := sum(history.recent) / len(history.recent)) < history.best:
+            history.best, history.best_step, history.training_then = level, step, training.level
         # Near zero, a rise by a quarter is nothing.
-        least = max(self.settings.rise * abs(course.best), 0.08 * training.progress)
-        is_worse = value - course.best > least and training.level < min(course.training_then, value)
-        course.worse = [*course.worse, step][: self.settings.validations] if is_worse else []
-        if value - course.best < least / 2:
+        least = max(self.settings.rise * abs(history.best), 0.08 * training.progress)
+        is_worse = value - history.best > least and training.level < min(
+            history.training_then, value
+        )
+        history.worse = [*history.worse, step][: self.settings.validations] if is_worse else []
+        if value - history.best < least / 2:
             self.clear(step, name)
-        elif len(course.worse) == self.settings.validations and name not in self.findings:
+        elif len(history.worse) == self.settings.validations and name not in self.findings:
             finding = Finding(
                 step=step,
-                since=course.worse[0],
-                summary=f"`{name}` has risen to {number(value)} from {number(course.best)} at step "
-                f"{course.best_step}, while `{training.name}` fell to {number(training.level)}.",
+                since=history.worse[0],
+                summary=f"`{name}` has risen to {number(value)} from {number(history.best)} at "
+                f"step {history.best_step}, while `{training.name}` fell to "
+                f"{number(training.level)}.",
                 advice="Stop early, regularise more, or use more data.",
                 plot=Plot.of_metric(name),
                 measure=name,
                 observed=value,
-                expected=course.best,
+                expected=history.best,
             )
             self.report(finding, name)

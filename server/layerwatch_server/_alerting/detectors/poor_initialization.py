@@ -8,7 +8,7 @@ from layerwatch_proto import messages
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, number, quoted
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 
 # A uniform or a normal draw has these bounds, against its root mean square.
@@ -39,7 +39,7 @@ class PoorInitialization(Detector[InitializationSettings]):
 
     is_done: bool = False
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         if not self.is_done and self.context.start_step == 0 and sample.step < 10:
             weights = self.layout.weights
             is_linear = self.layout.is_matrix & (weights.role != messages.EMBEDDING)
@@ -54,7 +54,7 @@ class PoorInitialization(Detector[InitializationSettings]):
             self.clear(sample.step)
         self.is_done = True
 
-    def _alike(self, sample: Sample, step: Step, columns: Array) -> Finding | None:
+    def _alike(self, sample: LayerSample, step: Step, columns: Array) -> Finding | None:
         param = sample.param
         is_constant = (param.spread[columns] == 0) & sample.param_grad.exists[columns]
         # Starting a branch or a head at zero is good practice. Starting everything there is not.
@@ -73,7 +73,7 @@ class PoorInitialization(Detector[InitializationSettings]):
             ("std", 0.0, self.layout.fan_in[column] ** -0.5),
         )
 
-    def _too_large(self, sample: Sample, step: Step, columns: Array) -> Finding | None:
+    def _too_large(self, sample: LayerSample, step: Step, columns: Array) -> Finding | None:
         param, weights, sites = sample.param, self.layout.weights, self.layout.sites
         shape, peak = param.abs_mean / param.rms, np.fmax(param.max, -param.min) / param.rms
         least, most = _RANDOM_ABS_MEAN
@@ -117,7 +117,7 @@ class PoorInitialization(Detector[InitializationSettings]):
             return self._finding(sample, layer, summary, ("root mean square", size, 1.0))
         return None
 
-    def _too_small(self, sample: Sample, step: Step, columns: Array) -> Finding | None:
+    def _too_small(self, sample: LayerSample, step: Step, columns: Array) -> Finding | None:
         weights, sites, gain = self.layout.weights, self.layout.sites, self._gain(sample)
         faint = columns[(gain[columns] > 0) & (gain[columns] < self.settings.smallest_gain)]
         if not len(faint):
@@ -136,7 +136,7 @@ class PoorInitialization(Detector[InitializationSettings]):
         )
         return self._finding(sample, name[0], summary, ("gain", gain[column], 1.0))
 
-    def _gain(self, sample: Sample) -> Array:
+    def _gain(self, sample: LayerSample) -> Array:
         gain: Array = sample.param.rms * np.sqrt(self.layout.fan_in)
         return gain
 
@@ -148,7 +148,7 @@ class PoorInitialization(Detector[InitializationSettings]):
         )
 
     def _finding(
-        self, sample: Sample, layer: str, summary: str, values: tuple[str, float, float]
+        self, sample: LayerSample, layer: str, summary: str, values: tuple[str, float, float]
     ) -> Finding:
         return Finding(
             step=sample.step,

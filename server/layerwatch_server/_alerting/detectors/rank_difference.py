@@ -12,13 +12,13 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, quoted, times
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.layout import Slot
-from layerwatch_server._alerting.peers import Meeting
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.peers import RankComparison
 from layerwatch_server._alerting.steps import Step
 
-_MEETINGS = 4
-_MEETINGS_TO_CLEAR = 3
+_COMPARISONS = 4
+_COMPARISONS_TO_CLEAR = 3
 
 
 class RankSettings(Settings):
@@ -47,7 +47,7 @@ class RankDifference(Detector[RankSettings]):
                 origins["may_be_split"], np.nan, origins["shards"]
             )
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         context, layout = self.context, self.layout
         if context.world_size == 1:
             return
@@ -55,52 +55,52 @@ class RankDifference(Detector[RankSettings]):
         weights = np.full(len(layout.weights), np.nan)
         replicated = layout.column[(layout.slot == Slot.PARAM) & (shards == 1)]
         weights[replicated] = sample.param.l2[replicated] + sample.param.mean[replicated]
-        meeting = context.peers.meet(sample.step, context.rank, weights)
-        width = min(len(weights), len(meeting.weights))
-        ours, theirs = weights[:width], meeting.weights[:width]
+        comparison = context.peers.add(sample.step, context.rank, weights)
+        width = min(len(weights), len(comparison.weights))
+        ours, theirs = weights[:width], comparison.weights[:width]
         if len(differing := np.flatnonzero(abs(ours - theirs) > 1e-6 * abs(theirs))):
-            meeting.differing[context.rank] = differing
+            comparison.differing[context.rank] = differing
         if step.input_numel and shards[step.input_series] == context.world_size:
-            meeting.inputs[context.rank] = step.input_rms
+            comparison.inputs[context.rank] = step.input_rms
         if (loss := self.progress.losses.main) is not None and loss.level > 0.05 * loss.first:
-            meeting.losses[context.rank] = loss.level
-        if len(meeting.arrived) == context.world_size:
-            context.peers.adjourn(sample.step)
-            self._conclude(meeting, sample.step)
+            comparison.losses[context.rank] = loss.level
+        if len(comparison.arrived) == context.world_size:
+            context.peers.finish(sample.step)
+            self._conclude(comparison, sample.step)
         self._follow(sample.step)
 
-    def _conclude(self, meeting: Meeting, step: int) -> None:
+    def _conclude(self, comparison: RankComparison, step: int) -> None:
         verdicts = {
-            "weights": self._of_weights(meeting, step),
-            "input": self._of_outlier(meeting.inputs, "input's size", "", step),
-            "loss": self._of_outlier(meeting.losses, "loss", None, step),
-            "same data": self._of_same_data(meeting, step),
+            "weights": self._of_weights(comparison, step),
+            "input": self._of_outlier(comparison.inputs, "input's size", "", step),
+            "loss": self._of_outlier(comparison.losses, "loss", None, step),
+            "same data": self._of_same_data(comparison, step),
         }
         for key, finding in verdicts.items():
             streak = self.context.peers.streaks.get(key, [])
-            self.context.peers.streaks[key] = [*streak, finding][:_MEETINGS] if finding else []
+            self.context.peers.streaks[key] = [*streak, finding][:_COMPARISONS] if finding else []
 
     def _follow(self, step: int) -> None:
         """Whichever rank arrives last draws the conclusions, and all take them up."""
         for key, streak in self.context.peers.streaks.items():
             self.agreements[key] = 0 if streak else self.agreements.get(key, 0) + 1
-            if len(streak) == _MEETINGS and key not in self.findings:
+            if len(streak) == _COMPARISONS and key not in self.findings:
                 self.report(replace(streak[0], step=streak[-1].step), key)
-            elif self.agreements[key] >= _MEETINGS_TO_CLEAR:
+            elif self.agreements[key] >= _COMPARISONS_TO_CLEAR:
                 self.clear(step, key)
 
-    def _of_weights(self, meeting: Meeting, step: int) -> Finding | None:
-        if not meeting.differing:
+    def _of_weights(self, comparison: RankComparison, step: int) -> Finding | None:
+        if not comparison.differing:
             return None
-        odd, others = sorted(meeting.differing), len(meeting.arrived) - 1
-        columns = meeting.differing[odd[0]]
+        odd, others = sorted(comparison.differing), len(comparison.arrived) - 1
+        columns = comparison.differing[odd[0]]
         names = [self.layout.weights.layer(column) for column in columns.tolist()]
         if len(odd) == others > 1 and all(
-            map(partial(np.array_equal, columns), meeting.differing.values())
+            map(partial(np.array_equal, columns), comparison.differing.values())
         ):
-            who = f"of rank {meeting.rank} have differed from those of the others"
+            who = f"of rank {comparison.rank} have differed from those of the others"
         else:
-            who = "of ranks {} and {} have differed".format(*sorted([meeting.rank, odd[0]]))
+            who = "of ranks {} and {} have differed".format(*sorted([comparison.rank, odd[0]]))
         first = self.layout.weights.names[self.layout.weights.first(columns)]
         return Finding(
             step=step,
@@ -134,9 +134,9 @@ class RankDifference(Detector[RankSettings]):
             expected=usual,
         )
 
-    def _of_same_data(self, meeting: Meeting, step: int) -> Finding | None:
-        peers, sizes = self.context.peers, set(meeting.inputs.values())
-        if len(meeting.inputs) < self.context.world_size or len(sizes) > 1:
+    def _of_same_data(self, comparison: RankComparison, step: int) -> Finding | None:
+        peers, sizes = self.context.peers, set(comparison.inputs.values())
+        if len(comparison.inputs) < self.context.world_size or len(sizes) > 1:
             return None
         # An input such as a mask or a position is the same everywhere, and at every step.
         (size,), last = sizes, peers.last_input

@@ -6,8 +6,8 @@ from pydantic import Field
 from layerwatch_proto import sketches
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
-from layerwatch_server._alerting.inputs.account import subject
-from layerwatch_server._alerting.inputs.track import Reading, Stretch, extended
+from layerwatch_server._alerting.inputs.explanation import subject
+from layerwatch_server._alerting.inputs.tracker import ScoredSketch, Stretch, extended
 
 _REMEMBERED = 16
 
@@ -35,47 +35,47 @@ class RepeatedInput(Detector[RepeatSettings]):
 
     by_input: dict[str, _Repeats] = {}
 
-    def on_reading(self, reading: Reading) -> None:
-        summary, key = reading.calls.summary, reading.key
-        if reading.name.kind != "input" or reading.is_validation or summary.is_mask:
+    def on_sketch(self, scored: ScoredSketch) -> None:
+        summary, key = scored.calls.summary, scored.key
+        if scored.name.kind != "input" or scored.is_validation or summary.is_mask:
             return
         state = self.by_input.setdefault(key, _Repeats())
         # The moments do not depend on the order of a batch's items, except in their last bits.
         fingerprint = summary.mean[: sketches.PATTERN.start + 4].tobytes()
         is_uniform = summary.calls > 2 and not (summary.high - summary.low).any()
         if is_uniform or fingerprint in state.fingerprints:
-            state.running = extended(state.running, reading.calls)
-            self._judge(reading, state, state.running)
+            state.running = extended(state.running, scored.calls)
+            self._judge(scored, state, state.running)
         else:
             if state.running is not None and key not in self.findings:
                 state.longest = max(state.longest, state.running.length)
             state.running = None
-            state.fresh += reading.calls.length
-            self.clear(reading.step, key)
+            state.fresh += scored.calls.length
+            self.clear(scored.step, key)
         if fingerprint not in state.fingerprints:
             state.fingerprints = [*state.fingerprints[1 - _REMEMBERED :], fingerprint]
 
-    def _judge(self, reading: Reading, state: _Repeats, running: Stretch) -> None:
-        is_serving = reading.track.is_serving
+    def _judge(self, scored: ScoredSketch, state: _Repeats, running: Stretch) -> None:
+        is_serving = scored.tracker.is_serving
         enough = self.settings.calls if is_serving else self.settings.steps
-        if running.length < max(enough, 4 * state.longest) or reading.key in self.findings:
+        if running.length < max(enough, 4 * state.longest) or scored.key in self.findings:
             return
         summary, mark = running.summary, running.first
         is_blank = not summary.high[sketches.SPREAD] and summary.numel >= 8
         # A small set that is trained on again and again has repeated from the start.
         has_varied = state.fresh > 2 * _REMEMBERED
-        is_first_input = reading.key == next(iter(self.by_input))
+        is_first_input = scored.key == next(iter(self.by_input))
         if has_varied or (is_blank and is_first_input and not is_serving):
             what = "blank or constant" if is_blank else "a repeat of earlier ones"
             finding = Finding(
-                step=reading.step,
+                step=scored.step,
                 since=mark.step,
                 layer="",
                 label=mark.label,
-                summary=f"{subject(reading)} has been {what} since {mark}.",
+                summary=f"{subject(scored)} has been {what} since {mark}.",
                 advice="Check that the loader advances, and that nothing caches or reseeds it.",
                 measure="repeats running",
                 observed=running.length,
                 expected=state.longest,
             )
-            self.report(finding, reading.key)
+            self.report(finding, scored.key)

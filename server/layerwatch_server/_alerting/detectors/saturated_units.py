@@ -8,10 +8,10 @@ from pydantic import Field
 
 from layerwatch_proto import messages
 from layerwatch_proto.parts import Array
-from layerwatch_server._alerting.columns import Recent
+from layerwatch_server._alerting.columns import RecentValues
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, quoted
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
@@ -33,10 +33,10 @@ class SaturatedUnits(Detector[SaturationSettings]):
     defaults = SaturationSettings()
     can_lag = True
 
-    recent: Recent = field(default_factory=Recent)
+    recent: RecentValues = field(default_factory=RecentValues)
     streaks: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         sites, output = self.layout.sites, sample.output
         is_tanh, is_sigmoid = sites.role == messages.TANH, sites.role == messages.SIGMOID
         if not (is_tanh | is_sigmoid).any():
@@ -56,7 +56,7 @@ class SaturatedUnits(Detector[SaturationSettings]):
             self.recent.add(level, is_hidden & ~is_saturated)
 
     def _finding(
-        self, sample: Sample, level: Array, usual: Array, columns: Array, since: int
+        self, sample: LayerSample, level: Array, usual: Array, columns: Array, since: int
     ) -> Finding:
         column = self.layout.sites.first(columns)
         layer = self.layout.sites.layer(column)

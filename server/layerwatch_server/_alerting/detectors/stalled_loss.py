@@ -7,8 +7,8 @@ from pydantic import Field
 
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, number
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.losses import Loss
-from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
 
 # The first values show the outputs being calibrated, which is not learning.
@@ -40,7 +40,7 @@ class StalledLoss(Detector[StalledSettings]):
     ratio: float = 0.0
     has_learnt: bool = False
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         ratios = sample.update.ratio[self.layout.is_matrix & (sample.update.ratio >= 0)]
         self.ratio = float(np.median(ratios)) if len(ratios) and not self.has_learnt else 0.0
 

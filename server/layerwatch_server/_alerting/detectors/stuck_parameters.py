@@ -9,7 +9,7 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, number, quoted
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
@@ -38,7 +38,7 @@ class StuckParameters(Detector[Settings]):
     highest_gradients: Array = empty()
     streaks: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         if sample.has_overflowed or not sample.update.exists.any():
             return
         layout, width, gradient = self.layout, len(self.layout.weights), sample.param_grad.l2
@@ -57,7 +57,7 @@ class StuckParameters(Detector[Settings]):
         samples = np.where(self.has_moved > 0, 3, 6)
         self.streaks.judge(self, sample, is_stuck, samples, partial(self._finding, sample))
 
-    def _finding(self, sample: Sample, columns: Array, since: int) -> Finding:
+    def _finding(self, sample: LayerSample, columns: Array, since: int) -> Finding:
         weights = self.layout.weights
         first = weights.first(columns)
         rate = self.progress.rates.get(int(self.layout.group[first]))

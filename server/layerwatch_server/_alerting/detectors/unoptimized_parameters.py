@@ -8,7 +8,7 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, quoted
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
@@ -24,14 +24,14 @@ class UnoptimizedParameters(Detector[Settings]):
     norms: Array = empty()
     streaks: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         # If they change, an optimizer that `watch` was not given holds them.
         is_still = widened(self.norms, len(sample.param.l2)) == sample.param.l2
         self.norms = sample.param.l2.copy()
         describe = partial(self._finding, sample)
         self.streaks.judge(self, sample, sample.is_unoptimized & is_still, 3, describe)
 
-    def _finding(self, sample: Sample, columns: Array, since: int) -> Finding:
+    def _finding(self, sample: LayerSample, columns: Array, since: int) -> Finding:
         weights = self.layout.weights
         names = [weights.layer(column) for column in columns.tolist()]
         first = weights.names[weights.first(columns)]

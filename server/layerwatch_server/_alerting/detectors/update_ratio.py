@@ -12,7 +12,7 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, number, quoted
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
@@ -55,7 +55,7 @@ class UpdateRatio(Detector[RatioSettings]):
     too_low: Streaks = field(default_factory=Streaks)
     leaps: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         ratio = sample.update.ratio
         moves = self.layout.is_matrix & (ratio > 0) & (ratio < np.inf)
         if not moves.any():
@@ -83,7 +83,7 @@ class UpdateRatio(Detector[RatioSettings]):
         if sample.is_remembered:
             self.medians = [*self.medians[-7:], typical]
 
-    def _high(self, sample: Sample, moves: Array, columns: Array, since: int) -> Finding:
+    def _high(self, sample: LayerSample, moves: Array, columns: Array, since: int) -> Finding:
         weights, ratio = self.layout.weights, sample.update.ratio
         worst = int(columns[ratio[columns].argmax()])
         layer = self.layout.common_layer([weights.layer(each) for each in columns.tolist()])
@@ -100,7 +100,7 @@ class UpdateRatio(Detector[RatioSettings]):
             expected=1e-3,
         )
 
-    def _leap(self, sample: Sample, typical: float, columns: Array, since: int) -> Finding:
+    def _leap(self, sample: LayerSample, typical: float, columns: Array, since: int) -> Finding:
         rate = max((each.value for each in self.progress.rates.values()), default=math.nan)
         return Finding(
             step=sample.step,
@@ -113,7 +113,7 @@ class UpdateRatio(Detector[RatioSettings]):
             expected=median(self.medians) if self.medians else 1e-3,
         )
 
-    def _low(self, sample: Sample, columns: Array, since: int) -> Finding:
+    def _low(self, sample: LayerSample, columns: Array, since: int) -> Finding:
         largest = float(sample.update.ratio[columns].max())
         return Finding(
             step=sample.step,

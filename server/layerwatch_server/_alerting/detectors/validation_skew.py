@@ -5,8 +5,8 @@ from pydantic import Field
 from layerwatch_proto import sketches
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
-from layerwatch_server._alerting.inputs.account import account, subject
-from layerwatch_server._alerting.inputs.track import Reading
+from layerwatch_server._alerting.inputs.explanation import explain_difference, subject
+from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 
 _FEWEST_ITEMS = 32
 
@@ -25,9 +25,9 @@ class ValidationSkew(Detector[SkewSettings]):
     can_lag = True
     has_effects = False
 
-    def on_reading(self, reading: Reading) -> None:
-        summary, baseline = reading.calls.summary, reading.baseline
-        if not reading.is_validation or baseline is None or self.layout.roots > 1:
+    def on_sketch(self, scored: ScoredSketch) -> None:
+        summary, baseline = scored.calls.summary, scored.baseline
+        if not scored.is_validation or baseline is None or self.layout.roots > 1:
             return
         # Sampling from a model also runs it in eval mode, on inputs of its own.
         is_like_training = summary.largest[1:] == baseline.largest[1:]
@@ -39,18 +39,18 @@ class ValidationSkew(Detector[SkewSettings]):
         low, high = baseline.low[sketches.SPREAD], baseline.high[sketches.SPREAD]
         offset = abs(summary.mean[sketches.MEAN] - baseline.mean[sketches.MEAN])
         if low / factor <= spread <= high * factor and offset <= factor * baseline.unit:
-            self.clear(reading.step, reading.key)
-        elif reading.key not in self.findings:
-            told = account(summary.mean, baseline)
+            self.clear(scored.step, scored.key)
+        elif scored.key not in self.findings:
+            explanation = explain_difference(summary.mean, baseline)
             finding = Finding(
-                step=reading.step,
-                since=reading.step,
+                step=scored.step,
+                since=scored.step,
                 layer="",
-                summary=f"{subject(reading)} was {told.state} in validation at step "
-                f"{reading.step}.",
+                summary=f"{subject(scored)} was {explanation.state} in validation at step "
+                f"{scored.step}.",
                 advice="Check that validation data are normalised as training data are.",
-                measure=told.measure,
-                observed=told.observed,
-                expected=told.expected,
+                measure=explanation.measure,
+                observed=explanation.observed,
+                expected=explanation.expected,
             )
-            self.report(finding, reading.key)
+            self.report(finding, scored.key)

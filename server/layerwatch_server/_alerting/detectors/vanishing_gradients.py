@@ -11,7 +11,7 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, quoted, times
 from layerwatch_server._alerting.gains import GainShift
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
@@ -34,7 +34,7 @@ class VanishingGradients(Detector[VanishingSettings]):
     faint: Streaks = field(default_factory=Streaks)
     collapsed: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         if sample.has_overflowed or sample.top is None:
             return
         self.shift.judge(self, sample, 1 / self.settings.factor)
@@ -48,7 +48,7 @@ class VanishingGradients(Detector[VanishingSettings]):
         flagged = np.array([has_fallen and (is_ongoing or not self.progress.has_converged)])
         self.collapsed.judge(self, sample, flagged, 3, partial(self._collapse, sample), "all")
 
-    def _judge_depth(self, sample: Sample) -> None:
+    def _judge_depth(self, sample: LayerSample) -> None:
         """All layers up to some depth must be faint. A faint branch of a residual block is not."""
         sites = self.layout.sites
         gain = np.where(sample.gradient.numel > 1, sample.gradient.l2 / sample.top_gradient, np.nan)
@@ -65,7 +65,7 @@ class VanishingGradients(Detector[VanishingSettings]):
             is_faint &= not is_recovering
         self.faint.judge(self, sample, is_faint, 4, partial(self._faint, sample, gain), "depth ")
 
-    def _faint(self, sample: Sample, gain: Array, columns: Array, since: int) -> Finding:
+    def _faint(self, sample: LayerSample, gain: Array, columns: Array, since: int) -> Finding:
         sites = self.layout.sites
         first, last = sites.first(columns), sites.last(columns)
         # One layer is the origin if it alone accounts for most of the loss.
@@ -91,7 +91,7 @@ class VanishingGradients(Detector[VanishingSettings]):
             expected=1.0,
         )
 
-    def _collapse(self, sample: Sample, columns: Array, since: int) -> Finding:
+    def _collapse(self, sample: LayerSample, columns: Array, since: int) -> Finding:
         usual = max(self.progress.recent_top_gradients)
         return Finding(
             step=sample.step,

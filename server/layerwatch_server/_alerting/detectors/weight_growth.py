@@ -8,7 +8,7 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, quoted
 from layerwatch_server._alerting.growth import Growth
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
@@ -28,7 +28,7 @@ class WeightGrowth(Detector[WeightGrowthSettings]):
     growth: Growth = field(default_factory=Growth)
     streaks: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         if not sample.is_remembered:
             return
         layout, sizes = self.layout, sample.param.rms

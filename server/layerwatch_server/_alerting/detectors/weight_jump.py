@@ -7,10 +7,10 @@ from msgspec import field
 from pydantic import Field
 
 from layerwatch_proto.parts import Array
-from layerwatch_server._alerting.columns import Recent, empty, widened
+from layerwatch_server._alerting.columns import RecentValues, empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, number, quoted
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
@@ -47,10 +47,10 @@ class WeightJump(Detector[WeightJumpSettings]):
     means: Array = empty()
     spreads: Array = empty()
     # How fast each has changed of late, for each step, and how many samples it has had.
-    paces: Recent = field(default_factory=Recent)
+    paces: RecentValues = field(default_factory=RecentValues)
     streaks: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         param, width = sample.param, len(sample.param.rms)
         means, spreads = widened(self.means, width), widened(self.spreads, width)
         change, before = (
@@ -77,7 +77,7 @@ class WeightJump(Detector[WeightJumpSettings]):
         self.spreads = np.where(param.exists, param.spread, spreads)
 
     def _finding(
-        self, sample: Sample, before: Array, change: Array, columns: Array, since: int
+        self, sample: LayerSample, before: Array, change: Array, columns: Array, since: int
     ) -> Finding:
         weights, after = self.layout.weights, sample.param.rms
         excess = change[columns] / np.maximum(before[columns], 0.01)

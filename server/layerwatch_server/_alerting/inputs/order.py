@@ -14,7 +14,7 @@ _FEWEST_STEPS, _STEPS = 8, 50
 _SIGMAS = 1.75
 
 
-class Order(Struct):
+class BatchOrder(Struct):
     """Settled by the first steps, so that a later drift cannot pass for it."""
 
     is_sequential: bool = False

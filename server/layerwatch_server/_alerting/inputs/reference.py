@@ -7,16 +7,16 @@ import numpy as np
 from layerwatch_proto.messages import Sketch
 from layerwatch_proto.sketches import Summary
 from layerwatch_server._alerting.inputs.level import Level
-from layerwatch_server._alerting.inputs.track import Track
+from layerwatch_server._alerting.inputs.tracker import BaselineTracker
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.rows import SeriesName
 
-TrackKey = tuple[str, str, str]
+TensorKey = tuple[str, str, str]
 _FEWEST_VALIDATION_ITEMS = 256
 MOST_SKETCHES, _MOST_STREAMS = 4000, 8
 
 
-def key_of(name: SeriesName) -> TrackKey:
+def key_of(name: SeriesName) -> TensorKey:
     """A model that trained in one mode is served in the other."""
     return name.layer, name.kind, name.tensor
 
@@ -25,7 +25,7 @@ class NoBaselineError(Exception):
     """Why a run cannot serve as the reference."""
 
 
-def reference_levels(stores: Stores, run_id: str, project: str) -> dict[TrackKey, Level]:
+def reference_levels(stores: Stores, run_id: str, project: str) -> dict[TensorKey, Level]:
     """Learnt from the latest sketches of the run's lowest rank."""
     run = stores.control.runs.find(run_id)
     if run is None or run.project != project:
@@ -41,18 +41,18 @@ def reference_levels(stores: Stores, run_id: str, project: str) -> dict[TrackKey
 
 def learn(
     sketches: Iterable[Sketch], series: Sequence[SeriesName], is_serving: bool
-) -> dict[TrackKey, Level]:
-    tracks: dict[TrackKey, Track] = {}
-    validation: dict[TrackKey, Summary] = {}
+) -> dict[TensorKey, Level]:
+    trackers: dict[TensorKey, BaselineTracker] = {}
+    validation: dict[TensorKey, Summary] = {}
     for sketch in sketches:
         name = series[sketch.series]
         key = key_of(name)
         with np.errstate(all="ignore"):
-            reading = tracks.setdefault(key, Track(is_serving)).read(name, "", sketch)
+            scored = trackers.setdefault(key, BaselineTracker(is_serving)).read(name, "", sketch)
         if sketch.validation:
-            summary, known = reading.calls.summary, validation.get(key)
+            summary, known = scored.calls.summary, validation.get(key)
             validation[key] = known.merged(summary) if known else summary
-    levels = {key: t.own for key, t in tracks.items() if t.own and t.length >= t.pace.warm_up}
+    levels = {key: t.own for key, t in trackers.items() if t.own and t.length >= t.periods.warm_up}
     for key, level in levels.items():
         # Augmentation moves training batches away from real inputs, which validation shows.
         if (seen := validation.get(key)) and seen.calls * seen.items >= _FEWEST_VALIDATION_ITEMS:

@@ -50,7 +50,7 @@ for _name in ("clickhouse_connect", "urllib3"):
     logging.getLogger(_name).setLevel(logging.ERROR)
 
 
-class Connections:
+class ConnectionPool:
     def __init__(self, address: Address) -> None:
         self.address = address
         self._is_embedded = address.arguments["interface"] == "chdb"

@@ -7,7 +7,7 @@ from pathlib import Path
 from layerwatch_server._errors import StartupError
 from layerwatch_server._store.clickhouse import schema
 from layerwatch_server._store.clickhouse.address import Address
-from layerwatch_server._store.clickhouse.connections import Connections
+from layerwatch_server._store.clickhouse.connections import ConnectionPool
 from layerwatch_server._store.clickhouse.pairing import Pairing
 from layerwatch_server._store.clickhouse.store import ClickHouseRecords
 from layerwatch_server._store.control import ControlStore
@@ -32,7 +32,7 @@ def open_for(
     """The folder's own database, or an unused one if the folder has yet to depend on any."""
     pairing = Pairing.of(folder) or Pairing(secrets.token_hex(16), address.place, is_whole=False)
     with ExitStack() as stack:
-        connections = Connections(address)
+        connections = ConnectionPool(address)
         stack.callback(connections.close)
         try:
             _pair(folder, pairing, connections)
@@ -40,8 +40,8 @@ def open_for(
         except StoreError as error:
             raise StartupError(f"cannot use {error}") from None
         noted, last = control.runs.noted_batches(), control.runs.last_stream_number()
-        for stream, entry in records.ledger.entries.items():
-            if stream > last or entry.watermark.seq > noted.get(stream, entry.watermark.seq):
+        for stream, commit in records.index.commits.items():
+            if stream > last or commit.watermark.seq > noted.get(stream, commit.watermark.seq):
                 raise StartupError(
                     f"{address.place} has records that {folder} has never seen, so one is an "
                     "older copy: use the folder and the database of one moment"
@@ -50,7 +50,7 @@ def open_for(
     return records, pairing
 
 
-def _pair(folder: Path, pairing: Pairing, connections: Connections) -> None:
+def _pair(folder: Path, pairing: Pairing, connections: ConnectionPool) -> None:
     owners, place = schema.owners(connections), connections.address.place
     if owners.keys() - {pairing.id}:
         raise StartupError(f"{place} belongs to another data folder: each needs its own database")

@@ -1,4 +1,4 @@
-"""Selects the rows that a ledger counts, each once."""
+"""Selects the rows that a commit index covers, each once."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -7,59 +7,59 @@ import pyarrow as pa
 
 from layerwatch_proto.merge import run_starts
 from layerwatch_proto.parts import Array
-from layerwatch_server._store.clickhouse.connections import Connections
-from layerwatch_server._store.clickhouse.ledger import Entry, Ledger, counts
+from layerwatch_server._store.clickhouse.commit_index import CommitIndex, StreamCommit, counts
+from layerwatch_server._store.clickhouse.connections import ConnectionPool
+from layerwatch_server._store.record_reader import RecordReader
 from layerwatch_server._store.records import Watermark
-from layerwatch_server._store.selection import SCHEMAS, Selection, Shelf
-from layerwatch_server._store.shelves import Shelves
+from layerwatch_server._store.row_range import SCHEMAS, RowRange, RunTable
 
 # A batch that is sent again has the same rows in the same places.
 IDENTITY = ("stream", "seq", "position")
 _ORDER = {"parts": "series, step, stream, seq, position", "sketches": "stream, step, seq, position"}
 
 
-class Reader(Shelves):
-    def __init__(self, connections: Connections, ledger: Ledger) -> None:
+class ClickHouseReader(RecordReader):
+    def __init__(self, connections: ConnectionPool, index: CommitIndex) -> None:
         self._connections = connections
-        self.ledger = ledger
+        self.index = index
 
     def watermark(self, stream: int) -> Watermark:
-        return self.ledger.entries.get(stream, Entry()).watermark
+        return self.index.commits.get(stream, StreamCommit()).watermark
 
-    def spans(self, shelf: Shelf) -> Array:
-        return self.ledger.spans(shelf)
+    def spans(self, run_table: RunTable) -> Array:
+        return self.index.spans(run_table)
 
-    def sorted_stretches(self, whole: Selection, rows: int) -> Iterator[tuple[int, pa.Table]]:
-        for start, end in whole.stretches(self.spans(whole.shelf), rows):
+    def sorted_stretches(self, whole: RowRange, rows: int) -> Iterator[tuple[int, pa.Table]]:
+        for start, end in whole.stretches(self.spans(whole.run_table), rows):
             yield end, self.select(replace(whole, start=start, end=end))
 
-    def select(self, selection: Selection) -> pa.Table:
+    def select(self, row_range: RowRange) -> pa.Table:
         """Parts come by series, step and stream."""
-        table, run = selection.shelf
-        schema = pa.schema(map(SCHEMAS[table].field, selection.columns))
-        while len(selection.touching(self.spans(selection.shelf))):
-            entries = self.ledger.of_run(run)
-            if not (streams := sorted(entries.keys() & selection.streams)):
+        table, run = row_range.run_table
+        schema = pa.schema(map(SCHEMAS[table].field, row_range.columns))
+        while len(row_range.touching(self.spans(row_range.run_table))):
+            commits = self.index.of_run(run)
+            if not (streams := sorted(commits.keys() & row_range.streams)):
                 break
-            rows = self._connections.select(self._statement(selection, streams))
+            rows = self._connections.select(self._statement(row_range, streams))
             # Otherwise the rows were being removed while they were read.
-            if _epochs(self.ledger.of_run(run)).items() >= _epochs(entries).items():
-                return _distinct(rows, entries).select(schema.names).cast(schema)
+            if _epochs(self.index.of_run(run)).items() >= _epochs(commits).items():
+                return _distinct(rows, commits).select(schema.names).cast(schema)
         return schema.empty_table()
 
-    def _statement(self, selection: Selection, streams: Sequence[int]) -> str:
-        (table, run), column = selection.shelf, selection.column
-        columns = dict.fromkeys([*selection.columns, *IDENTITY, "epoch"])
-        conditions = [f"run = {run}", f"{column} BETWEEN {selection.start} AND {selection.end - 1}"]
+    def _statement(self, row_range: RowRange, streams: Sequence[int]) -> str:
+        (table, run), column = row_range.run_table, row_range.column
+        columns = dict.fromkeys([*row_range.columns, *IDENTITY, "epoch"])
+        conditions = [f"run = {run}", f"{column} BETWEEN {row_range.start} AND {row_range.end - 1}"]
         conditions.append(_among("stream", streams))
-        if selection.series is not None:
-            conditions.append(_among("series", selection.series.tolist()))
+        if row_range.series is not None:
+            conditions.append(_among("series", row_range.series.tolist()))
         return f"""SELECT {", ".join(columns)} FROM {self._connections.table(table)}
             WHERE {" AND ".join(conditions)} ORDER BY {_ORDER[table]}"""
 
 
-def _epochs(entries: Mapping[int, Entry]) -> dict[int, int]:
-    return {stream: entry.epoch for stream, entry in entries.items()}
+def _epochs(commits: Mapping[int, StreamCommit]) -> dict[int, int]:
+    return {stream: commit.epoch for stream, commit in commits.items()}
 
 
 def _among(column: str, rising: Sequence[int]) -> str:
@@ -68,9 +68,9 @@ def _among(column: str, rising: Sequence[int]) -> str:
     return f"{column} IN ({', '.join(map(str, rising))})"
 
 
-def _distinct(rows: pa.Table, entries: Mapping[int, Entry]) -> pa.Table:
+def _distinct(rows: pa.Table, commits: Mapping[int, StreamCommit]) -> pa.Table:
     """Copies are neighbours. ClickHouse removes them too, but only as it merges."""
-    if not (does_count := counts(rows, entries)).all():
+    if not (does_count := counts(rows, commits)).all():
         rows = rows.filter(does_count)
     firsts = run_starts(*(rows[name].to_numpy() for name in IDENTITY))
     return rows if len(firsts) == len(rows) else rows.take(firsts)

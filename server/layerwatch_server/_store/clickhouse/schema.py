@@ -5,7 +5,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from layerwatch_server._errors import StartupError
-from layerwatch_server._store.clickhouse.connections import Connections
+from layerwatch_server._store.clickhouse.connections import ConnectionPool
 from layerwatch_server._store.migrations import pending
 
 
@@ -61,7 +61,7 @@ _SETTINGS = """index_granularity = 1024, min_bytes_for_wide_part = 100000000,
     old_parts_lifetime = 10, cleanup_delay_period = 10, max_cleanup_delay_period = 30"""
 
 
-def owners(connections: Connections) -> dict[str, int]:
+def owners(connections: ConnectionPool) -> dict[str, int]:
     """The id of the data folder that the database belongs to, with its schema's version."""
     database, about = connections.address.database, connections.table("about")
     # A user may have rights in a database, and none to make one.
@@ -84,14 +84,14 @@ def owners(connections: Connections) -> dict[str, int]:
     return {row["owner"].decode(): row["latest"] for row in rows.to_pylist()}
 
 
-def migrate(connections: Connections, owner: str, version: int) -> None:
+def migrate(connections: ConnectionPool, owner: str, version: int) -> None:
     for reached, tables in pending(_MIGRATIONS, version, connections.address.place):
         for table in tables:
             _create(connections, table)
         connections.insert("about", pa.table({"owner": [owner], "version": [reached]}))
 
 
-def claim(connections: Connections, owner: str) -> None:
+def claim(connections: ConnectionPool, owner: str) -> None:
     # `IF NOT EXISTS` would adopt another program's table.
     address = connections.address
     for table in _MIGRATIONS[0]:
@@ -102,7 +102,7 @@ def claim(connections: Connections, owner: str) -> None:
     connections.insert("about", pa.table({"owner": [owner], "version": [0]}))
 
 
-def holder(connections: Connections, table: str) -> str:
+def holder(connections: ConnectionPool, table: str) -> str:
     """How a statement that changes stored rows names the table."""
     if connections.address.cluster is None:
         return connections.table(table)
@@ -113,12 +113,12 @@ def _existing(database: str, table: str) -> str:
     return f"SELECT engine FROM system.tables WHERE database = '{database}' AND name = '{table}'"
 
 
-def _on_cluster(connections: Connections) -> str:
+def _on_cluster(connections: ConnectionPool) -> str:
     cluster = connections.address.cluster
     return f"ON CLUSTER `{cluster}`" if cluster else ""
 
 
-def _create(connections: Connections, table: _Table) -> None:
+def _create(connections: ConnectionPool, table: _Table) -> None:
     database, cluster = connections.address.database, connections.address.cluster
     path = f"/clickhouse/tables/{{shard}}/{database}/{table.name}"
     replication = [f"'{path}'", "'{replica}'"] if cluster else []

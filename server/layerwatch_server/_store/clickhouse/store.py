@@ -13,12 +13,18 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from layerwatch_server._store import arrow
-from layerwatch_server._store.clickhouse.connections import Connections
-from layerwatch_server._store.clickhouse.ledger import Entry, Ledger, Span, with_span
-from layerwatch_server._store.clickhouse.reader import IDENTITY, Reader
-from layerwatch_server._store.clickhouse.sweeper import Sweeper
+from layerwatch_server._store.clickhouse.cleaner import RowCleaner
+from layerwatch_server._store.clickhouse.commit_index import (
+    CommitIndex,
+    Span,
+    StreamCommit,
+    with_span,
+)
+from layerwatch_server._store.clickhouse.connections import ConnectionPool
+from layerwatch_server._store.clickhouse.reader import IDENTITY, ClickHouseReader
 from layerwatch_server._store.disk import shortage
 from layerwatch_server._store.embedded.store import EmbeddedRecords
+from layerwatch_server._store.record_reader import NO_END, STORED_BYTES, RecordReader
 from layerwatch_server._store.records import (
     MOST_ROWS_AT_ONCE,
     Effort,
@@ -29,29 +35,28 @@ from layerwatch_server._store.records import (
     Usage,
     Watermark,
 )
-from layerwatch_server._store.selection import SCHEMAS, Selection, joined, spans_by_run
-from layerwatch_server._store.shelves import NO_END, STORED_BYTES, Shelves
+from layerwatch_server._store.row_range import SCHEMAS, RowRange, joined, spans_by_run
 
 _FIRST_EPOCH = 1_750_000_000
 
-Entries = dict[int, Entry]
-_decode_entry = msgspec.json.Decoder(Entry).decode
+Commits = dict[int, StreamCommit]
+_decode_commit = msgspec.json.Decoder(StreamCommit).decode
 
 
-class ClickHouseRecords(Reader):
-    def __init__(self, connections: Connections) -> None:
+class ClickHouseRecords(ClickHouseReader):
+    def __init__(self, connections: ConnectionPool) -> None:
         stored = connections.select(
             f"""SELECT stream, argMax(entry, version) AS latest, max(version) AS written
             FROM {connections.table("ledger")} GROUP BY stream"""
         ).to_pydict()
-        entries = zip(stored["stream"], map(_decode_entry, stored["latest"]), strict=True)
-        super().__init__(connections, Ledger(dict(entries)))
+        commits = zip(stored["stream"], map(_decode_commit, stored["latest"]), strict=True)
+        super().__init__(connections, CommitIndex(dict(commits)))
         self._version: int = max(stored["written"], default=0)
         # One insert at a time, which a quorum of replicas also demands.
         self._writing = threading.RLock()
         self._upkeep = threading.Lock()
-        self._sweeper = Sweeper(connections)
-        self._leftovers = {n for n, entry in self.ledger.entries.items() if entry.has_leftovers}
+        self._cleaner = RowCleaner(connections)
+        self._leftovers = {n for n, commit in self.index.commits.items() if commit.has_leftovers}
         self._snapshots: set[object] = set()
 
     def ping(self) -> None:
@@ -62,36 +67,36 @@ class ClickHouseRecords(Reader):
 
     def append(self, tables: Mapping[Table, pa.Table], watermarks: Mapping[int, Watermark]) -> None:
         with self._writing:
-            entries = {
+            commits = {
                 stream: msgspec.structs.replace(
-                    self.ledger.entries.get(stream, Entry()), watermark=mark
+                    self.index.commits.get(stream, StreamCommit()), watermark=mark
                 )
                 for stream, mark in watermarks.items()
             }
             for table, rows in tables.items():
-                self._insert(table, rows, entries)
-            self._commit(entries)
+                self._insert(table, rows, commits)
+            self._commit(commits)
 
     def take_over(
         self,
-        source: Shelves,
+        source: RecordReader,
         run: int,
         watermarks: Mapping[int, Watermark],
         advance: Callable[[int], None],
     ) -> None:
         """Copy a run in place of what is here of it. It counts once it has read back the same."""
         self.delete(run)
-        self._sweeper.remove_run_if_any(run, at_once=True)
-        entries = {stream: Entry(watermark=mark) for stream, mark in watermarks.items()}
+        self._cleaner.remove_run_if_any(run, at_once=True)
+        commits = {stream: StreamCommit(watermark=mark) for stream, mark in watermarks.items()}
         for table in SCHEMAS:
             for stretch in source.all_of((table, run)):
-                self._insert(table, rows := source.select(stretch), entries)
-                copy = Reader(self._connections, Ledger(entries)).select(stretch)
+                self._insert(table, rows := source.select(stretch), commits)
+                copy = ClickHouseReader(self._connections, CommitIndex(commits)).select(stretch)
                 if not _by_identity(copy).equals(_by_identity(rows)):
                     steps = f"steps {stretch.start} to {stretch.end - 1}"
                     raise StoreError(f"its {table} of {steps} did not read back as they were sent")
                 advance(len(rows) if table == "parts" else 0)
-        self._commit(entries)
+        self._commit(commits)
 
     def usage(self, run: int) -> Usage:
         rows = {table: int(self.spans((table, run))["rows"].sum()) for table in SCHEMAS}
@@ -102,17 +107,17 @@ class ClickHouseRecords(Reader):
         if effort != "parting":
             with self._upkeep:
                 self._remove_leftovers()
-                self._sweeper.return_space(at_once=effort == "all")
+                self._cleaner.return_space(at_once=effort == "all")
         return False
 
     def thin(self, run: int, thinning: Thinning) -> None:
         with self._upkeep:
-            before = self.ledger.of_run(run)
+            before = self.index.of_run(run)
             # By the clock, so that an attempt which a crash cut short adds nothing to this one.
             epoch = max([int(time.time()) - _FIRST_EPOCH, *(e.epoch + 1 for e in before.values())])
             judged = {n: max(thinning.judged.get(n, 0), e.thinned_seq) for n, e in before.items()}
             thinning = replace(thinning, judged=judged)
-            thinned = {n: Entry(thinned_seq=seq, epoch=epoch) for n, seq in judged.items()}
+            thinned = {n: StreamCommit(thinned_seq=seq, epoch=epoch) for n, seq in judged.items()}
             for table in SCHEMAS:
                 whole = joined(self.spans((table, run)))
                 for stretch in self.all_of((table, run)):
@@ -126,24 +131,24 @@ class ClickHouseRecords(Reader):
                 self._commit(
                     {
                         stream: msgspec.structs.replace(
-                            entry, run=run, watermark=self.watermark(stream), has_leftovers=True
+                            commit, run=run, watermark=self.watermark(stream), has_leftovers=True
                         )
-                        for stream, entry in thinned.items()
+                        for stream, commit in thinned.items()
                     }
                 )
             self._remove_leftovers()
 
     def delete(self, run: int) -> None:
         with self._upkeep:
-            gone = Entry(run, has_leftovers=True, is_deleted=True)
-            if entries := self.ledger.of_run(run):
-                self._commit(dict.fromkeys(entries, gone))
+            gone = StreamCommit(run, has_leftovers=True, is_deleted=True)
+            if commits := self.index.of_run(run):
+                self._commit(dict.fromkeys(commits, gone))
                 self._remove_leftovers()
             else:
-                self._sweeper.remove_run_if_any(run, at_once=False)
+                self._cleaner.remove_run_if_any(run, at_once=False)
 
     def stored_runs(self) -> set[int]:
-        return self._sweeper.stored_runs().union(self.ledger.runs())
+        return self._cleaner.stored_runs().union(self.index.runs())
 
     @contextmanager
     def extract(
@@ -151,10 +156,8 @@ class ClickHouseRecords(Reader):
     ) -> Iterator[list[Extract]]:
         found: list[Extract] = []
         for run, series in runs.items():
-            streams, columns = list(self.ledger.of_run(run)), arrow.WITHOUT_HISTOGRAMS
-            whole = Selection(
-                ("parts", run), streams, "step", 0, NO_END, columns, np.unique(series)
-            )
+            streams, columns = list(self.index.of_run(run)), arrow.WITHOUT_HISTOGRAMS
+            whole = RowRange(("parts", run), streams, "step", 0, NO_END, columns, np.unique(series))
             for _, rows in self.sorted_stretches(whole, MOST_ROWS_AT_ONCE):
                 check_time()
                 if cause := shortage(scratch):
@@ -169,49 +172,51 @@ class ClickHouseRecords(Reader):
     def snapshot(self) -> Iterator[Callable[[Path], None]]:
         def write(folder: Path) -> None:
             with closing(EmbeddedRecords(folder)) as copy:
-                for shelf in ((table, run) for run in then.ledger.runs() for table in SCHEMAS):
-                    for stretch in then.all_of(shelf):
-                        copy.append({shelf[0]: then.select(stretch)}, {})
+                for run_table in ((table, run) for run in then.index.runs() for table in SCHEMAS):
+                    for stretch in then.all_of(run_table):
+                        copy.append({run_table[0]: then.select(stretch)}, {})
                         copy.compact(lambda: False)
-                copy.append({}, {n: entry.watermark for n, entry in then.ledger.entries.items()})
+                copy.append({}, {n: commit.watermark for n, commit in then.index.commits.items()})
                 copy.compact(lambda: False, "all")
 
         with self._writing:
-            then = Reader(self._connections, Ledger(self.ledger.entries))
+            then = ClickHouseReader(self._connections, CommitIndex(self.index.commits))
             self._snapshots.add(then)
         try:
             yield write
         finally:
             self._snapshots.remove(then)
 
-    def _insert(self, table: Table, rows: pa.Table, entries: Entries, epoch: int = 0) -> None:
+    def _insert(self, table: Table, rows: pa.Table, commits: Commits, epoch: int = 0) -> None:
         if len(rows):
             epochs = pa.array(np.full(len(rows), epoch, np.int32))
             with self._writing:
                 self._connections.insert(table, rows.append_column("epoch", epochs))
-            _note_spans(table, rows, entries)
+            _note_spans(table, rows, commits)
 
-    def _commit(self, entries: Entries) -> None:
-        if not entries:
+    def _commit(self, commits: Commits) -> None:
+        if not commits:
             return
         with self._writing:
             # By the clock, so as to outrank a write of a killed server that is still on its way.
             self._version = max(self._version + 1, time.time_ns())
             columns = {
-                "stream": pa.array(list(entries), pa.int32()),
-                "version": [self._version] * len(entries),
-                "entry": list(map(msgspec.json.encode, entries.values())),
+                "stream": pa.array(list(commits), pa.int32()),
+                "version": [self._version] * len(commits),
+                "entry": list(map(msgspec.json.encode, commits.values())),
             }
             self._connections.insert("ledger", pa.table(columns))
-            self.ledger.update(entries)
-            self._leftovers |= {stream for stream, entry in entries.items() if entry.has_leftovers}
+            self.index.update(commits)
+            self._leftovers |= {
+                stream for stream, commit in commits.items() if commit.has_leftovers
+            }
 
     def _later(self, table: Table, run: int, thinning: Thinning) -> pa.Table:
         """Where the rows are that came after those judged."""
         judged = thinning.judged
         newer = [n for n, seq in judged.items() if self.watermark(n) != Watermark(seq)]
         start = min((judged[stream] for stream in newer), default=0)
-        later = Selection(
+        later = RowRange(
             (table, run), newer, "seq", start, NO_END, ("run", "stream", "seq", "step")
         )
         rows = self.select(later)
@@ -219,23 +224,23 @@ class ClickHouseRecords(Reader):
 
     def _remove_leftovers(self) -> None:
         with self._writing:
-            due = {} if self._snapshots else {n: self.ledger.entries[n] for n in self._leftovers}
+            due = {} if self._snapshots else {n: self.index.commits[n] for n in self._leftovers}
         if due:
-            self._sweeper.remove(due)
+            self._cleaner.remove(due)
             with self._writing:
-                entries = self.ledger.entries
+                commits = self.index.commits
                 self._commit(
-                    {n: msgspec.structs.replace(entries[n], has_leftovers=False) for n in due}
+                    {n: msgspec.structs.replace(commits[n], has_leftovers=False) for n in due}
                 )
                 self._leftovers -= due.keys()
 
 
-def _note_spans(table: Table, rows: pa.Table, entries: Entries) -> None:
+def _note_spans(table: Table, rows: pa.Table, commits: Commits) -> None:
     for run, spans in spans_by_run(rows).items():
         for stream, *span in spans.tolist():
-            entry = entries[stream]
-            own = {table: with_span(entry.spans.get(table, []), Span(*span))}
-            entries[stream] = msgspec.structs.replace(entry, run=run, spans=entry.spans | own)
+            commit = commits[stream]
+            own = {table: with_span(commit.spans.get(table, []), Span(*span))}
+            commits[stream] = msgspec.structs.replace(commit, run=run, spans=commit.spans | own)
 
 
 def _by_identity(rows: pa.Table) -> pa.Table:

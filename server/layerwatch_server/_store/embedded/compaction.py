@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 
 from layerwatch_proto.parts import Array
-from layerwatch_server._store.embedded.database import Database
+from layerwatch_server._store.embedded.database import RecordDatabase
 from layerwatch_server._store.embedded.manifest import Generation, Segment
 from layerwatch_server._store.embedded.segments import SegmentFiles
 from layerwatch_server._store.records import Effort, StoreError, Thinning
-from layerwatch_server._store.selection import SCHEMAS, Shelf, joined
+from layerwatch_server._store.row_range import SCHEMAS, RunTable, joined
 
 SEAL_BYTES = 600 << 20
 # Recent rows are slower to read, so a server that has the time seals them sooner.
@@ -32,12 +32,12 @@ class Interrupted(Exception):
 class Compaction:
     """One thread at a time may use it."""
 
-    def __init__(self, database: Database, files: SegmentFiles) -> None:
+    def __init__(self, database: RecordDatabase, files: SegmentFiles) -> None:
         self.appended_at = self._sealed_at = time.monotonic()
         self._database = database
         self._files = files
         self._deleted: set[int] = set()
-        self._unreadable: set[Shelf] = set()
+        self._unreadable: set[RunTable] = set()
 
     def advance(self, is_stopping: Callable[[], bool], effort: Effort) -> bool:
         if is_due := self._is_sealing_due(effort):
@@ -87,30 +87,30 @@ class Compaction:
     def _segments_of(
         self, generation: Generation, is_stopping: Callable[[], bool]
     ) -> Iterator[Segment]:
-        for shelf in [each for each in generation.spans if each[1] not in self._deleted]:
+        for run_table in [each for each in generation.spans if each[1] not in self._deleted]:
             rows = 0
-            for segment in self._written(shelf, self._database.rows_of(generation, shelf)):
+            for segment in self._written(run_table, self._database.rows_of(generation, run_table)):
                 yield segment
                 rows += segment.rows
                 if is_stopping():
                     raise Interrupted
             # The generation is about to be dropped, and the file may have been reopened meanwhile.
-            if rows != generation.spans[shelf]["rows"].sum():
-                raise StoreError(f"sealing read only {rows} of run {shelf[1]}'s rows")
+            if rows != generation.spans[run_table]["rows"].sum():
+                raise StoreError(f"sealing read only {rows} of run {run_table[1]}'s rows")
 
     def _join_any(self, is_thorough: bool) -> bool:
         manifest = self._database.manifest
         is_quiet = time.monotonic() - self._sealed_at > _LULL_SECONDS
-        for shelf, segments in manifest.segments.items():
+        for run_table, segments in manifest.segments.items():
             small = [each for each in segments if each.unpacked_bytes < _SEGMENT_BYTES // 2]
-            has_stopped = is_quiet and shelf not in manifest.generations[-1].spans
+            has_stopped = is_quiet and run_table not in manifest.generations[-1].spans
             is_due = len(small) >= (2 if is_thorough or has_stopped else _MANY)
-            if is_due and shelf not in self._unreadable:
-                self._join(shelf, small)
+            if is_due and run_table not in self._unreadable:
+                self._join(run_table, small)
                 return True
         return False
 
-    def _join(self, shelf: Shelf, small: Sequence[Segment]) -> None:
+    def _join(self, run_table: RunTable, small: Sequence[Segment]) -> None:
         """As many neighbours as fit in one segment."""
         small = sorted(small, key=lambda each: each.spans["first_step"].min())
         sizes = np.cumsum([segment.unpacked_bytes for segment in small])
@@ -119,29 +119,29 @@ class Compaction:
             rows = pa.concat_tables(map(self._files.read, chosen))
         except (OSError, pa.ArrowException):
             # A damaged file must not hold up all other upkeep.
-            self._unreadable.add(shelf)
+            self._unreadable.add(run_table)
             raise
-        self._exchange([self._write(shelf, rows)], chosen)
+        self._exchange([self._write(run_table, rows)], chosen)
 
-    def _filter(self, shelf: Shelf, kept: Callable[[pa.Table], Array]) -> None:
-        old = self._database.manifest.segments.get(shelf, ())
+    def _filter(self, run_table: RunTable, kept: Callable[[pa.Table], Array]) -> None:
+        old = self._database.manifest.segments.get(run_table, ())
         tables = (rows.filter(kept(rows)) for rows in map(self._files.read, old))
         batches = (batch for table in tables for batch in table.to_batches())
-        self._exchange(self._written(shelf, batches), old)
+        self._exchange(self._written(run_table, batches), old)
 
-    def _written(self, shelf: Shelf, batches: Iterable[pa.RecordBatch]) -> Iterator[Segment]:
+    def _written(self, run_table: RunTable, batches: Iterable[pa.RecordBatch]) -> Iterator[Segment]:
         held, size = [], 0
         for batch in filter(len, batches):
             held.append(batch)
             size += batch.nbytes
             if size >= _SEGMENT_BYTES:
-                yield self._write(shelf, pa.Table.from_batches(held))
+                yield self._write(run_table, pa.Table.from_batches(held))
                 held, size = [], 0
         if held:
-            yield self._write(shelf, pa.Table.from_batches(held))
+            yield self._write(run_table, pa.Table.from_batches(held))
 
-    def _write(self, shelf: Shelf, rows: pa.Table) -> Segment:
-        return self._files.write(next(self._database.segment_numbers), shelf, rows)
+    def _write(self, run_table: RunTable, rows: pa.Table) -> Segment:
+        return self._files.write(next(self._database.segment_numbers), run_table, rows)
 
     def _exchange(
         self, new: Iterable[Segment], old: Sequence[Segment], sealed: Generation | None = None

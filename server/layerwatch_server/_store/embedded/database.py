@@ -15,11 +15,11 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._store.embedded.duckdb_file import DuckDBFile
 from layerwatch_server._store.embedded.manifest import Generation, Manifest, Segment
 from layerwatch_server._store.records import SPAN, Table, Watermark
-from layerwatch_server._store.selection import (
+from layerwatch_server._store.row_range import (
     NO_SPANS,
     SCHEMAS,
-    Selection,
-    Shelf,
+    RowRange,
+    RunTable,
     joined,
     of_groups,
     spans_by_run,
@@ -52,7 +52,7 @@ _STREAMED_ROWS = 32_768
 _ROW_BYTES = 150
 
 
-class Database:
+class RecordDatabase:
     """`manifest` and `watermarks` mirror the file. They change with it, under its lock."""
 
     manifest: Manifest
@@ -88,22 +88,22 @@ class Database:
                     known = generation.spans.get((table, run), NO_SPANS)
                     generation.spans[table, run] = joined(np.concatenate([known, new]))
 
-    def select(self, generation: Generation, selection: Selection) -> pa.Table:
-        table, run = selection.shelf
-        columns, column, series = selection.columns, selection.column, selection.series
+    def select(self, generation: Generation, row_range: RowRange) -> pa.Table:
+        table, run = row_range.run_table
+        columns, column, series = row_range.columns, row_range.column, row_range.series
         statement = f"""SELECT {", ".join(columns)} FROM {generation.name(table)}
-            WHERE run = {run} AND {column} >= {selection.start} AND {column} < {selection.end}"""
+            WHERE run = {run} AND {column} >= {row_range.start} AND {column} < {row_range.end}"""
         with self.file.cursor() as cursor:
-            if not np.isin(generation.spans[table, run]["stream"], selection.streams).all():
-                statement += _among(cursor, "stream", np.array(selection.streams, np.int32))
+            if not np.isin(generation.spans[table, run]["stream"], row_range.streams).all():
+                statement += _among(cursor, "stream", np.array(row_range.streams, np.int32))
             if series is not None:
                 statement += _among(cursor, "series", series.astype(np.uint32))
             rows = cursor.sql(statement).to_arrow_table()
         return rows.cast(pa.schema(map(SCHEMAS[table].field, columns)))
 
-    def rows_of(self, generation: Generation, shelf: Shelf) -> Iterator[pa.RecordBatch]:
+    def rows_of(self, generation: Generation, run_table: RunTable) -> Iterator[pa.RecordBatch]:
         """In the order of their arrival."""
-        table, run = shelf
+        table, run = run_table
         with self.file.cursor() as cursor:
             rows = cursor.sql(f"SELECT * FROM {generation.name(table)} WHERE run = {run}")
             for batch in rows.to_arrow_reader(_STREAMED_ROWS):
@@ -143,10 +143,10 @@ class Database:
                         "DELETE FROM records.generations WHERE number = ?", [sealed.number]
                     )
             segments = dict(self.manifest.segments)
-            for shelf in {(segment.table, segment.run) for segment in (*new, *old)}:
-                kept = [each for each in segments.pop(shelf, ()) if each.number not in gone]
-                if kept := kept + [each for each in new if (each.table, each.run) == shelf]:
-                    segments[shelf] = tuple(kept)
+            for run_table in {(segment.table, segment.run) for segment in (*new, *old)}:
+                kept = [each for each in segments.pop(run_table, ()) if each.number not in gone]
+                if kept := kept + [each for each in new if (each.table, each.run) == run_table]:
+                    segments[run_table] = tuple(kept)
             last_sealed = sealed.number if sealed else 0
             left = tuple(each for each in self.manifest.generations if each.number > last_sealed)
             self.manifest = Manifest(left, segments)
@@ -155,7 +155,7 @@ class Database:
         def rows(statement: str) -> list[tuple[Any, ...]]:
             return connection.execute(statement).fetchall()
 
-        segments: dict[Shelf, list[Segment]] = {}
+        segments: dict[RunTable, list[Segment]] = {}
         for number, table, run, size, unpacked, spans in rows("FROM segments ORDER BY number"):
             segment = Segment(number, table, run, size, unpacked, np.frombuffer(spans, SPAN))
             segments.setdefault((table, run), []).append(segment)

@@ -7,12 +7,12 @@ import numpy as np
 
 from layerwatch_proto.parts import Array
 from layerwatch_server._store.records import Table
-from layerwatch_server._store.selection import NO_SPANS, Shelf
+from layerwatch_server._store.row_range import NO_SPANS, RunTable
 
 
 @dataclass(frozen=True)
 class Segment:
-    """A sorted file of one shelf. It never changes."""
+    """A sorted Parquet file of one run's parts or sketches. It never changes."""
 
     number: int
     table: Table
@@ -35,7 +35,7 @@ class Generation:
     """A pair of DuckDB tables, with all runs' rows in the order of their arrival."""
 
     number: int
-    spans: dict[Shelf, Array] = field(default_factory=dict)
+    spans: dict[RunTable, Array] = field(default_factory=dict)
     rows: int = 0
     # What its rows take in memory, which is more than they take on disk.
     bytes: int = 0
@@ -48,15 +48,17 @@ class Generation:
 class Manifest:
     # Rows are added to the last. Any others wait to be sealed.
     generations: tuple[Generation, ...]
-    segments: Mapping[Shelf, tuple[Segment, ...]]
+    segments: Mapping[RunTable, tuple[Segment, ...]]
 
-    def spans(self, shelf: Shelf) -> Array:
-        sealed = [segment.spans for segment in self.segments.get(shelf, ())]
-        recent = [generation.spans.get(shelf, NO_SPANS) for generation in self.generations]
+    def spans(self, run_table: RunTable) -> Array:
+        sealed = [segment.spans for segment in self.segments.get(run_table, ())]
+        recent = [generation.spans.get(run_table, NO_SPANS) for generation in self.generations]
         return np.concatenate([*sealed, *recent])
 
-    def recent_rows(self, shelf: Shelf) -> int:
-        return sum(int(each.spans.get(shelf, NO_SPANS)["rows"].sum()) for each in self.generations)
+    def recent_rows(self, run_table: RunTable) -> int:
+        return sum(
+            int(each.spans.get(run_table, NO_SPANS)["rows"].sum()) for each in self.generations
+        )
 
     def all_segments(self) -> list[Segment]:
-        return [segment for shelf in self.segments.values() for segment in shelf]
+        return [segment for run_table in self.segments.values() for segment in run_table]

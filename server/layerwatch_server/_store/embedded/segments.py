@@ -17,7 +17,7 @@ from layerwatch_server._store import arrow
 from layerwatch_server._store.disk import sync
 from layerwatch_server._store.embedded.manifest import Segment
 from layerwatch_server._store.records import Table
-from layerwatch_server._store.selection import SCHEMAS, Selection, Shelf, spans_by_run
+from layerwatch_server._store.row_range import SCHEMAS, RowRange, RunTable, spans_by_run
 
 _ORDER: dict[Table, tuple[str, ...]] = {
     "parts": ("series", "step", "stream"),
@@ -35,9 +35,9 @@ class SegmentFiles:
         self._pins: Counter[Segment] = Counter()
         self._doomed: set[Segment] = set()
 
-    def write(self, number: int, shelf: Shelf, rows: pa.Table) -> Segment:
+    def write(self, number: int, run_table: RunTable, rows: pa.Table) -> Segment:
         """It is on disk when this returns, but counts only once the database lists it."""
-        table, run = shelf
+        table, run = run_table
         rows = rows.take(arrow.order(rows, *_ORDER[table]))
         if table == "parts":
             rows = arrow.with_split(rows)
@@ -59,24 +59,24 @@ class SegmentFiles:
         with self._open(segment) as file:
             return file.read(SCHEMAS[segment.table].names, use_threads=False)
 
-    def select(self, segment: Segment, selection: Selection) -> pa.Table:
-        rows, is_wanted = self.candidates(segment, selection)
-        values = rows[selection.column].to_numpy()
-        return rows.filter(is_wanted & (values >= selection.start) & (values < selection.end))
+    def select(self, segment: Segment, row_range: RowRange) -> pa.Table:
+        rows, is_wanted = self.candidates(segment, row_range)
+        values = rows[row_range.column].to_numpy()
+        return rows.filter(is_wanted & (values >= row_range.start) & (values < row_range.end))
 
-    def candidates(self, segment: Segment, selection: Selection) -> tuple[pa.Table, Array]:
+    def candidates(self, segment: Segment, row_range: RowRange) -> tuple[pa.Table, Array]:
         """The row groups that matter, and which of their rows have the series and the streams."""
         _, least, most = self._footer(segment)
-        groups, series = np.arange(len(least)), selection.series
+        groups, series = np.arange(len(least)), row_range.series
         if series is not None:
             groups = groups[series.searchsorted(least) < series.searchsorted(most, "right")]
         with self._open(segment) as file:
             rows = file.read_row_groups(
-                groups.tolist(), selection.columns, use_threads=len(groups) > 2
+                groups.tolist(), row_range.columns, use_threads=len(groups) > 2
             )
         wanted = np.ones(len(rows), bool)
-        if not np.isin(segment.spans["stream"], selection.streams).all():
-            wanted &= np.isin(rows["stream"].to_numpy(), selection.streams)
+        if not np.isin(segment.spans["stream"], row_range.streams).all():
+            wanted &= np.isin(rows["stream"].to_numpy(), row_range.streams)
         if series is not None:
             own = rows["series"].to_numpy()
             starts = run_starts(own)

@@ -17,11 +17,12 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._errors import StartupError
 from layerwatch_server._store import arrow
 from layerwatch_server._store.embedded.compaction import SEAL_BYTES, Compaction, Interrupted
-from layerwatch_server._store.embedded.database import Database
+from layerwatch_server._store.embedded.database import RecordDatabase
 from layerwatch_server._store.embedded.duckdb_file import FILE_NAME, first_line
 from layerwatch_server._store.embedded.manifest import Manifest
+from layerwatch_server._store.embedded.segment_cursor import SegmentCursor
 from layerwatch_server._store.embedded.segments import SegmentFiles
-from layerwatch_server._store.embedded.sweep import Sweep
+from layerwatch_server._store.record_reader import STORED_BYTES, RecordReader
 from layerwatch_server._store.records import (
     Effort,
     Extract,
@@ -31,8 +32,7 @@ from layerwatch_server._store.records import (
     Usage,
     Watermark,
 )
-from layerwatch_server._store.selection import NO_SPANS, SCHEMAS, Selection, Shelf, spans_by_run
-from layerwatch_server._store.shelves import STORED_BYTES, Shelves
+from layerwatch_server._store.row_range import NO_SPANS, SCHEMAS, RowRange, RunTable, spans_by_run
 
 # With more recent rows than this, an extract seals them, and the next one finds that done.
 _MOST_EXTRACTED_ROWS = 250_000
@@ -40,11 +40,11 @@ _FAULTS = (OSError, duckdb.Error, pa.ArrowException)
 _NO_ROWS = {table: schema.empty_table() for table, schema in SCHEMAS.items()}
 
 
-class EmbeddedRecords(Shelves):
+class EmbeddedRecords(RecordReader):
     def __init__(self, folder: Path) -> None:
         if any(folder.glob("segments/*/*")) and not (folder / FILE_NAME).exists():
             raise StartupError(f"{folder} has segments, but no {FILE_NAME}: restore a backup")
-        self._database = Database(folder)
+        self._database = RecordDatabase(folder)
         self._files = SegmentFiles(folder)
         self._compaction = Compaction(self._database, self._files)
         self._upkeep = threading.Lock()
@@ -64,17 +64,19 @@ class EmbeddedRecords(Shelves):
     def ping(self) -> None:
         """It is in this process."""
 
-    def spans(self, shelf: Shelf) -> Array:
-        return self._database.manifest.spans(shelf)
+    def spans(self, run_table: RunTable) -> Array:
+        return self._database.manifest.spans(run_table)
 
-    def select(self, selection: Selection) -> pa.Table:
-        return self._retried(partial(self._unsorted, selection))
+    def select(self, row_range: RowRange) -> pa.Table:
+        return self._retried(partial(self._unsorted, row_range))
 
-    def sorted_stretches(self, whole: Selection, rows: int) -> Iterator[tuple[int, pa.Table]]:
-        sweep, manifest = Sweep(self._files, whole), self._database.manifest
-        for start, end in sweep.cut(manifest, whole.stretches(manifest.spans(whole.shelf), rows)):
+    def sorted_stretches(self, whole: RowRange, rows: int) -> Iterator[tuple[int, pa.Table]]:
+        cursor, manifest = SegmentCursor(self._files, whole), self._database.manifest
+        for start, end in cursor.cut(
+            manifest, whole.stretches(manifest.spans(whole.run_table), rows)
+        ):
             stretch = replace(whole, start=start, end=end)
-            yield end, self._retried(partial(self._sorted, sweep, stretch))
+            yield end, self._retried(partial(self._sorted, cursor, stretch))
 
     def usage(self, run: int) -> Usage:
         manifest, size = self._database.manifest, 0
@@ -167,25 +169,25 @@ class EmbeddedRecords(Shelves):
                 if manifest is self._database.manifest:
                     raise StoreError(first_line(error)) from error
 
-    def _unsorted(self, selection: Selection, manifest: Manifest) -> pa.Table:
+    def _unsorted(self, row_range: RowRange, manifest: Manifest) -> pa.Table:
         sealed = [
-            self._files.select(segment, selection)
-            for segment in manifest.segments.get(selection.shelf, ())
-            if len(selection.touching(segment.spans))
+            self._files.select(segment, row_range)
+            for segment in manifest.segments.get(row_range.run_table, ())
+            if len(row_range.touching(segment.spans))
         ]
-        return pa.concat_tables([*sealed, self._recent(selection, manifest)])
+        return pa.concat_tables([*sealed, self._recent(row_range, manifest)])
 
-    def _sorted(self, sweep: Sweep, selection: Selection, manifest: Manifest) -> pa.Table:
-        sealed = sweep.select(manifest, selection.start, selection.end)
-        recent = self._recent(selection, manifest)
+    def _sorted(self, cursor: SegmentCursor, row_range: RowRange, manifest: Manifest) -> pa.Table:
+        sealed = cursor.select(manifest, row_range.start, row_range.end)
+        recent = self._recent(row_range, manifest)
         if len(sealed) == 1 and not len(recent):
             return sealed[0]
         rows = pa.concat_tables([*sealed, recent])
         return rows.take(arrow.order(rows, "series", "step", "stream"))
 
-    def _recent(self, selection: Selection, manifest: Manifest) -> pa.Table:
-        found = [_NO_ROWS[selection.shelf[0]].select(selection.columns)]
+    def _recent(self, row_range: RowRange, manifest: Manifest) -> pa.Table:
+        found = [_NO_ROWS[row_range.run_table[0]].select(row_range.columns)]
         for generation in manifest.generations:
-            if len(selection.touching(generation.spans.get(selection.shelf, NO_SPANS))):
-                found.append(self._database.select(generation, selection))
+            if len(row_range.touching(generation.spans.get(row_range.run_table, NO_SPANS))):
+                found.append(self._database.select(generation, row_range))
         return pa.concat_tables(found)

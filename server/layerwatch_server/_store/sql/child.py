@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from layerwatch_server._store import arrow
 from layerwatch_server._store.sql import views
-from layerwatch_server._store.sql.job import REFUSED, Job
+from layerwatch_server._store.sql.job import REFUSED, SqlJob
 
 _TABLE_FUNCTIONS = frozenset({"range", "generate_series", "unnest", "json_each"})
 _READING_NODES = frozenset({"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE"})
@@ -29,7 +29,7 @@ class _RefusedError(Exception):
 
 
 def main() -> None:
-    job = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Job)
+    job = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=SqlJob)
     # In case the server dies, and cannot end this process.
     signal.alarm(int(job.seconds) + 10)
     os.nice(10)
@@ -57,7 +57,7 @@ def main() -> None:
     os._exit(status)
 
 
-def _answer(job: Job) -> bytes:
+def _answer(job: SqlJob) -> bytes:
     settings: dict[str, Any] = {"memory_limit": f"{job.memory_mb}MB", "threads": 2}
     settings |= {"temp_directory": ""}
     settings |= {"autoload_known_extensions": False, "python_enable_replacements": False}
@@ -89,7 +89,7 @@ def _rows(batches: pa.RecordBatchReader) -> Iterator[tuple[Any, ...]]:
         yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
 
 
-def _load(database: duckdb.DuckDBPyConnection, job: Job) -> None:
+def _load(database: duckdb.DuckDBPyConnection, job: SqlJob) -> None:
     for name, columns in views.TABLES.items():
         database.execute(f"CREATE TABLE {name} ({columns})")
         schema = database.table(name).to_arrow_table().schema

@@ -8,7 +8,7 @@ from msgspec import Struct
 REFUSED = 3
 
 
-class Job(Struct):
+class SqlJob(Struct):
     query: str
     most_rows: int
     seconds: float

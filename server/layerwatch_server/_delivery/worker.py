@@ -11,7 +11,7 @@ import time
 from itertools import takewhile
 
 from layerwatch_server._delivery import muting
-from layerwatch_server._delivery.notifier import DeliveryError, Notice, Notifier
+from layerwatch_server._delivery.notifier import DeliveryError, Notification, Notifier
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.rows import DestinationRow, EventRow
 
@@ -26,7 +26,7 @@ _REVIEW_SECONDS, _LIVE_SECONDS = 60.0, 3600.0
 _MOST_AT_ONCE = 200
 
 
-class Courier:
+class DeliveryWorker:
     def __init__(self, control: ControlStore, notifier: Notifier, public_url: str) -> None:
         self.destination = notifier.destination
         self.public_url = public_url
@@ -41,10 +41,10 @@ class Courier:
         self._to_review: list[EventRow] = []
         self._reviewed: tuple[float, list[int | None]] = (0.0, [])
         self._stopping = threading.Event()
-        threading.Thread(target=self._run, name="courier", daemon=True).start()
+        threading.Thread(target=self._run, name="delivery", daemon=True).start()
 
     def stop(self) -> None:
-        """A delivery under way is not waited for. The next courier sends it again."""
+        """A delivery under way is not waited for. The next worker sends it again."""
         self._stopping.set()
 
     def _run(self) -> None:
@@ -130,7 +130,7 @@ class Courier:
         identity = f"evt_{event.id}_{int(event.time * 1e6)}"
         failure = None
         try:
-            self._notifier.send(Notice(identity, kind, event.time, alert, previous, link))
+            self._notifier.send(Notification(identity, kind, event.time, alert, previous, link))
         except DeliveryError as error:
             failure = error
         except Exception as error:

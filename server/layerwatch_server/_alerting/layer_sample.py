@@ -9,7 +9,7 @@ from layerwatch_proto.parts import Array, is_nonfinite
 from layerwatch_server._alerting.layout import Layout, Slot
 
 
-class Table(NamedTuple):
+class StatArrays(NamedTuple):
     """NaN where there is no record, or one with non-finite values."""
 
     rms: Array
@@ -29,7 +29,7 @@ class Table(NamedTuple):
         return found
 
 
-class Sample:
+class LayerSample:
     def __init__(self, layout: Layout, step: int, rows: Array, previous_step: int | None) -> None:
         self.step = step
         self.gap = 0 if previous_step is None else step - previous_step
@@ -37,8 +37,8 @@ class Sample:
         self._layout = layout
         series = rows["series"].astype(np.intp)
         slots, columns = layout.slot.take(series), layout.column.take(series)
-        values = np.empty((len(Table._fields), len(rows)))
-        own = Table(*values)
+        values = np.empty((len(StatArrays._fields), len(rows)))
+        own = StatArrays(*values)
         for name in ("mean", "spread", "abs_mean", "min", "max", "numel"):
             getattr(own, name)[:] = rows[name]
         np.hypot(own.mean, own.spread, out=own.rms)
@@ -60,15 +60,15 @@ class Sample:
         for plane, field in zip(cells, values, strict=True):
             plane[places] = field
         tables = cells.reshape(len(values), Slot.METRIC, width)
-        self.output = Table(*tables[:, Slot.OUTPUT, :sites])
-        self.gradient = Table(*tables[:, Slot.GRADIENT, :sites])
-        self.dead_share = Table(*tables[:, Slot.DEAD_UNITS, :sites]).mean
-        self.is_detached = Table(*tables[:, Slot.DETACHED, :sites]).exists
-        self.param = Table(*tables[:, Slot.PARAM, :weights])
-        self.param_grad = Table(*tables[:, Slot.PARAM_GRAD, :weights])
-        self.update = Table(*tables[:, Slot.UPDATE, :weights])
-        self.lacks_gradient = Table(*tables[:, Slot.NO_GRADIENT, :weights]).exists
-        self.is_unoptimized = Table(*tables[:, Slot.UNOPTIMIZED, :weights]).exists
+        self.output = StatArrays(*tables[:, Slot.OUTPUT, :sites])
+        self.gradient = StatArrays(*tables[:, Slot.GRADIENT, :sites])
+        self.dead_share = StatArrays(*tables[:, Slot.DEAD_UNITS, :sites]).mean
+        self.is_detached = StatArrays(*tables[:, Slot.DETACHED, :sites]).exists
+        self.param = StatArrays(*tables[:, Slot.PARAM, :weights])
+        self.param_grad = StatArrays(*tables[:, Slot.PARAM_GRAD, :weights])
+        self.update = StatArrays(*tables[:, Slot.UPDATE, :weights])
+        self.lacks_gradient = StatArrays(*tables[:, Slot.NO_GRADIENT, :weights]).exists
+        self.is_unoptimized = StatArrays(*tables[:, Slot.UNOPTIMIZED, :weights]).exists
         # Whether enough steps have passed for it to enter the detectors' short histories.
         self.is_remembered = True
 

@@ -1,7 +1,7 @@
-"""Which rows count. ClickHouse has no transaction over two tables, so a stream's entry is one.
+"""Which rows count. ClickHouse has no transaction over two tables, so a commit is one row.
 
-Rows go in first, and count once their stream's entry covers their batch. Thinning writes the rows
-that stay once more, under a new epoch, and then changes the entry.
+Rows go in first, and count once their stream's commit, in the table `ledger`, covers their batch.
+Thinning writes the rows that stay once more, under a new epoch, and then commits that epoch.
 """
 
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from layerwatch_proto.parts import Array
 from layerwatch_server._store.records import SPAN, Table, Watermark
-from layerwatch_server._store.selection import Shelf
+from layerwatch_server._store.row_range import RunTable
 
 _MOST_SPANS = 8
 
@@ -27,7 +27,7 @@ class Span(NamedTuple):
     last_step: int
 
 
-class Entry(Struct, frozen=True, omit_defaults=True):
+class StreamCommit(Struct, frozen=True, omit_defaults=True):
     # None until the stream has rows.
     run: int | None = None
     watermark: Watermark = Watermark()
@@ -40,41 +40,41 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     is_deleted: bool = False
 
 
-class Ledger:
-    def __init__(self, entries: Mapping[int, Entry]) -> None:
-        self.entries: dict[int, Entry] = {}
-        self._by_run: dict[int, dict[int, Entry]] = {}
-        self.update(entries)
+class CommitIndex:
+    def __init__(self, commits: Mapping[int, StreamCommit]) -> None:
+        self.commits: dict[int, StreamCommit] = {}
+        self._by_run: dict[int, dict[int, StreamCommit]] = {}
+        self.update(commits)
 
-    def of_run(self, run: int) -> dict[int, Entry]:
+    def of_run(self, run: int) -> dict[int, StreamCommit]:
         return dict(self._by_run.get(run, {}))
 
     def runs(self) -> list[int]:
         return sorted(self._by_run)
 
-    def update(self, entries: Mapping[int, Entry]) -> None:
-        self.entries |= entries
-        for stream, entry in entries.items():
-            if entry.is_deleted:
-                self._by_run.pop(-1 if entry.run is None else entry.run, None)
-            elif entry.run is not None:
-                self._by_run.setdefault(entry.run, {})[stream] = entry
+    def update(self, commits: Mapping[int, StreamCommit]) -> None:
+        self.commits |= commits
+        for stream, commit in commits.items():
+            if commit.is_deleted:
+                self._by_run.pop(-1 if commit.run is None else commit.run, None)
+            elif commit.run is not None:
+                self._by_run.setdefault(commit.run, {})[stream] = commit
 
-    def spans(self, shelf: Shelf) -> Array:
-        table, run = shelf
-        entries = self.of_run(run).items()
-        return np.array([(n, *span) for n, e in entries for span in e.spans.get(table, ())], SPAN)
+    def spans(self, run_table: RunTable) -> Array:
+        table, run = run_table
+        commits = self.of_run(run).items()
+        return np.array([(n, *span) for n, e in commits for span in e.spans.get(table, ())], SPAN)
 
 
-def counts(rows: pa.Table, entries: Mapping[int, Entry]) -> Array:
-    """Whether each row does, among those of one run with these entries."""
+def counts(rows: pa.Table, commits: Mapping[int, StreamCommit]) -> Array:
+    """Whether each row counts, among those of one run with these commits."""
     streams, seqs, epochs = (rows[name].to_numpy() for name in ("stream", "seq", "epoch"))
-    facts = sorted((n, e.watermark.seq, e.thinned_seq, e.epoch) for n, e in entries.items())
+    facts = sorted((n, e.watermark.seq, e.thinned_seq, e.epoch) for n, e in commits.items())
     numbers, last, thinned, epoch = np.array(facts).T
     own = numbers.searchsorted(streams) if len(facts) > 1 else 0
     is_covered = seqs <= last[own]
-    for number, entry in entries.items() if not is_covered.all() else ():
-        for first, end in entry.watermark.early:
+    for number, commit in commits.items() if not is_covered.all() else ():
+        for first, end in commit.watermark.early:
             is_covered |= (streams == number) & (seqs >= first) & (seqs <= end)
     found: Array = is_covered & (epochs == np.where(seqs <= thinned[own], epoch[own], 0))
     return found

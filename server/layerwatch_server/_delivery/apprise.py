@@ -5,7 +5,7 @@ import logging
 from layerwatch_server._delivery.notifier import (
     DeliveryError,
     Destination,
-    Notice,
+    Notification,
     Notifier,
     headline,
     one_line,
@@ -26,13 +26,13 @@ class AppriseNotifier(Notifier):
         if not self._apprise.add(destination.url):
             raise ValueError("`url` is not an address that Apprise knows, such as mailto://...")
 
-    def send(self, notice: Notice) -> None:
+    def send(self, notification: Notification) -> None:
         import apprise
 
-        body = one_line(notice.alert["message"]).translate(_DEFUSED)
+        body = one_line(notification.alert["message"]).translate(_DEFUSED)
         is_sent = self._apprise.notify(
-            body=f"{body}\n\n{notice.link}",
-            title=headline(notice).translate(_DEFUSED),
+            body=f"{body}\n\n{notification.link}",
+            title=headline(notification).translate(_DEFUSED),
             body_format=apprise.NotifyFormat.TEXT,
         )
         if not is_sent:

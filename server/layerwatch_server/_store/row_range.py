@@ -14,15 +14,15 @@ from layerwatch_server._store.records import MOST_ROWS_AT_ONCE, SPAN, Table
 
 SCHEMAS: dict[Table, pa.Schema] = {"parts": arrow.PARTS, "sketches": arrow.SKETCHES}
 # A table, and a run.
-Shelf = tuple[Table, int]
+RunTable = tuple[Table, int]
 NO_SPANS = np.zeros(0, SPAN)
 
 
 @dataclass(frozen=True)
-class Selection:
+class RowRange:
     """The rows of some streams in which a column lies in [start, end)."""
 
-    shelf: Shelf
+    run_table: RunTable
     streams: Sequence[int]
     column: Literal["step", "seq"]
     start: int

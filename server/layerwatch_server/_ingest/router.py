@@ -7,10 +7,10 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from layerwatch_proto import codec, limits
 from layerwatch_proto.messages import ServerMessage
-from layerwatch_server._access import Gate
+from layerwatch_server._access import TokenVerifier
 from layerwatch_server._errors import StartupError, address_error
-from layerwatch_server._health import Health
-from layerwatch_server._ingest.hoarding import HoardingGuard
+from layerwatch_server._health import HealthState
+from layerwatch_server._ingest.memory_limit import MemoryLimiter
 
 logger = logging.getLogger("layerwatch_server")
 
@@ -18,11 +18,11 @@ logger = logging.getLogger("layerwatch_server")
 _QUEUED_PER_CLIENT = 4
 
 
-class Port:
+class RouterSocket:
     """Only one thread at a time may use it."""
 
-    def __init__(self, host: str, port: int, gate: Gate, health: Health) -> None:
-        self._gate = gate
+    def __init__(self, host: str, port: int, verifier: TokenVerifier, health: HealthState) -> None:
+        self._verifier = verifier
         self._health = health
         self._context = zmq.Context()
         self._socket = socket = self._context.socket(zmq.ROUTER)
@@ -38,11 +38,11 @@ class Port:
         socket.zap_domain = b"layerwatch"
         self._authenticator = ThreadAuthenticator(self._context)
         self._authenticator.start()
-        if gate.is_required:
-            socket.curve_publickey, socket.curve_secretkey = gate.store.server_keys()
+        if verifier.is_required:
+            socket.curve_publickey, socket.curve_secretkey = verifier.store.server_keys()
             socket.curve_server = True
             self._authenticator.configure_curve_callback("layerwatch", self)
-        self._guard = HoardingGuard(socket, health)
+        self._memory_limiter = MemoryLimiter(socket, health)
         try:
             socket.bind(f"tcp://{f'[{host}]' if ':' in host else host}:{port or '*'}")
         except zmq.ZMQError as error:
@@ -52,7 +52,7 @@ class Port:
 
     def callback(self, domain: str, key: bytes) -> bool:
         """The authenticator asks this of each new connection."""
-        is_known = self._gate.grant(key) is not None
+        is_known = self._verifier.grant(key) is not None
         if not is_known and self._health.count_refusal("unknown_token"):
             logger.warning("refused a connection whose token is unknown or revoked")
         return is_known
@@ -66,8 +66,8 @@ class Port:
             peer, *frames = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
         except zmq.Again:
             return None
-        self._guard.note_handed_over(frames)
-        key = str(frames[0].get("User-Id")).encode() if self._gate.is_required else b""
+        self._memory_limiter.note_handed_over(frames)
+        key = str(frames[0].get("User-Id")).encode() if self._verifier.is_required else b""
         return peer.bytes, key, frames
 
     def send(self, peer: bytes, message: ServerMessage) -> None:
@@ -75,7 +75,7 @@ class Port:
 
     def close(self) -> None:
         self._socket.disable_monitor()
-        self._guard.stop()
+        self._memory_limiter.stop()
         self._socket.close()
         self._authenticator.stop()
         self._context.term()

@@ -14,7 +14,7 @@ import numpy as np
 from layerwatch_proto.columns import to_columns
 from layerwatch_proto.messages import ServerMessage
 from layerwatch_proto.parts import Parts, joined
-from layerwatch_server._ingest.session import Accepted, Session
+from layerwatch_server._ingest.session import AcceptedBatch, Session
 from layerwatch_server._store import arrow
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.records import (
@@ -30,7 +30,7 @@ Reply = tuple[bytes, ServerMessage]
 
 
 @dataclass
-class Group:
+class CommitGroup:
     replies: list[Reply] = field(default_factory=list)
     watermarks: dict[int, Watermark] = field(default_factory=dict)
     stored: list[StoredParts] = field(default_factory=list)
@@ -38,7 +38,9 @@ class Group:
     # Of the messages that brought it.
     bytes: int = 0
 
-    def add(self, control: ControlStore, session: Session, accepted: Accepted, now: float) -> None:
+    def add(
+        self, control: ControlStore, session: Session, accepted: AcceptedBatch, now: float
+    ) -> None:
         """Call inside a transaction of the control store."""
         batch, stream, rows = accepted.batch, session.stream, accepted.stored.parts.rows
         self.watermarks[stream.number] = session.watermark
@@ -64,7 +66,7 @@ class Group:
         return len(parts)
 
 
-def _note(control: ControlStore, session: Session, accepted: Accepted) -> None:
+def _note(control: ControlStore, session: Session, accepted: AcceptedBatch) -> None:
     batch, stream, rows = accepted.batch, session.stream, accepted.stored.parts.rows
     stream.seq = batch.seq
     for series in session.catalogue.skipped_step_series():

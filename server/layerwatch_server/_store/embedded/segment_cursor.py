@@ -9,17 +9,17 @@ import pyarrow as pa
 from layerwatch_proto.parts import Array
 from layerwatch_server._store.embedded.manifest import Manifest, Segment
 from layerwatch_server._store.embedded.segments import SegmentFiles
-from layerwatch_server._store.selection import Selection
+from layerwatch_server._store.row_range import RowRange
 
 _MOST_HELD_BYTES = 128 << 20
 # With fewer rows, sorting them costs less than a stretch of their own.
 _MANY_ROWS = 32_768
 
 
-class Sweep:
+class SegmentCursor:
     """A segment is sorted by series, so any of its steps cost as much to decode as all of them."""
 
-    def __init__(self, files: SegmentFiles, whole: Selection) -> None:
+    def __init__(self, files: SegmentFiles, whole: RowRange) -> None:
         self._files = files
         self._whole = whole
         self._manifest: Manifest | None = None
@@ -60,7 +60,7 @@ class Sweep:
 
     def _ranges_in(self, manifest: Manifest) -> dict[Segment, tuple[int, int]]:
         if manifest is not self._manifest:
-            segments = manifest.segments.get(self._whole.shelf, ())
+            segments = manifest.segments.get(self._whole.run_table, ())
             self._manifest = manifest
             self._ranges = {
                 segment: (int(spans["first_step"].min()), int(spans["last_step"].max()) + 1)

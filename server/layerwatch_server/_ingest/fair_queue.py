@@ -15,7 +15,7 @@ _MOST_BYTES = 128 << 20
 _OVERHEAD_BYTES = 500
 
 
-class Arrival(NamedTuple):
+class QueuedMessage(NamedTuple):
     peer: bytes
     # The public key of its token, or nothing without authentication.
     key: bytes
@@ -23,17 +23,17 @@ class Arrival(NamedTuple):
 
 
 @dataclass
-class _Queue:
-    arrivals: deque[Arrival] = field(default_factory=deque)
+class _PeerQueue:
+    messages: deque[QueuedMessage] = field(default_factory=deque)
     bytes: int = 0
 
 
-class Turns:
+class FairQueue:
     """Start-time fair queueing: a connection's next turn is due when its last has been paid off."""
 
     def __init__(self) -> None:
         self.bytes = 0
-        self._queues: dict[bytes, _Queue] = {}
+        self._queues: dict[bytes, _PeerQueue] = {}
         self._due: list[tuple[float, bytes]] = []
         # In seconds of work: when the latest turn was due, and how far ahead of it others are.
         self._clock = 0.0
@@ -48,38 +48,38 @@ class Turns:
     def is_full(self) -> bool:
         return self.bytes >= _MOST_BYTES
 
-    def add(self, arrival: Arrival) -> bool:
+    def add(self, queued: QueuedMessage) -> bool:
         """False if its connection has too much waiting."""
-        queue = self._queues.get(arrival.peer)
+        queue = self._queues.get(queued.peer)
         if queue is None:
-            queue = self._queues[arrival.peer] = _Queue()
-            due = max(self._clock, self._debts.pop(arrival.peer, 0.0))
-            heapq.heappush(self._due, (due, arrival.peer))
-            self._rivals[arrival.key] += 1
-        if queue.bytes >= limits.WAITING_BYTES or len(queue.arrivals) >= limits.WAITING_MESSAGES:
+            queue = self._queues[queued.peer] = _PeerQueue()
+            due = max(self._clock, self._debts.pop(queued.peer, 0.0))
+            heapq.heappush(self._due, (due, queued.peer))
+            self._rivals[queued.key] += 1
+        if queue.bytes >= limits.WAITING_BYTES or len(queue.messages) >= limits.WAITING_MESSAGES:
             return False
-        queue.arrivals.append(arrival)
-        queue.bytes += len(arrival.frame) + _OVERHEAD_BYTES
-        self.bytes += len(arrival.frame) + _OVERHEAD_BYTES
+        queue.messages.append(queued)
+        queue.bytes += len(queued.frame) + _OVERHEAD_BYTES
+        self.bytes += len(queued.frame) + _OVERHEAD_BYTES
         return True
 
     @contextmanager
-    def next(self) -> Iterator[Arrival]:
+    def next(self) -> Iterator[QueuedMessage]:
         """The block's time is charged to its connection."""
         self._clock, peer = heapq.heappop(self._due)
         queue, started = self._queues[peer], time.perf_counter()
-        arrival = queue.arrivals.popleft()
-        queue.bytes -= len(arrival.frame) + _OVERHEAD_BYTES
-        self.bytes -= len(arrival.frame) + _OVERHEAD_BYTES
+        queued = queue.messages.popleft()
+        queue.bytes -= len(queued.frame) + _OVERHEAD_BYTES
+        self.bytes -= len(queued.frame) + _OVERHEAD_BYTES
         try:
-            yield arrival
+            yield queued
         finally:
-            due = self._clock + (time.perf_counter() - started) * self._rivals[arrival.key]
-            if queue.arrivals:
+            due = self._clock + (time.perf_counter() - started) * self._rivals[queued.key]
+            if queue.messages:
                 heapq.heappush(self._due, (due, peer))
             else:
                 del self._queues[peer]
-                self._rivals[arrival.key] -= 1
+                self._rivals[queued.key] -= 1
                 self._debts[peer] = due
             if not self._due or len(self._debts) > limits.LIVE_STREAMS:
                 self._debts.clear()

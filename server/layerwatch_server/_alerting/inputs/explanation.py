@@ -18,13 +18,13 @@ from layerwatch_proto.sketches import (
     holds_ids,
 )
 from layerwatch_server._alerting.finding import number, quoted, times
-from layerwatch_server._alerting.inputs.track import Reading
+from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 
 _CHECK_LOADER = "Check the data source and the loader."
 _CHECK_SCALING = "Check the scaling and normalisation of the data."
 
 
-class Account(NamedTuple):
+class Explanation(NamedTuple):
     # What follows "has been" or "was".
     state: str
     advice: str
@@ -33,44 +33,46 @@ class Account(NamedTuple):
     expected: float
 
 
-def subject(reading: Reading) -> str:
-    name = reading.name
+def subject(scored: ScoredSketch) -> str:
+    name = scored.name
     owner = f" of {quoted(name.layer)}" if name.layer else ""
     return f"The {name.kind} `{name.tensor}`{owner}"
 
 
-def account(now: Array, baseline: Summary) -> Account:
+def explain_difference(now: Array, baseline: Summary) -> Explanation:
     """The plainest difference that the features `now` show."""
     usual = baseline.mean
     if now[SPREAD] == 0 < usual[SPREAD]:
         state = "blank" if now[MEAN] == 0 else f"constant at {number(now[MEAN])}"
-        return Account(state, _CHECK_LOADER, "std", 0.0, usual[SPREAD])
+        return Explanation(state, _CHECK_LOADER, "std", 0.0, usual[SPREAD])
     if abs(now[LOG_LENGTH] - usual[LOG_LENGTH]) > 0.3 and holds_ids(baseline.dtype):
         sizes = math.exp(now[LOG_LENGTH]), math.exp(usual[LOG_LENGTH])
         state = f"{sizes[0]:.0f} long, against {sizes[1]:.0f}"
-        return Account(state, "Check truncation and padding.", "length", *sizes)
+        return Explanation(state, "Check truncation and padding.", "length", *sizes)
     return _of_ids(now, baseline) if holds_ids(baseline.dtype) else _of_values(now, baseline)
 
 
-def _of_ids(now: Array, baseline: Summary) -> Account:
+def _of_ids(now: Array, baseline: Summary) -> Explanation:
     usual = baseline.mean
     if baseline.is_mask:
         state = f"{now[MEAN]:.0%} ones, against {usual[MEAN]:.0%}"
-        return Account(state, "Check truncation and padding.", "mean", now[MEAN], usual[MEAN])
+        return Explanation(state, "Check truncation and padding.", "mean", now[MEAN], usual[MEAN])
     runs = 1 - now[ROUGHNESS], 1 - usual[ROUGHNESS]
     if abs(runs[0] - runs[1]) > 0.1:
         state = f"{runs[0]:.0%} padding or repeated ids, against {runs[1]:.0%}"
-        return Account(state, "Check truncation and padding.", "share of repeats", *runs)
+        return Explanation(state, "Check truncation and padding.", "share of repeats", *runs)
     moved = float(abs(now[HALVES[0]] - usual[HALVES[0]]).sum() / 2)
     advice = "Check the tokenizer, its vocabulary, and where the text comes from."
     if moved < 0.05:
-        return Account(
+        return Explanation(
             "arranged differently", "Check the side of the padding.", "mean", now[MEAN], usual[MEAN]
         )
-    return Account("made of other ids than usual", advice, "share of ids that moved", moved, 0.0)
+    return Explanation(
+        "made of other ids than usual", advice, "share of ids that moved", moved, 0.0
+    )
 
 
-def _of_values(now: Array, baseline: Summary) -> Account:
+def _of_values(now: Array, baseline: Summary) -> Explanation:
     usual, unit = baseline.mean, baseline.unit
     scale, size = _ratio(now[SPREAD], usual[SPREAD]), _ratio(now[ABS_MEAN], usual[ABS_MEAN])
     rough = _ratio(now[ROUGHNESS], usual[ROUGHNESS])
@@ -79,27 +81,27 @@ def _of_values(now: Array, baseline: Summary) -> Account:
     )
     if is_rescaled or not 1 / 3 < scale < 3:
         state = f"{times(size if is_rescaled else scale)} than usual"
-        return Account(state, _CHECK_SCALING, "std", now[SPREAD], usual[SPREAD])
+        return Explanation(state, _CHECK_SCALING, "std", now[SPREAD], usual[SPREAD])
     if abs(now[MEAN] - usual[MEAN]) > 0.15 * unit:
         state = f"centred on {number(now[MEAN])}, against {number(usual[MEAN])}"
-        return Account(state, _CHECK_SCALING, "mean", now[MEAN], usual[MEAN])
+        return Explanation(state, _CHECK_SCALING, "mean", now[MEAN], usual[MEAN])
     if abs(math.log(rough)) > 0.15:
         state = "noisier or more scrambled" if rough > 1 else "smoother"
         advice = "Check for added noise, blur, resizing, or a reshape in place of a permute."
         measure = "difference between neighbours"
-        return Account(f"{state} than usual", advice, measure, now[ROUGHNESS], usual[ROUGHNESS])
+        return Explanation(f"{state} than usual", advice, measure, now[ROUGHNESS], usual[ROUGHNESS])
     if abs(now[ZEROS] - usual[ZEROS]) > 0.1:
         state = f"{now[ZEROS]:.0%} zeros, against {usual[ZEROS]:.0%}"
         advice = "Check for faint noise, an offset, or missing values."
-        return Account(state, advice, "share of zeros", now[ZEROS], usual[ZEROS])
+        return Explanation(state, advice, "share of zeros", now[ZEROS], usual[ZEROS])
     for feature, edge, name in ((MAX, baseline.high, "max"), (MIN, baseline.low, "min")):
         if abs(now[feature] - usual[feature]) > 2 * abs(edge[feature] - usual[feature]) + unit:
             state = f"out of range, reaching {number(now[feature])}"
-            return Account(state, _CHECK_LOADER, name, now[feature], edge[feature])
+            return Explanation(state, _CHECK_LOADER, name, now[feature], edge[feature])
     cell = HALVES[0].start + int(abs(now[HALVES[0]] - usual[HALVES[0]]).argmax())
     advice = "Check for flips, shifts, swapped channels or columns, and another mix of classes."
     state = "arranged differently, though its mean and spread are about as usual"
-    return Account(state, advice, "mean of one region", now[cell], usual[cell])
+    return Explanation(state, advice, "mean of one region", now[cell], usual[cell])
 
 
 def _ratio(value: float, usual: float) -> float:

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Mapping
 
-from layerwatch_server._store.clickhouse.connections import Connections
-from layerwatch_server._store.clickhouse.ledger import Entry
+from layerwatch_server._store.clickhouse.commit_index import StreamCommit
+from layerwatch_server._store.clickhouse.connections import ConnectionPool
 from layerwatch_server._store.clickhouse.schema import holder
-from layerwatch_server._store.selection import SCHEMAS
+from layerwatch_server._store.row_range import SCHEMAS
 
 # A deletion only masks rows. Rewriting the parts that hold them can serve many deletions at once.
 _REWRITE_AFTER_SECONDS = 600.0
@@ -15,22 +15,22 @@ _LATER = """SETTINGS lightweight_deletes_sync = 0, distributed_ddl_task_timeout 
     distributed_ddl_output_mode = 'null_status_on_timeout'"""
 
 
-class Sweeper:
-    def __init__(self, connections: Connections) -> None:
+class RowCleaner:
+    def __init__(self, connections: ConnectionPool) -> None:
         self._connections = connections
         # The last server may have left some masked.
         self._masked_at: float | None = time.monotonic()
 
-    def remove(self, entries: Mapping[int, Entry]) -> None:
-        by_run: dict[int | None, dict[int, Entry]] = {}
-        for stream, entry in entries.items():
-            by_run.setdefault(entry.run, {})[stream] = entry
+    def remove(self, commits: Mapping[int, StreamCommit]) -> None:
+        by_run: dict[int | None, dict[int, StreamCommit]] = {}
+        for stream, commit in commits.items():
+            by_run.setdefault(commit.run, {})[stream] = commit
         for run, own in by_run.items():
-            if any(entry.is_deleted for entry in own.values()):
+            if any(commit.is_deleted for commit in own.values()):
                 self._delete(f"run = {run}")
                 continue
-            streams, seqs = list(own), [entry.thinned_seq for entry in own.values()]
-            epochs = [entry.epoch for entry in own.values()]
+            streams, seqs = list(own), [commit.thinned_seq for commit in own.values()]
+            epochs = [commit.epoch for commit in own.values()]
             # Epochs only rise, so this spares later ones, however late a shard gets to it.
             self._delete(
                 f"""run = {run} AND seq <= transform(stream, {streams}, {seqs}, toInt64(0))

@@ -1,4 +1,4 @@
-"""The reads that all stores share. A store need only list a shelf's spans, and select its rows."""
+"""The reads that all stores share. A store need only list a run's spans, and select its rows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from layerwatch_proto.messages import Sketch
 from layerwatch_proto.parts import Array, Parts
 from layerwatch_server._store import arrow
 from layerwatch_server._store.records import MOST_ROWS_AT_ONCE, Scan, StoredParts, Watermark
-from layerwatch_server._store.selection import SCHEMAS, Selection, Shelf
+from layerwatch_server._store.row_range import SCHEMAS, RowRange, RunTable
 
 # About what a row takes on disk once it is sorted and compressed.
 STORED_BYTES = {"parts": 50, "sketches": 400}
@@ -20,26 +20,26 @@ _SKETCHES_AT_ONCE = 16_384
 NO_END = limits.LARGEST_COUNT + 1
 
 
-class Shelves(ABC):
+class RecordReader(ABC):
     @abstractmethod
     def watermark(self, stream: int) -> Watermark: ...
 
     @abstractmethod
-    def spans(self, shelf: Shelf) -> Array: ...
+    def spans(self, run_table: RunTable) -> Array: ...
 
     @abstractmethod
-    def select(self, selection: Selection) -> pa.Table:
+    def select(self, row_range: RowRange) -> pa.Table:
         """In any order."""
 
     @abstractmethod
-    def sorted_stretches(self, whole: Selection, rows: int) -> Iterator[tuple[int, pa.Table]]:
+    def sorted_stretches(self, whole: RowRange, rows: int) -> Iterator[tuple[int, pa.Table]]:
         """Each stretch's end, and its parts by series, step and stream."""
 
     def read(self, scan: Scan) -> Iterator[pa.Table]:
         streams, ends = np.array(sorted(scan.streams.items())).T
         bounds = (scan.first_step, int(ends.max()))
         series = np.unique(scan.series)
-        whole = Selection(
+        whole = RowRange(
             ("parts", scan.run), streams.tolist(), "step", *bounds, scan.columns, series
         )
         for end, rows in self.sorted_stretches(whole, scan.rows):
@@ -53,11 +53,11 @@ class Shelves(ABC):
         self, run: int, stream: int, after_seq: int, rows: int = MOST_ROWS_AT_ONCE
     ) -> Iterator[tuple[int, StoredParts, list[Sketch]]]:
         bounds = (after_seq + 1, self.watermark(stream).seq + 1)
-        parts = Selection(("parts", run), [stream], "seq", *bounds, arrow.WITHOUT_HISTOGRAMS)
-        sketches = replace(parts, shelf=("sketches", run), columns=arrow.SKETCHES.names)
-        heavy = self.spans(sketches.shelf)
+        parts = RowRange(("parts", run), [stream], "seq", *bounds, arrow.WITHOUT_HISTOGRAMS)
+        sketches = replace(parts, run_table=("sketches", run), columns=arrow.SKETCHES.names)
+        heavy = self.spans(sketches.run_table)
         heavy["rows"] *= MOST_ROWS_AT_ONCE // _SKETCHES_AT_ONCE
-        spans = np.concatenate([self.spans(parts.shelf), heavy])
+        spans = np.concatenate([self.spans(parts.run_table), heavy])
         for start, end in parts.stretches(spans, rows, most_rows=rows):
             stored = arrow.from_table(self._as_sent(replace(parts, start=start, end=end)))
             sketched = self._as_sent(replace(sketches, start=start, end=end))
@@ -70,31 +70,31 @@ class Shelves(ABC):
 
     def sketches(self, run: int, stream: int, first_step: int, end: int) -> Iterator[list[Sketch]]:
         names = arrow.SKETCHES.names
-        whole = Selection(("sketches", run), [stream], "step", first_step, end, names)
-        spans = self.spans(whole.shelf)
+        whole = RowRange(("sketches", run), [stream], "step", first_step, end, names)
+        spans = self.spans(whole.run_table)
         for start, end in whole.stretches(spans, _SKETCHES_AT_ONCE, most_rows=_SKETCHES_AT_ONCE):
             yield arrow.to_sketches(self._as_sent(replace(whole, start=start, end=end)))
 
     def latest_sketches(self, run: int, stream: int, limit: int) -> list[Sketch]:
-        whole = Selection(("sketches", run), [stream], "seq", 0, NO_END, arrow.SKETCHES.names)
-        spans, found = self.spans(whole.shelf), arrow.SKETCHES.empty_table()
+        whole = RowRange(("sketches", run), [stream], "seq", 0, NO_END, arrow.SKETCHES.names)
+        spans, found = self.spans(whole.run_table), arrow.SKETCHES.empty_table()
         for start, end in reversed(list(whole.stretches(spans, limit, most_rows=limit))):
             found = pa.concat_tables([self.select(replace(whole, start=start, end=end)), found])
             if len(found) >= limit:
                 break
         return arrow.to_sketches(_in_sending_order(found)[-limit:])
 
-    def all_of(self, shelf: Shelf) -> Iterator[Selection]:
-        """Stretches of steps that hold the whole shelf, with all of its columns."""
-        table, spans = shelf[0], self.spans(shelf)
+    def all_of(self, run_table: RunTable) -> Iterator[RowRange]:
+        """Stretches of steps that hold all of a run's rows in one table, with all of its columns."""
+        table, spans = run_table[0], self.spans(run_table)
         streams = np.unique(spans["stream"]).tolist()
-        whole = Selection(shelf, streams, "step", 0, NO_END, SCHEMAS[table].names)
+        whole = RowRange(run_table, streams, "step", 0, NO_END, SCHEMAS[table].names)
         rows = MOST_ROWS_AT_ONCE if table == "parts" else _SKETCHES_AT_ONCE
         for start, end in whole.stretches(spans, rows, most_rows=rows):
             yield replace(whole, start=start, end=end)
 
-    def _as_sent(self, selection: Selection) -> pa.Table:
-        return _in_sending_order(self.select(selection))
+    def _as_sent(self, row_range: RowRange) -> pa.Table:
+        return _in_sending_order(self.select(row_range))
 
 
 def _in_sending_order(rows: pa.Table) -> pa.Table:

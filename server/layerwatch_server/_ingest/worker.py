@@ -10,10 +10,10 @@ from typing import NamedTuple, Self
 
 from layerwatch_proto import limits
 from layerwatch_proto.errors import ProtocolError
-from layerwatch_server._ingest.group import Group
-from layerwatch_server._ingest.intake import Intake
-from layerwatch_server._ingest.port import Port
-from layerwatch_server._ingest.turns import Arrival, Turns
+from layerwatch_server._ingest.commit_group import CommitGroup
+from layerwatch_server._ingest.fair_queue import FairQueue, QueuedMessage
+from layerwatch_server._ingest.handler import MessageHandler
+from layerwatch_server._ingest.router import RouterSocket
 from layerwatch_server._services import Services
 from layerwatch_server._store.disk import shortage
 
@@ -34,19 +34,19 @@ _TOO_FAST = (
 
 
 class _Writing(NamedTuple):
-    group: Group
+    group: CommitGroup
     parts: Future[int]
     started: float
 
 
-class Listener:
+class IngestWorker:
     def __init__(self, host: str, port: int, services: Services) -> None:
         self._services = services
         self._health = services.health
-        self._intake = Intake(services)
-        self._port = Port(host, port, services.gate, services.health)
-        self.address = self._port.address
-        self._turns = Turns()
+        self._handler = MessageHandler(services)
+        self._router = RouterSocket(host, port, services.verifier, services.health)
+        self.address = self._router.address
+        self._queue = FairQueue()
         self._writer = ThreadPoolExecutor(1, "writer")
         self._writing: _Writing | None = None
         self._ticked_at = self._failed_at = self._grouped_at = 0.0
@@ -65,32 +65,32 @@ class Listener:
         self._thread.join()
 
     @contextmanager
-    def paused(self) -> Iterator[Intake]:
+    def paused(self) -> Iterator[MessageHandler]:
         """Inside the block, both stores hold all that was accepted, and nothing more is."""
         with self._turnstile, self._working:
             with self._recovering():
                 self._finish_writing()
-            yield self._intake
+            yield self._handler
 
     def _run(self) -> None:
         while not self._stopping.is_set():
             self._round()
         deadline = time.monotonic() + _DRAIN_SECONDS
-        while time.monotonic() < deadline and (self._round() or self._turns):
+        while time.monotonic() < deadline and (self._round() or self._queue):
             pass
         with self.paused():
             self._writer.shutdown()
-            self._port.close()
+            self._router.close()
 
     def _round(self) -> bool:
         """Whether there was a message."""
         with self._turnstile:
             pass
         with self._working, self._recovering():
-            if not self._turns:
-                self._port.wait(_BUSY_SECONDS if self._writing else _IDLE_SECONDS)
-            self._read_port()
-            if is_busy := bool(self._turns):
+            if not self._queue:
+                self._router.wait(_BUSY_SECONDS if self._writing else _IDLE_SECONDS)
+            self._read_router()
+            if is_busy := bool(self._queue):
                 self._receive()
             self._advance_writing()
             if time.monotonic() - self._ticked_at > _TICK_SECONDS:
@@ -98,29 +98,29 @@ class Listener:
             return is_busy or self._writing is not None
         return True
 
-    def _read_port(self) -> None:
+    def _read_router(self) -> None:
         deadline = time.monotonic() + _READING_SECONDS
-        while not self._turns.is_full and (received := self._port.receive()):
+        while not self._queue.is_full and (received := self._router.receive()):
             peer, key, frames = received
             if len(frames) != 1:
                 cause = f"a message must be one frame, not {len(frames)}"
-                self._port.send(peer, self._intake.refusal(ProtocolError("malformed", cause)))
-            elif not self._turns.add(Arrival(peer, key, frames[0].buffer)):
-                self._port.send(peer, self._intake.refusal(ProtocolError("too_fast", _TOO_FAST)))
+                self._router.send(peer, self._handler.refusal(ProtocolError("malformed", cause)))
+            elif not self._queue.add(QueuedMessage(peer, key, frames[0].buffer)):
+                self._router.send(peer, self._handler.refusal(ProtocolError("too_fast", _TOO_FAST)))
             if time.monotonic() > deadline:
                 return
 
     def _receive(self) -> None:
         self._note_disk()
         deadline = time.monotonic() + _ROUND_SECONDS
-        with self._intake.receiving():
-            while self._turns and time.monotonic() < deadline:
-                with self._turns.next() as arrival:
-                    self._intake.receive(arrival, time.time())
-                self._read_port()
+        with self._handler.receiving():
+            while self._queue and time.monotonic() < deadline:
+                with self._queue.next() as queued:
+                    self._handler.receive(queued, time.time())
+                self._read_router()
 
     def _advance_writing(self) -> None:
-        is_full = self._intake.group.bytes > _GROUP_BYTES
+        is_full = self._handler.group.bytes > _GROUP_BYTES
         if writing := self._writing:
             is_overdue = time.monotonic() - writing.started > _OVERLAP_SECONDS
             if not (writing.parts.done() or is_overdue or is_full):
@@ -128,7 +128,7 @@ class Listener:
             self._await_writing(writing)
         # A commit has a fixed cost, which a busy server pays less often.
         if (
-            self._turns
+            self._queue
             and time.monotonic() - self._grouped_at < _BUSY_GROUP_SECONDS
             and not is_full
         ):
@@ -137,7 +137,7 @@ class Listener:
 
     def _start_writing(self) -> None:
         self._grouped_at = time.monotonic()
-        group = self._intake.take_group()
+        group = self._handler.take_group()
         if group.watermarks:
             parts = self._writer.submit(group.append_to, self._services.stores.records)
             self._writing = _Writing(group, parts, time.monotonic())
@@ -161,15 +161,15 @@ class Listener:
             health.commit_error = None
         self._answer(writing.group)
 
-    def _answer(self, group: Group) -> None:
+    def _answer(self, group: CommitGroup) -> None:
         for peer, reply in group.replies:
-            self._port.send(peer, reply)
+            self._router.send(peer, reply)
 
     def _tick(self) -> None:
         self._ticked_at = time.monotonic()
-        self._health.waiting_bytes = self._turns.bytes
+        self._health.waiting_bytes = self._queue.bytes
         self._note_disk()
-        self._intake.tick(time.time())
+        self._handler.tick(time.time())
         if self._ticked_at - self._failed_at > _RECOVERED_SECONDS:
             self._health.commit_error = None
 
@@ -194,4 +194,4 @@ class Listener:
             if self._writing:
                 self._writing.parts.exception()
             # Memory may now be ahead of the disk. Every client greets again, and resends.
-            self._writing, self._intake = None, Intake(self._services)
+            self._writing, self._handler = None, MessageHandler(self._services)

@@ -21,13 +21,13 @@ from layerwatch_proto.messages import (
     Welcome,
 )
 from layerwatch_server._access import Grant
-from layerwatch_server._alerting.engine import Engine
+from layerwatch_server._alerting.engine import AlertEngine
 from layerwatch_server._catalogue import Catalogue
 from layerwatch_server._ingest import registration
 from layerwatch_server._ingest.admission import Admission
-from layerwatch_server._ingest.group import Group
+from layerwatch_server._ingest.commit_group import CommitGroup
+from layerwatch_server._ingest.fair_queue import QueuedMessage
 from layerwatch_server._ingest.session import Session
-from layerwatch_server._ingest.turns import Arrival
 from layerwatch_server._services import Services
 from layerwatch_server._store.rows import RunRow, StreamRow
 
@@ -39,16 +39,16 @@ _HELD_UP_SECONDS = 10.0
 _SILENT_SECONDS = 3 * limits.HEARTBEAT_SECONDS
 
 
-class Intake:
+class MessageHandler:
     """Answers leave with their group, so nothing is acknowledged that is not stored."""
 
     def __init__(self, services: Services) -> None:
-        self.group = Group()
+        self.group = CommitGroup()
         self._services = services
         self._stores = stores = services.stores
         self._health = health = services.health
-        self._engine = Engine(stores, services.rulebook, health.rule_errors)
-        self._admission = Admission(stores, services.gate, services.settings, health)
+        self._engine = AlertEngine(stores, services.rule_registry, health.rule_errors)
+        self._admission = Admission(stores, services.verifier, services.settings, health)
         self._has_revived = False
         self._sessions: dict[str, Session] = {}
         self._catalogues: weakref.WeakValueDictionary[int, Catalogue] = (
@@ -67,18 +67,18 @@ class Intake:
             self._stores.control.runs.save_progress(each.stream for each in self._heard.values())
         self._heard = {}
 
-    def receive(self, arrival: Arrival, now: float) -> None:
+    def receive(self, queued: QueuedMessage, now: float) -> None:
         """Call inside `receiving`."""
         message = None
         try:
-            grant = self._admission.writer(arrival.key)
-            message = codec.decode_from_client(arrival.frame)
-            self._handle(arrival.peer, grant, message, now)
-            self.group.bytes += len(arrival.frame)
+            grant = self._admission.writer(queued.key)
+            message = codec.decode_from_client(queued.frame)
+            self._handle(queued.peer, grant, message, now)
+            self.group.bytes += len(queued.frame)
         except ProtocolError as error:
             if message is not None:
                 error.stream, error.seq = message.stream, getattr(message, "seq", None)
-            self.group.replies.append((arrival.peer, self.refusal(error)))
+            self.group.replies.append((queued.peer, self.refusal(error)))
 
     def refusal(self, error: ProtocolError) -> Refusal:
         detail = str(error)[:500]
@@ -87,8 +87,8 @@ class Intake:
             logger.warning("refused a message", extra=facts | {"detail": detail})
         return Refusal(error.code, detail, error.stream, error.seq)
 
-    def take_group(self) -> Group:
-        group, self.group = self.group, Group()
+    def take_group(self) -> CommitGroup:
+        group, self.group = self.group, CommitGroup()
         for (peer, key), session in self._to_acknowledge.items():
             alerts = [] if peer == session.relay else session.alerts.notes()
             group.replies.append((peer, Ack(key, session.watermark.seq, alerts)))

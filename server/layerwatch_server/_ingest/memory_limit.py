@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from layerwatch_server._health import Health
+from layerwatch_server._health import HealthState
 
 logger = logging.getLogger("layerwatch_server")
 
@@ -30,8 +30,8 @@ _RECEIVED = struct.Struct("=128xQ")
 _FRAMING_BYTES = 64
 
 
-class HoardingGuard:
-    def __init__(self, router: zmq.Socket[bytes], health: Health) -> None:
+class MemoryLimiter:
+    def __init__(self, router: zmq.Socket[bytes], health: HealthState) -> None:
         self._monitor = router.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         self._health = health
         self._lock = threading.Lock()
@@ -39,7 +39,7 @@ class HoardingGuard:
         # For each connection's descriptor, how many of its bytes are no longer ZeroMQ's.
         self._settled: dict[int, int] = {}
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="hoarding")
+        self._thread = threading.Thread(target=self._run, name="memory-limit")
         self._thread.start()
 
     def note_handed_over(self, frames: list[zmq.Frame]) -> None:

@@ -10,7 +10,7 @@ from layerwatch_server._store.control import ControlStore
 MOST_RULES = 1000
 
 
-class Rulebook:
+class RuleRegistry:
     """Any thread may change it. `policy` is replaced whole, so a reader needs no lock."""
 
     def __init__(self, control: ControlStore) -> None:

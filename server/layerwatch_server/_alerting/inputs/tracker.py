@@ -16,11 +16,11 @@ from layerwatch_proto.messages import Sketch
 from layerwatch_proto.parts import Array
 from layerwatch_proto.sketches import Summary
 from layerwatch_server._alerting.inputs.level import Level, zeros
-from layerwatch_server._alerting.inputs.order import Order
+from layerwatch_server._alerting.inputs.order import BatchOrder
 from layerwatch_server._store.rows import SeriesName
 
 
-class Pace(Struct, frozen=True):
+class Periods(Struct, frozen=True):
     """Lengths, in steps of a training or in calls of a service."""
 
     warm_up: int
@@ -28,7 +28,7 @@ class Pace(Struct, frozen=True):
     anchor_stretches: int
 
 
-_TRAINING, _SERVING = Pace(20, 10, 12), Pace(100, 32, 32)
+_TRAINING, _SERVING = Periods(20, 10, 12), Periods(100, 32, 32)
 _FEWEST_CALLS, _FEWEST_STRETCHES = 8, 3
 # A stretch continues an excursion from the first, and is held back from the second.
 _LEANING_SIGMAS, _SUSPECT_SIGMAS, _SUSPECT_EFFECT = 2.0, 5.0, 0.25
@@ -106,12 +106,12 @@ class Excursions(Struct):
 
 
 @dataclass
-class Reading:
+class ScoredSketch:
     """One sketch, beside what its track knows."""
 
     name: SeriesName
     key: str
-    track: "Track"
+    tracker: "BaselineTracker"
     calls: Stretch
     is_validation: bool
     # None while the baseline is too young to judge by.
@@ -129,7 +129,7 @@ class Reading:
         return self.calls.first.step
 
 
-class Track(Struct):
+class BaselineTracker(Struct):
     is_serving: bool
     reference: Level | None = None
     own: Level | None = None
@@ -143,15 +143,15 @@ class Track(Struct):
     excursions: Excursions = field(default_factory=Excursions)
     # The latest calls, while all of them are odd.
     odd: Stretch | None = None
-    order: Order = field(default_factory=Order)
+    order: BatchOrder = field(default_factory=BatchOrder)
 
     @property
-    def pace(self) -> Pace:
+    def periods(self) -> Periods:
         return _SERVING if self.is_serving else _TRAINING
 
     @property
     def is_warm(self) -> bool:
-        return self.reference is not None or self.length >= self.pace.warm_up
+        return self.reference is not None or self.length >= self.periods.warm_up
 
     @property
     def level(self) -> Level | None:
@@ -165,29 +165,31 @@ class Track(Struct):
         is_text = self.own is not None and sketches.holds_ids(self.own.summary.dtype)
         return _TEXT_LEEWAY if is_text and not self.is_serving else 1.0
 
-    def read(self, name: SeriesName, key: str, sketch: Sketch) -> Reading:
+    def read(self, name: SeriesName, key: str, sketch: Sketch) -> ScoredSketch:
         summary, mark = Summary.of_sketch(sketch), Mark(sketch.step, sketch.number, sketch.label)
         calls = Stretch(mark, summary, sketch.calls if self.is_serving else 1)
-        reading = Reading(name, key, self, calls, sketch.validation, self._baseline())
+        scored = ScoredSketch(name, key, self, calls, sketch.validation, self._baseline())
         if sketch.validation:
-            return reading
-        if (baseline := reading.baseline) is not None:
+            return scored
+        if (baseline := scored.baseline) is not None:
             is_new_form = summary.form != baseline.form and summary.form not in self.forms
-            reading.is_foreign = is_new_form and self.is_warm
+            scored.is_foreign = is_new_form and self.is_warm
             is_plain = summary.calls == 1 and baseline.is_plain(summary.mean)
             if not is_plain and _are_comparable(summary, baseline):
-                reading.oddness, reading.extreme = _oddness(summary, baseline)
-        is_odd = reading.oddness >= 1
+                scored.oddness, scored.extreme = _oddness(summary, baseline)
+        is_odd = scored.oddness >= 1
         self.odd = extended(self.odd, calls) if is_odd else None
         if not is_odd:
             if not self.is_serving and name.kind == "input":
                 self.order.add(summary.mean)
-            reading.stretch = self._take(calls, reading.is_foreign)
-        return reading
+            scored.stretch = self._take(calls, scored.is_foreign)
+        return scored
 
     def _baseline(self) -> Summary | None:
         # Even in the warm-up, a gross outlier must be kept out, or it would hide all later ones.
-        if self.own and self.length >= (2 * self.pace.warm_up if self.reference else _FEWEST_CALLS):
+        if self.own and self.length >= (
+            2 * self.periods.warm_up if self.reference else _FEWEST_CALLS
+        ):
             return self.own.summary
         return self.reference.summary if self.reference else None
 
@@ -196,7 +198,7 @@ class Track(Struct):
         # Services often warm up on blank inputs.
         if self.own is None and not summary.high[sketches.SPREAD] and not summary.is_mask:
             return None
-        is_warming = self.length < self.pace.warm_up
+        is_warming = self.length < self.periods.warm_up
         if is_warming and not is_foreign and summary.form not in self.forms:
             self.forms = [*self.forms, summary.form][:_MOST_FORMS]
         if self.own is None:
@@ -210,7 +212,7 @@ class Track(Struct):
         if is_warming and self.reference is None:
             return None
         self.open = extended(self.open, calls)
-        if self.open.length < self.pace.stretch:
+        if self.open.length < self.periods.stretch:
             return None
         stretch, self.open = self.open, None
         self._weigh(stretch, self.own)
@@ -231,7 +233,7 @@ class Track(Struct):
             for each in settled if len(settled) < _MOST_HELD else ():
                 own.learn(each)
             self.held = [latest]
-        if self.anchor is None and own.stretches >= self.pace.anchor_stretches:
+        if self.anchor is None and own.stretches >= self.periods.anchor_stretches:
             self.anchor = replace(own)
 
 

@@ -6,7 +6,7 @@ from layerwatch_proto import limits
 from layerwatch_proto.parts import Array
 
 
-class Keys:
+class KeyIndex:
     def __init__(self, series: Array, steps: Array) -> None:
         # A step and a series do not fit in one integer, but a step's rank does.
         self._steps = np.unique(steps)

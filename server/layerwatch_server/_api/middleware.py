@@ -15,7 +15,7 @@ from layerwatch_server._access import Grant
 from layerwatch_server._api.metrics import Metrics
 from layerwatch_server._api.origins import Origins
 from layerwatch_server._api.problems import problem
-from layerwatch_server._api.traffic import BrokenAnswerError, Rates
+from layerwatch_server._api.traffic import BrokenAnswerError, RateLimiter
 from layerwatch_server._services import Services
 
 logger = logging.getLogger("layerwatch_server")
@@ -29,7 +29,7 @@ _OPEN = re.compile(
 )
 
 
-class Guard:
+class AccessMiddleware:
     def __init__(
         self, app: ASGIApp, services: Services, origins: Origins, metrics: Metrics
     ) -> None:
@@ -37,7 +37,7 @@ class Guard:
         self._services = services
         self._origins = origins
         self._metrics = metrics
-        self._rates = Rates()
+        self._rate_limiter = RateLimiter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -71,10 +71,12 @@ class Guard:
         headers, state = Headers(scope=scope), scope.setdefault("state", {})
         self._origins.check(scope["method"], scope["path"], headers)
         state["key"] = key = _key(headers)
-        grant: Grant | None = self._services.gate.grant(key)
+        grant: Grant | None = self._services.verifier.grant(key)
         state["grant"], state["caller"] = grant, (grant and grant.token) or scope["client"][0]
         if scope["path"] != _HEALTH:
-            self._rates.charge(state["caller"], self._services.settings.limits.requests_per_second)
+            self._rate_limiter.charge(
+                state["caller"], self._services.settings.limits.requests_per_second
+            )
         if grant is None and not _OPEN.fullmatch(scope["path"]):
             cause = "the token is unknown or revoked" if key else tokens.MALFORMED
             if "authorization" not in headers:

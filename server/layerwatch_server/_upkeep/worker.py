@@ -20,7 +20,7 @@ _RETENTION_SECONDS = 5.0
 _PARTING_SECONDS = 8.0
 
 
-class Keeper:
+class UpkeepWorker:
     def __init__(self, services: Services) -> None:
         self._services = services
         self._stores = services.stores

@@ -1,13 +1,13 @@
-"""Keeps one courier at work for each destination."""
+"""Keeps one worker running for each destination."""
 
 from collections.abc import Sequence
 
 from layerwatch_server._delivery.alertmanager import AlertmanagerNotifier
-from layerwatch_server._delivery.courier import Courier
+from layerwatch_server._delivery.apprise import AppriseNotifier
 from layerwatch_server._delivery.notifier import Notifier
-from layerwatch_server._delivery.others import AppriseNotifier
 from layerwatch_server._delivery.slack import SlackNotifier
 from layerwatch_server._delivery.webhook import WebhookNotifier
+from layerwatch_server._delivery.worker import DeliveryWorker
 from layerwatch_server._store.control import ControlStore
 
 NOTIFIERS: dict[str, type[Notifier]] = {
@@ -18,20 +18,20 @@ NOTIFIERS: dict[str, type[Notifier]] = {
 }
 
 
-class Dispatch:
+class Dispatcher:
     def __init__(self, control: ControlStore) -> None:
-        self.couriers: list[Courier] = []
+        self.workers: list[DeliveryWorker] = []
         self._control = control
 
     def use(self, notifiers: Sequence[Notifier], public_url: str) -> None:
         wanted = [notifier.destination for notifier in notifiers]
         kept = []
-        for courier in self.couriers:
-            courier.public_url = public_url
-            if courier.destination in wanted:
-                kept.append(courier)
+        for worker in self.workers:
+            worker.public_url = public_url
+            if worker.destination in wanted:
+                kept.append(worker)
             else:
-                courier.stop()
-        running = [courier.destination for courier in kept]
+                worker.stop()
+        running = [worker.destination for worker in kept]
         new = [each for each in notifiers if each.destination not in running]
-        self.couriers = kept + [Courier(self._control, each, public_url) for each in new]
+        self.workers = kept + [DeliveryWorker(self._control, each, public_url) for each in new]
