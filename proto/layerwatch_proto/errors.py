@@ -4,7 +4,7 @@ from layerwatch_proto.messages import RefusalCode
 
 
 class ProtocolError(Exception):
-    """A message that cannot be accepted. `stream` and `seq` identify it, where it says them."""
+    """Why a message cannot be accepted. `stream` and `seq` identify it, where it says them."""
 
     def __init__(self, code: RefusalCode, detail: str) -> None:
         super().__init__(detail)

@@ -24,7 +24,7 @@ _MODULES = {
 
 
 class MissingExtraError(ImportError):
-    pass
+    """A feature needs one of layerwatch's extras, and that is not installed."""
 
 
 def require(extra: str, feature: str, *further: str) -> None:

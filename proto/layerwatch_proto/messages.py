@@ -72,9 +72,10 @@ Seconds = Annotated[float, Meta(ge=0, le=1e12)]
 
 
 class Series(Struct, frozen=True, array_like=True):
-    """A whole record has `shards` different shards, and ranks with the same `shard` are replicas.
+    """What one sequence of records measures, and how it is split among ranks.
 
-    With `may_be_split`, they are replicas only where their statistics are equal.
+    A whole record has `shards` different shards, and ranks with the same `shard` are replicas. With
+    `may_be_split`, they are replicas only where their statistics are equal.
     """
 
     phase: Phase
@@ -87,12 +88,16 @@ class Series(Struct, frozen=True, array_like=True):
 
 
 class TensorInfo(Struct, frozen=True):
+    """The name, dtype and shape of one of a layer's tensors."""
+
     name: Name
     dtype: Name
     shape: list[Count] | None
 
 
 class ParameterInfo(TensorInfo, frozen=True):
+    """One of a layer's parameters, and whether it is trained."""
+
     trainable: bool
     in_optimizer: bool
     tied_to: Text | None = None
@@ -100,6 +105,8 @@ class ParameterInfo(TensorInfo, frozen=True):
 
 
 class LayerInfo(Struct, frozen=True):
+    """One module of the model: its place in execution, its tensors and its role."""
+
     name: Name
     type: Name
     index: Count
@@ -185,6 +192,8 @@ class CheckNote(Struct, frozen=True):
 
 
 class AlertNote(Struct, frozen=True):
+    """An alert as the server reports it back to the client."""
+
     id: int
     rule: str
     severity: Severity
@@ -195,15 +204,19 @@ class AlertNote(Struct, frozen=True):
 
 
 class End(Struct, frozen=True):
+    """How a stream's process ended."""
+
     outcome: Outcome
     detail: Text = ""
 
 
 class _Message(Struct, frozen=True, omit_defaults=True, tag=str.lower):
-    pass
+    """The base of all messages. The class's name in lower case is the `type` on the wire."""
 
 
 class Hello(_Message, frozen=True):
+    """A client's first message, which opens or resumes a stream and names its run."""
+
     stream: Key
     run: RunId
     name: Name
@@ -226,13 +239,15 @@ class Hello(_Message, frozen=True):
 
 
 class Declare(_Message, frozen=True):
+    """A client's names for its series, numbered from `first` on, sent before their parts."""
+
     stream: Key
     first: Count
     series: list[Series]
 
 
 class Cost(Struct, frozen=True):
-    """Totals since the stream began."""
+    """What watching has cost the program, as totals since the stream began."""
 
     seconds: Seconds
     hook_seconds: Seconds
@@ -243,6 +258,8 @@ class Cost(Struct, frozen=True):
 
 
 class Batch(_Message, frozen=True):
+    """A client's numbered message of parts, with all else that it has to report."""
+
     stream: Key
     seq: Seq
     parts: dict[str, bytes] = {}
@@ -262,10 +279,14 @@ class Batch(_Message, frozen=True):
 
 
 class Heartbeat(_Message, frozen=True):
+    """A client's sign of life, when it has no batch to send."""
+
     stream: Key
 
 
 class Welcome(_Message, frozen=True):
+    """The server's answer to a hello, which says how many batches and series it already has."""
+
     stream: Key
     attempt: Count
     seq: Count
@@ -279,12 +300,16 @@ class Welcome(_Message, frozen=True):
 
 
 class Ack(_Message, frozen=True):
+    """The server's word that all batches up to `seq` are stored, with any new alerts."""
+
     stream: Key
     seq: Count
     alerts: list[AlertNote] = []
 
 
 class Refusal(_Message, frozen=True):
+    """The server's answer to a message that it did not accept."""
+
     # Any text, so that a later server may add codes.
     code: str
     detail: str

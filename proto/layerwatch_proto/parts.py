@@ -32,7 +32,10 @@ BUCKET = np.dtype([("key", "<i2"), ("weight", "<u2")])
 
 @dataclass(frozen=True)
 class Parts:
-    """`rows` of PART, and their histograms end to end: row i owns `rows["buckets"][i]` buckets."""
+    """Mergeable pieces of records, as `rows` of PART and their histograms.
+
+    The histograms lie end to end: row i owns `rows["buckets"][i]` buckets.
+    """
 
     rows: Array = field(default_factory=lambda: np.zeros(0, PART))
     buckets: Array = field(default_factory=lambda: np.zeros(0, BUCKET))

@@ -37,6 +37,8 @@ def holds_ids(dtype: str) -> bool:
 
 @dataclass(frozen=True)
 class Summary:
+    """The mean, variance and range of a tensor's features over any number of calls."""
+
     calls: float
     dtype: str
     # The least and the most of each dimension, and the means of the first and of their product.

@@ -17,7 +17,10 @@ MALFORMED = "the token is not one that `layerwatch-server token create` printed,
 
 @dataclass(frozen=True)
 class Keys:
-    """For CURVE, in Z85. The server stores only `public`, from which the token cannot be found."""
+    """The CURVE keys that follow from a token, in Z85.
+
+    The server stores only `public`, from which the token cannot be found.
+    """
 
     secret: bytes = field(repr=False)
     public: bytes

@@ -13,6 +13,8 @@ _ROLES: tuple[Role, ...] = get_args(Role)
 
 @dataclass(frozen=True)
 class Grant:
+    """What one caller may do: a role, in some projects."""
+
     role: Role
     # None stands for all.
     projects: frozenset[str] | None
@@ -40,7 +42,10 @@ EVERYTHING = Grant("admin", None)
 
 
 class TokenVerifier:
-    """It asks the database each time, so a new or revoked token counts at once."""
+    """Turns a token's key into its grant. Any thread may use it.
+
+    It asks the database each time, so a new or revoked token counts at once.
+    """
 
     def __init__(self, store: AccessStore, is_required: bool) -> None:
         self.store = store

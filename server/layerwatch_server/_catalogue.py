@@ -10,7 +10,10 @@ from layerwatch_server._store.rows import SeriesName
 
 
 class Catalogue:
-    """Shared by all of a run's streams. A series' number is its position in `series`."""
+    """A live run's series and layers, shared by all of its streams on the ingest thread.
+
+    A series' number is its position in `series`.
+    """
 
     def __init__(self, control: ControlStore, run: int, attempt: int) -> None:
         self.series = control.structure.series(run)

@@ -28,6 +28,8 @@ _POLL_SECONDS = 0.5
 
 
 class _Project(BaseModel):
+    """The section of the configuration file for one project."""
+
     model_config = ConfigDict(extra="forbid", strict=True)
 
     detectors: dict[str, dict[str, Any]] = {}
@@ -35,6 +37,8 @@ class _Project(BaseModel):
 
 
 class _File(_Project):
+    """The whole configuration file, whose top level also holds the settings for all projects."""
+
     public_url: str | None = Field(default=None, pattern=r"^https?://[^\s|<>]+$")
     limits: Limits = Limits()
     projects: dict[str, _Project] = {}
@@ -43,7 +47,7 @@ class _File(_Project):
 
 
 class _ConfigError(Exception):
-    pass
+    """Why the configuration file is refused, in one line."""
 
 
 @contextmanager

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass
 class HealthState:
+    """The server's counters and current errors, which its workers write and the API reads."""
+
     parts_stored: int = 0
     commits: int = 0
     commit_seconds: float = 0.0

@@ -10,6 +10,8 @@ _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_mess
 
 
 class _Formatter(logging.Formatter):
+    """Writes a log record and its extra fields as one line of text or JSON."""
+
     def __init__(self, form: Format) -> None:
         super().__init__()
         self._form = form

@@ -44,6 +44,8 @@ _YOUNG_OBJECTS = 20_000
 
 @dataclass(frozen=True)
 class Options:
+    """The flags of `layerwatch-server serve`."""
+
     data: Path
     host: str
     port: int

@@ -12,6 +12,8 @@ from layerwatch_server._store.folder import Stores
 
 @dataclass(frozen=True)
 class Services:
+    """The long-lived objects that ingest, upkeep and the API share between their threads."""
+
     stores: Stores
     verifier: TokenVerifier
     rule_registry: RuleRegistry

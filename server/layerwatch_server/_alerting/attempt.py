@@ -19,7 +19,10 @@ _MOST_LOADED = 1000
 
 
 class AttemptAlerts:
-    """Shared by its streams. Change it only inside a transaction."""
+    """One attempt's incidents and their stored alerts, shared by its streams.
+
+    The ingest thread owns it, and changes it only inside a transaction.
+    """
 
     def __init__(
         self, control: ControlStore, run: RunRow, attempt: int, catalogue: Catalogue

@@ -20,6 +20,8 @@ from layerwatch_server._alerting.steps import Step
 
 
 class Settings(BaseModel):
+    """The settings that every detector and rule has."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, strict=True)
 
     enabled: bool = True
@@ -49,6 +51,8 @@ class Context:
 
 @dataclass(frozen=True)
 class Clock:
+    """The present time and a stream's latest activity, for detectors that judge silence."""
+
     now: float
     # When the stream last spoke, and when it last sent records.
     heard_at: float
@@ -64,9 +68,10 @@ SettingsT = TypeVar("SettingsT", bound=Settings)
 
 
 class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
-    """One instance follows one stream. Its fields are its state, which must stay bounded.
+    """The base of all detectors, each instance of which follows one stream.
 
-    A subclass's docstring says what it means, for the API.
+    Its fields are its state, which is saved and must stay bounded. A subclass's docstring is its
+    description in the API.
     """
 
     name: ClassVar[str]

@@ -29,6 +29,11 @@ _RESEND_SECONDS = 20.0
 
 
 class AlertEngine:
+    """Sets up alerting for each live stream, and shares an attempt's alerts among its ranks.
+
+    The ingest thread owns it.
+    """
+
     def __init__(self, stores: Stores, rule_registry: RuleRegistry, errors: dict[str, str]) -> None:
         self.stores = stores
         self.rule_registry = rule_registry
@@ -65,6 +70,11 @@ class AlertEngine:
 
 
 class StreamAlerts:
+    """Feeds one live stream to its monitor, stores the findings, and saves the monitor's state.
+
+    The ingest thread owns it.
+    """
+
     def __init__(
         self,
         engine: AlertEngine,

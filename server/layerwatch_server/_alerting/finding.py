@@ -29,7 +29,7 @@ class Plot(Struct, frozen=True):
 
 
 class Finding(Struct, frozen=True, kw_only=True):
-    """A fault that is present."""
+    """A fault that a detector sees at present, with its evidence and advice."""
 
     # The step of the evidence, and the first that showed the fault.
     step: int
@@ -54,7 +54,7 @@ class Finding(Struct, frozen=True, kw_only=True):
 
 
 class Change(Struct, frozen=True):
-    """A rule's finding under this key is new, is better known, or with None is over."""
+    """A change of one rule's finding under one key: new, better known, or with None, over."""
 
     step: int
     rule: str

@@ -24,7 +24,7 @@ _ADAPT_STEPS = 300
 
 
 class _Side(Struct):
-    """The gradients of outputs, or of weights."""
+    """The history of one kind of gradient: that of the outputs, or that of the weights."""
 
     gains: RecentValues = field(default_factory=RecentValues)
     norms: RecentValues = field(default_factory=RecentValues)
@@ -56,6 +56,8 @@ class _Side(Struct):
 
 
 class GainShift(Struct):
+    """Finds the layer at which the gradient's gain has suddenly risen or fallen."""
+
     outputs: _Side = field(default_factory=_Side)
     weights: _Side = field(default_factory=_Side)
 

@@ -17,6 +17,8 @@ _PATIENCE_IF_LEARNING = 3
 
 
 class Growth(Struct):
+    """Each column's recent sizes beside the loss, from which exponential growth shows."""
+
     sizes: RecentValues = field(default_factory=RecentValues)
     steps: list[int] = []
     losses: list[float] = []

@@ -20,7 +20,7 @@ _PRECEDENCE = {name: place for place, name in enumerate(DETECTORS)}
 
 
 class TrackedFinding(Struct):
-    """A finding, and the streams that still show it."""
+    """A finding in an incident, and the streams that still show it."""
 
     rule: str
     key: str
@@ -36,6 +36,8 @@ class TrackedFinding(Struct):
 
 
 class Incident(Struct, eq=False):
+    """The findings that have one cause, which users see as one alert."""
+
     # Where it first fired.
     step: int
     findings: list[TrackedFinding]
@@ -79,6 +81,8 @@ class Incident(Struct, eq=False):
 
 
 class Incidents:
+    """Sorts an attempt's findings into incidents, by their onsets and their possible causes."""
+
     def __init__(self, earlier: list[Incident]) -> None:
         self.all = earlier
 

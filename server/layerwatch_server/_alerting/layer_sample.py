@@ -10,7 +10,10 @@ from layerwatch_server._alerting.layout import Layout, Slot
 
 
 class StatArrays(NamedTuple):
-    """NaN where there is no record, or one with non-finite values."""
+    """The statistics of one kind of tensor, each as an array over the sites or the weights.
+
+    They are NaN where there is no record, or one with non-finite values.
+    """
 
     rms: Array
     l2: Array
@@ -30,6 +33,8 @@ class StatArrays(NamedTuple):
 
 
 class LayerSample:
+    """All layers' statistics at one sampled step of training."""
+
     def __init__(self, layout: Layout, step: int, rows: Array, previous_step: int | None) -> None:
         self.step = step
         self.gap = 0 if previous_step is None else step - previous_step

@@ -17,7 +17,7 @@ from layerwatch_server._store.rows import SeriesName
 
 
 class Slot(IntEnum):
-    """Where a series' rows go."""
+    """The array of a `LayerSample`, or the field of a `Step`, that takes a series' rows."""
 
     OUTPUT, GRADIENT, DEAD_UNITS, DETACHED = range(4)
     PARAM, PARAM_GRAD, UPDATE, NO_GRADIENT, UNOPTIMIZED = range(4, 9)
@@ -71,6 +71,8 @@ class Columns:
 
 
 class Layout:
+    """Maps a run's series to slots and columns, and holds what is known of each column's layer."""
+
     def __init__(self, series: Sequence[SeriesName], layers: Mapping[str, LayerInfo]) -> None:
         """Both keep growing. `refresh` catches up with them."""
         self.series = series

@@ -28,6 +28,8 @@ def loss_kind(name: str) -> Literal["main", "other", "validation"] | None:
 
 
 class Loss(Struct):
+    """The history of one logged loss: its start, its level, its best and its noise."""
+
     name: str
     count: int = 0
     # Where it began, where it has been of late, and the lowest that this level has been.
@@ -60,6 +62,8 @@ class Loss(Struct):
 
 
 class Losses(Struct):
+    """All of a stream's training losses, and which of them is the main one."""
+
     by_name: dict[str, Loss] = {}
     main_name: str | None = None
 

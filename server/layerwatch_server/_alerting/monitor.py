@@ -32,6 +32,8 @@ ENGINE = "engine"
 
 
 class _State(msgspec.Struct):
+    """What a monitor saves over a restart. Its field names are part of the stored format."""
+
     # The last batch that it has seen.
     seq: int = 0
     step: int = 0
@@ -44,6 +46,11 @@ class _State(msgspec.Struct):
 
 
 class Monitor:
+    """Runs the detectors and rules on one stream, and collects their findings.
+
+    One thread owns it: the ingest thread, or that of a backtest's request.
+    """
+
     def __init__(
         self, context: Context, errors: dict[str, str], saved: bytes | None = None
     ) -> None:

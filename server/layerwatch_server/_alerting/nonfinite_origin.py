@@ -17,6 +17,8 @@ Diagnosis = tuple[str | None, str, str]
 
 
 class Observation(NamedTuple):
+    """How many non-finite values one series held at one step."""
+
     series: int
     name: SeriesName
     nans: int
@@ -31,6 +33,8 @@ class Observation(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
+    """What one step's records show of non-finite values, from which their origin is found."""
+
     step: int
     # In the order in which they were measured.
     observations: Sequence[Observation]

@@ -10,7 +10,7 @@ _MOST_STEPS = 512
 
 @dataclass
 class RankComparison:
-    """One step's digests."""
+    """The digests that an attempt's ranks have handed in for one step."""
 
     # The replicated parameters of the first rank to arrive, and where each other rank's differ.
     rank: int
@@ -22,7 +22,10 @@ class RankComparison:
 
 
 class Peers:
-    """It is not stored. After a restart, ranks are compared from their next samples on."""
+    """The comparisons under way among an attempt's ranks, shared by their detectors.
+
+    It is not stored. After a restart, ranks are compared from their next samples on.
+    """
 
     def __init__(self) -> None:
         self._comparisons: dict[int, RankComparison] = {}

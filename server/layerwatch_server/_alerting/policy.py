@@ -20,6 +20,8 @@ class PolicyError(ValueError):
 
 @dataclass(frozen=True)
 class Policy:
+    """A set of users' rules and detectors' settings. It never changes, so threads can share it."""
+
     # Both by project and name.
     rules: Mapping[tuple[str, str], Rule] = field(default_factory=dict)
     tunings: Mapping[tuple[str, str], Tuning] = field(default_factory=dict)

@@ -13,7 +13,10 @@ _MOST_GROUPS = 4096
 
 
 class Progress(Struct):
-    """While detectors see a step, `losses` ends with the one before."""
+    """What is known of a training as a whole: its losses, learning rates and batch sizes.
+
+    While detectors see a step, `losses` ends with the one before.
+    """
 
     losses: Losses = field(default_factory=Losses)
     # This step's training losses. The model's own `loss` output stands in for a logged one.

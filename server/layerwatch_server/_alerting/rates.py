@@ -7,6 +7,8 @@ _FADED_SHARE = 0.02
 
 
 class LearningRate(Struct):
+    """The history of one parameter group's learning rate: its peak, rises, leaps and cuts."""
+
     value: float
     peak: float
     # The last change between two samples, and the step of the last that was a rise.

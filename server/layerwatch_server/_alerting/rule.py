@@ -15,7 +15,7 @@ Name = Annotated[str, Field(max_length=limits.NAME_CHARS)]
 
 
 class Rule(Settings):
-    """It fires while any record that it selects meets its condition."""
+    """A user's own rule, which fires while any record that it selects meets its condition."""
 
     name: str = Field(pattern=r"^\w[\w.-]*$", max_length=100)
     project: Name = Field(default="*", description="One project's name, or `*` for all.")

@@ -11,7 +11,10 @@ MOST_RULES = 1000
 
 
 class RuleRegistry:
-    """Any thread may change it. `policy` is replaced whole, so a reader needs no lock."""
+    """Holds the policy in force, from the configuration file and from requests.
+
+    Any thread may change it. `policy` is replaced whole, so a reader needs no lock.
+    """
 
     def __init__(self, control: ControlStore) -> None:
         self.from_file = Policy()

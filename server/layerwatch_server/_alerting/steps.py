@@ -20,6 +20,8 @@ _SCALARS = ["series", "numel", "mean", "spread", "min"]
 
 @dataclass
 class Step:
+    """All of a stream's records of one whole step, as the detectors receive them."""
+
     number: int
     # One merged row for each series.
     rows: Array
@@ -35,6 +37,8 @@ class Step:
 
 
 class StepCutter(Struct):
+    """Cuts a stream's rows into whole steps, and holds those of the step that is still open."""
+
     open: bytes = b""
     last_closed: int = -1
     last_sampled: int | None = None

@@ -17,6 +17,8 @@ _IDLE_SECONDS = 2.0
 
 
 class UserRule(Detector[Rule]):
+    """The detector that evaluates one `Rule` on one stream."""
+
     modes = ("train", "serve")
 
     # The rule that this state belongs to.

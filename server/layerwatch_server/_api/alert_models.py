@@ -14,7 +14,7 @@ _YEAR_SECONDS = 366 * 86_400
 
 
 class Plot(BaseModel):
-    """Filters and a field for `/series`. Null stands for any."""
+    """The filters and the field with which `/series` shows a finding. Null stands for any."""
 
     kind: RecordKind
     field: FieldName
@@ -44,6 +44,8 @@ class Effect(BaseModel):
 
 
 class Incident(Effect):
+    """A finding, with the other findings that have the same cause."""
+
     attempt: int
     advice: str = Field(description="What to check. The message ends with it.")
     resolved_step: int | None
@@ -51,6 +53,8 @@ class Incident(Effect):
 
 
 class Alert(Incident):
+    """An incident that a run has raised, and what has become of it."""
+
     id: int
     run_id: str
     run_name: str
@@ -63,10 +67,14 @@ class Alert(Incident):
 
 
 class Acknowledgement(Request):
+    """What to record when acknowledging an alert."""
+
     note: str = Field(default="", max_length=2000)
 
 
 class _Matchers(BaseModel):
+    """The fields by which a silence selects alerts."""
+
     project: Name = Field(default="*", description="One project's name, or `*` for all.")
     run: Name = Field(default="*", description="A glob for the run's name or id.")
     rule: Name = "*"
@@ -75,20 +83,28 @@ class _Matchers(BaseModel):
 
 
 class NewSilence(_Matchers, Request):
+    """A request to keep matching alerts from the destinations for a while."""
+
     seconds: float = Field(gt=0, le=_YEAR_SECONDS)
 
 
 class Silence(_Matchers):
+    """A period in which matching alerts are kept from the destinations."""
+
     id: int
     created: float
     until: float
 
 
 class RuleInForce(Rule):
+    """A user's own rule, and whether it comes from the configuration file or the API."""
+
     source: Literal["file", "api"]
 
 
 class Detector(BaseModel):
+    """A built-in detector, with its settings."""
+
     name: str
     description: str
     settings: dict[str, Any] = Field(description="Those in force for the project.")
@@ -96,20 +112,22 @@ class Detector(BaseModel):
 
 
 class Backtest(Request):
-    """With neither field, it replays all that is in force. Otherwise, only what is given."""
+    """The rules and detectors to replay on a stored run. With neither, all that are in force."""
 
     rules: list[Rule] = Field(default=[], max_length=100)
     detectors: dict[str, dict[str, Any]] = Field(default={}, description="Settings, by detector.")
 
 
 class BacktestResult(BaseModel):
+    """The incidents that a backtest raised, and the error of each rule that failed."""
+
     items: list[Incident]
     next: None = None
     rule_errors: dict[str, str]
 
 
 class Destination(BaseModel):
-    """Its address is not shown, since that is often a secret."""
+    """How delivery to one destination is going. Its address, often a secret, is not shown."""
 
     name: str
     type: str

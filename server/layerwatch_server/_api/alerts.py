@@ -142,6 +142,8 @@ def _find(alert: int, control: ControlStore, caller: Grant) -> AlertRow:
 
 
 class _Presenter:
+    """Gives alerts their public form, with the silences in force when it was made."""
+
     def __init__(self, control: ControlStore) -> None:
         self._run = cache(control.runs.numbered)
         self._silences = control.silences.active(time.time())

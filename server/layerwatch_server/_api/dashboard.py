@@ -25,6 +25,8 @@ _PLOTLY = distribution("plotly")
 
 
 class _Files(StaticFiles):
+    """Serves the dashboard's static files, with their cache and security headers."""
+
     async def get_response(self, path: str, scope: Scope) -> Response:
         response = await super().get_response(path, scope)
         response.headers.update(_LASTING | {"Content-Security-Policy": _POLICY})

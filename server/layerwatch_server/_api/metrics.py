@@ -20,6 +20,8 @@ _OF_PROJECTS = {
 
 
 class Metrics:
+    """Counts and times requests, and renders `/metrics` for one caller."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
         self._registry = registry = CollectorRegistry()
@@ -42,6 +44,8 @@ class Metrics:
 
 
 class _ServerCollector:
+    """The Prometheus collector of the server's health and of a caller's projects."""
+
     def __init__(self, services: Services, grant: Grant) -> None:
         self._services = services
         self._grant = grant

@@ -30,6 +30,11 @@ _OPEN = re.compile(
 
 
 class AccessMiddleware:
+    """Checks each request's origin, token and rate, and records its outcome.
+
+    It runs on the event loop.
+    """
+
     def __init__(
         self, app: ASGIApp, services: Services, origins: Origins, metrics: Metrics
     ) -> None:

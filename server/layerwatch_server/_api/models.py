@@ -15,16 +15,20 @@ _Tags = Annotated[list[_Label], Field(max_length=limits.TAGS)]
 
 
 class Request(BaseModel):
+    """The base of request bodies, which refuse unknown fields and non-finite numbers."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, strict=True)
 
 
 class Page(BaseModel, Generic[_Item]):
+    """One page of a list."""
+
     items: list[_Item]
     next: str | None = Field(description="Pass as `cursor` for the next page. Null on the last.")
 
 
 class Problem(BaseModel):
-    """RFC 9457 problem details."""
+    """An error, as RFC 9457 problem details."""
 
     type: str = "about:blank"
     title: str
@@ -33,6 +37,8 @@ class Problem(BaseModel):
 
 
 class Health(BaseModel):
+    """Whether the server is storing what it receives, and its current errors."""
+
     status: Literal["ok", "degraded"] = Field(description="Degraded while nothing is stored.")
     version: str
     protocol: int
@@ -48,6 +54,8 @@ class Health(BaseModel):
 
 
 class Caller(BaseModel):
+    """Whose token this is, and what it allows."""
+
     token: str | None = Field(description="Its id. Null on a server without authentication.")
     user: str | None
     role: Role
@@ -55,6 +63,8 @@ class Caller(BaseModel):
 
 
 class Project(BaseModel):
+    """How much a project holds, and its storage settings."""
+
     name: str
     runs: int
     parts: int = Field(description="Stored parts of records. Most records are one for each rank.")
@@ -64,6 +74,8 @@ class Project(BaseModel):
 
 
 class RunChange(Request):
+    """A new name or new tags for a run. What is left out stays as it is."""
+
     name: _Label | None = None
     tags: _Tags | None = Field(default=None, description="Replaces them all.")
     add_tags: _Tags = []
@@ -83,6 +95,8 @@ class Cost(BaseModel):
 
 
 class Run(BaseModel):
+    """A watched training or service, over all of its attempts and ranks."""
+
     id: str
     name: str
     project: str
@@ -121,6 +135,8 @@ class Stream(BaseModel):
 
 
 class Gap(BaseModel):
+    """Records that one process measured and then dropped."""
+
     attempt: int
     rank: int
     reason: str
@@ -130,6 +146,8 @@ class Gap(BaseModel):
 
 
 class Skip(BaseModel):
+    """A tensor that could not be measured, with the reason and how often."""
+
     reason: str
     layer: str
     kind: RecordKind
@@ -138,18 +156,24 @@ class Skip(BaseModel):
 
 
 class RunDetail(Run):
+    """A run, with each of its processes and what was dropped or skipped."""
+
     streams: list[Stream]
     gaps: list[Gap] = Field(description="The first 1,000.")
     skips: list[Skip] = Field(description="The first 1,000.")
 
 
 class TensorInfo(BaseModel):
+    """The name, dtype and shape of one of a layer's tensors."""
+
     name: str
     dtype: str
     shape: list[int] | None
 
 
 class ParameterInfo(TensorInfo):
+    """One of a layer's parameters, and whether it is trained."""
+
     trainable: bool
     in_optimizer: bool
     group: int | None = Field(description="The number of its parameter group.")
@@ -157,6 +181,8 @@ class ParameterInfo(TensorInfo):
 
 
 class Layer(BaseModel):
+    """One module of the watched model."""
+
     name: str
     type: str
     root: bool
@@ -174,7 +200,7 @@ class Layer(BaseModel):
 
 
 class Histogram(BaseModel):
-    """The buckets that are not empty, in rising order."""
+    """The buckets of a record's histogram that are not empty, in rising order."""
 
     lower: list[float]
     upper: list[float]
@@ -184,6 +210,8 @@ class Histogram(BaseModel):
 
 
 class Statistics(BaseModel):
+    """The counts and moments of one tensor."""
+
     phase: Phase
     layer: str
     kind: RecordKind
@@ -203,6 +231,8 @@ class Statistics(BaseModel):
 
 
 class _Place(BaseModel):
+    """The step, time, attempt and rank of a measurement."""
+
     step: int
     time: float
     attempt: int
@@ -210,10 +240,14 @@ class _Place(BaseModel):
 
 
 class Record(Statistics, _Place):
+    """The statistics of one tensor at one step."""
+
     complete: bool = Field(description="False where a rank's shard is missing.")
 
 
 class Step(BaseModel):
+    """One step's learning rates and loss scale, and whether a loss scaler skipped it."""
+
     step: int
     time: float
     attempt: int
@@ -223,6 +257,8 @@ class Step(BaseModel):
 
 
 class Call(_Place):
+    """One call of a served model that was kept whole."""
+
     number: int = Field(description="Among its process's calls, from 0.")
     label: str | None
     reason: str

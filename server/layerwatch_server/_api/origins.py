@@ -12,6 +12,8 @@ _AUTHORITY = re.compile(r"(?:([\w.-]+?)\.?|\[([0-9a-f:.]+)\])(?::\d{1,5})?", re.
 
 @dataclass(frozen=True)
 class Origins:
+    """The host names under which the server answers, and the check of a request against them."""
+
     # Those that the operator gave. A reverse proxy may serve pages under them.
     public_names: frozenset[str]
     # This machine's own, or None if any name will do.

@@ -103,6 +103,8 @@ def as_json(content: object) -> Response:
 
 @dataclass
 class Paging:
+    """A request's `cursor` and `limit`, and the cutting of a list into pages by them."""
+
     cursor: Annotated[str | None, Query(max_length=40, description="The last page's `next`.")] = (
         None
     )

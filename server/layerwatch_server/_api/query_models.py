@@ -13,6 +13,8 @@ MOST_RUNS = 200
 
 
 class SeriesName(BaseModel):
+    """What a series measures: one tensor of one layer, in one phase."""
+
     phase: Phase
     layer: str
     kind: RecordKind
@@ -20,6 +22,8 @@ class SeriesName(BaseModel):
 
 
 class Series(SeriesName):
+    """One field of one series over the steps, downsampled to real records."""
+
     run_id: str
     rank: int | None = Field(description="Null when ranks are merged.")
     records: int = Field(description="How many the points were chosen from.")
@@ -30,11 +34,15 @@ class Series(SeriesName):
 
 
 class _Columns(BaseModel):
+    """The steps that each column of a table covers."""
+
     steps: list[int] = Field(description="The first step in each column.")
     last_steps: list[int]
 
 
 class Matrix(_Columns):
+    """One field as a table, with a row for each series and a column for each range of steps."""
+
     rows: list[SeriesName] = Field(description="In the order of execution.")
     values: list[list[float | None]] = Field(description="By row, and then by column.")
     nonfinite: list[list[int]] = Field(description="Each row's columns with NaN or infinities.")
@@ -42,12 +50,16 @@ class Matrix(_Columns):
 
 
 class Histograms(SeriesName, _Columns):
+    """One series' histograms over the steps, on common buckets."""
+
     lower: list[float]
     upper: list[float]
     counts: list[list[float]] = Field(description="By column, and then by bucket.")
 
 
 class Band(BaseModel):
+    """One feature of an input over the steps, beside its range in the baseline."""
+
     usual: float | None = Field(description="The mean of the baseline's calls.")
     usual_low: float | None = Field(description="The least that any of them had.")
     usual_high: float | None
@@ -57,6 +69,8 @@ class Band(BaseModel):
 
 
 class OddInput(BaseModel):
+    """A batch or request that lay far outside the baseline."""
+
     step: int
     number: int | None = Field(description="In serving, that of the first call.")
     label: str | None
@@ -65,6 +79,8 @@ class OddInput(BaseModel):
 
 
 class Input(_Columns):
+    """One of the model's inputs or outputs over the steps, against its baseline."""
+
     layer: str
     kind: RecordKind
     tensor: str
@@ -84,6 +100,8 @@ class Input(_Columns):
 
 
 class Ranked(SeriesName):
+    """A series, with the value by which it was ranked."""
+
     value: float
     step: int | None = Field(description="Where it had that value. Null for a mean.")
     records: int = Field(description="Those in which the field is defined.")
@@ -92,6 +110,8 @@ class Ranked(SeriesName):
 
 
 class ConfigDifference(BaseModel):
+    """One key on which two runs' configs differ."""
+
     key: str = Field(description="Nested keys are joined by dots.")
     a: Any
     b: Any
@@ -99,6 +119,8 @@ class ConfigDifference(BaseModel):
 
 
 class Difference(SeriesName):
+    """The first record in which two runs differ."""
+
     step: int
     field: FieldName
     a: float | None
@@ -107,6 +129,8 @@ class Difference(SeriesName):
 
 
 class Diff(BaseModel):
+    """How two runs differ, in their configs, their layers and their records."""
+
     config: list[ConfigDifference]
     first_difference: Difference | None
     last_agreed_step: int | None
@@ -116,6 +140,8 @@ class Diff(BaseModel):
 
 
 class SqlQuery(Request):
+    """One SELECT statement, and the runs that its views hold."""
+
     query: str = Field(min_length=1, max_length=100_000, examples=["SELECT * FROM runs"])
     project: Annotated[str, Field(max_length=limits.NAME_CHARS)] | None = None
     runs: list[Annotated[str, Field(max_length=limits.NAME_CHARS)]] | None = Field(
@@ -125,11 +151,15 @@ class SqlQuery(Request):
 
 
 class SqlColumn(BaseModel):
+    """The name and the DuckDB type of one column of a result."""
+
     name: str
     type: str
 
 
 class SqlResult(BaseModel):
+    """The columns and rows that a query gave."""
+
     columns: list[SqlColumn]
     rows: list[list[Any]]
     truncated: bool = Field(description="Whether there were more rows than `limit`.")

@@ -20,7 +20,10 @@ class BrokenAnswerError(Exception):
 
 
 class RateLimiter:
-    """For each caller, when the requests so far would have been paid off at the allowed rate."""
+    """Limits each caller's rate of requests, on the event loop.
+
+    For each caller, it keeps when the requests so far would have been paid off at that rate.
+    """
 
     def __init__(self) -> None:
         self._paid_at: dict[str, float] = {}
@@ -38,11 +41,16 @@ class RateLimiter:
 
 
 class _CallerSlots(asyncio.Semaphore):
+    """One caller's slots in a `ConcurrencyLimit`, and how many requests hold or await them."""
+
     requests = 0
 
 
 class ConcurrencyLimit:
-    """A dependency that holds a slot until the answer has been sent. No caller gets them all."""
+    """A route dependency that limits the requests under way, in all and for each caller.
+
+    A request holds its slot until its answer has been sent. It runs on the event loop.
+    """
 
     def __init__(self, what: str, in_all: int, each: int) -> None:
         self._busy = f"the server runs {in_all} {what} at a time, and {each} for one caller"

@@ -10,6 +10,8 @@ _LABELS = ("project", "run_id", "run_name", "severity", "layer")
 
 
 class AlertmanagerNotifier(HttpNotifier):
+    """Posts an alert to Alertmanager, again and again while it fires."""
+
     repeats = True
 
     def send(self, notification: Notification) -> None:

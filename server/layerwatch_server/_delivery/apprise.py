@@ -16,6 +16,8 @@ _DEFUSED = str.maketrans({"<": "\u2039", ">": "\u203a", "@": "@\u200b", "]": "]\
 
 
 class AppriseNotifier(Notifier):
+    """Sends an alert as plain text to any service that Apprise reaches, such as email."""
+
     def __init__(self, destination: Destination) -> None:
         import apprise
 

@@ -19,6 +19,11 @@ NOTIFIERS: dict[str, type[Notifier]] = {
 
 
 class Dispatcher:
+    """Starts and stops delivery workers to match the configured destinations.
+
+    The thread that applies the configuration calls `use`. Any thread may read `workers`.
+    """
+
     def __init__(self, control: ControlStore) -> None:
         self.workers: list[DeliveryWorker] = []
         self._control = control

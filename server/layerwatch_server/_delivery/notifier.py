@@ -25,6 +25,8 @@ Secret = Annotated[str, AfterValidator(_from_environment)]
 
 
 class Destination(BaseModel):
+    """One `[[destinations]]` table of the configuration file: where alerts go, and which."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, strict=True)
 
     name: str = Field(min_length=1, max_length=100)
@@ -39,6 +41,8 @@ class Destination(BaseModel):
 
 
 class Notification(NamedTuple):
+    """One event of an alert, as a notifier is given it to send."""
+
     # The same for every retry.
     id: str
     type: str
@@ -50,7 +54,7 @@ class Notification(NamedTuple):
 
 
 class DeliveryError(Exception):
-    """Its text never holds the address, which may be a secret."""
+    """Why a notification was not delivered. It never shows the address, which may be a secret."""
 
     def __init__(
         self, cause: str, is_refusal: bool = False, is_gone: bool = False, wait: float = 0.0
@@ -62,7 +66,10 @@ class DeliveryError(Exception):
 
 
 class Notifier(ABC):
-    """A wrong destination raises a ValueError that begins with the field's name."""
+    """Sends notifications to one destination, on that destination's delivery thread.
+
+    Given a wrong destination, it raises a ValueError that begins with the field's name.
+    """
 
     # The receiver forgets an alert that is not repeated.
     repeats: ClassVar[bool] = False
@@ -77,6 +84,8 @@ class Notifier(ABC):
 
 
 class HttpNotifier(Notifier):
+    """The base of notifiers that POST to the destination's URL."""
+
     def __init__(self, destination: Destination) -> None:
         super().__init__(destination)
         try:

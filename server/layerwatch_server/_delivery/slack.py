@@ -9,6 +9,8 @@ _MOST_CHARS = 2900
 
 
 class SlackNotifier(HttpNotifier):
+    """Posts an alert to a Slack incoming webhook, at most one a second."""
+
     pause_seconds = 1.0
 
     def send(self, notification: Notification) -> None:

@@ -9,6 +9,8 @@ _FEWEST_SECRET_CHARS = 32
 
 
 class WebhookNotifier(HttpNotifier):
+    """Posts an alert as JSON, signed with the destination's secret."""
+
     def __init__(self, destination: Destination) -> None:
         from standardwebhooks import Webhook
 

@@ -27,6 +27,8 @@ _MOST_AT_ONCE = 200
 
 
 class DeliveryWorker:
+    """The thread that sends the log of alert events to one destination, with retries."""
+
     def __init__(self, control: ControlStore, notifier: Notifier, public_url: str) -> None:
         self.destination = notifier.destination
         self.public_url = public_url

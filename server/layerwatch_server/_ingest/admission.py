@@ -13,6 +13,8 @@ _RECOUNT_SECONDS, _COUNTING_SHARE = 1.0, 0.005
 
 
 class Admission:
+    """Checks a sender's role, its project's quota and the disk. The ingest thread owns it."""
+
     def __init__(
         self, stores: Stores, verifier: TokenVerifier, settings: ServerSettings, health: HealthState
     ) -> None:

@@ -31,6 +31,11 @@ Reply = tuple[bytes, ServerMessage]
 
 @dataclass
 class CommitGroup:
+    """The batches that are committed together, and the replies that wait for that.
+
+    The ingest thread fills it, and then hands it to the writer thread.
+    """
+
     replies: list[Reply] = field(default_factory=list)
     watermarks: dict[int, Watermark] = field(default_factory=dict)
     stored: list[StoredParts] = field(default_factory=list)

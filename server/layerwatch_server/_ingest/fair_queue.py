@@ -16,6 +16,8 @@ _OVERHEAD_BYTES = 500
 
 
 class QueuedMessage(NamedTuple):
+    """A message that has been received and not yet decoded, and who sent it."""
+
     peer: bytes
     # The public key of its token, or nothing without authentication.
     key: bytes
@@ -24,12 +26,18 @@ class QueuedMessage(NamedTuple):
 
 @dataclass
 class _PeerQueue:
+    """One connection's waiting messages, oldest first."""
+
     messages: deque[QueuedMessage] = field(default_factory=deque)
     bytes: int = 0
 
 
 class FairQueue:
-    """Start-time fair queueing: a connection's next turn is due when its last has been paid off."""
+    """The messages that wait for the ingest thread, which owns it.
+
+    It uses start-time fair queueing: a connection's next turn is due when the time that its last
+    took has been paid off.
+    """
 
     def __init__(self) -> None:
         self.bytes = 0

@@ -40,7 +40,11 @@ _SILENT_SECONDS = 3 * limits.HEARTBEAT_SECONDS
 
 
 class MessageHandler:
-    """Answers leave with their group, so nothing is acknowledged that is not stored."""
+    """Checks and answers clients' messages, and collects their batches in a commit group.
+
+    Answers leave with their group, so nothing is acknowledged that is not stored. The ingest thread
+    owns it. Other threads use it only inside `IngestWorker.paused`.
+    """
 
     def __init__(self, services: Services) -> None:
         self.group = CommitGroup()

@@ -31,6 +31,8 @@ _FRAMING_BYTES = 64
 
 
 class MemoryLimiter:
+    """The thread that cuts connections whose unfinished messages take too much memory."""
+
     def __init__(self, router: zmq.Socket[bytes], health: HealthState) -> None:
         self._monitor = router.get_monitor_socket(zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         self._health = health

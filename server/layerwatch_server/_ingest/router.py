@@ -19,7 +19,7 @@ _QUEUED_PER_CLIENT = 4
 
 
 class RouterSocket:
-    """Only one thread at a time may use it."""
+    """The ZeroMQ socket that clients send to. Only one thread at a time may use it."""
 
     def __init__(self, host: str, port: int, verifier: TokenVerifier, health: HealthState) -> None:
         self._verifier = verifier

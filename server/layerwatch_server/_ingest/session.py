@@ -35,6 +35,8 @@ class AcceptedBatch:
 
 
 class Session:
+    """One live stream's declared series, watermark and alerts. The ingest thread owns it."""
+
     def __init__(
         self,
         stream: StreamRow,

@@ -34,12 +34,19 @@ _TOO_FAST = (
 
 
 class _Writing(NamedTuple):
+    """The commit group that the writer thread is storing."""
+
     group: CommitGroup
     parts: Future[int]
     started: float
 
 
 class IngestWorker:
+    """The ingest thread, which reads the socket, has messages handled, and commits them.
+
+    It runs inside its `with` block, and has a second thread write each group's records.
+    """
+
     def __init__(self, host: str, port: int, services: Services) -> None:
         self._services = services
         self._health = services.health

@@ -44,7 +44,10 @@ _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
 
 
 class _Sink(io.RawIOBase):
-    """Holds only what has not been sent, but tells its position in the whole."""
+    """A file for Arrow's writers that holds only the bytes that have not been sent.
+
+    It still tells its position in the whole.
+    """
 
     def __init__(self) -> None:
         self._pieces: list[bytes] = []

@@ -20,7 +20,10 @@ SUM_SCALE = 2.0**-60
 
 
 class Grid:
-    """Each plane combines its cells' values with its own function. Columns widen as they fill."""
+    """A table with a bounded number of columns of steps, which widen as more steps come.
+
+    Each plane combines its cells' values with its own function.
+    """
 
     def __init__(self, rows: int, most_columns: int, **planes: np.ufunc) -> None:
         self.first_steps = self.last_steps = np.zeros(0, np.int64)

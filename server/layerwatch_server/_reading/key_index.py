@@ -7,6 +7,8 @@ from layerwatch_proto.parts import Array
 
 
 class KeyIndex:
+    """A sorted index of (series, step) pairs, in which many are looked up at once."""
+
     def __init__(self, series: Array, steps: Array) -> None:
         # A step and a series do not fit in one integer, but a step's rank does.
         self._steps = np.unique(steps)

@@ -15,6 +15,8 @@ _REPLICA_TOLERANCE = 1e-9
 
 @dataclass(frozen=True)
 class MergedRecords:
+    """Whole records, each merged from all of its parts and shards."""
+
     parts: Parts
     # One of the streams behind each record, and whether none of its shards is missing.
     streams: Array

@@ -46,6 +46,11 @@ class SeriesFilter:
 
 
 class RunReader:
+    """Reads one run's merged records, with the streams and series that it had at first.
+
+    Each request or job makes its own.
+    """
+
     def __init__(self, stores: Stores, run: int) -> None:
         self._stores = stores
         self._run = run

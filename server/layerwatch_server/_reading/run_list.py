@@ -24,11 +24,11 @@ _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": opera
 
 
 class ConditionError(ValueError):
-    pass
+    """Why a condition on a run's config cannot be parsed."""
 
 
 class LazyRun:
-    """A run, of which only what is asked for is loaded."""
+    """A run in a list, whose streams and config are loaded only if a filter or a sort asks."""
 
     def __init__(self, control: ControlStore, row: RunRow) -> None:
         self.row = row
@@ -56,6 +56,8 @@ class LazyRun:
 
 @dataclass(frozen=True)
 class RunFilter:
+    """The conditions that a run must meet to be listed."""
+
     name: str | None = None
     owner: str | None = None
     # A run has all of the tags, any of the states, and meets all of the conditions.

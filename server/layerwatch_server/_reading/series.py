@@ -14,6 +14,8 @@ FEWEST_POINTS = 5
 
 
 class Line:
+    """One series' points for a plot, downsampled as they come."""
+
     def __init__(self, most_points: int) -> None:
         self.points: Array = np.zeros(0, _POINT)
         self.records = 0

@@ -39,7 +39,7 @@ _ADVICE = f"narrow it, or {_FEWER}"
 
 
 class SqlError(Exception):
-    pass
+    """Why a user's query was refused or stopped, in words for that user."""
 
 
 def answer(

@@ -24,7 +24,7 @@ _NEEDED = {
 
 
 class Values(NamedTuple):
-    """Sorted by series and step."""
+    """One field of many records, as columns that are sorted by series and step."""
 
     series: Array
     step: Array

@@ -32,6 +32,8 @@ _MIGRATIONS = [
 
 
 class TokenRow(Struct, frozen=True):
+    """One token's key, role and projects. The token itself is not stored."""
+
     id: str
     key: bytes
     projects: str
@@ -42,7 +44,10 @@ class TokenRow(Struct, frozen=True):
 
 
 class AccessStore:
-    """Commands open it while the server runs."""
+    """The SQLite database of tokens and of the server's key pair.
+
+    Any thread may use it, and commands open it while the server runs.
+    """
 
     def __init__(self, folder: Path) -> None:
         try:

@@ -36,6 +36,8 @@ class DeletedError(LookupError):
 
 
 class ControlStore:
+    """The SQLite database of all but records and tokens. Any thread may use it."""
+
     def __init__(self, path: Path) -> None:
         self._database = SqliteDatabase(path, MIGRATIONS)
         self.transaction = self._database.transaction
@@ -51,6 +53,8 @@ class ControlStore:
 
 
 class _Runs(Tables):
+    """The statements about runs and their streams."""
+
     def find(self, run_id: str) -> RunRow | None:
         return next(iter(self._database.select(RunRow, "runs", "WHERE id = ?", run_id)), None)
 
@@ -170,6 +174,8 @@ class _Runs(Tables):
 
 
 class _Structure(Tables):
+    """The statements about a run's series and layers."""
+
     def series(self, run: int) -> list[SeriesName]:
         """A series' number is its position here."""
         # As one value, since each row would hand the interpreter over to another thread.
@@ -216,7 +222,7 @@ class _Structure(Tables):
 
 
 class _Notes(Tables):
-    """What batches say besides their records."""
+    """The statements about what batches say besides their records: gaps, skips and calls."""
 
     def add_gaps(self, stream: int, gaps: Iterable[Gap]) -> None:
         for gap in gaps:

@@ -8,6 +8,8 @@ from layerwatch_server._store.sqlite import Tables, among, listed
 
 
 class Alerts(Tables):
+    """The statements about alerts, their log of events, and the monitors' saved state."""
+
     def matching(
         self,
         run: int | None,
@@ -79,6 +81,8 @@ class Alerts(Tables):
 
 
 class Policies(Tables):
+    """The statements about the rules and detector settings that were set over HTTP."""
+
     def all(self, kind: str) -> list[tuple[tuple[str, str], str]]:
         statement = "SELECT project, name, body FROM policies WHERE kind = ?"
         return [((p, name), body) for p, name, body in self._database.execute(statement, kind)]
@@ -94,6 +98,8 @@ class Policies(Tables):
 
 
 class Silences(Tables):
+    """The statements about silences."""
+
     def active(self, now: float) -> list[SilenceRow]:
         return self._database.select(SilenceRow, "silences", "WHERE until > ? ORDER BY id", now)
 
@@ -106,6 +112,8 @@ class Silences(Tables):
 
 
 class Deliveries(Tables):
+    """The statements about each destination's place in the log, and what it has been told."""
+
     def destination(self, name: str) -> DestinationRow | None:
         rows = self._database.select(DestinationRow, "destinations", "WHERE name = ?", name)
         return next(iter(rows), None)

@@ -22,11 +22,13 @@ _SCRATCH = "scratch"
 
 
 class LockedError(StartupError):
-    pass
+    """Another process holds the data folder's lock."""
 
 
 @dataclass(frozen=True)
 class Stores:
+    """The open record store and control store of one data folder."""
+
     records: RecordStore
     control: ControlStore
     folder: Path

@@ -21,6 +21,8 @@ NO_END = limits.LARGEST_COUNT + 1
 
 
 class RecordReader(ABC):
+    """The base of both record stores, which builds their reads on a few selections of rows."""
+
     @abstractmethod
     def watermark(self, stream: int) -> Watermark: ...
 
@@ -85,7 +87,7 @@ class RecordReader(ABC):
         return arrow.to_sketches(_in_sending_order(found)[-limit:])
 
     def all_of(self, run_table: RunTable) -> Iterator[RowRange]:
-        """Stretches of steps that hold all of a run's rows in one table, with all of its columns."""
+        """Stretches of steps that hold all of a run's rows in one table, with all columns."""
         table, spans = run_table[0], self.spans(run_table)
         streams = np.unique(spans["stream"]).tolist()
         whole = RowRange(run_table, streams, "step", 0, NO_END, SCHEMAS[table].names)

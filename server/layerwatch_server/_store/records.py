@@ -40,11 +40,11 @@ Effort = Literal["due", "parting", "all"]
 
 
 class StoreError(Exception):
-    """The store cannot answer now."""
+    """The record store cannot answer now."""
 
 
 class OutageError(StoreError):
-    """It cannot be reached, which says nothing about its data."""
+    """The record store cannot be reached, which says nothing about its data."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Scan:
 
 
 class StoredSketches(NamedTuple):
-    """One batch's, with their run's series numbers."""
+    """One batch's sketches, with their run's series numbers."""
 
     run: int
     stream: int
@@ -91,6 +91,8 @@ class Watermark(NamedTuple):
 
 
 class Usage(NamedTuple):
+    """How many parts a run has, and about how much disk they take."""
+
     parts: int = 0
     bytes: int = 0
 
@@ -104,6 +106,8 @@ class Extract(NamedTuple):
 
 @dataclass(frozen=True)
 class Thinning:
+    """Which of a run's rows stay when retention thins it."""
+
     # Whether to keep the parts with these series and steps.
     kept: Callable[[Array, Array], Array]
     # Each stream's last batch when that was decided. All later ones stay.
@@ -130,6 +134,8 @@ class Thinning:
 
 
 class RecordStore(Protocol):
+    """The interface of a store of parts and sketches. Any thread may call it."""
+
     def append(self, tables: Mapping[Table, pa.Table], watermarks: Mapping[int, Watermark]) -> None:
         """Durably add these rows and each stream's watermark, or add nothing."""
 

@@ -8,6 +8,8 @@ from layerwatch_proto.messages import Kind, Mode, Outcome, Phase
 
 
 class RunRow(Struct, frozen=True):
+    """One run, as the table `runs` holds it. `config` and `tags` are JSON."""
+
     number: int
     id: str
     name: str
@@ -22,6 +24,8 @@ class RunRow(Struct, frozen=True):
 
 
 class StreamRow(Struct):
+    """One process's part in one attempt of a run, as the table `streams` holds it."""
+
     number: int
     key: str
     run: int
@@ -45,6 +49,8 @@ class StreamRow(Struct):
 
 
 class SeriesName(NamedTuple):
+    """What a series measures: one tensor of one layer, in one phase."""
+
     phase: Phase
     layer: str
     kind: Kind
@@ -52,6 +58,8 @@ class SeriesName(NamedTuple):
 
 
 class GapRow(Struct, frozen=True):
+    """Records that a stream dropped, as the table `gaps` holds them."""
+
     stream: int
     reason: str
     first_step: int
@@ -60,6 +68,8 @@ class GapRow(Struct, frozen=True):
 
 
 class CallRow(Struct, frozen=True):
+    """One served call that was kept whole, as the table `calls` holds it."""
+
     id: int | None
     run: int
     stream: int
@@ -72,6 +82,8 @@ class CallRow(Struct, frozen=True):
 
 
 class AlertRow(Struct):
+    """One alert, as the table `alerts` holds it. `findings` and `shown` are JSON."""
+
     id: int | None
     run: int
     attempt: int
@@ -85,6 +97,8 @@ class AlertRow(Struct):
 
 
 class EventRow(Struct, frozen=True):
+    """One change of an alert, with the alert as it then was in `body`, as JSON."""
+
     id: int
     alert: int
     type: str
@@ -93,6 +107,8 @@ class EventRow(Struct, frozen=True):
 
 
 class SilenceRow(Struct, frozen=True):
+    """One silence, as the table `silences` holds it."""
+
     id: int | None
     project: str
     run: str
@@ -104,6 +120,8 @@ class SilenceRow(Struct, frozen=True):
 
 
 class DestinationRow(Struct):
+    """One destination's place in the log of events, and the state of its retries."""
+
     name: str
     address_digest: str
     cursor: int

@@ -19,6 +19,8 @@ _KEPT_JOURNAL_BYTES = 4 << 20
 
 
 class SqliteDatabase:
+    """A migrated SQLite file. Any thread may use it, each with a connection of its own."""
+
     def __init__(self, path: Path, schema: Sequence[str]) -> None:
         self._path = path
         self._local = threading.local()
@@ -93,7 +95,7 @@ class SqliteDatabase:
 
 
 class Tables:
-    """The statements about some of a database's tables."""
+    """The base of classes that hold the statements about some of a database's tables."""
 
     def __init__(self, database: SqliteDatabase) -> None:
         self._database = database

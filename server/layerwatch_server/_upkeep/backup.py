@@ -21,6 +21,8 @@ _LIST = "backup.json"
 
 
 class _Checksums(msgspec.Struct):
+    """The contents of `backup.json`: when a backup was made, and its files' checksums."""
+
     layerwatch: str
     time: float
     # The SHA-256 of each, by its path in the backup.

@@ -21,6 +21,8 @@ _PARTING_SECONDS = 8.0
 
 
 class UpkeepWorker:
+    """The thread that removes deleted runs, compacts and thins, inside its `with` block."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
         self._stores = services.stores

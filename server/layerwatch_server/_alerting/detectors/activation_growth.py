@@ -19,6 +19,8 @@ _LEAST_GROWTH_IF_LARGE = 30
 
 
 class ActivationGrowthSettings(Settings):
+    """The settings of `activation_growth`."""
+
     factor: float = Field(default=3.0, gt=1, description="Of growth over eight samples.")
     size: float = Field(default=1e3, gt=0, description="Or a root mean square that it grows to.")
 

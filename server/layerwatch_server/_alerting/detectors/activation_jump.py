@@ -21,6 +21,8 @@ _SLACK_AFTER_UNFREEZING = 5
 
 
 class ActivationJumpSettings(Settings):
+    """The settings of `activation_jump`."""
+
     up: float = Field(
         default=3.0, gt=1, description="How many times above the highest recent size."
     )

@@ -17,6 +17,8 @@ from layerwatch_server._alerting.streaks import Streaks
 
 
 class DeadSettings(Settings):
+    """The settings of `dead_units`."""
+
     share: float = Field(default=0.95, gt=0, le=1, description="Of a layer's units.")
     rise: float = Field(
         default=0.35, gt=0, le=1, description="Or a rise of the share within three samples."

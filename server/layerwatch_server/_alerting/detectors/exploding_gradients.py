@@ -16,6 +16,8 @@ from layerwatch_server._alerting.streaks import Streaks
 
 
 class ExplodingSettings(Settings):
+    """The settings of `exploding_gradients`."""
+
     gain: float = Field(default=1e4, gt=1, description="Against the gradient at the output.")
     factor: float = Field(default=8.0, gt=1, description="Or a sudden rise by this factor.")
 

@@ -23,6 +23,8 @@ _QUIET_STEPS = 50
 
 
 class GradientSpikeSettings(Settings):
+    """The settings of `gradient_spike`."""
+
     factor: float = Field(default=10.0, gt=1, description="How many times the highest so far.")
 
 

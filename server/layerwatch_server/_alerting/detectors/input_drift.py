@@ -10,6 +10,8 @@ from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 
 
 class DriftSettings(Settings):
+    """The settings of `input_drift`."""
+
     sigmas: float = Field(
         default=8.0, ge=3, description="How far beyond chance a feature must move."
     )

@@ -16,6 +16,8 @@ _USUAL_STRETCHES = 3
 
 
 class ShiftSettings(Settings):
+    """The settings of `input_shift` and `output_shift`."""
+
     sigmas: float = Field(
         default=7.0, ge=5, description="How far beyond chance a feature must move."
     )

@@ -14,6 +14,8 @@ _RECENT = 9
 
 
 class DivergenceSettings(Settings):
+    """The settings of `loss_divergence`."""
+
     setback: float = Field(
         default=0.2, gt=0, description="The rise, as a share of the progress so far."
     )
@@ -21,6 +23,8 @@ class DivergenceSettings(Settings):
 
 
 class _Rise(Struct):
+    """A rise of the loss that is under way, and the level that it began from."""
+
     since: int
     best: float
     # The noise from before it, which it would otherwise inflate.

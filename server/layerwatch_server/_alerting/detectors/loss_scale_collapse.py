@@ -11,6 +11,8 @@ _SETTLED_STEPS = 20
 
 
 class LossScaleSettings(Settings):
+    """The settings of `loss_scale_collapse`."""
+
     halvings: int = Field(
         default=10, ge=2, description="How far below its settled value it must fall."
     )

@@ -12,6 +12,8 @@ _QUIET_STEPS = 50
 
 
 class LossSpikeSettings(Settings):
+    """The settings of `loss_spike`."""
+
     sigmas: float = Field(
         default=8.0, gt=0, description="Above the recent level, against its noise."
     )

@@ -13,6 +13,8 @@ _MOST_NAMED = 5
 
 
 class OddInputSettings(Settings):
+    """The settings of `odd_input`."""
+
     margin: float = Field(
         default=1.0, ge=1, description="Multiplies the distance from which one is odd."
     )

@@ -14,11 +14,15 @@ _MOST_LOSSES = 16
 
 
 class OverfittingSettings(Settings):
+    """The settings of `overfitting`."""
+
     rise: float = Field(default=0.25, gt=0, description="Above its best value, as a share of that.")
     validations: int = Field(default=3, ge=1, description="For how many validations running.")
 
 
 class _ValidationHistory(Struct):
+    """One validation loss's best level, and the steps at which it has since been worse."""
+
     recent: list[float] = []
     best: float = math.inf
     best_step: int = 0

@@ -17,6 +17,8 @@ _LARGE_INPUT = 20.0
 
 
 class InitializationSettings(Settings):
+    """The settings of `poor_initialization`."""
+
     largest_activation: float = Field(
         default=30.0, gt=0, description="Of a layer's root mean square."
     )

@@ -22,6 +22,8 @@ _COMPARISONS_TO_CLEAR = 3
 
 
 class RankSettings(Settings):
+    """The settings of `rank_difference`."""
+
     factor: float = Field(
         default=3.0, gt=1, description="How many times an input or a loss must differ."
     )

@@ -13,11 +13,15 @@ _REMEMBERED = 16
 
 
 class RepeatSettings(Settings):
+    """The settings of `repeated_input`."""
+
     steps: int = Field(default=20, ge=2, description="How many repeats running, in training.")
     calls: int = Field(default=100, ge=2, description="The same, in serving.")
 
 
 class _Repeats(Struct):
+    """One input's latest fingerprints, and its present and longest runs of repeats."""
+
     fingerprints: list[bytes] = []
     running: Stretch | None = None
     fresh: int = 0

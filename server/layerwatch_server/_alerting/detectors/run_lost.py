@@ -9,6 +9,8 @@ from layerwatch_server._alerting.finding import Finding
 
 
 class LostSettings(Settings):
+    """The settings of `run_lost`."""
+
     seconds: float = Field(
         default=limits.LOST_AFTER_SECONDS, ge=1, le=240, description="Of silence."
     )

@@ -9,6 +9,8 @@ from layerwatch_server._alerting.finding import Finding
 
 
 class StallSettings(Settings):
+    """The settings of `run_stalled`."""
+
     seconds: float = Field(default=600.0, ge=1, description="The least time without a record.")
     factor: float = Field(
         default=3.0, ge=1, description="And how many times its longest pause so far."

@@ -17,6 +17,8 @@ from layerwatch_server._alerting.streaks import Streaks
 
 
 class SaturationSettings(Settings):
+    """The settings of `saturated_units`."""
+
     level: float = Field(
         default=0.97, gt=0, le=1, description="The mean square output, scaled to 1."
     )

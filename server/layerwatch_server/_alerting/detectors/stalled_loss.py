@@ -21,6 +21,8 @@ _IF_FALLING = 10
 
 
 class StalledSettings(Settings):
+    """The settings of `stalled_loss`."""
+
     steps: int = Field(
         default=90, ge=50, description="How long it may stay at chance under brisk updates."
     )

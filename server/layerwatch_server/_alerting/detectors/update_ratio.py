@@ -21,6 +21,8 @@ _YOUNG_SAMPLES = 4
 
 
 class RatioSettings(Settings):
+    """The settings of `update_ratio`."""
+
     high: float = Field(default=0.1, gt=0, description="A ratio that must not last.")
     low: float = Field(default=1e-6, gt=0, description="One that some weight must exceed.")
 

@@ -12,6 +12,8 @@ _FEWEST_ITEMS = 32
 
 
 class SkewSettings(Settings):
+    """The settings of `validation_skew`."""
+
     factor: float = Field(default=2.5, gt=1, description="How many times the spreads must differ.")
 
 

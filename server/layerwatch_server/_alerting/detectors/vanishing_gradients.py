@@ -17,6 +17,8 @@ from layerwatch_server._alerting.streaks import Streaks
 
 
 class VanishingSettings(Settings):
+    """The settings of `vanishing_gradients`."""
+
     gain: float = Field(default=1e-4, gt=0, lt=1, description="Against the gradient at the output.")
     factor: float = Field(default=20.0, gt=1, description="Or a sudden fall by this factor.")
 

@@ -14,6 +14,8 @@ from layerwatch_server._alerting.streaks import Streaks
 
 
 class WeightGrowthSettings(Settings):
+    """The settings of `weight_growth`."""
+
     factor: float = Field(default=1.8, gt=1, description="Of growth over eight samples.")
 
 

@@ -19,6 +19,8 @@ _FEWEST_SAMPLES = 3
 
 
 class WeightJumpSettings(Settings):
+    """The settings of `weight_jump`."""
+
     share: float = Field(
         default=0.25, gt=0, description="The least change, against the weight's size."
     )

@@ -25,6 +25,8 @@ _CHECK_SCALING = "Check the scaling and normalisation of the data."
 
 
 class Explanation(NamedTuple):
+    """How an input differs from its baseline, in words and in one pair of numbers."""
+
     # What follows "has been" or "was".
     state: str
     advice: str

@@ -16,6 +16,8 @@ def zeros() -> Array:
 
 
 class Level(Struct):
+    """The slowly moving average of a tensor's features, against which a shift is measured."""
+
     summary: Summary
     stretches: int = 0
     # How much the means of stretches vary beyond what independent calls would. Consecutive

@@ -15,7 +15,10 @@ _SIGMAS = 1.75
 
 
 class BatchOrder(Struct):
-    """Settled by the first steps, so that a later drift cannot pass for it."""
+    """Tells shuffled batches from sequential ones, by how alike consecutive steps are.
+
+    The first steps settle it, so that a later drift cannot pass for it.
+    """
 
     is_sequential: bool = False
     firsts: list[Array] | None = []

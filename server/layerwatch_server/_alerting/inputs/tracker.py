@@ -21,7 +21,7 @@ from layerwatch_server._store.rows import SeriesName
 
 
 class Periods(Struct, frozen=True):
-    """Lengths, in steps of a training or in calls of a service."""
+    """How long a baseline's phases last, in steps of a training or in calls of a service."""
 
     warm_up: int
     stretch: int
@@ -38,7 +38,7 @@ _TEXT_LEEWAY = 3.0
 
 
 class Mark(Struct, frozen=True):
-    """A place in the stream."""
+    """The step or the request at which something happened, as an alert names it."""
 
     step: int
     number: int | None = None
@@ -51,7 +51,7 @@ class Mark(Struct, frozen=True):
 
 
 class Stretch(Struct):
-    """Consecutive calls."""
+    """Consecutive calls, summarised as one."""
 
     first: Mark
     summary: Summary
@@ -67,7 +67,7 @@ def extended(stretch: Stretch | None, more: Stretch) -> Stretch:
 
 
 class Excursions(Struct):
-    """For each feature, the stretches running that have all leant to one side of the level."""
+    """For each feature, the consecutive stretches that have all leant to one side of the level."""
 
     stretches: Array = field(default_factory=zeros)
     length: Array = field(default_factory=zeros)
@@ -107,7 +107,7 @@ class Excursions(Struct):
 
 @dataclass
 class ScoredSketch:
-    """One sketch, beside what its track knows."""
+    """One sketch with its distance from the baseline, as the input detectors receive it."""
 
     name: SeriesName
     key: str
@@ -130,6 +130,8 @@ class ScoredSketch:
 
 
 class BaselineTracker(Struct):
+    """Learns the baseline of one input or output, and scores each new sketch against it."""
+
     is_serving: bool
     reference: Level | None = None
     own: Level | None = None

@@ -17,6 +17,8 @@ _FORMS = "`duckdb`, `clickhouse://USER:PASSWORD@HOST:PORT/DATABASE` or `chdb://P
 
 @dataclass(frozen=True)
 class Address:
+    """Where a ClickHouse database is, and how to connect to it."""
+
     # Without the password, and so fit to show.
     place: str
     database: str

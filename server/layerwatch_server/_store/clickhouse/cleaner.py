@@ -16,6 +16,8 @@ _LATER = """SETTINGS lightweight_deletes_sync = 0, distributed_ddl_task_timeout 
 
 
 class RowCleaner:
+    """Deletes the rows that no commit covers, and has ClickHouse return their space."""
+
     def __init__(self, connections: ConnectionPool) -> None:
         self._connections = connections
         # The last server may have left some masked.

@@ -20,6 +20,8 @@ _MOST_SPANS = 8
 
 
 class Span(NamedTuple):
+    """How many rows a stream has in a range of batches and steps, as in SPAN."""
+
     rows: int
     first_seq: int
     last_seq: int
@@ -28,6 +30,8 @@ class Span(NamedTuple):
 
 
 class StreamCommit(Struct, frozen=True, omit_defaults=True):
+    """What has been committed of one stream: which batches count, and where their rows lie."""
+
     # None until the stream has rows.
     run: int | None = None
     watermark: Watermark = Watermark()
@@ -41,6 +45,8 @@ class StreamCommit(Struct, frozen=True, omit_defaults=True):
 
 
 class CommitIndex:
+    """Each stream's latest commit, in memory. Only the holder of the write lock updates it."""
+
     def __init__(self, commits: Mapping[int, StreamCommit]) -> None:
         self.commits: dict[int, StreamCommit] = {}
         self._by_run: dict[int, dict[int, StreamCommit]] = {}

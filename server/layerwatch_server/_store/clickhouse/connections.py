@@ -51,6 +51,8 @@ for _name in ("clickhouse_connect", "urllib3"):
 
 
 class ConnectionPool:
+    """Runs statements on one ClickHouse database. Any thread may use it."""
+
     def __init__(self, address: Address) -> None:
         self.address = address
         self._is_embedded = address.arguments["interface"] == "chdb"

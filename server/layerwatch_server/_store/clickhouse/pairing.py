@@ -15,6 +15,8 @@ _FILE = "clickhouse.json"
 
 
 class Pairing(msgspec.Struct):
+    """The tie between a data folder and its ClickHouse database, as `clickhouse.json` holds it."""
+
     # Random. The database holds it too.
     id: str
     place: str

@@ -19,6 +19,8 @@ _ORDER = {"parts": "series, step, stream, seq, position", "sketches": "stream, s
 
 
 class ClickHouseReader(RecordReader):
+    """Reads the rows in ClickHouse that a commit index covers. Any thread may use it."""
+
     def __init__(self, connections: ConnectionPool, index: CommitIndex) -> None:
         self._connections = connections
         self.index = index

@@ -10,6 +10,8 @@ from layerwatch_server._store.migrations import pending
 
 
 class _Table(NamedTuple):
+    """The definition of one table, for a single server or for a cluster."""
+
     name: str
     columns: str
     order: str

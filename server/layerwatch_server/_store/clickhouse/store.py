@@ -44,6 +44,8 @@ _decode_commit = msgspec.json.Decoder(StreamCommit).decode
 
 
 class ClickHouseRecords(ClickHouseReader):
+    """The record store in ClickHouse. Any thread may use it, and writes take turns."""
+
     def __init__(self, connections: ConnectionPool) -> None:
         stored = connections.select(
             f"""SELECT stream, argMax(entry, version) AS latest, max(version) AS written

@@ -26,11 +26,14 @@ _MANY = 6
 
 
 class Interrupted(Exception):
-    pass
+    """Sealing was given up because the server is stopping."""
 
 
 class Compaction:
-    """One thread at a time may use it."""
+    """Rewrites the embedded store's rows: it seals, joins, thins and deletes them.
+
+    One thread at a time may use it.
+    """
 
     def __init__(self, database: RecordDatabase, files: SegmentFiles) -> None:
         self.appended_at = self._sealed_at = time.monotonic()

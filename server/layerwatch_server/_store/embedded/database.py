@@ -53,7 +53,10 @@ _ROW_BYTES = 150
 
 
 class RecordDatabase:
-    """`manifest` and `watermarks` mirror the file. They change with it, under its lock."""
+    """The embedded store's DuckDB tables: recent rows, watermarks and the list of segments.
+
+    `manifest` and `watermarks` mirror the file. They change with it, under its lock.
+    """
 
     manifest: Manifest
     watermarks: dict[int, Watermark]

@@ -31,7 +31,10 @@ _QUICKLY_COPIED_BYTES, _READERS_SECONDS = 64 << 20, 1.0
 
 
 class DuckDBFile:
-    """Its tables are `records.NAME`. Write only under `lock`."""
+    """An open DuckDB file, whose tables are `records.NAME`.
+
+    Any thread may read it. Write only under `lock`.
+    """
 
     def __init__(
         self,

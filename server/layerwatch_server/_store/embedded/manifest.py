@@ -46,6 +46,8 @@ class Generation:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The generations and segments that hold the embedded store's rows at one moment."""
+
     # Rows are added to the last. Any others wait to be sealed.
     generations: tuple[Generation, ...]
     segments: Mapping[RunTable, tuple[Segment, ...]]

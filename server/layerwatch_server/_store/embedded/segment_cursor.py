@@ -17,7 +17,10 @@ _MANY_ROWS = 32_768
 
 
 class SegmentCursor:
-    """A segment is sorted by series, so any of its steps cost as much to decode as all of them."""
+    """One read's position in a run's segments, with the rows that it has decoded ahead.
+
+    A segment is sorted by series, so any of its steps cost as much to decode as all of them.
+    """
 
     def __init__(self, files: SegmentFiles, whole: RowRange) -> None:
         self._files = files

@@ -28,6 +28,8 @@ _REMEMBERED_FOOTERS = 256
 
 
 class SegmentFiles:
+    """Writes, reads and removes a data folder's segments. Any thread may use it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._footer = lru_cache(_REMEMBERED_FOOTERS)(self._read_footer)

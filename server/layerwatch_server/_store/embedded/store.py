@@ -41,6 +41,8 @@ _NO_ROWS = {table: schema.empty_table() for table, schema in SCHEMAS.items()}
 
 
 class EmbeddedRecords(RecordReader):
+    """The record store in DuckDB and Parquet files. Any thread may use it."""
+
     def __init__(self, folder: Path) -> None:
         if any(folder.glob("segments/*/*")) and not (folder / FILE_NAME).exists():
             raise StartupError(f"{folder} has segments, but no {FILE_NAME}: restore a backup")

@@ -25,7 +25,7 @@ _OTHER_MEMORY_MB = 1024
 
 
 class _RefusedError(Exception):
-    pass
+    """Why a query may not run: it is not one SELECT, or names what it must not."""
 
 
 def main() -> None:

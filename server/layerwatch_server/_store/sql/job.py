@@ -9,6 +9,8 @@ REFUSED = 3
 
 
 class SqlJob(Struct):
+    """A user's query, with its limits and its data, as the child process is given it."""
+
     query: str
     most_rows: int
     seconds: float
