@@ -21,6 +21,8 @@ from layerwatch_server._alerting.streaks import Streaks
 
 # After this long, the new gains are taken for the normal ones.
 _ADAPT_STEPS = 300
+# How many samples a change must last. Weights' gradients also vary with their layers' inputs.
+_OUTPUT_SAMPLES, _WEIGHT_SAMPLES = 2, 3
 
 
 class _Side(Struct):
@@ -69,7 +71,7 @@ class GainShift(Struct):
         norms = np.where(sample.gradient.numel > 1, sample.gradient.l2, np.nan)
         has_changed, change = self.outputs.compare(sample, norms, factor)
         describe = partial(self._of_outputs, layout, sample, change)
-        self.outputs.streaks.judge(detector, sample, has_changed, 2, describe)
+        self.outputs.streaks.judge(detector, sample, has_changed, _OUTPUT_SAMPLES, describe)
 
         is_explained = has_changed.any()
         norms = np.where(layout.is_matrix, sample.param_grad.l2, np.nan)
@@ -78,7 +80,7 @@ class GainShift(Struct):
         is_clipped = factor < 1 and has_changed.sum() > max((change > 0).sum() / 2, 1)
         describe = partial(_of_weights, layout, sample, change)
         flagged = has_changed & (not is_explained and not is_clipped)
-        self.weights.streaks.judge(detector, sample, flagged, 3, describe, "weights ")
+        self.weights.streaks.judge(detector, sample, flagged, _WEIGHT_SAMPLES, describe, "weights ")
 
     @staticmethod
     def blame(layout: Layout, sample: LayerSample, last_changed: int) -> str | None:

@@ -14,6 +14,14 @@ from layerwatch_server._alerting.layer_sample import LayerSample
 _SETTLING_STEPS = 100
 # While the loss falls fast, the factor of growth must be raised to this power.
 _PATIENCE_IF_LEARNING = 3
+# A loss that has fallen by this share over the history is falling fast.
+_LEARNING_SHARE = 0.15
+# For this many steps after a warm-up or unfreezing, sound sizes grow exponentially too.
+_DISTURBED_STEPS = 70
+# If one sample has this share of the log growth, it is a jump, which other detectors report.
+_LEAP_SHARE = 0.45
+# Sound growth slows down, so the second half must keep this share of the first half's pace.
+_PACE_SHARE = 0.85
 
 
 class Growth(Struct):
@@ -31,7 +39,7 @@ class Growth(Struct):
 
     @property
     def is_learning(self) -> bool:
-        return self.losses[-1] < self.losses[0] - 0.15 * abs(self.losses[0])
+        return self.losses[-1] < self.losses[0] - _LEARNING_SHARE * abs(self.losses[0])
 
     def add(self, sample: LayerSample, sizes: Array, context: Context) -> None:
         loss = context.progress.losses.main
@@ -43,7 +51,7 @@ class Growth(Struct):
         """A model that is leaving a plateau, or warming up, grows in just this way."""
         step, first, last = self.steps[-1], self.losses[0], self.losses[-1]
         has_settled = step - context.start_step >= _SETTLING_STEPS or last > first
-        is_judged = has_settled and not context.progress.was_disturbed(step, 70)
+        is_judged = has_settled and not context.progress.was_disturbed(step, _DISTURBED_STEPS)
         power = _PATIENCE_IF_LEARNING if self.is_learning else 1
         return self.is_steady(factor**power) & is_judged
 
@@ -54,8 +62,9 @@ class Growth(Struct):
             return has_grown
         gains = np.diff(np.log(self.sizes.values), axis=0)
         total, half = gains.sum(axis=0), len(gains) // 2
-        is_even = ((gains > 0).sum(axis=0) >= len(gains) - 1) & (gains.max(axis=0) < 0.45 * total)
-        keeps_pace = gains[-half:].sum(axis=0) > 0.85 * gains[:half].sum(axis=0)
+        is_even = (gains > 0).sum(axis=0) >= len(gains) - 1
+        is_even &= gains.max(axis=0) < _LEAP_SHARE * total
+        keeps_pace = gains[-half:].sum(axis=0) > _PACE_SHARE * gains[:half].sum(axis=0)
         found: Array = (total > math.log(factor)) & is_even & keeps_pace
         return found
 

@@ -10,6 +10,10 @@ from layerwatch_server._alerting.rates import LearningRate
 from layerwatch_server._alerting.steps import Step
 
 _MOST_GROUPS = 4096
+# The usual batch size moves by only this share of a difference, so a short batch hardly counts.
+_BATCH_SMOOTHING = 0.05
+# A training has converged under this share of its first loss, or of its highest gradient.
+_CONVERGED_LOSS_SHARE, _CONVERGED_GRADIENT_SHARE = 0.01, 0.02
 
 
 class Progress(Struct):
@@ -42,7 +46,7 @@ class Progress(Struct):
         if step.input_numel:
             usual = self.usual_batch or step.input_numel
             self.batch_share = min(step.input_numel / usual, 1.0)
-            self.usual_batch = usual + 0.05 * (step.input_numel - usual)
+            self.usual_batch = usual + _BATCH_SMOOTHING * (step.input_numel - usual)
         for name, value in step.facts.items():
             group = name.removeprefix(LEARNING_RATE_PREFIX)
             if group != name and group.isdecimal() and int(group) < _MOST_GROUPS:
@@ -69,9 +73,9 @@ class Progress(Struct):
     def has_converged(self) -> bool:
         """The data are fitted so well that gradients and updates may fade to nothing."""
         if (loss := self.losses.main) is not None:
-            return loss.first > 0 and 0 <= loss.level < 0.01 * loss.first
+            return loss.first > 0 and 0 <= loss.level < _CONVERGED_LOSS_SHARE * loss.first
         recent = self.recent_top_gradients
-        return bool(recent) and min(recent) < 0.02 * self.highest_top_gradient
+        return bool(recent) and min(recent) < _CONVERGED_GRADIENT_SHARE * self.highest_top_gradient
 
     @property
     def has_learnt(self) -> bool:

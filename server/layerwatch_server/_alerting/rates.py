@@ -4,6 +4,10 @@ from msgspec import Struct
 
 _CUT_FACTOR = 1e-3
 _FADED_SHARE = 0.02
+# A rate whose last fall was over this share of its value was already on its way to zero.
+_HEADING_DOWN_SHARE = 0.3
+# A rise to this many times the peak is a leap. A warm restart only returns to the peak.
+_LEAP_FACTOR = 5
 
 
 class LearningRate(Struct):
@@ -28,14 +32,14 @@ class LearningRate(Struct):
     def move_to(self, value: float, step: int) -> None:
         last = self.value
         # A line or a cosine that ends at zero was already heading there.
-        was_heading_down = -self.change > 0.3 * last
+        was_heading_down = -self.change > _HEADING_DOWN_SHARE * last
         if value <= _CUT_FACTOR * last and last > _FADED_SHARE * self.peak and not was_heading_down:
             self.cut_from = last
         elif self.cut_from is not None and value > _CUT_FACTOR * self.cut_from:
             self.cut_from = None
         if value > last:
             self.rose_at = step
-        if value > 5 * self.peak > 0 and self.change <= 0 < last:
+        if value > _LEAP_FACTOR * self.peak > 0 and self.change <= 0 < last:
             self.leapt_from, self.leapt_at = self.peak, step
         self.value, self.peak, self.change = value, max(self.peak, value), value - last
 

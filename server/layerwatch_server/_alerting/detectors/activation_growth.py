@@ -15,7 +15,14 @@ from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
+# An output that was huge from the start is the initialisation's doing.
 _LEAST_GROWTH_IF_LARGE = 30
+# A batch under this share of the usual size is too noisy to enter the history.
+_LEAST_BATCH_SHARE = 0.5
+# Small outputs may grow. Logits go from nothing to about 10 as a model becomes sure.
+_LEAST_SIZE, _LEAST_SIZE_IF_LEARNING = 3, 30
+# With less log growth than this in the history, the message starts from the run's early size.
+_RECENT_LOG_GROWTH = 0.3
 
 
 class ActivationGrowthSettings(Settings):
@@ -38,15 +45,14 @@ class ActivationGrowth(Detector[ActivationGrowthSettings]):
     streaks: Streaks = field(default_factory=Streaks)
 
     def on_sample(self, sample: LayerSample, step: Step) -> None:
-        if not sample.is_remembered or self.progress.batch_share < 0.5:
+        if not sample.is_remembered or self.progress.batch_share < _LEAST_BATCH_SHARE:
             return
         sizes, recent = sample.output.rms, self.growth.sizes
         self.growth.add(sample, np.where(sample.output.numel > 1, sizes, np.nan), self.context)
         early = widened(self.early, len(sizes))
         self.early = np.where(early > 0, early, recent.high)
         grows = self.growth.is_alarming(self.settings.factor, self.context)
-        # Logits grow from nothing to about 10 as a model becomes sure.
-        grows &= sizes > (30 if self.growth.is_learning else 3)
+        grows &= sizes > (_LEAST_SIZE_IF_LEARNING if self.growth.is_learning else _LEAST_SIZE)
         is_huge = (sizes > self.settings.size) & (recent.low > _LEAST_GROWTH_IF_LARGE * self.early)
         # A model that learns to predict large values needs large activations.
         is_huge &= not self.progress.has_learnt
@@ -58,6 +64,6 @@ class ActivationGrowth(Detector[ActivationGrowthSettings]):
         leading = sites.first(columns)
         alike = np.flatnonzero(growth.is_steady(math.exp(growth.total[leading] / 2)))
         column = sites.first(np.append(alike, leading))
-        start = growth.sizes.values[0] if growth.total[column] > 0.3 else self.early
+        start = growth.sizes.values[0] if growth.total[column] > _RECENT_LOG_GROWTH else self.early
         layer = sites.layer(column)
         return growth.finding(f"The output of {quoted(layer)}", layer, column, start[column])

@@ -18,6 +18,13 @@ from layerwatch_server._alerting.streaks import Streaks
 _ADAPT_STEPS = 300
 _FEWEST_ELEMENTS = 16
 _SLACK_AFTER_UNFREEZING = 5
+# One odd batch can throw one sample out. So a jump must last for several, unless it is this many
+# times the threshold, in a batch of over this share of the usual size.
+_SAMPLES, _GROSS_EXCESS, _LEAST_BATCH_SHARE = 2, 10, 0.5
+# An earlier layer that is this many times outside its recent range may be the origin.
+_ORIGIN_FACTOR = 1.5
+# If the typical weight has grown this many times, no one layer is to blame.
+_BLOWN_UP_FACTOR = 1.5
 
 
 class ActivationJumpSettings(Settings):
@@ -55,7 +62,8 @@ class ActivationJump(Detector[ActivationJumpSettings]):
         is_out = is_measured & (excess > 1)
         # After a layer that is dropped, or dead, only biases are left.
         is_out &= (size > low) | ~(sample.output.zero_share == 1).any()
-        samples = np.where(excess > 10, 1, 2) if self.progress.batch_share > 0.5 else 2
+        is_full_batch = self.progress.batch_share > _LEAST_BATCH_SHARE
+        samples = np.where(excess > _GROSS_EXCESS, 1, _SAMPLES) if is_full_batch else _SAMPLES
         weights = sample.param.rms
         self.weights = widened(self.weights, len(weights)) if is_out.any() else weights.copy()
         self.streaks.judge(self, sample, is_out, samples, partial(self._finding, sample, excess))
@@ -69,12 +77,13 @@ class ActivationJump(Detector[ActivationJumpSettings]):
         change = np.abs(np.log(size / usual))
         # The first layer to show a good part of the change, though it may not be far enough out.
         first = sites.first(columns)
-        is_beyond = (size > 1.5 * self.recent.high) | (size < self.recent.low / 1.5)
+        is_beyond = size > _ORIGIN_FACTOR * self.recent.high
+        is_beyond |= size < self.recent.low / _ORIGIN_FACTOR
         alike = np.flatnonzero(is_beyond & (size > 0) & (change >= change[first] / 2))
         column = sites.first(np.append(alike, first))
         layer = sites.layer(column)
         # Once updates have thrown all weights off, the first layer changes whatever the cause.
-        is_blown_up = np.nanmedian(np.append(sample.param.rms / self.weights, 1)) > 1.5
+        is_blown_up = np.nanmedian(np.append(sample.param.rms / self.weights, 1)) > _BLOWN_UP_FACTOR
         return Finding(
             step=sample.step,
             since=since,

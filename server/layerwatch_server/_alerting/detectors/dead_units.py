@@ -15,6 +15,15 @@ from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
+# A unit may be silent for a sample or two by chance.
+_SAMPLES = 3
+# A mean this many deviations under zero leaves a rectifier that is no module nothing to pass.
+_NEGATIVE_SIGMAS = 1.5
+# Sparse gradients are usual behind a rectifier, so nearly all of this one must be zeros.
+_SHUT_SHARE = 0.99
+# Healthy layers lose up to this share of their units, so a rise counts only beyond it.
+_USUAL_SHARE = 0.5
+
 
 class DeadSettings(Settings):
     """The settings of `dead_units`."""
@@ -43,8 +52,9 @@ class DeadUnits(Detector[DeadSettings]):
         known = widened(self.shares, len(sites))
         share = self.shares = np.where(sample.dead_share >= 0, sample.dead_share, known)
         # Before a rectifier that is no module, outputs are negative and get no gradient.
-        is_negative = (output.mean < -1.5 * output.spread) & (output.numel > 1)
-        is_shut = is_negative & (sample.gradient.zero_share >= max(self.settings.share, 0.99))
+        is_negative = (output.mean < -_NEGATIVE_SIGMAS * output.spread) & (output.numel > 1)
+        shut_share = max(self.settings.share, _SHUT_SHARE)
+        is_shut = is_negative & (sample.gradient.zero_share >= shut_share)
         ordered = np.argsort(sites.order)
         if is_shut.any():
             is_shut[ordered[:-1]] &= sites.role[ordered[1:]] != messages.RECTIFIER
@@ -57,10 +67,12 @@ class DeadUnits(Detector[DeadSettings]):
         is_trained = sample.gradient.exists & ~is_dropped
         # Many units die in the first steps of a sound training too, so a rise needs a history.
         usual = self.recent.fit(len(sites)).high
-        has_risen = (share - usual >= self.settings.rise) & (share >= 0.5)
+        has_risen = (share - usual >= self.settings.rise) & (share >= _USUAL_SHARE)
         is_dead = is_trained & ((share >= self.settings.share) | has_risen | is_shut)
         shown = np.where(is_shut, sample.gradient.zero_share, share)
-        self.streaks.judge(self, sample, is_dead, 3, partial(self._finding, sample, shown, usual))
+        self.streaks.judge(
+            self, sample, is_dead, _SAMPLES, partial(self._finding, sample, shown, usual)
+        )
         if sample.is_remembered:
             self.recent.add(share, (share >= 0) & ~is_dead)
 

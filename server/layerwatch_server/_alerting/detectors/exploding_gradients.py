@@ -14,6 +14,11 @@ from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
+# The gain must stay high for this many samples, so that one hard batch does not count.
+_SAMPLES = 3
+# One layer is named only if it accounts for this share of the gain's logarithm.
+_ONE_LAYER_SHARE = 0.6
+
 
 class ExplodingSettings(Settings):
     """The settings of `exploding_gradients`."""
@@ -42,14 +47,14 @@ class ExplodingGradients(Detector[ExplodingSettings]):
         size = np.fmin(sample.output.rms, 1)
         is_swollen = (gain * size > self.settings.gain) & (not self.progress.has_converged)
         self.swollen.judge(
-            self, sample, is_swollen, 3, partial(self._finding, sample, gain), "depth "
+            self, sample, is_swollen, _SAMPLES, partial(self._finding, sample, gain), "depth "
         )
 
     def _finding(self, sample: LayerSample, gain: Array, columns: Array, since: int) -> Finding:
         sites = self.layout.sites
         last, worst = sites.last(columns), float(gain[columns].max())
         later = gain[(sites.order > sites.order[last]) & (gain > 0)]
-        is_one_layer = len(later) and gain[last] / later.max() > worst**0.6
+        is_one_layer = len(later) and gain[last] / later.max() > worst**_ONE_LAYER_SHARE
         layer = self.shift.blame(self.layout, sample, last) if is_one_layer else None
         where = f"at {quoted(layer)}" if layer else "layer by layer"
         return Finding(

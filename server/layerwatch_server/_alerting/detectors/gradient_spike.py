@@ -20,6 +20,11 @@ from layerwatch_server._alerting.streaks import Streaks
 _FEWEST_SAMPLES = 5
 _FEWEST_LOGGED = 50
 _QUIET_STEPS = 50
+# A few samples have not shown how far one hard batch can reach. So a spike must last for several,
+# unless it is this many times the threshold.
+_SAMPLES, _GROSS_FACTOR = 3, 3
+# After this long, the new level is taken for the normal one.
+_ADAPT_STEPS = 300
 
 
 class GradientSpikeSettings(Settings):
@@ -60,12 +65,11 @@ class GradientSpike(Detector[GradientSpikeSettings]):
         is_spike = (norms > self.settings.factor * highest) & (samples >= _FEWEST_SAMPLES)
         # Layers that have just been unfrozen have no history.
         is_spike &= np.array([False, True, False]) | (self.progress.unfrozen_at != sample.step)
-        # A few samples have not shown how far one hard batch can reach.
-        needed = np.where(norms > 3 * self.settings.factor * highest, 1, 3)
+        needed = np.where(norms > _GROSS_FACTOR * self.settings.factor * highest, 1, _SAMPLES)
         self.streaks.judge(
             self, sample, is_spike, needed, partial(self._finding, sample, norms, highest)
         )
-        is_learnt = ~is_spike | (self.streaks.steps(sample, 3) > 300)
+        is_learnt = ~is_spike | (self.streaks.steps(sample, 3) > _ADAPT_STEPS)
         self.highest = np.where(is_learnt, np.fmax(highest, norms), highest)
         self.samples = samples + (norms > 0) * sample.is_remembered
 

@@ -8,6 +8,11 @@ from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.inputs.explanation import explain_difference, subject
 from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 
+# A drift must show in this many consecutive stretches, so that a passing change does not count.
+_STRETCHES = 3
+# It ends only under this share of the threshold, so that the alert does not flap.
+_CLEAR_SHARE = 0.5
+
 
 class DriftSettings(Settings):
     """The settings of `input_drift`."""
@@ -49,9 +54,9 @@ class InputDrift(Detector[DriftSettings]):
         latest = anchor.effect(scored.stretch.summary.mean - anchor.summary.mean).max()
         is_away = excess >= 1 and latest >= self.settings.effect / 2
         self.streaks[key] = self.streaks.get(key, 0) + 1 if is_away else 0
-        if excess < 0.5:
+        if excess < _CLEAR_SHARE:
             self.clear(scored.step, key)
-        elif self.streaks[key] >= 3 and key not in self.findings:
+        elif self.streaks[key] >= _STRETCHES and key not in self.findings:
             explanation, mark = (
                 explain_difference(recent.mean, anchor.summary),
                 scored.stretch.first,

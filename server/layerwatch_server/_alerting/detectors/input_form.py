@@ -5,7 +5,10 @@ from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.inputs.explanation import subject
 from layerwatch_server._alerting.inputs.tracker import ScoredSketch, Stretch, extended
 
+# A dimension counts as fixed once it has kept its size for this many warm-ups.
 _TRUSTED_WARM_UPS = 4
+# The finding ends after this many stretches in the usual form.
+_QUIET_STRETCHES = 5
 
 
 class InputForm(Detector[Settings]):
@@ -53,7 +56,7 @@ class InputForm(Detector[Settings]):
         else:
             self.changed.pop(key, None)
             self.quiet[key] = self.quiet.get(key, 0) + scored.calls.length
-            if self.quiet[key] >= 5 * periods.stretch:
+            if self.quiet[key] >= _QUIET_STRETCHES * periods.stretch:
                 self.clear(scored.step, key)
 
     def _fire(self, scored: ScoredSketch, changed: Stretch, usual_dtype: str) -> None:

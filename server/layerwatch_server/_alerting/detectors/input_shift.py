@@ -13,6 +13,10 @@ from layerwatch_server._alerting.inputs.explanation import explain_difference, s
 from layerwatch_server._alerting.inputs.tracker import Mark, ScoredSketch
 
 _USUAL_STRETCHES = 3
+# A faint shift must last for this many stretches, so that a few alike batches do not count.
+_LASTING_STRETCHES = 3
+# Inputs that move by themselves must be this odd.
+_MOVING_ODDNESS = 10
 
 
 class ShiftSettings(Settings):
@@ -51,14 +55,14 @@ class InputShift(Detector[ShiftSettings]):
         is_steady = not self.context.do_inputs_move
         if tracker.odd is not None:
             self.usual_stretches[key] = 0
-            is_gross = is_steady or scored.oddness >= 10
+            is_gross = is_steady or scored.oddness >= _MOVING_ODDNESS
             if tracker.odd.length >= tracker.periods.stretch // 2 and is_gross:
                 self._fire(scored, tracker.odd.first, tracker.odd.summary.mean)
         elif scored.stretch is not None and tracker.level is not None:
             moves, settings = tracker.excursions, self.settings
             has_moved = moves.effect >= settings.effect * tracker.leeway
             has_moved &= moves.sigmas >= settings.sigmas
-            has_lasted = has_moved & (moves.length >= 3 * tracker.periods.stretch)
+            has_lasted = has_moved & (moves.length >= _LASTING_STRETCHES * tracker.periods.stretch)
             if has_lasted.any() and is_steady:
                 feature = int(np.argmax(moves.sigmas * has_lasted))
                 self._fire(scored, moves.began(feature), scored.stretch.summary.mean)

@@ -1,4 +1,9 @@
-"""One value of a loss, far above the rest. It must also undo a real part of the progress."""
+"""One value of a loss, far above the rest.
+
+A value's excess is its height over the median of the latest values, scaled down if its batch is
+small. It is a spike if that is large against each of four yardsticks: the loss's noise, its recent
+excesses, the progress so far, and the level itself.
+"""
 
 from pydantic import Field
 
@@ -7,7 +12,23 @@ from layerwatch_server._alerting.finding import Finding, Plot, number
 from layerwatch_server._alerting.losses import Loss
 from layerwatch_server._alerting.steps import Step
 
-_FEWEST_VALUES, _RECENT_VALUES, _YOUNG_VALUES = 30, 64, 128
+# With fewer values, the level and the noise are not known.
+_FEWEST_VALUES = 30
+# A spike must top this many of the latest values. A loss that alternates, as under mixup, does not.
+_RECENT_VALUES = 64
+# Up to this many values, a training may stumble back to its first loss, and this share beyond.
+_YOUNG_VALUES, _STUMBLE_SHARE = 128, 0.5
+# Times the largest recent excess. Hard batches give a loss a tail that its noise does not show.
+_TAIL_FACTOR = 4
+# Of the level. A loss that is flat and smooth would otherwise spike at any wobble.
+_LEAST_SHARE = 0.3
+# Times the first loss. With batches in sequence, the loss follows the data up and down.
+_SEQUENTIAL_FACTOR = 3
+# One term of several, or one player's loss, may rise while the whole improves.
+_SIDE_LOSS_FACTOR = 10
+# After a warm restart, a warm-up or unfreezing, a sound loss rises for a while.
+_DISTURBED_FACTOR = 2
+# The finding ends after this many steps without another spike.
 _QUIET_STEPS = 50
 
 
@@ -48,22 +69,19 @@ class LossSpike(Detector[LossSpikeSettings]):
         excess = (value - loss.level) * progress.batch_share
         least = max(
             self.settings.sigmas * loss.noise,
-            4 * max(loss.excesses),
+            _TAIL_FACTOR * max(loss.excesses),
             self.settings.setback * loss.progress,
-            0.3 * abs(loss.level),
+            _LEAST_SHARE * abs(loss.level),
         )
-        # Where the loss has only just been, as under mixup, is no spike.
         if value <= max(loss.values[-_RECENT_VALUES:]):
             return False
-        # Nor is a young training's stumble back to about where it began.
-        if loss.count < _YOUNG_VALUES and value < loss.first + abs(loss.first) / 2:
+        if loss.count < _YOUNG_VALUES and value < loss.first + _STUMBLE_SHARE * abs(loss.first):
             return False
-        if progress.is_sequential and value < 3 * abs(loss.first):
+        if progress.is_sequential and value < _SEQUENTIAL_FACTOR * abs(loss.first):
             return False
         if loss is not progress.losses.main:
-            # One term of several, or one player's loss, may rise while the whole improves.
-            return excess > 10 * max(least, abs(loss.first))
-        return excess > least * (2 if progress.was_disturbed(step.number) else 1)
+            return excess > _SIDE_LOSS_FACTOR * max(least, abs(loss.first))
+        return excess > least * (_DISTURBED_FACTOR if progress.was_disturbed(step.number) else 1)
 
 
 def _finding(loss: Loss, value: float, step: int) -> Finding:

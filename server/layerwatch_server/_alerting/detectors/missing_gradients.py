@@ -19,6 +19,10 @@ from layerwatch_server._alerting.streaks import Streaks
 # A layer that has gone without before, as under stochastic depth or routing, gets more time.
 _SAMPLES, _SAMPLES_AT_START, _SAMPLES_IF_FICKLE = 3, 6, 15
 _STEADY_SAMPLES = 10
+# A weight that has lapsed in over this share of its samples is fickle.
+_FICKLE_SHARE = 0.05
+# Under this gradient at the output, a converged model's weights may round theirs to zero.
+_FAINTEST_GRADIENT = 1e-12
 
 
 class MissingGradients(Detector[Settings]):
@@ -62,7 +66,7 @@ class MissingGradients(Detector[Settings]):
         )
         # With the data fitted perfectly, the loss itself has no gradient.
         is_zero = layout.is_matrix & (sample.param_grad.rms == 0)
-        is_zero &= sample.top_gradient > 1e-12 or not self.progress.has_converged
+        is_zero &= sample.top_gradient > _FAINTEST_GRADIENT or not self.progress.has_converged
         is_missing = has_run & (sample.lacks_gradient | is_zero)
         has_gradient = sample.param_grad.rms > 0
         self.present = widened(self.present, width, 0) + has_gradient * sample.is_remembered
@@ -70,7 +74,7 @@ class MissingGradients(Detector[Settings]):
         self.lapses = widened(self.lapses, width, 0) + has_lapsed
         self.was_missing = is_missing.astype(float)
         samples = np.where(self.present >= _STEADY_SAMPLES, _SAMPLES, _SAMPLES_AT_START)
-        samples = np.where(self.lapses > 0.05 * self.present, _SAMPLES_IF_FICKLE, samples)
+        samples = np.where(self.lapses > _FICKLE_SHARE * self.present, _SAMPLES_IF_FICKLE, samples)
         self.streaks.judge(self, sample, is_missing, samples, partial(self._finding, sample))
 
     def _finding(self, sample: LayerSample, columns: Array, since: int) -> Finding:

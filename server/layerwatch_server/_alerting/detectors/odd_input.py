@@ -10,6 +10,8 @@ from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 
 _QUIET_STRETCHES = 10
 _MOST_NAMED = 5
+# Inputs that move by themselves often leave their baseline, so they must go this much farther.
+_MOVING_FACTOR = 10
 
 
 class OddInputSettings(Settings):
@@ -38,7 +40,7 @@ class OddInput(Detector[OddInputSettings]):
         if scored.name.kind != "input" or scored.is_validation:
             return
         key = scored.key
-        margin = self.settings.margin * (10 if self.context.do_inputs_move else 1)
+        margin = self.settings.margin * (_MOVING_FACTOR if self.context.do_inputs_move else 1)
         if scored.oddness >= margin:
             self.quiet[key] = 0
             self._add(scored)

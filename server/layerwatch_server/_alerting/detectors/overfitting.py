@@ -11,6 +11,8 @@ from layerwatch_server._alerting.losses import Loss, loss_kind
 from layerwatch_server._alerting.steps import Step
 
 _MOST_LOSSES = 16
+# Of the training loss's progress. Near zero, a rise by a share of the best value is nothing.
+_LEAST_PROGRESS_SHARE = 0.08
 
 
 class OverfittingSettings(Settings):
@@ -62,8 +64,9 @@ class Overfitting(Detector[OverfittingSettings]):
         history.recent = [*history.recent[-1:], value]
         if (level := sum(history.recent) / len(history.recent)) < history.best:
             history.best, history.best_step, history.training_then = level, step, training.level
-        # Near zero, a rise by a quarter is nothing.
-        least = max(self.settings.rise * abs(history.best), 0.08 * training.progress)
+        least = max(
+            self.settings.rise * abs(history.best), _LEAST_PROGRESS_SHARE * training.progress
+        )
         is_worse = value - history.best > least and training.level < min(
             history.training_then, value
         )

@@ -14,6 +14,20 @@ from layerwatch_server._alerting.steps import Step
 # A uniform or a normal draw has these bounds, against its root mean square.
 _RANDOM_ABS_MEAN, _RANDOM_PEAK = (0.77, 0.89), 6.5
 _LARGE_INPUT = 20.0
+# With fewer random-looking weights than this share, the model has been trained, and is let off.
+_RANDOM_SHARE = 0.8
+# A first sample after this many steps no longer shows the initialisation.
+_FIRST_STEPS = 10
+# A loss that has converged after this many values shows that the start did no lasting harm.
+_CONVERGED_VALUES = 200
+# Once activations are huge, a layer with this gain is enough to blame.
+_GAIN_IF_HUGE = 3
+# The first weight within this factor of the largest gain is named, since the others follow it.
+_ALIKE_FACTOR = 5
+# With no weight to blame, activations must be this many times their limit.
+_UNEXPLAINED_FACTOR = 10
+# A faint weight chokes the model if under this share of the gradient gets past it.
+_CHOKED_SHARE = 2e-3
 
 
 class InitializationSettings(Settings):
@@ -42,7 +56,7 @@ class PoorInitialization(Detector[InitializationSettings]):
     is_done: bool = False
 
     def on_sample(self, sample: LayerSample, step: Step) -> None:
-        if not self.is_done and self.context.start_step == 0 and sample.step < 10:
+        if not self.is_done and self.context.start_step == 0 and sample.step < _FIRST_STEPS:
             weights = self.layout.weights
             is_linear = self.layout.is_matrix & (weights.role != messages.EMBEDDING)
             columns = np.flatnonzero(is_linear & sample.param.exists & (weights.order < np.inf))
@@ -51,7 +65,9 @@ class PoorInitialization(Detector[InitializationSettings]):
                     self.report(finding)
                     break
         elif (
-            (loss := self.progress.losses.main) and loss.count > 200 and self.progress.has_converged
+            (loss := self.progress.losses.main)
+            and loss.count > _CONVERGED_VALUES
+            and self.progress.has_converged
         ):
             self.clear(sample.step)
         self.is_done = True
@@ -82,7 +98,7 @@ class PoorInitialization(Detector[InitializationSettings]):
         chance = param.numel**-0.5 / 2
         is_random = (shape > least - chance) & (shape < most + chance) & (peak < _RANDOM_PEAK)
         drawn = columns[param.rms[columns] > 0]
-        if not len(drawn) or is_random[drawn].mean() < 0.8:
+        if not len(drawn) or is_random[drawn].mean() < _RANDOM_SHARE:
             return None
         gain = self._gain(sample)
         sizes = np.where((sample.output.numel > 1) & sample.gradient.exists, sample.output.rms, 0)
@@ -101,17 +117,17 @@ class PoorInitialization(Detector[InitializationSettings]):
                 advice="Normalise the data, as by dividing pixels by 255.",
             )
         is_huge = size > self.settings.largest_activation
-        loud = drawn[gain[drawn] > (3 if is_huge else self.settings.largest_gain)]
+        loud = drawn[gain[drawn] > (_GAIN_IF_HUGE if is_huge else self.settings.largest_gain)]
         if len(loud):
             # The first of those that are about as loud as the loudest.
-            column = weights.first(loud[gain[loud] > gain[loud].max() / 5])
+            column = weights.first(loud[gain[loud] > gain[loud].max() / _ALIKE_FACTOR])
             name = weights.names[column]
             summary = (
                 f"{quoted(*name)}{and_others(len(loud), 'weight')} began so large as to scale "
                 f"its input by {number(gain[column])}."
             )
             return self._finding(sample, name[0], summary, ("gain", gain[column], 1.0))
-        if largest is not None and size > 10 * self.settings.largest_activation:
+        if largest is not None and size > _UNEXPLAINED_FACTOR * self.settings.largest_activation:
             layer = sites.layer(sites.first(np.flatnonzero(sizes > size / 10)))
             summary = (
                 f"The first activations reach a size of {number(size)}, from {quoted(layer)} on."
@@ -128,7 +144,9 @@ class PoorInitialization(Detector[InitializationSettings]):
         # A faint branch, adapter or head is a design. One that all gradients must cross is not.
         before = sample.gradient.l2[(sites.order < weights.order[column]) & sample.gradient.exists]
         is_last = weights.order[column] == weights.order[columns].max()
-        is_choked = len(before) and not is_last and before.max() < 2e-3 * sample.top_gradient
+        is_choked = (
+            len(before) and not is_last and before.max() < _CHOKED_SHARE * sample.top_gradient
+        )
         if not is_choked and not len(faint) > max(len(columns) / 2, 1):
             return None
         name = weights.names[column]

@@ -19,6 +19,10 @@ from layerwatch_server._alerting.steps import Step
 
 _COMPARISONS = 4
 _COMPARISONS_TO_CLEAR = 3
+# Replicas' digests may differ by this share through rounding alone.
+_TOLERANCE = 1e-6
+# Under this share of the first loss, ranks' losses differ many times over by chance.
+_CONVERGED_SHARE = 0.05
 
 
 class RankSettings(Settings):
@@ -60,11 +64,12 @@ class RankDifference(Detector[RankSettings]):
         comparison = context.peers.add(sample.step, context.rank, weights)
         width = min(len(weights), len(comparison.weights))
         ours, theirs = weights[:width], comparison.weights[:width]
-        if len(differing := np.flatnonzero(abs(ours - theirs) > 1e-6 * abs(theirs))):
+        if len(differing := np.flatnonzero(abs(ours - theirs) > _TOLERANCE * abs(theirs))):
             comparison.differing[context.rank] = differing
         if step.input_numel and shards[step.input_series] == context.world_size:
             comparison.inputs[context.rank] = step.input_rms
-        if (loss := self.progress.losses.main) is not None and loss.level > 0.05 * loss.first:
+        loss = self.progress.losses.main
+        if loss is not None and loss.level > _CONVERGED_SHARE * loss.first:
             comparison.losses[context.rank] = loss.level
         if len(comparison.arrived) == context.world_size:
             context.peers.finish(sample.step)

@@ -10,6 +10,10 @@ from layerwatch_server._alerting.inputs.explanation import subject
 from layerwatch_server._alerting.inputs.tracker import ScoredSketch, Stretch, extended
 
 _REMEMBERED = 16
+# Repeats must go on this many times longer than ever before, since some loaders repeat by design.
+_LONGEST_FACTOR = 4
+# An input with fewer elements, such as a flag or a time step, may be constant.
+_FEWEST_ELEMENTS = 8
 
 
 class RepeatSettings(Settings):
@@ -62,10 +66,11 @@ class RepeatedInput(Detector[RepeatSettings]):
     def _judge(self, scored: ScoredSketch, state: _Repeats, running: Stretch) -> None:
         is_serving = scored.tracker.is_serving
         enough = self.settings.calls if is_serving else self.settings.steps
-        if running.length < max(enough, 4 * state.longest) or scored.key in self.findings:
+        enough = max(enough, _LONGEST_FACTOR * state.longest)
+        if running.length < enough or scored.key in self.findings:
             return
         summary, mark = running.summary, running.first
-        is_blank = not summary.high[sketches.SPREAD] and summary.numel >= 8
+        is_blank = not summary.high[sketches.SPREAD] and summary.numel >= _FEWEST_ELEMENTS
         # A small set that is trained on again and again has repeated from the start.
         has_varied = state.fresh > 2 * _REMEMBERED
         is_first_input = scored.key == next(iter(self.by_input))

@@ -7,6 +7,9 @@ from layerwatch_proto.messages import End
 from layerwatch_server._alerting.detector import Clock, Detector, Settings
 from layerwatch_server._alerting.finding import Finding
 
+# After this many missed heartbeats the process is lost, which is another detector's finding.
+_MISSED_HEARTBEATS = 3
+
 
 class StallSettings(Settings):
     """The settings of `run_stalled`."""
@@ -46,7 +49,7 @@ class RunStalled(Detector[StallSettings]):
             self.progressed_at, self.pause = clock.progressed_at, 0.0
             self.clear(clock.step)
         idle = clock.now - clock.progressed_at
-        is_alive = clock.now - clock.heard_at < 3 * limits.HEARTBEAT_SECONDS
+        is_alive = clock.now - clock.heard_at < _MISSED_HEARTBEATS * limits.HEARTBEAT_SECONDS
         self.pause = idle if is_alive else self.pause
         patience = max(self.settings.seconds, self.settings.factor * self.longest_pause)
         if is_alive and idle > patience and not self.findings:

@@ -15,6 +15,11 @@ from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
+# Saturation must last for this many samples, so that one odd batch does not count.
+_SAMPLES = 3
+# Sound units saturate slowly as they become sure. A rise by this much in a few samples is not that.
+_SUDDEN_RISE = 0.3
+
 
 class SaturationSettings(Settings):
     """The settings of `saturated_units`."""
@@ -49,10 +54,10 @@ class SaturatedUnits(Detector[SaturationSettings]):
         is_hidden = (is_tanh | is_sigmoid) & (sites.order < last_weight) & sample.gradient.exists
         values = self.recent.fit(len(level)).values
         usual = np.nan_to_num(np.fmin.reduce(values[-3:]), nan=float(self.context.start_step > 0))
-        is_sudden = (level > self.settings.sudden_level) & (level - usual > 0.3)
+        is_sudden = (level > self.settings.sudden_level) & (level - usual > _SUDDEN_RISE)
         is_saturated = is_hidden & ((level > self.settings.level) | is_sudden)
         self.streaks.judge(
-            self, sample, is_saturated, 3, partial(self._finding, sample, level, usual)
+            self, sample, is_saturated, _SAMPLES, partial(self._finding, sample, level, usual)
         )
         if sample.is_remembered:
             self.recent.add(level, is_hidden & ~is_saturated)

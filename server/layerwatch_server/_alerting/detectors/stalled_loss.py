@@ -18,6 +18,14 @@ _FEWEST_VALUES = 30
 _BRISK_RATIO = 3e-4
 # A loss that is on its way down may yet pass the level of guessing, so it needs this much more.
 _IF_FALLING = 10
+# The mean loss against that of guessing. Just under it is learning, and a little over is not.
+_CHANCE_LOW, _CHANCE_HIGH = 0.985, 1.1
+# The slope counts as a fall from this many standard errors on. It is tested at every step.
+_FALLING_SIGMAS = 3.5
+# A loss this share under its first value has learnt, even if it did so before the line began.
+_LEARNT_SHARE = 0.1
+# A learning rate that rose within this many steps is warming up, and a flat loss is expected.
+_WARM_UP_STEPS = 50
 
 
 class StalledSettings(Settings):
@@ -57,14 +65,17 @@ class StalledLoss(Detector[StalledSettings]):
         if self.sums[0] < _FEWEST_VALUES or age < self.settings.steps:
             return
         mean, chance = self.sums[2] / self.sums[0], self._chance()
-        is_at_chance = chance is not None and 0.985 < mean / chance < 1.1
-        is_falling = self._trend() < -3.5
-        if not is_at_chance and (is_falling or loss.level < loss.first - 0.1 * abs(loss.first)):
+        is_at_chance = chance is not None and _CHANCE_LOW < mean / chance < _CHANCE_HIGH
+        is_falling = self._trend() < -_FALLING_SIGMAS
+        has_fallen = loss.level < loss.first - _LEARNT_SHARE * abs(loss.first)
+        if not is_at_chance and (is_falling or has_fallen):
             self.has_learnt = True
             self.clear(age)
         # A fall from above to the level of guessing is no learning.
         elif not self.findings and (not is_falling or loss.level > (chance or math.inf)):
-            is_warming_up = any(r.rose_within(50, age) for r in self.progress.rates.values())
+            is_warming_up = any(
+                r.rose_within(_WARM_UP_STEPS, age) for r in self.progress.rates.values()
+            )
             is_brisk = self.ratio > _BRISK_RATIO * (_IF_FALLING if is_falling else 1)
             is_plain = is_at_chance and is_brisk and not is_warming_up
             if is_plain or age >= self.settings.long_steps:

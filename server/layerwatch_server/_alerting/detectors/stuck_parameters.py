@@ -13,6 +13,11 @@ from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
+# A gradient under this share of the weight's highest may be too small to move it.
+_PUSHED_SHARE = 0.01
+# How many samples it must stand still. A warm-up may hold a rate at zero for a while.
+_SAMPLES, _SAMPLES_AT_START = 3, 6
+
 
 class StuckParameters(Detector[Settings]):
     """Updates have stopped, and no schedule brought the learning rate down."""
@@ -49,12 +54,12 @@ class StuckParameters(Detector[Settings]):
         rates = self.progress.rates
         faded = [group for group, rate in rates.items() if rate.has_faded or rate.change > 0]
         cut = [group for group, rate in rates.items() if rate.cut_from is not None]
-        is_pushed = (gradient > 0.01 * self.highest_gradients) & (not self.progress.has_converged)
+        is_pushed = gradient > _PUSHED_SHARE * self.highest_gradients
+        is_pushed &= not self.progress.has_converged
         is_still = (moments == before) & is_pushed & ~np.isin(layout.group, faded)
         is_stuck = (is_still | (np.isin(layout.group, cut) & (gradient > 0))) & layout.is_matrix
         is_stuck &= sample.update.exists & ~sample.is_unoptimized & (layout.group >= 0)
-        # A warm-up may hold a rate at zero for a while.
-        samples = np.where(self.has_moved > 0, 3, 6)
+        samples = np.where(self.has_moved > 0, _SAMPLES, _SAMPLES_AT_START)
         self.streaks.judge(self, sample, is_stuck, samples, partial(self._finding, sample))
 
     def _finding(self, sample: LayerSample, columns: Array, since: int) -> Finding:

@@ -12,6 +12,9 @@ from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
+# It must stand still for this many samples, since another optimizer may step it now and then.
+_SAMPLES = 3
+
 
 class UnoptimizedParameters(Detector[Settings]):
     """Trainable parameters are missing from the optimizer, and never change."""
@@ -29,7 +32,7 @@ class UnoptimizedParameters(Detector[Settings]):
         is_still = widened(self.norms, len(sample.param.l2)) == sample.param.l2
         self.norms = sample.param.l2.copy()
         describe = partial(self._finding, sample)
-        self.streaks.judge(self, sample, sample.is_unoptimized & is_still, 3, describe)
+        self.streaks.judge(self, sample, sample.is_unoptimized & is_still, _SAMPLES, describe)
 
     def _finding(self, sample: LayerSample, columns: Array, since: int) -> Finding:
         weights = self.layout.weights

@@ -18,6 +18,17 @@ from layerwatch_server._alerting.streaks import Streaks
 
 # A weight that starts at zero moves by a large share of itself for this many samples.
 _YOUNG_SAMPLES = 4
+# How many samples a high ratio, and a low one, must last. A few hard or easy batches do not count.
+_HIGH_SAMPLES, _LOW_SAMPLES = 4, 5
+# Weights grow so fast under huge updates that the ratio soon looks sound again. So one sample is
+# enough if it is the first, and this many times `high`.
+_WILD_FACTOR = 10
+# Or if the rate has just leapt this many times, and the ratio is within this factor of `high`.
+_LEAP_FACTOR, _NEAR_FACTOR = 20, 10
+# A learning rate that rose within this many steps is warming up, and low ratios are expected.
+_WARM_UP_STEPS = 30
+# A layer is named only if its ratio is this many times the median.
+_STANDS_OUT_FACTOR = 10
 
 
 class RatioSettings(Settings):
@@ -64,24 +75,28 @@ class UpdateRatio(Detector[RatioSettings]):
             return
         self.ages = widened(self.ages, len(ratio), 0) + moves * sample.is_remembered
         is_high = moves & (ratio > self.settings.high) & (self.ages > _YOUNG_SAMPLES)
-        self.too_high.judge(self, sample, is_high, 4, partial(self._high, sample, moves), "high ")
+        self.too_high.judge(
+            self, sample, is_high, _HIGH_SAMPLES, partial(self._high, sample, moves), "high "
+        )
 
         typical, rates = float(np.median(ratio[moves])), self.progress.rates.values()
-        # Weights grow so fast under such updates that the ratio soon looks sound again.
-        is_wild = typical > 10 * self.settings.high and sample.is_first
+        is_wild = typical > _WILD_FACTOR * self.settings.high and sample.is_first
         has_leapt = any(
-            r.leapt_at == sample.step and r.value >= 20 * (r.leapt_from or 0) for r in rates
+            r.leapt_at == sample.step and r.value >= _LEAP_FACTOR * (r.leapt_from or 0)
+            for r in rates
         )
-        is_leap = has_leapt and typical > self.settings.high / 10 and len(self.medians) > 4
+        is_leap = (
+            has_leapt and typical > self.settings.high / _NEAR_FACTOR and len(self.medians) > 4
+        )
         describe = partial(self._leap, sample, typical)
         self.leaps.judge(self, sample, moves & (is_wild or is_leap), 1, describe, "leap ")
 
         is_explained = self.progress.has_converged or any(
-            rate.has_faded or rate.rose_within(30, sample.step) for rate in rates
+            rate.has_faded or rate.rose_within(_WARM_UP_STEPS, sample.step) for rate in rates
         )
         is_low = ratio[moves].max() < self.settings.low and not is_explained
         describe = partial(self._low, sample)
-        self.too_low.judge(self, sample, moves & is_low, 5, describe, "low ")
+        self.too_low.judge(self, sample, moves & is_low, _LOW_SAMPLES, describe, "low ")
         if sample.is_remembered:
             self.medians = [*self.medians[-7:], typical]
 
@@ -89,7 +104,7 @@ class UpdateRatio(Detector[RatioSettings]):
         weights, ratio = self.layout.weights, sample.update.ratio
         worst = int(columns[ratio[columns].argmax()])
         layer = self.layout.common_layer([weights.layer(each) for each in columns.tolist()])
-        stands_out = ratio[worst] > 10 * np.median(ratio[moves])
+        stands_out = ratio[worst] > _STANDS_OUT_FACTOR * np.median(ratio[moves])
         return Finding(
             step=sample.step,
             since=since,

@@ -15,6 +15,17 @@ from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
+# How many samples a collapse, and faint layers, must last. One easy batch does not count.
+_COLLAPSE_SAMPLES, _FAINT_SAMPLES = 3, 4
+# With fewer samples, the usual size of the output's gradient is not known.
+_FEWEST_SAMPLES = 8
+# A collapse goes on while the gradient is under this share of its highest.
+_COLLAPSED_SHARE = 1e-3
+# A gain that has risen this many times since it was first faint is mending itself.
+_RECOVERY_FACTOR = 10
+# One layer is named only if it accounts for this share of the gain's logarithm.
+_ONE_LAYER_SHARE = 0.6
+
 
 class VanishingSettings(Settings):
     """The settings of `vanishing_gradients`."""
@@ -42,13 +53,18 @@ class VanishingGradients(Detector[VanishingSettings]):
         self.shift.judge(self, sample, 1 / self.settings.factor)
         self._judge_depth(sample)
         recent = self.progress.recent_top_gradients
-        usual = min(recent) if len(recent) >= 8 else 0.0
+        usual = min(recent) if len(recent) >= _FEWEST_SAMPLES else 0.0
         has_fallen = 0 < sample.top_gradient < usual / self.settings.factor**2
         is_ongoing = bool(self.collapsed.keys) or self.collapsed.state.size > 0
         # Once it has fallen, the recent gradients are the fallen ones.
-        has_fallen |= is_ongoing and sample.top_gradient < 1e-3 * self.progress.highest_top_gradient
+        has_fallen |= (
+            is_ongoing
+            and sample.top_gradient < _COLLAPSED_SHARE * self.progress.highest_top_gradient
+        )
         flagged = np.array([has_fallen and (is_ongoing or not self.progress.has_converged)])
-        self.collapsed.judge(self, sample, flagged, 3, partial(self._collapse, sample), "all")
+        self.collapsed.judge(
+            self, sample, flagged, _COLLAPSE_SAMPLES, partial(self._collapse, sample), "all"
+        )
 
     def _judge_depth(self, sample: LayerSample) -> None:
         """All layers up to some depth must be faint. A faint branch of a residual block is not."""
@@ -61,11 +77,13 @@ class VanishingGradients(Detector[VanishingSettings]):
         if is_faint.any():
             first = float(gain[sites.first(np.flatnonzero(is_faint))])
             # An adaptive optimizer often grows out of it within a few dozen steps.
-            is_recovering = 0 < self.first_gain < first / 10 and not self.faint.keys
+            is_recovering = 0 < self.first_gain < first / _RECOVERY_FACTOR and not self.faint.keys
             if is_recovering or not self.faint.state.size:
                 self.first_gain = first
             is_faint &= not is_recovering
-        self.faint.judge(self, sample, is_faint, 4, partial(self._faint, sample, gain), "depth ")
+        self.faint.judge(
+            self, sample, is_faint, _FAINT_SAMPLES, partial(self._faint, sample, gain), "depth "
+        )
 
     def _faint(self, sample: LayerSample, gain: Array, columns: Array, since: int) -> Finding:
         sites = self.layout.sites
@@ -74,7 +92,7 @@ class VanishingGradients(Detector[VanishingSettings]):
         ordered = np.flatnonzero(gain > 0)
         ordered = ordered[np.argsort(sites.order[ordered], kind="stable")]
         drops = np.diff(np.log(np.maximum.accumulate(gain[ordered])))
-        is_one_layer = len(drops) and drops.max() > -0.6 * math.log(gain[first])
+        is_one_layer = len(drops) and drops.max() > -_ONE_LAYER_SHARE * math.log(gain[first])
         layer = (
             self.shift.blame(self.layout, sample, int(ordered[drops.argmax()]))
             if is_one_layer

@@ -12,6 +12,11 @@ from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
+# A bias or a gain under this size is within what sound trainings reach.
+_LEAST_VECTOR_SIZE = 2
+# Matrices with this share of the fastest one's log growth have the same cause.
+_ALIKE_SHARE = 0.6
+
 
 class WeightGrowthSettings(Settings):
     """The settings of `weight_growth`."""
@@ -35,14 +40,17 @@ class WeightGrowth(Detector[WeightGrowthSettings]):
             return
         layout, sizes = self.layout, sample.param.rms
         self.growth.add(sample, sizes, self.context)
-        is_large = np.where(layout.is_matrix, sizes * np.sqrt(layout.fan_in) > 1, sizes > 2)
+        is_large = np.where(
+            layout.is_matrix, sizes * np.sqrt(layout.fan_in) > 1, sizes > _LEAST_VECTOR_SIZE
+        )
         grows = self.growth.is_alarming(self.settings.factor, self.context)
         self.streaks.judge(self, sample, grows & is_large, 1, self._finding)
 
     def _finding(self, columns: Array, since: int) -> Finding:
         weights, total = self.layout.weights, self.growth.total
         column = int(columns[total[columns].argmax()])
-        alike = np.flatnonzero((total > 0.6 * total[column]) & self.layout.is_matrix).tolist()
+        is_alike = (total > _ALIKE_SHARE * total[column]) & self.layout.is_matrix
+        alike = np.flatnonzero(is_alike).tolist()
         layer = self.layout.common_layer([weights.layer(each) for each in (column, *alike)])
         start = self.growth.sizes.values[0, column]
         return self.growth.finding(quoted(*weights.names[column]), layer, column, start)

@@ -16,6 +16,12 @@ from layerwatch_server._alerting.streaks import Streaks
 
 _FAINTEST = 1e-3
 _FEWEST_SAMPLES = 3
+# Recent changes are projected over at least this many steps, since single steps vary widely.
+_FEWEST_STEPS = 10
+# The steps between two samples may each have had an update this many times the one that was seen.
+_UPDATE_FACTOR = 2
+# A weight that was frozen at zero and begins to train changes by less than this many `_FAINTEST`.
+_FROM_ZERO_FACTOR = 100
 
 
 class WeightJumpSettings(Settings):
@@ -62,15 +68,15 @@ class WeightJump(Detector[WeightJumpSettings]):
         paces, gap = self.paces.fit(width).values, max(sample.gap, 1)
         is_known = (paces >= 0).sum(axis=0) >= _FEWEST_SAMPLES
         explained = np.fmax(
-            self.settings.factor * np.fmax.reduce(paces) * max(gap, 10), 2 * sample.update.rms * gap
+            self.settings.factor * np.fmax.reduce(paces) * max(gap, _FEWEST_STEPS),
+            _UPDATE_FACTOR * sample.update.rms * gap,
         )
         has_jumped = (
             is_known
             & (change > np.fmax(explained, self.settings.share * before))
             & (change > _FAINTEST)
         )
-        # One that was frozen at zero has just begun to train.
-        has_jumped &= (before > 0) | (change > 100 * _FAINTEST)
+        has_jumped &= (before > 0) | (change > _FROM_ZERO_FACTOR * _FAINTEST)
         describe = partial(self._finding, sample, before, change)
         self.streaks.judge(self, sample, has_jumped, 1, describe)
         if sample.is_remembered:
