@@ -4,7 +4,6 @@ import json
 import os
 import re
 import stat
-import subprocess
 from types import SimpleNamespace
 
 import httpx
@@ -13,7 +12,7 @@ import pytest
 import layerwatch
 from layerwatch._transport import connection
 from tests.support.proxy import Proxy
-from tests.support.servers import Server, command, serve_command, wait_for
+from tests.support.servers import Server, command, refusal_to_start, wait_for
 from tests.support.training import mlp
 from tests.support.wire import RawClient, columns, part
 
@@ -229,11 +228,11 @@ def test_tokens_are_not_stored_or_logged_or_sent_in_the_clear(lab, watch):
     ("fault", "cause"),
     [
         ("none", "need.* a token"),
-        ("cut short", "cut short"),
-        ("revoked", "revoked"),
-        ("another server's", "another server's"),
-        ("reader", "needs `write`"),
         ("wrong project", "is for 'mine', and not for the project 'late'"),
+        pytest.param("cut short", "cut short", marks=pytest.mark.full),
+        pytest.param("revoked", "revoked", marks=pytest.mark.full),
+        pytest.param("another server's", "another server's", marks=pytest.mark.full),
+        pytest.param("reader", "needs `write`", marks=pytest.mark.full),
     ],
 )
 def test_a_refused_client_says_why_once_and_keeps_its_spool(
@@ -282,9 +281,4 @@ def test_health_withholds_errors_that_may_name_a_project(lab):
 
 
 def test_listening_beyond_loopback_needs_a_flag(tmp_path):
-    result = subprocess.run(
-        [*serve_command(tmp_path), "--host", "0.0.0.0"], capture_output=True, text=True, timeout=60
-    )
-    assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
-    assert "add --auth, or --insecure" in line
+    assert "add --auth, or --insecure" in refusal_to_start(tmp_path, "--host", "0.0.0.0")

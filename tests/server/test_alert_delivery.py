@@ -120,7 +120,7 @@ def test_receivers_that_fail_hang_or_ask_to_wait_delay_nothing_else(serving, rec
     )
     server = serving(
         *({"url": each.url} for each in (failing, busy, gone, sound)),
-        {"url": slow.url, "timeout_seconds": 0.5},
+        {"url": slow.url, "timeout_seconds": 2},
         {"url": stuck.url, "timeout_seconds": 300},
     )
     runs = [fire(server).run for _ in range(2)]

@@ -1,6 +1,7 @@
 """Past a limit the refusal is quick, memory stays bounded, and the others are still served."""
 
 import math
+import signal
 import socket
 import struct
 import time
@@ -67,11 +68,13 @@ def test_too_many_waiting_messages_are_refused(own_server, connect):
     raw = connect(own_server.start())
     raw.socket.rcvhwm = raw.socket.sndhwm = 0
     raw.open()
-    # Made beforehand, or the server might keep up with their making.
     starts = range(10_000, 10_000 + 9 * 6 * limits.WAITING_MESSAGES, 9)
     small = [columns(*map(part, range(start, start + 9))) for start in starts]
+    # Otherwise the server might keep up with their sending.
+    own_server.process.send_signal(signal.SIGSTOP)
     for seq, parts in enumerate([columns(*map(part, range(10_000))), *small], 1):
         raw.send("batch", seq=seq, parts=parts)
+    own_server.process.send_signal(signal.SIGCONT)
     while (reply := raw.receive())["type"] == "ack":
         pass
     assert (reply["code"], "2048 messages" in reply["detail"]) == ("too_fast", True)
@@ -133,8 +136,8 @@ def test_each_token_has_its_own_rate(tmp_path):
     try:
         headers = {"Authorization": f"Bearer {flooder}"}
         with httpx.Client(base_url=f"{server.start().url}/api/v1", headers=headers) as http:
-            answers = [http.get("/runs") for _ in range(40)]
-            assert {each.status_code for each in answers[:20]} == {200}
+            assert {http.get("/runs").status_code for _ in range(20)} == {200}
+            answers = (http.get("/runs") for _ in range(1000))
             refusal = next(each for each in answers if each.status_code == 429)
             assert (refusal.headers["retry-after"], "2 requests a" in refusal.text) == ("1", True)
             assert http.get("/health").status_code == 200
@@ -148,7 +151,7 @@ def test_each_token_has_its_own_rate(tmp_path):
 
 
 def test_one_callers_slow_queries_leave_room_for_anothers(tmp_path):
-    server = Server(tmp_path / "data", flags=["--auth"]).configure("[limits]\nsql_seconds = 60")
+    server = Server(tmp_path / "data", flags=["--auth"]).configure("[limits]\nsql_seconds = 3600")
     greedy, other = (layerwatch.Client(server.url, server.token("read", "*")) for _ in range(2))
     process = psutil.Process(server.start().process.pid)
     with ThreadPoolExecutor(4) as pool:

@@ -8,7 +8,6 @@ import re
 import shutil
 import signal
 import threading
-import time
 from contextlib import suppress
 
 import httpx
@@ -16,17 +15,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import layerwatch
-from layerwatch._transport import link
 from layerwatch_server._config import _ConfigError, _parse
+from tests.support.counting import impatient
 from tests.support.servers import Server, command, wait_for
 from tests.support.training import ROOT, mlp
 from tests.support.wire import columns, part
 
-
-@pytest.fixture(autouse=True)
-def _impatient(monkeypatch):
-    monkeypatch.setattr(link, "_FIRST_PATIENCE", 0.5)
-    monkeypatch.setattr(link, "_LONGEST_PATIENCE", 1.0)
+pytestmark = pytest.mark.usefixtures(impatient.__name__)
 
 
 def log(run, steps):
@@ -61,7 +56,8 @@ def test_a_full_disk_stops_the_acknowledgements_until_there_is_room(
         assert run.flush()
         fill_up(small_disk / "filler", left)
         log(run, range(10, 20))
-        assert not run.flush(2)
+        wait_for(lambda: client.health()["store_error"])
+        assert not run.flush(0.5)
         health = client.health()
         assert (health["status"], "disk is full" in health["store_error"]) == ("degraded", True)
         assert values(client, run.id) == once_each(range(10))
@@ -97,11 +93,12 @@ def test_a_project_over_its_quota_waits_and_the_others_do_not(own_server, connec
     big.store(
         *(part(s, 1.0, n) for s in range(50) for n in range(100)), end={"outcome": "finished"}
     )
-    # Usage is counted anew each second.
-    time.sleep(1.1)
-    assert connect(own_server).ask("hello", run="new", name="")["code"] == "over_quota"
+    # Usage is counted anew only now and then.
+    code = wait_for(lambda: connect(own_server).ask("hello", run="new", name="").get("code"))
+    assert code == "over_quota"
     log(run, range(5))
-    assert not run.flush(2)
+    wait_for(lambda: not run.flush(0.1) and notices.warnings)
+    assert not run.flush(0.5)
     (warning,) = notices.warnings
     assert "has used its quota of 0.0001 GB" in warning
     free = connect(own_server)
@@ -114,6 +111,7 @@ def test_a_project_over_its_quota_waits_and_the_others_do_not(own_server, connec
     client.delete(big.run)
     assert run.flush()
     assert (values(client, run.id), client.run(run.id)["dropped"]) == (once_each(range(5)), {})
+    run.close()
 
 
 def folder_bytes(folder, pattern):

@@ -17,40 +17,33 @@ from layerwatch_server._store.control_schema import MIGRATIONS
 from layerwatch_server._store.embedded import database
 from layerwatch_server._store.sqlite import SqliteDatabase
 from tests.support.ports import free_port
-from tests.support.servers import serve_command, wait_for
+from tests.support.servers import refusal_to_start, wait_for
 from tests.support.wire import columns, part
-
-
-def refusal_to_start(command):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
-    return line
 
 
 @pytest.mark.parametrize("flag", ["port", "ingest_port"])
 def test_a_port_in_use_gives_one_line(tmp_path, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        line = refusal_to_start(serve_command(tmp_path, **{flag: port}))
+        line = refusal_to_start(tmp_path, **{flag: port})
     assert f"port {port} on 127.0.0.1 is already in use" in line
     assert line.endswith(f"--{flag.replace('_', '-')}")
 
 
 def test_a_locked_folder_gives_one_line(server):
-    assert "is locked by another layerwatch server" in refusal_to_start(serve_command(server.data))
+    assert "is locked by another layerwatch server" in refusal_to_start(server.data)
     assert (server.data / "server.json").exists()
 
 
 def test_a_folder_that_is_a_file_gives_one_line(tmp_path):
     (tmp_path / "file").touch()
-    assert "as the data folder" in refusal_to_start(serve_command(tmp_path / "file"))
+    assert "as the data folder" in refusal_to_start(tmp_path / "file")
 
 
 @pytest.mark.parametrize("name", ["records.duckdb", "control.sqlite"])
 def test_a_damaged_database_gives_one_line_and_is_left_alone(tmp_path, name):
     (tmp_path / name).write_text("not a database" * 999)
-    assert f"cannot open {tmp_path / name}" in refusal_to_start(serve_command(tmp_path))
+    assert f"cannot open {tmp_path / name}" in refusal_to_start(tmp_path)
     assert (tmp_path / name).read_text() == "not a database" * 999
 
 
@@ -58,10 +51,10 @@ def test_data_from_a_later_version_is_refused(own_server):
     own_server.start().stop()
     with duckdb.connect(own_server.data / "records.duckdb") as records:
         records.execute("INSERT INTO schema_version VALUES (98)")
-    assert "schema version 98" in refusal_to_start(serve_command(own_server.data))
+    assert "schema version 98" in refusal_to_start(own_server.data)
     with closing(sqlite3.connect(own_server.data / "control.sqlite")) as control:
         control.execute("PRAGMA user_version = 99")
-    assert "schema version 99" in refusal_to_start(serve_command(own_server.data))
+    assert "schema version 99" in refusal_to_start(own_server.data)
 
 
 def test_a_migration_runs_once_and_keeps_the_data(own_server, connect, monkeypatch):

@@ -20,6 +20,7 @@ from tests.support.training import ROOT, mlp, sgd, train
 from tests.support.wire import part
 
 FIELDS = ["step", "attempt", *COUNTS, *MEASURES]
+ENDLESS = "SELECT sum(hash(range)) FROM range(1000000000000000)"
 
 
 def test_sql_and_series_equal_the_records_wherever_their_parts_lie(connect, client):
@@ -145,17 +146,27 @@ def test_files_are_out_of_reach_even_without_the_check(tmp_path, monkeypatch):
 
 
 def test_a_runaway_query_is_stopped_while_ingest_goes_on(own_server, connect):
-    client = own_server.configure("[limits]\nsql_seconds = 6\nsql_memory_mb = 100").start().client
+    client = own_server.configure("[limits]\nsql_seconds = 1").start().client
     raw, server = connect(own_server), psutil.Process(own_server.process.pid)
     raw.open()
+    with pytest.raises(layerwatch.QueryError, match="took over 1 seconds"):
+        client.sql(ENDLESS)
+    assert server.children() == []
+
+    # No other outcome may race with the time limit.
+    own_server.reconfigure("[limits]\nsql_seconds = 3600\nsql_memory_mb = 100")
     with ThreadPoolExecutor() as pool:
-        endless = pool.submit(client.sql, "SELECT sum(hash(range)) FROM range(1000000000000000)")
-        wait_for(server.children)
-        for step in range(10):
-            raw.store(part(step))
-        assert not endless.done()
-        with pytest.raises(layerwatch.QueryError, match="took over 6 seconds"):
+        endless = pool.submit(client.sql, ENDLESS)
+        (query,) = wait_for(server.children)
+        try:
+            for step in range(10):
+                raw.store(part(step))
+            assert not endless.done()
+        finally:
+            query.kill()
+        with pytest.raises(layerwatch.QueryError, match="process died"):
             endless.result()
+
     for greedy in ("SELECT list(range) FROM range(10000000000)", "SELECT repeat('x', 3000000000)"):
         with pytest.raises(layerwatch.QueryError, match="memory"):
             client.sql(greedy)

@@ -1,13 +1,12 @@
 """Users' own rules and the detectors' settings, over HTTP and from the configuration file."""
 
 import secrets
-import subprocess
 
 import httpx
 import pytest
 
 from layerwatch import QueryError
-from tests.support.servers import Server, serve_command, wait_for
+from tests.support.servers import Server, refusal_to_start, wait_for
 from tests.support.wire import part
 
 SERIES = [
@@ -235,9 +234,6 @@ DESTINATION = '[[destinations]]\nname = "a"\n'
 )
 def test_a_wrong_file_stops_the_server_with_one_line(tmp_path, content, words):
     (tmp_path / "wrong.toml").write_bytes(content)
-    command = [*serve_command(tmp_path / "data"), "--config", tmp_path / "wrong.toml"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    (line,) = result.stderr.splitlines()
-    assert result.returncode == 1
+    line = refusal_to_start(tmp_path / "data", "--config", tmp_path / "wrong.toml")
     assert words in line
     assert "s3cret" not in line

@@ -49,7 +49,7 @@ def new_store(request, tmp_path_factory):
             connections.command(f"DROP DATABASE IF EXISTS {place.database} {everywhere} SYNC")
 
 
-@pytest.fixture(scope="module", params=["duckdb", "chdb", "one-shard cluster", ON_REAL])
+@pytest.fixture(scope="module", params=["duckdb", "chdb", *full("one-shard cluster"), ON_REAL])
 def kind(request):
     return request.param
 

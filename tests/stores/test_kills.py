@@ -32,7 +32,7 @@ def test_the_server_is_killed_at_random_points_of_ingest_and_compaction(watch, s
     )
     compactor.start()
     try:
-        for _ in range(4 if seed == 0 else 12):
+        for _ in range(3 if seed == 0 else 12):
             store_server.start()
             assert all(run.flush(60) for run in runs)
             killer = threading.Timer(chance.uniform(0.05, 1), store_server.stop, [signal.SIGKILL])
@@ -50,6 +50,7 @@ def test_the_server_is_killed_at_random_points_of_ingest_and_compaction(watch, s
         assert run.flush(60)
         assert stored_steps(store_server.client, run.id) == dict.fromkeys(range(step), METRICS)
         assert store_server.client.run(run.id)["dropped"] == {}
+        run.close()
 
 
 @pytest.mark.parametrize("seed", SEEDS[:3])

@@ -41,8 +41,8 @@ def test_the_health_says_so_with_no_run_sending(own_server, clickhouse, watch, n
     wait_for(lambda: status(own_server) == "degraded")
     assert client.health()["store_error"] == "the server cannot reach ClickHouse"
     log_step(run, 1)
-    assert not run.flush(2)
-    assert any("cannot reach ClickHouse" in warning for warning in notices.warnings)
+    wait_for(lambda: any("cannot reach ClickHouse" in warning for warning in notices.warnings))
+    assert not run.flush(0.5)
     assert client.run(run.id)["state"] == "running"
     with pytest.raises(layerwatch.QueryError, match="cannot be read now"):
         client.records(run.id)

@@ -105,7 +105,7 @@ def test_after_a_move(original, new_store, clickhouse_kind, tmp_path):
 
 def test_users_sql_keeps_to_its_limits_and_its_projects(store_server, connect):
     store_server.flags.append("--auth")
-    store_server.configure("[limits]\nsql_seconds = 4\nsql_memory_mb = 64")
+    store_server.configure("[limits]\nsql_seconds = 3600\nsql_memory_mb = 64")
     tokens = {project: store_server.token("write", project) for project in ("mine", "theirs")}
     store_server.start()
     for project, token in tokens.items():
@@ -119,9 +119,12 @@ def test_users_sql_keeps_to_its_limits_and_its_projects(store_server, connect):
         "FROM layerwatch.parts": "not among the views",
         "FROM read_parquet('scratch/*/*'), records": "not allowed",
         "DELETE FROM records": "only a SELECT",
-        "SELECT count(*) FROM records, range(1000000000000000)": "over 4 seconds",
         "SELECT list(range) FROM records, range(1000000000)": "memory",
     }.items():
         with pytest.raises(layerwatch.QueryError, match=cause):
             client.sql(query)
+    # Only now, so that no other outcome races with the time limit.
+    store_server.reconfigure("[limits]\nsql_seconds = 1")
+    with pytest.raises(layerwatch.QueryError, match="over 1 seconds"):
+        client.sql("SELECT count(*) FROM records, range(1000000000000000)")
     assert list(store_server.data.glob("scratch/*")) == []

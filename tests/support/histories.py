@@ -90,6 +90,10 @@ def send_made_up_runs(address, steps=600):
 def answers(client, scratch):
     """By question, as JSON would hold them."""
     found = {"projects": client.projects(), "alerts": client.alerts()}
+    # Each query starts a process, so all runs share these two.
+    records = client.sql("FROM records ORDER BY ALL", limit=1_000_000)
+    metrics = client.sql("SELECT run_id, count(*), max(value) FROM metrics GROUP BY run_id")
+    totals = {run: total for run, *total in metrics["rows"]}
     for run in sorted(each["id"] for each in client.runs()):
         client.export(run, exported := scratch / "export.jsonl", histograms=True)
         questions = {
@@ -108,8 +112,9 @@ def answers(client, scratch):
             "matrix": client.matrix(run, "l2", columns=7),
             "top": client.top(run, "abs_mean"),
             "export": exported.read_text().count("\n"),
-            "sql": client.sql("FROM records ORDER BY ALL", runs=run),
-            "sql of metrics": client.sql("SELECT count(*), max(value) FROM metrics", runs=run),
+            "sql": records | {"rows": [row for row in records["rows"] if row[0] == run]},
+            "sql of metrics": metrics
+            | {"columns": metrics["columns"][1:], "rows": [totals.get(run, [0, None])]},
         }
         found |= {f"{run}: {question}": answer for question, answer in questions.items()}
     if "real: run" in found:

@@ -6,13 +6,16 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 import layerwatch
 from layerwatch_server._store.access import AccessStore
+from tests.support.forked import ServerProcess
 from tests.support.ports import free_port
 
 
@@ -24,18 +27,38 @@ def wait_for(condition, seconds=30):
     return result
 
 
-def serve_command(data, port=0, ingest_port=0):
-    flags = ["--data", data, "--port", port, "--ingest-port", ingest_port]
-    return [sys.executable, "-m", "layerwatch_server", "serve", *map(str, flags)]
+def serve_arguments(data, port=0, ingest_port=0):
+    return ["serve", "--data", data, "--port", port, "--ingest-port", ingest_port]
 
 
 def command(program, *arguments, code=0, **options):
     """Run `layerwatch` or `layerwatch_server`."""
-    words = [sys.executable, "-m", program, *map(str, arguments)]
-    result = subprocess.run(words, capture_output=True, text=True, timeout=200, **options)
+    if program == "layerwatch_server" and not options:
+        result = _run_forked(arguments)
+    else:
+        words = [sys.executable, "-m", program, *map(str, arguments)]
+        result = subprocess.run(words, capture_output=True, text=True, timeout=200, **options)
     assert result.returncode == code, result.stdout + result.stderr
     assert "Traceback" not in result.stderr, result.stderr
     return result
+
+
+def refusal_to_start(data, *flags, **ports):
+    """The one line with which `serve` exits."""
+    result = command("layerwatch_server", *serve_arguments(data, **ports), *flags, code=1)
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def _run_forked(arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = Path(folder, "stdout"), Path(folder, "stderr")
+        process = ServerProcess(arguments, *outputs)
+        try:
+            code = process.wait(200)
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(process.args, code, *(f.read_text() for f in outputs))
 
 
 def require(is_there, what):
@@ -52,7 +75,7 @@ def require_program(name):
 
 
 class Server:
-    """It keeps its ports over a restart."""
+    """A server process, which keeps its ports over a restart."""
 
     def __init__(self, data, config=None, flags=()):
         self.flags = list(flags)
@@ -65,11 +88,10 @@ class Server:
         self.client = layerwatch.Client(self.url)
         self.process = None
 
-    def start(self, **options):
-        with self.log.open("ab") as log:
-            words = serve_command(self.data, self.port, self.ingest_port)
-            words += ["--config", str(self.config)] if self.config else []
-            self.process = subprocess.Popen(words + self.flags, stdout=log, stderr=log, **options)
+    def start(self):
+        arguments = serve_arguments(self.data, self.port, self.ingest_port)
+        arguments += ["--config", self.config] if self.config else []
+        self.process = ServerProcess(arguments + self.flags, self.log, self.log)
         wait_for(self._is_up)
         return self
 
@@ -84,6 +106,12 @@ class Server:
         self.config = self.data.with_suffix(".toml")
         self.config.write_text(text)
         return self
+
+    def reconfigure(self, text):
+        """Change a running server's file, and wait until that is in force."""
+        before = self.log.read_text().count(" applied ")
+        self.configure(text)
+        wait_for(lambda: self.log.read_text().count(" applied ") > before)
 
     def token(self, role, *projects, user=None):
         with closing(AccessStore(self.data)) as store:
