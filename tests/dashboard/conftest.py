@@ -5,19 +5,35 @@ from tests.support.servers import require_program
 
 expect.set_options(timeout=30_000)
 
+VIEWPORT = {"width": 1400, "height": 1000}
+
 
 class Tab:
     """A page of the dashboard. An error in its console fails the test."""
 
     def __init__(self, page):
         self.page = page
-        self.errors, self.requests = [], []
-        page.on("pageerror", lambda error: self.errors.append(str(error)))
-        page.on("console", self._note)
-        page.on("request", lambda request: self.requests.append(request.url))
+        self.errors, self.requests, self._listeners = [], [], []
+        self.on("pageerror", lambda error: self.errors.append(str(error)))
+        self.on("console", self._note)
+        self.on("request", lambda request: self.requests.append(request.url))
 
     def __getattr__(self, name):
         return getattr(self.page, name)
+
+    def on(self, event, listener):
+        self._listeners.append((event, listener))
+        self.page.on(event, listener)
+
+    def release(self):
+        """Undo all that a test can change of the page, so that the next one can have it."""
+        for event, listener in self._listeners:
+            self.page.remove_listener(event, listener)
+        self.page.evaluate("try { localStorage.clear() } catch {}")
+        self.page.goto("about:blank")
+        self.page.set_viewport_size(VIEWPORT)
+        self.page.emulate_media(color_scheme="light")
+        self.page.mouse.move(0, 0)
 
     def open(self, server, place=""):
         self.page.goto("about:blank")
@@ -72,15 +88,26 @@ class Tab:
 
 # While Playwright runs, its thread has an event loop, which other tests must not find.
 @pytest.fixture(scope="module")
-def browser():
+def page():
+    """One for all of a module's tests, since a new one takes seconds to compile Plotly."""
     chromium = require_program("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+        yield browser.new_page(viewport=VIEWPORT)
 
 
 @pytest.fixture
-def tab(browser):
-    with browser.new_context(viewport={"width": 1400, "height": 1000}) as context:
-        opened = Tab(context.new_page())
-        yield opened
+def tab(page):
+    opened = Tab(page)
+    yield opened
+    opened.release()
     assert opened.errors == []
+
+
+@pytest.fixture
+def quick_polls(tab):
+    """Two a second. The dashboard's own pause grows with the time that a load takes."""
+    with tab.add_init_script(
+        "{ const wait = setTimeout; window.setTimeout = (f, ms) => wait(f, Math.min(ms, 500)); }"
+    ):
+        yield

@@ -24,6 +24,7 @@ def outputs(*layers):
     return [("train", layer, "output", "0") for layer in layers]
 
 
+@pytest.mark.usefixtures("quick_polls")
 def test_an_empty_server_shows_the_python_that_fills_it(tab, own_server):
     tab.open(own_server.start())
     names = {"model": (model := mlp()), "optimizer": sgd(model)}
@@ -43,6 +44,7 @@ def test_an_empty_server_shows_the_python_that_fills_it(tab, own_server):
         expect(tab.open(own_server, place).locator("main")).to_contain_text(cause)
 
 
+@pytest.mark.usefixtures("quick_polls")
 def test_a_live_run_grows_and_its_alert_appears_and_is_handled(tab, server, watch, client):
     model = Residual()
     run = watch(model, optimizer := sgd(model), every=1, project=secrets.token_hex(4))
@@ -149,6 +151,7 @@ def test_ranks_are_shown_one_by_one(tab, server, connect):
     assert tab.settled().lines("Statistic")["train"] == dict.fromkeys(range(3), 2)
 
 
+@pytest.mark.usefixtures("quick_polls")
 def test_a_late_start_a_gap_zeros_and_the_last_step_are_in_sight(tab, server, connect):
     first, run = 1_234_000, secrets.token_hex(8)
     tab.open(server, f"runs/{run}?axis=log")

@@ -11,6 +11,7 @@ import pytest
 
 import layerwatch
 from layerwatch._transport import connection
+from tests.support.marks import full_rows
 from tests.support.proxy import Proxy
 from tests.support.servers import Server, command, refusal_to_start, wait_for
 from tests.support.training import mlp
@@ -229,10 +230,12 @@ def test_tokens_are_not_stored_or_logged_or_sent_in_the_clear(lab, watch):
     [
         ("none", "need.* a token"),
         ("wrong project", "is for 'mine', and not for the project 'late'"),
-        pytest.param("cut short", "cut short", marks=pytest.mark.full),
-        pytest.param("revoked", "revoked", marks=pytest.mark.full),
-        pytest.param("another server's", "another server's", marks=pytest.mark.full),
-        pytest.param("reader", "needs `write`", marks=pytest.mark.full),
+        *full_rows(
+            ("cut short", "cut short"),
+            ("revoked", "revoked"),
+            ("another server's", "another server's"),
+            ("reader", "needs `write`"),
+        ),
     ],
 )
 def test_a_refused_client_says_why_once_and_keeps_its_spool(

@@ -14,7 +14,7 @@ from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.healthy import HEALTHY
 from benchmarks.detection.subjects import SUBJECTS
 from benchmarks.detection.trial import Trial
-from tests.support.marks import full_except
+from tests.support.marks import full_except, full_rows
 from tests.support.training import Apply, Residual, batch, finish, script, sgd, train
 
 MLP, TEXT = "mlp/digits", "transformer/text"
@@ -28,39 +28,45 @@ def planted(server, subject, fault, onset):
     return Case(subject, fault, 5, FAULTS[fault].sizes[0], onset).train(server.address)
 
 
+FAULT_CASES = [
+    (MLP, "detached output", 213, "missing_gradients", "fc2", "stop at `fc2` since step 2"),
+    (MLP, "gradient shrunk", 213, "vanishing_gradients", "fc2", "times smaller from `fc2`"),
+    (MLP, "gradient amplified", 213, "exploding_gradients", "fc2", "times larger from `fc2`"),
+    (MLP, "no zero grad", 0, "piling_gradients", None, "zero_grad()"),
+    (MLP, "bias pushed down", 0, "dead_units", "act2", "100% of the units"),
+    (MLP, "tanh driven hard", 213, "saturated_units", "act3", "saturated at step 2"),
+    (MLP, "missing from the optimizer", 0, "unoptimized_parameters", "fc2", "`fc2.weight`"),
+    (MLP, "learning rate of zero", 213, "stuck_parameters", None, "fell from 0.001 to 0"),
+    (MLP, "learning rate too high", 213, "update_ratio", None, "learning rate of 1 "),
+    (MLP, "weights rescaled", 213, "weight_jump", "fc2", "`fc2.weight`"),
+    (MLP, "activations rescaled", 213, "activation_jump", "fc2", "times larger"),
+    (MLP, "initial weights too large", 0, "poor_initialization", "fc2", "so large"),
+    (MLP, "eval mode", 213, "eval_mode", None, "model.train()"),
+    (MLP, "overflow at every scale", 213, "loss_scale_collapse", None, "since step 213"),
+    (MLP, "labels shuffled", 0, "stalled_loss", None, "what guessing gives"),
+    (MLP, "labels shuffled", 213, "loss_divergence", None, "`loss` has risen"),
+    (MLP, "wrong labels in one batch", 213, "loss_spike", None, "at step 213"),
+    (MLP, "loss rescaled", 213, "gradient_spike", None, "than ever before"),
+    (MLP, "one blank batch", 213, "odd_input", "", "blank at step 213"),
+    (MLP, "one batch repeated", 213, "repeated_input", "", "a repeat"),
+    (MLP, "inputs upside down", 213, "input_shift", "", "arranged differently"),
+    (MLP, "dtype changed", 213, "input_form", "", "bfloat16 [64, 1, 8, 8] at step 213"),
+    (TEXT, "ids off by one", 213, "input_shift", "", "tokenizer"),
+]
+# Further faults for detectors that those cover.
+MORE_FAULT_CASES = [
+    (MLP, "learning rate too low", 0, "update_ratio", None, "No weight has changed"),
+    (MLP, "initial weights constant", 0, "poor_initialization", "fc2", "equal to 0.01"),
+    (MLP, "inputs never normalised", 0, "poor_initialization", "", "unscaled"),
+    (MLP, "inputs rescaled", 213, "input_shift", "", "times larger than usual since step 213"),
+    (TEXT, "more padding", 213, "input_shift", "", "padding"),
+    (TEXT, "truncated to", 213, "input_form", "", "[8, 8] at step 213"),
+]
+
+
 @pytest.mark.parametrize(
     ("subject", "fault", "onset", "rule", "layer", "words"),
-    [
-        (MLP, "detached output", 213, "missing_gradients", "fc2", "stop at `fc2` since step 2"),
-        (MLP, "gradient shrunk", 213, "vanishing_gradients", "fc2", "times smaller from `fc2`"),
-        (MLP, "gradient amplified", 213, "exploding_gradients", "fc2", "times larger from `fc2`"),
-        (MLP, "no zero grad", 0, "piling_gradients", None, "zero_grad()"),
-        (MLP, "bias pushed down", 0, "dead_units", "act2", "100% of the units"),
-        (MLP, "tanh driven hard", 213, "saturated_units", "act3", "saturated at step 2"),
-        (MLP, "missing from the optimizer", 0, "unoptimized_parameters", "fc2", "`fc2.weight`"),
-        (MLP, "learning rate of zero", 213, "stuck_parameters", None, "fell from 0.001 to 0"),
-        (MLP, "learning rate too high", 213, "update_ratio", None, "learning rate of 1 "),
-        (MLP, "learning rate too low", 0, "update_ratio", None, "No weight has changed"),
-        (MLP, "weights rescaled", 213, "weight_jump", "fc2", "`fc2.weight`"),
-        (MLP, "activations rescaled", 213, "activation_jump", "fc2", "times larger"),
-        (MLP, "initial weights too large", 0, "poor_initialization", "fc2", "so large"),
-        (MLP, "initial weights constant", 0, "poor_initialization", "fc2", "equal to 0.01"),
-        (MLP, "inputs never normalised", 0, "poor_initialization", "", "unscaled"),
-        (MLP, "eval mode", 213, "eval_mode", None, "model.train()"),
-        (MLP, "overflow at every scale", 213, "loss_scale_collapse", None, "since step 213"),
-        (MLP, "labels shuffled", 0, "stalled_loss", None, "what guessing gives"),
-        (MLP, "labels shuffled", 213, "loss_divergence", None, "`loss` has risen"),
-        (MLP, "wrong labels in one batch", 213, "loss_spike", None, "at step 213"),
-        (MLP, "loss rescaled", 213, "gradient_spike", None, "than ever before"),
-        (MLP, "inputs rescaled", 213, "input_shift", "", "times larger than usual since step 213"),
-        (MLP, "one blank batch", 213, "odd_input", "", "blank at step 213"),
-        (MLP, "one batch repeated", 213, "repeated_input", "", "a repeat"),
-        (MLP, "inputs upside down", 213, "input_shift", "", "arranged differently"),
-        (MLP, "dtype changed", 213, "input_form", "", "bfloat16 [64, 1, 8, 8] at step 213"),
-        (TEXT, "more padding", 213, "input_shift", "", "padding"),
-        (TEXT, "ids off by one", 213, "input_shift", "", "tokenizer"),
-        (TEXT, "truncated to", 213, "input_form", "", "[8, 8] at step 213"),
-    ],
+    [*FAULT_CASES, *full_rows(*MORE_FAULT_CASES)],
 )
 def test_a_fault_gives_one_alert_that_names_it(
     server, client, subject, fault, onset, rule, layer, words

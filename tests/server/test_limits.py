@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
+import numpy as np
 import psutil
 import pytest
 
@@ -49,9 +50,9 @@ def test_a_token_gains_nothing_by_more_connections(monkeypatch):
 def test_a_flood_does_not_starve_another_client(own_server, connect):
     flooder, other = (connect(own_server.start()), connect(own_server))
     flooder.open()
-    flood = [columns(*(part(3000 * seq + n) for n in range(3000))) for seq in range(100)]
-    for seq, parts in enumerate(flood, 1):
-        flooder.send("batch", seq=seq, parts=parts)
+    parts = columns(*map(part, range(3000)))
+    for seq, steps in enumerate(np.arange(300_000, dtype="<i8").reshape(100, -1), 1):
+        flooder.send("batch", seq=seq, parts=parts | {"step": steps.tobytes()})
     flooder.send("hello", stream=f"{flooder.stream}2", run="behind", name="")
     # Two frames are refused as they are read, so this answer shows that all before it is in line.
     flooder.socket.send_multipart([b"", b""])

@@ -190,7 +190,7 @@ above = 5
 
 @pytest.fixture
 def configured(tmp_path):
-    server = Server(tmp_path / "data", tmp_path / "layerwatch.toml")
+    server = Server(tmp_path / "data").configure("")
     server.config.write_bytes(FILE.replace("\n", "\r\n").encode("utf-8-sig"))
     yield server.start()
     server.stop()
@@ -203,10 +203,10 @@ def test_the_file_is_followed_and_rules_outlive_a_restart(configured):
     with pytest.raises(QueryError, match="in the configuration file"):
         client.remove_rule("über")
 
-    configured.config.write_text(FILE.replace("above", "abvoe"))
+    configured.configure(FILE.replace("above", "abvoe"))
     assert "`rules.0.abvoe`" in wait_for(lambda: client.health()["config_error"])
     assert [rule["above"] for rule in client.rules()] == [5]
-    configured.config.write_text(FILE.replace("= 5", "= 6"))
+    configured.configure(FILE.replace("= 5", "= 6"))
     wait_for(lambda: client.rules()[0]["above"] == 6 and not client.health()["config_error"])
 
     client.put_rule("by-hand", below=0)

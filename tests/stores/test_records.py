@@ -50,10 +50,10 @@ def rows_held(store):
     return connections.select(statement)["n"][0].as_py()
 
 
-@pytest.mark.parametrize("seed", [0, *full(1, 2, 3)])
+@pytest.mark.parametrize("seed", [0, *full(1, 2, 3, 4)])
 def test_reads_match_a_plain_list_through_compactions_and_restarts(reopen, seed):
     chance, sent = np.random.default_rng(seed), {stream: [] for stream in range(4)}
-    for _ in range(4):
+    for _ in range(2 if seed == 0 else 4):
         with reopen() as store:
             for stream in chance.integers(4, size=20).tolist():
                 sent[stream].append(append(store, chance, stream))
@@ -85,7 +85,8 @@ def test_reads_match_a_plain_list_through_compactions_and_restarts(reopen, seed)
                 assert [s.step for s in latest] == list(range(1, len(batches) + 1))[-3:]
 
 
-def test_a_reader_beside_rewriting_misses_nothing_and_sees_nothing_twice(store):
+@pytest.mark.parametrize("rewrites", [5, *full(12)])
+def test_a_reader_beside_rewriting_misses_nothing_and_sees_nothing_twice(store, rewrites):
     chance, sent, stop = np.random.default_rng(0), [], threading.Event()
 
     def keep_reading():
@@ -100,7 +101,7 @@ def test_a_reader_beside_rewriting_misses_nothing_and_sees_nothing_twice(store):
     with ThreadPoolExecutor() as pool:
         readers = [pool.submit(keep_reading) for _ in range(2)]
         try:
-            for _ in range(12):
+            for _ in range(rewrites):
                 sent += append(store, chance, 0)
                 store.thin(
                     0, Thinning(lambda series, steps: series >= 0, {0: store.watermark(0).seq}, 99)

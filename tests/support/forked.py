@@ -10,23 +10,33 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from unittest import mock
 
 # A system's libraries may not survive a fork elsewhere.
 _CONTEXT = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
 # Each child imports the main module again, which is pytest's.
 _CONTEXT.set_forkserver_preload(
-    ["layerwatch_server._cli", "layerwatch_server._serve", "clickhouse_connect", "pytest"]
+    [
+        "layerwatch_server._cli",
+        "layerwatch_server._serve",
+        "clickhouse_connect",
+        "pytest",
+        "unittest.mock",
+    ]
 )
 
 
 class ServerProcess:
-    """As much of `subprocess.Popen` as the tests use. It appends its output to two files."""
+    """As much of `subprocess.Popen` as the tests use. It appends its output to two files.
 
-    def __init__(self, arguments, stdout, stderr):
+    `constants` replaces some of the server's, by their dotted paths, as to shorten its intervals.
+    """
+
+    def __init__(self, arguments, stdout, stderr, constants=()):
         self.args = ["layerwatch-server", *map(str, arguments)]
         stdout.touch()
         stderr.touch()
-        facts = (self.args, dict(os.environ), stdout, stderr)
+        facts = (self.args, dict(os.environ), stdout, stderr, dict(constants))
         self._process = _CONTEXT.Process(target=_main, args=facts, daemon=True)
         self._process.start()
         self.pid = self._process.pid
@@ -49,7 +59,7 @@ class ServerProcess:
         self.send_signal(signal.SIGKILL)
 
 
-def _main(arguments, environment, stdout, stderr):
+def _main(arguments, environment, stdout, stderr, constants):
     from layerwatch_server._cli import main
 
     for descriptor, path in ((1, stdout), (2, stderr)):
@@ -57,5 +67,7 @@ def _main(arguments, environment, stdout, stderr):
             os.dup2(file.fileno(), descriptor)
     os.environ.clear()
     os.environ.update(environment)
+    for path, value in constants.items():
+        mock.patch(f"layerwatch_server.{path}", value).start()
     sys.argv = arguments
     main()

@@ -18,6 +18,13 @@ from layerwatch_server._store.access import AccessStore
 from tests.support.forked import ServerProcess
 from tests.support.ports import free_port
 
+# How often the server looks for a changed file, for runs to thin, and for an outage of its store.
+_SHORT_INTERVALS = {
+    "_config._POLL_SECONDS": 0.1,
+    "_upkeep.worker._RETENTION_SECONDS": 0.5,
+    "_upkeep.watchdog._SECONDS": 0.25,
+}
+
 
 def wait_for(condition, seconds=30):
     deadline = time.monotonic() + seconds
@@ -79,6 +86,7 @@ class Server:
 
     def __init__(self, data, config=None, flags=()):
         self.flags = list(flags)
+        self.constants = dict(_SHORT_INTERVALS)
         self.config = config
         self.data = data
         self.log = data.with_suffix(".log")
@@ -91,7 +99,7 @@ class Server:
     def start(self):
         arguments = serve_arguments(self.data, self.port, self.ingest_port)
         arguments += ["--config", self.config] if self.config else []
-        self.process = ServerProcess(arguments + self.flags, self.log, self.log)
+        self.process = ServerProcess(arguments + self.flags, self.log, self.log, self.constants)
         wait_for(self._is_up)
         return self
 
@@ -102,9 +110,11 @@ class Server:
         return self.process and self.process.wait(30)
 
     def configure(self, text):
-        """Before the start. Later calls take a second to apply."""
+        """Before the start. Later calls take a moment to apply."""
         self.config = self.data.with_suffix(".toml")
-        self.config.write_text(text)
+        # In one step, so that the server never reads it half written.
+        (draft := self.data.with_suffix(".draft")).write_text(text)
+        draft.replace(self.config)
         return self
 
     def reconfigure(self, text):
