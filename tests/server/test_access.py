@@ -229,8 +229,8 @@ def test_tokens_are_not_stored_or_logged_or_sent_in_the_clear(lab, watch):
     ("fault", "cause"),
     [
         ("none", "need.* a token"),
-        ("wrong project", "is for 'mine', and not for the project 'late'"),
         *full_rows(
+            ("wrong project", "is for 'mine', and not for the project 'late'"),
             ("cut short", "cut short"),
             ("revoked", "revoked"),
             ("another server's", "another server's"),

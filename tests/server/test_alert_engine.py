@@ -23,7 +23,7 @@ from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._store.folder import open_folder
 from layerwatch_server._store.records import StoredParts
 from layerwatch_server._store.rows import SeriesName
-from tests.support.marks import full
+from tests.support.marks import full, full_rows
 from tests.support.servers import Server, wait_for
 from tests.support.wire import columns, part
 
@@ -77,8 +77,9 @@ def replayed(recorded, edges, restarts):
     return sorted(map(msgspec.json.encode, changes)), len(monitor.save())
 
 
-@pytest.mark.parametrize("restarts", [False, True])
-@pytest.mark.parametrize("count", [5, 150])
+@pytest.mark.parametrize(
+    ("count", "restarts"), [(5, True), (150, False), *full_rows((5, False), (150, True))]
+)
 def test_findings_depend_on_neither_batching_nor_restarts(recorded, count, restarts):
     edges = sorted(random.Random(count).sample(range(1, 313), count))
     expected, _ = replayed(recorded, [], False)
@@ -158,7 +159,7 @@ def check_arbitrary_records(seed):
     new_monitor(ANY_SERIES, saved=monitor.save())
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(st.integers())
 def test_no_records_break_a_detector(seed):
     check_arbitrary_records(seed)

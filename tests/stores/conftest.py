@@ -1,6 +1,5 @@
-"""Each test here runs on every store, and demands the same answers."""
+"""The full suite runs each test here on every store, and demands the same answers."""
 
-import os
 import secrets
 from contextlib import closing
 from urllib.parse import urlsplit
@@ -12,11 +11,7 @@ from layerwatch_server._store.clickhouse.connections import ConnectionPool
 from tests.support.clickhouse_http import StandIn
 from tests.support.marks import full
 from tests.support.ports import free_port
-
-# A real server or cluster, in which the tests make and drop databases of their own.
-REAL = os.environ.get("LAYERWATCH_TEST_CLICKHOUSE")
-NEEDS_REAL = pytest.mark.skipif(not REAL, reason="LAYERWATCH_TEST_CLICKHOUSE names no server")
-ON_REAL = pytest.param("real", marks=NEEDS_REAL)
+from tests.support.stores import ON_REAL, REAL, every_kind
 
 
 @pytest.fixture(scope="session")
@@ -49,7 +44,7 @@ def new_store(request, tmp_path_factory):
             connections.command(f"DROP DATABASE IF EXISTS {place.database} {everywhere} SYNC")
 
 
-@pytest.fixture(scope="module", params=["duckdb", "chdb", *full("one-shard cluster"), ON_REAL])
+@pytest.fixture(scope="module", params=every_kind("duckdb", "chdb"))
 def kind(request):
     return request.param
 

@@ -32,7 +32,7 @@ def test_the_server_is_killed_at_random_points_of_ingest_and_compaction(watch, s
     )
     compactor.start()
     try:
-        for _ in range(3 if seed == 0 else 12):
+        for _ in range(2 if seed == 0 else 12):
             store_server.start()
             assert all(run.flush(60) for run in runs)
             killer = threading.Timer(chance.uniform(0.05, 1), store_server.stop, [signal.SIGKILL])

@@ -51,11 +51,12 @@ def test_the_health_says_so_with_no_run_sending(own_server, clickhouse, watch, n
     assert (status(own_server), stored_steps(client, run.id)) == ("ok", {0: METRICS, 1: METRICS})
 
 
-@pytest.mark.parametrize("seed", [0, *full(1, 2)])
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(3))
 def test_it_is_killed_at_random_points_of_commits(own_server, clickhouse, watch, seed):
     chance, step = random.Random(seed), 0
     client, run = own_server.client, watch(mlp(), server=own_server.address)
-    for _ in range(2 if seed == 0 else 8):
+    for _ in range(3 if seed == 0 else 8):
         assert run.flush(60)
         killer = threading.Timer(chance.uniform(0.1, 1), clickhouse.kill)
         killer.start()

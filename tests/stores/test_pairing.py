@@ -114,6 +114,7 @@ def test_another_programs_table_is_left_alone(tmp_path, new_store):
     assert "has a table `parts`" in refusal(tmp_path, store)
 
 
+@pytest.mark.full
 def test_a_move_goes_on_where_it_was_cut_short(tmp_path, new_store, clickhouse_kind, monkeypatch):
     data, store = tmp_path / "data", new_store(clickhouse_kind)
     add_runs(data, "duckdb", "kept", "deleted", "resumed", "cut short")

@@ -15,6 +15,7 @@ from layerwatch_server._store.folder import open_folder
 from layerwatch_server._store.records import Scan, StoreError, Thinning, Usage, Watermark
 from tests.support.marks import full
 from tests.support.rows import append, listed, never, read_all, small_pieces
+from tests.support.stores import every_kind
 
 pytestmark = pytest.mark.usefixtures(small_pieces.__name__)
 
@@ -121,6 +122,7 @@ def test_thinning_spares_what_came_after_its_choice(store):
     assert [sketch.step for sketch in store.latest_sketches(0, 0, 9)] == [2]
 
 
+@pytest.mark.parametrize("kind", every_kind("duckdb", "chdb", "one-shard cluster"))
 def test_thinning_twice_and_deleting_leave_only_what_counts(reopen):
     chance = np.random.default_rng(0)
     with reopen() as store:

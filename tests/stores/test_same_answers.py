@@ -8,6 +8,7 @@ import pytest
 import layerwatch
 from tests.support import histories
 from tests.support.servers import Server, command, wait_for
+from tests.support.stores import every_kind
 
 THINNING = "[storage]\nthin_after_days = 0"
 
@@ -103,6 +104,7 @@ def test_after_a_move(original, new_store, clickhouse_kind, tmp_path):
         assert_same(answers(server), original.answers)
 
 
+@pytest.mark.parametrize("kind", every_kind("chdb"))
 def test_users_sql_keeps_to_its_limits_and_its_projects(store_server, connect):
     store_server.flags.append("--auth")
     store_server.configure("[limits]\nsql_seconds = 3600\nsql_memory_mb = 64")
