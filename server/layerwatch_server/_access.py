@@ -13,6 +13,8 @@ _ROLES: tuple[Role, ...] = get_args(Role)
 
 @dataclass(frozen=True)
 class Grant:
+    """What one caller may do: a role, in some projects."""
+
     role: Role
     # None stands for all.
     projects: frozenset[str] | None
@@ -39,8 +41,11 @@ class Grant:
 EVERYTHING = Grant("admin", None)
 
 
-class Gate:
-    """It asks the database each time, so a new or revoked token counts at once."""
+class TokenVerifier:
+    """Turns a token's key into its grant. Any thread may use it.
+
+    It asks the database each time, so a new or revoked token counts at once.
+    """
 
     def __init__(self, store: AccessStore, is_required: bool) -> None:
         self.store = store

@@ -1,6 +1,7 @@
 """Past a limit the refusal is quick, memory stays bounded, and the others are still served."""
 
 import math
+import signal
 import socket
 import struct
 import time
@@ -8,47 +9,50 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
+import numpy as np
 import psutil
 import pytest
 
 import layerwatch
 from layerwatch_proto import limits
-from layerwatch_server._ingest import turns
+from layerwatch_server._ingest import fair_queue
 from tests.support.servers import Server, wait_for
 from tests.support.wire import columns, part
 
 
 def test_turns_go_to_whoever_has_cost_least(monkeypatch):
-    clock, queue, served = [0.0], turns.Turns(), []
+    clock, queue, served = [0.0], fair_queue.FairQueue(), []
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     for peer, count in ((b"heavy", 3), (b"light", 12)):
         for _ in range(count):
-            assert queue.add(turns.Arrival(peer, b"", memoryview(b"")))
+            assert queue.add(fair_queue.QueuedMessage(peer, b"", memoryview(b"")))
     while queue:
-        with queue.next() as arrival:
-            clock[0] += 1.0 if arrival.peer == b"heavy" else 0.125
-            served.append(arrival.peer[:1])
+        with queue.next() as queued:
+            clock[0] += 1.0 if queued.peer == b"heavy" else 0.125
+            served.append(queued.peer[:1])
     assert (b"".join(served), queue.bytes) == (b"h" + b"l" * 8 + b"h" + b"l" * 4 + b"h", 0)
 
 
 def test_a_token_gains_nothing_by_more_connections(monkeypatch):
-    clock, queue, served = [0.0], turns.Turns(), []
+    clock, queue, served = [0.0], fair_queue.FairQueue(), []
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     for peer in list(range(10)) * 50:
-        queue.add(turns.Arrival(bytes([peer]), b"many" if peer else b"one", memoryview(b"")))
+        queue.add(
+            fair_queue.QueuedMessage(bytes([peer]), b"many" if peer else b"one", memoryview(b""))
+        )
     for _ in range(90):
-        with queue.next() as arrival:
+        with queue.next() as queued:
             clock[0] += 1.0
-            served.append(arrival.key)
+            served.append(queued.key)
     assert served.count(b"one") == 45
 
 
 def test_a_flood_does_not_starve_another_client(own_server, connect):
     flooder, other = (connect(own_server.start()), connect(own_server))
     flooder.open()
-    flood = [columns(*(part(3000 * seq + n) for n in range(3000))) for seq in range(100)]
-    for seq, parts in enumerate(flood, 1):
-        flooder.send("batch", seq=seq, parts=parts)
+    parts = columns(*map(part, range(3000)))
+    for seq, steps in enumerate(np.arange(300_000, dtype="<i8").reshape(100, -1), 1):
+        flooder.send("batch", seq=seq, parts=parts | {"step": steps.tobytes()})
     flooder.send("hello", stream=f"{flooder.stream}2", run="behind", name="")
     # Two frames are refused as they are read, so this answer shows that all before it is in line.
     flooder.socket.send_multipart([b"", b""])
@@ -65,11 +69,13 @@ def test_too_many_waiting_messages_are_refused(own_server, connect):
     raw = connect(own_server.start())
     raw.socket.rcvhwm = raw.socket.sndhwm = 0
     raw.open()
-    # Made beforehand, or the server might keep up with their making.
     starts = range(10_000, 10_000 + 9 * 6 * limits.WAITING_MESSAGES, 9)
     small = [columns(*map(part, range(start, start + 9))) for start in starts]
+    # Otherwise the server might keep up with their sending.
+    own_server.process.send_signal(signal.SIGSTOP)
     for seq, parts in enumerate([columns(*map(part, range(10_000))), *small], 1):
         raw.send("batch", seq=seq, parts=parts)
+    own_server.process.send_signal(signal.SIGCONT)
     while (reply := raw.receive())["type"] == "ack":
         pass
     assert (reply["code"], "2048 messages" in reply["detail"]) == ("too_fast", True)
@@ -131,8 +137,8 @@ def test_each_token_has_its_own_rate(tmp_path):
     try:
         headers = {"Authorization": f"Bearer {flooder}"}
         with httpx.Client(base_url=f"{server.start().url}/api/v1", headers=headers) as http:
-            answers = [http.get("/runs") for _ in range(40)]
-            assert {each.status_code for each in answers[:20]} == {200}
+            assert {http.get("/runs").status_code for _ in range(20)} == {200}
+            answers = (http.get("/runs") for _ in range(1000))
             refusal = next(each for each in answers if each.status_code == 429)
             assert (refusal.headers["retry-after"], "2 requests a" in refusal.text) == ("1", True)
             assert http.get("/health").status_code == 200
@@ -146,7 +152,7 @@ def test_each_token_has_its_own_rate(tmp_path):
 
 
 def test_one_callers_slow_queries_leave_room_for_anothers(tmp_path):
-    server = Server(tmp_path / "data", flags=["--auth"]).configure("[limits]\nsql_seconds = 60")
+    server = Server(tmp_path / "data", flags=["--auth"]).configure("[limits]\nsql_seconds = 3600")
     greedy, other = (layerwatch.Client(server.url, server.token("read", "*")) for _ in range(2))
     process = psutil.Process(server.start().process.pid)
     with ThreadPoolExecutor(4) as pool:

@@ -13,13 +13,14 @@ import layerwatch
 from layerwatch_proto.fields import MEASURES
 from layerwatch_proto.parts import COUNTS
 from layerwatch_server._store.sql import child, views
-from layerwatch_server._store.sql.job import Job
+from layerwatch_server._store.sql.job import SqlJob
 from tests.support.histories import random_part
 from tests.support.servers import wait_for
 from tests.support.training import ROOT, mlp, sgd, train
 from tests.support.wire import part
 
 FIELDS = ["step", "attempt", *COUNTS, *MEASURES]
+ENDLESS = "SELECT sum(hash(range)) FROM range(1000000000000000)"
 
 
 def test_sql_and_series_equal_the_records_wherever_their_parts_lie(connect, client):
@@ -66,7 +67,7 @@ def test_the_views_and_the_manuals_examples(watch, client):
 
 def test_every_column_is_documented():
     database, manual = duckdb.connect(), (ROOT / "docs/queries.md").read_text()
-    child._load(database, Job("", 1, 1, 100, {}, []))
+    child._load(database, SqlJob("", 1, 1, 100, {}, []))
     for view in views.NAMES:
         (row,) = [line for line in manual.splitlines() if line.startswith(f"| `{view}` |")]
         assert [name for name in database.table(view).columns if f"`{name}`" not in row] == []
@@ -127,10 +128,12 @@ def test_nothing_but_a_select_over_the_views_runs(tmp_path):
     (tmp_path / "own.csv").write_text("a\n1\n")
     for query in refused(tmp_path):
         with pytest.raises((duckdb.ParserException, child._RefusedError, RecursionError)):
-            print(query, child._answer(Job(query, 10, 10, 100, {}, [])))
+            print(query, child._answer(SqlJob(query, 10, 10, 100, {}, [])))
     assert [path.name for path in tmp_path.iterdir()] == ["own.csv"]
     assert b"[[1]]" in child._answer(
-        Job("WITH RECURSIVE a AS (SELECT 1 UNION FROM a), B AS (FROM a) FROM b", 9, 9, 99, {}, [])
+        SqlJob(
+            "WITH RECURSIVE a AS (SELECT 1 UNION FROM a), B AS (FROM a) FROM b", 9, 9, 99, {}, []
+        )
     )
 
 
@@ -139,21 +142,31 @@ def test_files_are_out_of_reach_even_without_the_check(tmp_path, monkeypatch):
     monkeypatch.setattr(child, "_check", lambda *_: None)
     for query in (f"FROM read_blob('{tmp_path}/own.csv')", f"COPY (SELECT 1) TO '{tmp_path}/o'"):
         with pytest.raises(duckdb.PermissionException):
-            child._answer(Job(query, 10, 10, 100, {}, []))
+            child._answer(SqlJob(query, 10, 10, 100, {}, []))
 
 
 def test_a_runaway_query_is_stopped_while_ingest_goes_on(own_server, connect):
-    client = own_server.configure("[limits]\nsql_seconds = 6\nsql_memory_mb = 100").start().client
+    client = own_server.configure("[limits]\nsql_seconds = 1").start().client
     raw, server = connect(own_server), psutil.Process(own_server.process.pid)
     raw.open()
+    with pytest.raises(layerwatch.QueryError, match="took over 1 seconds"):
+        client.sql(ENDLESS)
+    assert server.children() == []
+
+    # No other outcome may race with the time limit.
+    own_server.reconfigure("[limits]\nsql_seconds = 3600\nsql_memory_mb = 100")
     with ThreadPoolExecutor() as pool:
-        endless = pool.submit(client.sql, "SELECT sum(hash(range)) FROM range(1000000000000000)")
-        wait_for(server.children)
-        for step in range(10):
-            raw.store(part(step))
-        assert not endless.done()
-        with pytest.raises(layerwatch.QueryError, match="took over 6 seconds"):
+        endless = pool.submit(client.sql, ENDLESS)
+        (query,) = wait_for(server.children)
+        try:
+            for step in range(10):
+                raw.store(part(step))
+            assert not endless.done()
+        finally:
+            query.kill()
+        with pytest.raises(layerwatch.QueryError, match="process died"):
             endless.result()
+
     for greedy in ("SELECT list(range) FROM range(10000000000)", "SELECT repeat('x', 3000000000)"):
         with pytest.raises(layerwatch.QueryError, match="memory"):
             client.sql(greedy)

@@ -1,13 +1,12 @@
 """Users' own rules and the detectors' settings, over HTTP and from the configuration file."""
 
 import secrets
-import subprocess
 
 import httpx
 import pytest
 
 from layerwatch import QueryError
-from tests.support.servers import Server, serve_command, wait_for
+from tests.support.servers import Server, refusal_to_start, wait_for
 from tests.support.wire import part
 
 SERIES = [
@@ -191,7 +190,7 @@ above = 5
 
 @pytest.fixture
 def configured(tmp_path):
-    server = Server(tmp_path / "data", tmp_path / "layerwatch.toml")
+    server = Server(tmp_path / "data").configure("")
     server.config.write_bytes(FILE.replace("\n", "\r\n").encode("utf-8-sig"))
     yield server.start()
     server.stop()
@@ -204,10 +203,10 @@ def test_the_file_is_followed_and_rules_outlive_a_restart(configured):
     with pytest.raises(QueryError, match="in the configuration file"):
         client.remove_rule("über")
 
-    configured.config.write_text(FILE.replace("above", "abvoe"))
+    configured.configure(FILE.replace("above", "abvoe"))
     assert "`rules.0.abvoe`" in wait_for(lambda: client.health()["config_error"])
     assert [rule["above"] for rule in client.rules()] == [5]
-    configured.config.write_text(FILE.replace("= 5", "= 6"))
+    configured.configure(FILE.replace("= 5", "= 6"))
     wait_for(lambda: client.rules()[0]["above"] == 6 and not client.health()["config_error"])
 
     client.put_rule("by-hand", below=0)
@@ -235,9 +234,6 @@ DESTINATION = '[[destinations]]\nname = "a"\n'
 )
 def test_a_wrong_file_stops_the_server_with_one_line(tmp_path, content, words):
     (tmp_path / "wrong.toml").write_bytes(content)
-    command = [*serve_command(tmp_path / "data"), "--config", tmp_path / "wrong.toml"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    (line,) = result.stderr.splitlines()
-    assert result.returncode == 1
+    line = refusal_to_start(tmp_path / "data", "--config", tmp_path / "wrong.toml")
     assert words in line
     assert "s3cret" not in line

@@ -9,12 +9,13 @@ import pytest
 
 from layerwatch_server._store import arrow
 from layerwatch_server._store.clickhouse import address
-from layerwatch_server._store.clickhouse.connections import Connections
+from layerwatch_server._store.clickhouse.connections import ConnectionPool
 from layerwatch_server._store.embedded.store import EmbeddedRecords
 from layerwatch_server._store.folder import open_folder
 from layerwatch_server._store.records import Scan, StoreError, Thinning, Usage, Watermark
 from tests.support.marks import full
 from tests.support.rows import append, listed, never, read_all, small_pieces
+from tests.support.stores import every_kind
 
 pytestmark = pytest.mark.usefixtures(small_pieces.__name__)
 
@@ -50,10 +51,10 @@ def rows_held(store):
     return connections.select(statement)["n"][0].as_py()
 
 
-@pytest.mark.parametrize("seed", [0, *full(1, 2, 3)])
+@pytest.mark.parametrize("seed", [0, *full(1, 2, 3, 4)])
 def test_reads_match_a_plain_list_through_compactions_and_restarts(reopen, seed):
     chance, sent = np.random.default_rng(seed), {stream: [] for stream in range(4)}
-    for _ in range(4):
+    for _ in range(2 if seed == 0 else 4):
         with reopen() as store:
             for stream in chance.integers(4, size=20).tolist():
                 sent[stream].append(append(store, chance, stream))
@@ -85,7 +86,8 @@ def test_reads_match_a_plain_list_through_compactions_and_restarts(reopen, seed)
                 assert [s.step for s in latest] == list(range(1, len(batches) + 1))[-3:]
 
 
-def test_a_reader_beside_rewriting_misses_nothing_and_sees_nothing_twice(store):
+@pytest.mark.parametrize("rewrites", [5, *full(12)])
+def test_a_reader_beside_rewriting_misses_nothing_and_sees_nothing_twice(store, rewrites):
     chance, sent, stop = np.random.default_rng(0), [], threading.Event()
 
     def keep_reading():
@@ -100,7 +102,7 @@ def test_a_reader_beside_rewriting_misses_nothing_and_sees_nothing_twice(store):
     with ThreadPoolExecutor() as pool:
         readers = [pool.submit(keep_reading) for _ in range(2)]
         try:
-            for _ in range(12):
+            for _ in range(rewrites):
                 sent += append(store, chance, 0)
                 store.thin(
                     0, Thinning(lambda series, steps: series >= 0, {0: store.watermark(0).seq}, 99)
@@ -120,6 +122,7 @@ def test_thinning_spares_what_came_after_its_choice(store):
     assert [sketch.step for sketch in store.latest_sketches(0, 0, 9)] == [2]
 
 
+@pytest.mark.parametrize("kind", every_kind("duckdb", "chdb", "one-shard cluster"))
 def test_thinning_twice_and_deleting_leave_only_what_counts(reopen):
     chance = np.random.default_rng(0)
     with reopen() as store:
@@ -182,7 +185,7 @@ def test_a_stretch_stays_small_beside_a_far_off_step(store):
 def test_rows_whose_commit_failed_count_once_when_they_come_again(
     tmp_path, new_store, clickhouse_kind, monkeypatch, is_written
 ):
-    insert = Connections.insert
+    insert = ConnectionPool.insert
 
     def failing(self, table, rows):
         if table != "ledger" or is_written:
@@ -194,7 +197,7 @@ def test_rows_whose_commit_failed_count_once_when_they_come_again(
         store = stores.records
         sent = append(store, np.random.default_rng(0), 0)
         with monkeypatch.context() as broken:
-            broken.setattr(Connections, "insert", failing)
+            broken.setattr(ConnectionPool, "insert", failing)
             with pytest.raises(StoreError):
                 append(store, np.random.default_rng(1), 0)
             with pytest.raises(StoreError):

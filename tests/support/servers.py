@@ -6,14 +6,24 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 import layerwatch
 from layerwatch_server._store.access import AccessStore
+from tests.support.forked import ServerProcess
 from tests.support.ports import free_port
+
+# How often the server looks for a changed file, for runs to thin, and for an outage of its store.
+_SHORT_INTERVALS = {
+    "_config._POLL_SECONDS": 0.1,
+    "_upkeep.worker._RETENTION_SECONDS": 0.5,
+    "_upkeep.watchdog._SECONDS": 0.25,
+}
 
 
 def wait_for(condition, seconds=30):
@@ -24,18 +34,38 @@ def wait_for(condition, seconds=30):
     return result
 
 
-def serve_command(data, port=0, ingest_port=0):
-    flags = ["--data", data, "--port", port, "--ingest-port", ingest_port]
-    return [sys.executable, "-m", "layerwatch_server", "serve", *map(str, flags)]
+def serve_arguments(data, port=0, ingest_port=0):
+    return ["serve", "--data", data, "--port", port, "--ingest-port", ingest_port]
 
 
 def command(program, *arguments, code=0, **options):
     """Run `layerwatch` or `layerwatch_server`."""
-    words = [sys.executable, "-m", program, *map(str, arguments)]
-    result = subprocess.run(words, capture_output=True, text=True, timeout=200, **options)
+    if program == "layerwatch_server" and not options:
+        result = _run_forked(arguments)
+    else:
+        words = [sys.executable, "-m", program, *map(str, arguments)]
+        result = subprocess.run(words, capture_output=True, text=True, timeout=200, **options)
     assert result.returncode == code, result.stdout + result.stderr
     assert "Traceback" not in result.stderr, result.stderr
     return result
+
+
+def refusal_to_start(data, *flags, **ports):
+    """The one line with which `serve` exits."""
+    result = command("layerwatch_server", *serve_arguments(data, **ports), *flags, code=1)
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def _run_forked(arguments):
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = Path(folder, "stdout"), Path(folder, "stderr")
+        process = ServerProcess(arguments, *outputs)
+        try:
+            code = process.wait(200)
+        finally:
+            process.kill()
+        return subprocess.CompletedProcess(process.args, code, *(f.read_text() for f in outputs))
 
 
 def require(is_there, what):
@@ -52,10 +82,11 @@ def require_program(name):
 
 
 class Server:
-    """It keeps its ports over a restart."""
+    """A server process, which keeps its ports over a restart."""
 
     def __init__(self, data, config=None, flags=()):
         self.flags = list(flags)
+        self.constants = dict(_SHORT_INTERVALS)
         self.config = config
         self.data = data
         self.log = data.with_suffix(".log")
@@ -65,11 +96,10 @@ class Server:
         self.client = layerwatch.Client(self.url)
         self.process = None
 
-    def start(self, **options):
-        with self.log.open("ab") as log:
-            words = serve_command(self.data, self.port, self.ingest_port)
-            words += ["--config", str(self.config)] if self.config else []
-            self.process = subprocess.Popen(words + self.flags, stdout=log, stderr=log, **options)
+    def start(self):
+        arguments = serve_arguments(self.data, self.port, self.ingest_port)
+        arguments += ["--config", self.config] if self.config else []
+        self.process = ServerProcess(arguments + self.flags, self.log, self.log, self.constants)
         wait_for(self._is_up)
         return self
 
@@ -80,10 +110,18 @@ class Server:
         return self.process and self.process.wait(30)
 
     def configure(self, text):
-        """Before the start. Later calls take a second to apply."""
+        """Before the start. Later calls take a moment to apply."""
         self.config = self.data.with_suffix(".toml")
-        self.config.write_text(text)
+        # In one step, so that the server never reads it half written.
+        (draft := self.data.with_suffix(".draft")).write_text(text)
+        draft.replace(self.config)
         return self
+
+    def reconfigure(self, text):
+        """Change a running server's file, and wait until that is in force."""
+        before = self.log.read_text().count(" applied ")
+        self.configure(text)
+        wait_for(lambda: self.log.read_text().count(" applied ") > before)
 
     def token(self, role, *projects, user=None):
         with closing(AccessStore(self.data)) as store:

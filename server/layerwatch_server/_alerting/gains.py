@@ -12,25 +12,27 @@ from msgspec import Struct, field
 
 from layerwatch_proto import messages
 from layerwatch_proto.parts import Array
-from layerwatch_server._alerting.columns import Recent
+from layerwatch_server._alerting.columns import RecentValues
 from layerwatch_server._alerting.detector import Detector
 from layerwatch_server._alerting.finding import Finding, quoted, times
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.layout import Layout
-from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.streaks import Streaks
 
 # After this long, the new gains are taken for the normal ones.
 _ADAPT_STEPS = 300
+# How many samples a change must last. Weights' gradients also vary with their layers' inputs.
+_OUTPUT_SAMPLES, _WEIGHT_SAMPLES = 2, 3
 
 
 class _Side(Struct):
-    """The gradients of outputs, or of weights."""
+    """The history of one kind of gradient: that of the outputs, or that of the weights."""
 
-    gains: Recent = field(default_factory=Recent)
-    norms: Recent = field(default_factory=Recent)
+    gains: RecentValues = field(default_factory=RecentValues)
+    norms: RecentValues = field(default_factory=RecentValues)
     streaks: Streaks = field(default_factory=Streaks)
 
-    def compare(self, sample: Sample, norms: Array, factor: float) -> tuple[Array, Array]:
+    def compare(self, sample: LayerSample, norms: Array, factor: float) -> tuple[Array, Array]:
         """Which have changed by the factor, and each one's gain against its usual."""
         gains = norms / sample.top_gradient
         self.gains.fit(len(norms))
@@ -56,10 +58,12 @@ class _Side(Struct):
 
 
 class GainShift(Struct):
+    """Finds the layer at which the gradient's gain has suddenly risen or fallen."""
+
     outputs: _Side = field(default_factory=_Side)
     weights: _Side = field(default_factory=_Side)
 
-    def judge(self, detector: Detector[Any], sample: Sample, factor: float) -> None:
+    def judge(self, detector: Detector[Any], sample: LayerSample, factor: float) -> None:
         """Look for rises by the factor, or if it is below 1, for falls."""
         if not sample.top_gradient > 0:
             return
@@ -67,7 +71,7 @@ class GainShift(Struct):
         norms = np.where(sample.gradient.numel > 1, sample.gradient.l2, np.nan)
         has_changed, change = self.outputs.compare(sample, norms, factor)
         describe = partial(self._of_outputs, layout, sample, change)
-        self.outputs.streaks.judge(detector, sample, has_changed, 2, describe)
+        self.outputs.streaks.judge(detector, sample, has_changed, _OUTPUT_SAMPLES, describe)
 
         is_explained = has_changed.any()
         norms = np.where(layout.is_matrix, sample.param_grad.l2, np.nan)
@@ -76,10 +80,10 @@ class GainShift(Struct):
         is_clipped = factor < 1 and has_changed.sum() > max((change > 0).sum() / 2, 1)
         describe = partial(_of_weights, layout, sample, change)
         flagged = has_changed & (not is_explained and not is_clipped)
-        self.weights.streaks.judge(detector, sample, flagged, 3, describe, "weights ")
+        self.weights.streaks.judge(detector, sample, flagged, _WEIGHT_SAMPLES, describe, "weights ")
 
     @staticmethod
-    def blame(layout: Layout, sample: Sample, last_changed: int) -> str | None:
+    def blame(layout: Layout, sample: LayerSample, last_changed: int) -> str | None:
         """The change lies between this site and the next: in a hook here, or in that layer."""
         sites = layout.sites
         later = np.flatnonzero(sample.gradient.exists & (sites.order > sites.order[last_changed]))
@@ -87,7 +91,7 @@ class GainShift(Struct):
         return layout.origin(sites.layer(sites.first(later) if is_custom else last_changed))
 
     def _of_outputs(
-        self, layout: Layout, sample: Sample, change: Array, columns: Array, since: int
+        self, layout: Layout, sample: LayerSample, change: Array, columns: Array, since: int
     ) -> Finding:
         last = layout.sites.last(columns)
         layer = self.blame(layout, sample, last)
@@ -105,7 +109,7 @@ class GainShift(Struct):
 
 
 def _of_weights(
-    layout: Layout, sample: Sample, change: Array, columns: Array, since: int
+    layout: Layout, sample: LayerSample, change: Array, columns: Array, since: int
 ) -> Finding:
     weights = layout.weights
     worst = int(columns[np.abs(np.log(change[columns])).argmax()])

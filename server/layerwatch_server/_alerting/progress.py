@@ -6,19 +6,26 @@ from msgspec import Struct, field
 from layerwatch_proto.messages import LEARNING_RATE_PREFIX
 from layerwatch_server._alerting.layout import Layout
 from layerwatch_server._alerting.losses import Losses, loss_kind
-from layerwatch_server._alerting.rates import Rate
+from layerwatch_server._alerting.rates import LearningRate
 from layerwatch_server._alerting.steps import Step
 
 _MOST_GROUPS = 4096
+# The usual batch size moves by only this share of a difference, so a short batch hardly counts.
+_BATCH_SMOOTHING = 0.05
+# A training has converged under this share of its first loss, or of its highest gradient.
+_CONVERGED_LOSS_SHARE, _CONVERGED_GRADIENT_SHARE = 0.01, 0.02
 
 
 class Progress(Struct):
-    """While detectors see a step, `losses` ends with the one before."""
+    """What is known of a training as a whole: its losses, learning rates and batch sizes.
+
+    While detectors see a step, `losses` ends with the one before.
+    """
 
     losses: Losses = field(default_factory=Losses)
     # This step's training losses. The model's own `loss` output stands in for a logged one.
     current_losses: dict[str, float] = {}
-    rates: dict[int, Rate] = {}
+    rates: dict[int, LearningRate] = {}
     # This step's batch as a share of the usual one, at most 1. A small batch is noisy.
     batch_share: float = 1.0
     usual_batch: float = 0.0
@@ -39,11 +46,13 @@ class Progress(Struct):
         if step.input_numel:
             usual = self.usual_batch or step.input_numel
             self.batch_share = min(step.input_numel / usual, 1.0)
-            self.usual_batch = usual + 0.05 * (step.input_numel - usual)
+            self.usual_batch = usual + _BATCH_SMOOTHING * (step.input_numel - usual)
         for name, value in step.facts.items():
             group = name.removeprefix(LEARNING_RATE_PREFIX)
             if group != name and group.isdecimal() and int(group) < _MOST_GROUPS:
-                self.rates.setdefault(int(group), Rate(value, value)).move_to(value, step.number)
+                self.rates.setdefault(int(group), LearningRate(value, value)).move_to(
+                    value, step.number
+                )
         if (sample := step.sample) is not None:
             trained = int(sample.param_grad.exists.sum())
             if trained > self.trained_weights > 0:
@@ -64,9 +73,9 @@ class Progress(Struct):
     def has_converged(self) -> bool:
         """The data are fitted so well that gradients and updates may fade to nothing."""
         if (loss := self.losses.main) is not None:
-            return loss.first > 0 and 0 <= loss.level < 0.01 * loss.first
+            return loss.first > 0 and 0 <= loss.level < _CONVERGED_LOSS_SHARE * loss.first
         recent = self.recent_top_gradients
-        return bool(recent) and min(recent) < 0.02 * self.highest_top_gradient
+        return bool(recent) and min(recent) < _CONVERGED_GRADIENT_SHARE * self.highest_top_gradient
 
     @property
     def has_learnt(self) -> bool:

@@ -20,6 +20,8 @@ _OF_PROJECTS = {
 
 
 class Metrics:
+    """Counts and times requests, and renders `/metrics` for one caller."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
         self._registry = registry = CollectorRegistry()
@@ -36,10 +38,14 @@ class Metrics:
         self._seconds.labels(route).observe(seconds)
 
     def text(self, grant: Grant) -> bytes:
-        return generate_latest(self._registry) + generate_latest(_Readings(self._services, grant))
+        return generate_latest(self._registry) + generate_latest(
+            _ServerCollector(self._services, grant)
+        )
 
 
-class _Readings:
+class _ServerCollector:
+    """The Prometheus collector of the server's health and of a caller's projects."""
+
     def __init__(self, services: Services, grant: Grant) -> None:
         self._services = services
         self._grant = grant

@@ -19,8 +19,11 @@ class BrokenAnswerError(Exception):
     """Why an answer that has begun is given up."""
 
 
-class Rates:
-    """For each caller, when the requests so far would have been paid off at the allowed rate."""
+class RateLimiter:
+    """Limits each caller's rate of requests, on the event loop.
+
+    For each caller, it keeps when the requests so far would have been paid off at that rate.
+    """
 
     def __init__(self) -> None:
         self._paid_at: dict[str, float] = {}
@@ -37,21 +40,26 @@ class Rates:
             raise HTTPException(429, cause, {"Retry-After": str(math.ceil(wait))})
 
 
-class _Share(asyncio.Semaphore):
+class _CallerSlots(asyncio.Semaphore):
+    """One caller's slots in a `ConcurrencyLimit`, and how many requests hold or await them."""
+
     requests = 0
 
 
-class Slots:
-    """A dependency that holds a slot until the answer has been sent. No caller gets them all."""
+class ConcurrencyLimit:
+    """A route dependency that limits the requests under way, in all and for each caller.
+
+    A request holds its slot until its answer has been sent. It runs on the event loop.
+    """
 
     def __init__(self, what: str, in_all: int, each: int) -> None:
         self._busy = f"the server runs {in_all} {what} at a time, and {each} for one caller"
         self._all = asyncio.Semaphore(in_all)
         self._each = each
-        self._shares: weakref.WeakValueDictionary[str, _Share] = weakref.WeakValueDictionary()
+        self._shares: weakref.WeakValueDictionary[str, _CallerSlots] = weakref.WeakValueDictionary()
 
     async def __call__(self, request: Request) -> AsyncIterator[None]:
-        share = self._shares.setdefault(request.state.caller, _Share(self._each))
+        share = self._shares.setdefault(request.state.caller, _CallerSlots(self._each))
         refusal = HTTPException(429, self._busy, {"Retry-After": "5"})
         if share.requests >= _MOST_WAITING:
             raise refusal

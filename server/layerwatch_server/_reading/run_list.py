@@ -24,11 +24,11 @@ _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": opera
 
 
 class ConditionError(ValueError):
-    pass
+    """Why a condition on a run's config cannot be parsed."""
 
 
-class Candidate:
-    """A run, of which only what is asked for is loaded."""
+class LazyRun:
+    """A run in a list, whose streams and config are loaded only if a filter or a sort asks."""
 
     def __init__(self, control: ControlStore, row: RunRow) -> None:
         self.row = row
@@ -56,6 +56,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class RunFilter:
+    """The conditions that a run must meet to be listed."""
+
     name: str | None = None
     owner: str | None = None
     # A run has all of the tags, any of the states, and meets all of the conditions.
@@ -63,11 +65,11 @@ class RunFilter:
     states: Sequence[str] = ()
     conditions: Sequence[str] = ()
 
-    def apply(self, control: ControlStore, rows: Iterable[RunRow]) -> Iterator[Candidate]:
+    def apply(self, control: ControlStore, rows: Iterable[RunRow]) -> Iterator[LazyRun]:
         tests = list(map(_test, self.conditions))
         return (
             run
-            for run in (Candidate(control, row) for row in rows)
+            for run in (LazyRun(control, row) for row in rows)
             if (self.name is None or matches(run.row.name, self.name))
             and self.owner in (None, run.row.owner)
             and (not self.tags or set(self.tags) <= set(json.loads(run.row.tags)))
@@ -76,7 +78,7 @@ class RunFilter:
         )
 
 
-def in_order(runs: Iterable[Candidate], sort: str) -> list[int]:
+def in_order(runs: Iterable[LazyRun], sort: str) -> list[int]:
     """Their numbers. Runs without the value come last, whichever the direction."""
     values = [(run.value(sort.removeprefix("-")), run.row.number) for run in runs]
     known = [each for each in values if each[0] is not None]

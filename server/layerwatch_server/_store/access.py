@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from layerwatch_proto import tokens
 from layerwatch_server._errors import StartupError
-from layerwatch_server._store.sqlite import Database
+from layerwatch_server._store.sqlite import SqliteDatabase
 
 Role = Literal["read", "write", "admin"]
 FILE_NAME = "access.sqlite"
@@ -32,6 +32,8 @@ _MIGRATIONS = [
 
 
 class TokenRow(Struct, frozen=True):
+    """One token's key, role and projects. The token itself is not stored."""
+
     id: str
     key: bytes
     projects: str
@@ -42,7 +44,10 @@ class TokenRow(Struct, frozen=True):
 
 
 class AccessStore:
-    """Commands open it while the server runs."""
+    """The SQLite database of tokens and of the server's key pair.
+
+    Any thread may use it, and commands open it while the server runs.
+    """
 
     def __init__(self, folder: Path) -> None:
         try:
@@ -54,7 +59,7 @@ class AccessStore:
             raise StartupError(
                 f"cannot use {folder} as the data folder: {error.strerror}"
             ) from None
-        self._database = Database(folder / FILE_NAME, _MIGRATIONS)
+        self._database = SqliteDatabase(folder / FILE_NAME, _MIGRATIONS)
         self.snapshot = self._database.snapshot
         self.close = self._database.close
 

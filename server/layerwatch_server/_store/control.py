@@ -13,7 +13,7 @@ from layerwatch_proto.messages import Gap, Hello, LayerInfo, Skip
 from layerwatch_server._store.control_alerts import Alerts, Deliveries, Policies, Silences
 from layerwatch_server._store.control_schema import MIGRATIONS
 from layerwatch_server._store.rows import CallRow, GapRow, RunRow, SeriesName, StreamRow
-from layerwatch_server._store.sqlite import Database, Tables, among, listed
+from layerwatch_server._store.sqlite import SqliteDatabase, Tables, among, listed
 
 _Row = TypeVar("_Row")
 _OF_RUNS = ("alerts", "calls", "skips", "layers", "series", "streams")
@@ -36,8 +36,10 @@ class DeletedError(LookupError):
 
 
 class ControlStore:
+    """The SQLite database of all but records and tokens. Any thread may use it."""
+
     def __init__(self, path: Path) -> None:
-        self._database = Database(path, MIGRATIONS)
+        self._database = SqliteDatabase(path, MIGRATIONS)
         self.transaction = self._database.transaction
         self.snapshot = self._database.snapshot
         self.close = self._database.close
@@ -51,6 +53,8 @@ class ControlStore:
 
 
 class _Runs(Tables):
+    """The statements about runs and their streams."""
+
     def find(self, run_id: str) -> RunRow | None:
         return next(iter(self._database.select(RunRow, "runs", "WHERE id = ?", run_id)), None)
 
@@ -170,6 +174,8 @@ class _Runs(Tables):
 
 
 class _Structure(Tables):
+    """The statements about a run's series and layers."""
+
     def series(self, run: int) -> list[SeriesName]:
         """A series' number is its position here."""
         # As one value, since each row would hand the interpreter over to another thread.
@@ -216,7 +222,7 @@ class _Structure(Tables):
 
 
 class _Notes(Tables):
-    """What batches say besides their records."""
+    """The statements about what batches say besides their records: gaps, skips and calls."""
 
     def add_gaps(self, stream: int, gaps: Iterable[Gap]) -> None:
         for gap in gaps:

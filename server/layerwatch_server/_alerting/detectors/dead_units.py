@@ -8,15 +8,26 @@ from pydantic import Field
 
 from layerwatch_proto import messages
 from layerwatch_proto.parts import Array
-from layerwatch_server._alerting.columns import Recent, empty, widened
+from layerwatch_server._alerting.columns import RecentValues, empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, quoted
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
+# A unit may be silent for a sample or two by chance.
+_SAMPLES = 3
+# A mean this many deviations under zero leaves a rectifier that is no module nothing to pass.
+_NEGATIVE_SIGMAS = 1.5
+# Sparse gradients are usual behind a rectifier, so nearly all of this one must be zeros.
+_SHUT_SHARE = 0.99
+# Healthy layers lose up to this share of their units, so a rise counts only beyond it.
+_USUAL_SHARE = 0.5
+
 
 class DeadSettings(Settings):
+    """The settings of `dead_units`."""
+
     share: float = Field(default=0.95, gt=0, le=1, description="Of a layer's units.")
     rise: float = Field(
         default=0.35, gt=0, le=1, description="Or a rise of the share within three samples."
@@ -31,18 +42,19 @@ class DeadUnits(Detector[DeadSettings]):
     defaults = DeadSettings()
     can_lag = True
 
-    recent: Recent = field(default_factory=Recent)
+    recent: RecentValues = field(default_factory=RecentValues)
     shares: Array = empty()
     streaks: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         output, sites = sample.output, self.layout.sites
         # The client counts them less often than it may sample.
         known = widened(self.shares, len(sites))
         share = self.shares = np.where(sample.dead_share >= 0, sample.dead_share, known)
         # Before a rectifier that is no module, outputs are negative and get no gradient.
-        is_negative = (output.mean < -1.5 * output.spread) & (output.numel > 1)
-        is_shut = is_negative & (sample.gradient.zero_share >= max(self.settings.share, 0.99))
+        is_negative = (output.mean < -_NEGATIVE_SIGMAS * output.spread) & (output.numel > 1)
+        shut_share = max(self.settings.share, _SHUT_SHARE)
+        is_shut = is_negative & (sample.gradient.zero_share >= shut_share)
         ordered = np.argsort(sites.order)
         if is_shut.any():
             is_shut[ordered[:-1]] &= sites.role[ordered[1:]] != messages.RECTIFIER
@@ -55,15 +67,17 @@ class DeadUnits(Detector[DeadSettings]):
         is_trained = sample.gradient.exists & ~is_dropped
         # Many units die in the first steps of a sound training too, so a rise needs a history.
         usual = self.recent.fit(len(sites)).high
-        has_risen = (share - usual >= self.settings.rise) & (share >= 0.5)
+        has_risen = (share - usual >= self.settings.rise) & (share >= _USUAL_SHARE)
         is_dead = is_trained & ((share >= self.settings.share) | has_risen | is_shut)
         shown = np.where(is_shut, sample.gradient.zero_share, share)
-        self.streaks.judge(self, sample, is_dead, 3, partial(self._finding, sample, shown, usual))
+        self.streaks.judge(
+            self, sample, is_dead, _SAMPLES, partial(self._finding, sample, shown, usual)
+        )
         if sample.is_remembered:
             self.recent.add(share, (share >= 0) & ~is_dead)
 
     def _finding(
-        self, sample: Sample, share: Array, usual: Array, columns: Array, since: int
+        self, sample: LayerSample, share: Array, usual: Array, columns: Array, since: int
     ) -> Finding:
         column = self.layout.sites.first(columns)
         layer = self.layout.sites.layer(column)

@@ -10,12 +10,19 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, quoted, times
 from layerwatch_server._alerting.gains import GainShift
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
+# The gain must stay high for this many samples, so that one hard batch does not count.
+_SAMPLES = 3
+# One layer is named only if it accounts for this share of the gain's logarithm.
+_ONE_LAYER_SHARE = 0.6
+
 
 class ExplodingSettings(Settings):
+    """The settings of `exploding_gradients`."""
+
     gain: float = Field(default=1e4, gt=1, description="Against the gradient at the output.")
     factor: float = Field(default=8.0, gt=1, description="Or a sudden rise by this factor.")
 
@@ -31,7 +38,7 @@ class ExplodingGradients(Detector[ExplodingSettings]):
     shift: GainShift = field(default_factory=GainShift)
     swollen: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         if sample.has_overflowed or not sample.top_gradient > 0:
             return
         self.shift.judge(self, sample, self.settings.factor)
@@ -40,14 +47,14 @@ class ExplodingGradients(Detector[ExplodingSettings]):
         size = np.fmin(sample.output.rms, 1)
         is_swollen = (gain * size > self.settings.gain) & (not self.progress.has_converged)
         self.swollen.judge(
-            self, sample, is_swollen, 3, partial(self._finding, sample, gain), "depth "
+            self, sample, is_swollen, _SAMPLES, partial(self._finding, sample, gain), "depth "
         )
 
-    def _finding(self, sample: Sample, gain: Array, columns: Array, since: int) -> Finding:
+    def _finding(self, sample: LayerSample, gain: Array, columns: Array, since: int) -> Finding:
         sites = self.layout.sites
         last, worst = sites.last(columns), float(gain[columns].max())
         later = gain[(sites.order > sites.order[last]) & (gain > 0)]
-        is_one_layer = len(later) and gain[last] / later.max() > worst**0.6
+        is_one_layer = len(later) and gain[last] / later.max() > worst**_ONE_LAYER_SHARE
         layer = self.shift.blame(self.layout, sample, last) if is_one_layer else None
         where = f"at {quoted(layer)}" if layer else "layer by layer"
         return Finding(

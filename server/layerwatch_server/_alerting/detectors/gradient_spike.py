@@ -13,16 +13,23 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, number, times
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
 _FEWEST_SAMPLES = 5
 _FEWEST_LOGGED = 50
 _QUIET_STEPS = 50
+# A few samples have not shown how far one hard batch can reach. So a spike must last for several,
+# unless it is this many times the threshold.
+_SAMPLES, _GROSS_FACTOR = 3, 3
+# After this long, the new level is taken for the normal one.
+_ADAPT_STEPS = 300
 
 
 class GradientSpikeSettings(Settings):
+    """The settings of `gradient_spike`."""
+
     factor: float = Field(default=10.0, gt=1, description="How many times the highest so far.")
 
 
@@ -41,7 +48,7 @@ class GradientSpike(Detector[GradientSpikeSettings]):
     logged_count: int = 0
     logged_spike_at: int = 0
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         if sample.has_overflowed:
             return
         # Clipping flattens what the optimizer receives, and not the gradients of outputs.
@@ -58,12 +65,11 @@ class GradientSpike(Detector[GradientSpikeSettings]):
         is_spike = (norms > self.settings.factor * highest) & (samples >= _FEWEST_SAMPLES)
         # Layers that have just been unfrozen have no history.
         is_spike &= np.array([False, True, False]) | (self.progress.unfrozen_at != sample.step)
-        # A few samples have not shown how far one hard batch can reach.
-        needed = np.where(norms > 3 * self.settings.factor * highest, 1, 3)
+        needed = np.where(norms > _GROSS_FACTOR * self.settings.factor * highest, 1, _SAMPLES)
         self.streaks.judge(
             self, sample, is_spike, needed, partial(self._finding, sample, norms, highest)
         )
-        is_learnt = ~is_spike | (self.streaks.steps(sample, 3) > 300)
+        is_learnt = ~is_spike | (self.streaks.steps(sample, 3) > _ADAPT_STEPS)
         self.highest = np.where(is_learnt, np.fmax(highest, norms), highest)
         self.samples = samples + (norms > 0) * sample.is_remembered
 
@@ -87,7 +93,7 @@ class GradientSpike(Detector[GradientSpikeSettings]):
             self.clear(step, "logged")
 
     def _finding(
-        self, sample: Sample, norms: Array, highest: Array, columns: Array, since: int
+        self, sample: LayerSample, norms: Array, highest: Array, columns: Array, since: int
     ) -> Finding:
         worst = columns[(norms / highest)[columns].argmax()]
         return _spike("The gradient norm", sample.step, since, norms[worst], highest[worst])

@@ -11,14 +11,18 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, quoted
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.layout import holds, lineage
-from layerwatch_server._alerting.sample import Sample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
 # A layer that has gone without before, as under stochastic depth or routing, gets more time.
 _SAMPLES, _SAMPLES_AT_START, _SAMPLES_IF_FICKLE = 3, 6, 15
 _STEADY_SAMPLES = 10
+# A weight that has lapsed in over this share of its samples is fickle.
+_FICKLE_SHARE = 0.05
+# Under this gradient at the output, a converged model's weights may round theirs to zero.
+_FAINTEST_GRADIENT = 1e-12
 
 
 class MissingGradients(Detector[Settings]):
@@ -52,7 +56,7 @@ class MissingGradients(Detector[Settings]):
     was_missing: Array = empty()
     streaks: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         if sample.has_overflowed or messages.SKIPPED in step.facts:
             return
         layout, width = self.layout, len(self.layout.weights)
@@ -62,7 +66,7 @@ class MissingGradients(Detector[Settings]):
         )
         # With the data fitted perfectly, the loss itself has no gradient.
         is_zero = layout.is_matrix & (sample.param_grad.rms == 0)
-        is_zero &= sample.top_gradient > 1e-12 or not self.progress.has_converged
+        is_zero &= sample.top_gradient > _FAINTEST_GRADIENT or not self.progress.has_converged
         is_missing = has_run & (sample.lacks_gradient | is_zero)
         has_gradient = sample.param_grad.rms > 0
         self.present = widened(self.present, width, 0) + has_gradient * sample.is_remembered
@@ -70,10 +74,10 @@ class MissingGradients(Detector[Settings]):
         self.lapses = widened(self.lapses, width, 0) + has_lapsed
         self.was_missing = is_missing.astype(float)
         samples = np.where(self.present >= _STEADY_SAMPLES, _SAMPLES, _SAMPLES_AT_START)
-        samples = np.where(self.lapses > 0.05 * self.present, _SAMPLES_IF_FICKLE, samples)
+        samples = np.where(self.lapses > _FICKLE_SHARE * self.present, _SAMPLES_IF_FICKLE, samples)
         self.streaks.judge(self, sample, is_missing, samples, partial(self._finding, sample))
 
-    def _finding(self, sample: Sample, columns: Array, since: int) -> Finding:
+    def _finding(self, sample: LayerSample, columns: Array, since: int) -> Finding:
         layer, following = self._stop(sample, columns)
         severity: Severity = "warning"
         if not (sample.param_grad.rms > 0).any() and not sample.top_gradient > 0:
@@ -104,7 +108,7 @@ class MissingGradients(Detector[Settings]):
             observed=0.0,
         )
 
-    def _stop(self, sample: Sample, columns: Array) -> tuple[str, str | None]:
+    def _stop(self, sample: LayerSample, columns: Array) -> tuple[str, str | None]:
         """The last layer without a gradient, and the next to run, which has one."""
         layout, sites, weights = self.layout, self.layout.sites, self.layout.weights
         ran = sample.output.exists & ~sites.is_root
@@ -130,7 +134,7 @@ class MissingGradients(Detector[Settings]):
             layer = outer
         return layer, None if following is None else sites.layer(following)
 
-    def _last_on_graph(self, sample: Sample, layer: str, later: Array) -> str:
+    def _last_on_graph(self, sample: LayerSample, layer: str, later: Array) -> str:
         """Or the layer that left the graph, if it is one that can."""
         sites = self.layout.sites
         detached = {sites.layer(site) for site in np.flatnonzero(sample.is_detached).tolist()}

@@ -8,15 +8,31 @@ from layerwatch_proto import messages
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, number, quoted
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 
 # A uniform or a normal draw has these bounds, against its root mean square.
 _RANDOM_ABS_MEAN, _RANDOM_PEAK = (0.77, 0.89), 6.5
 _LARGE_INPUT = 20.0
+# With fewer random-looking weights than this share, the model has been trained, and is let off.
+_RANDOM_SHARE = 0.8
+# A first sample after this many steps no longer shows the initialisation.
+_FIRST_STEPS = 10
+# A loss that has converged after this many values shows that the start did no lasting harm.
+_CONVERGED_VALUES = 200
+# Once activations are huge, a layer with this gain is enough to blame.
+_GAIN_IF_HUGE = 3
+# The first weight within this factor of the largest gain is named, since the others follow it.
+_ALIKE_FACTOR = 5
+# With no weight to blame, activations must be this many times their limit.
+_UNEXPLAINED_FACTOR = 10
+# A faint weight chokes the model if under this share of the gradient gets past it.
+_CHOKED_SHARE = 2e-3
 
 
 class InitializationSettings(Settings):
+    """The settings of `poor_initialization`."""
+
     largest_activation: float = Field(
         default=30.0, gt=0, description="Of a layer's root mean square."
     )
@@ -39,8 +55,8 @@ class PoorInitialization(Detector[InitializationSettings]):
 
     is_done: bool = False
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
-        if not self.is_done and self.context.start_step == 0 and sample.step < 10:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
+        if not self.is_done and self.context.start_step == 0 and sample.step < _FIRST_STEPS:
             weights = self.layout.weights
             is_linear = self.layout.is_matrix & (weights.role != messages.EMBEDDING)
             columns = np.flatnonzero(is_linear & sample.param.exists & (weights.order < np.inf))
@@ -49,12 +65,14 @@ class PoorInitialization(Detector[InitializationSettings]):
                     self.report(finding)
                     break
         elif (
-            (loss := self.progress.losses.main) and loss.count > 200 and self.progress.has_converged
+            (loss := self.progress.losses.main)
+            and loss.count > _CONVERGED_VALUES
+            and self.progress.has_converged
         ):
             self.clear(sample.step)
         self.is_done = True
 
-    def _alike(self, sample: Sample, step: Step, columns: Array) -> Finding | None:
+    def _alike(self, sample: LayerSample, step: Step, columns: Array) -> Finding | None:
         param = sample.param
         is_constant = (param.spread[columns] == 0) & sample.param_grad.exists[columns]
         # Starting a branch or a head at zero is good practice. Starting everything there is not.
@@ -73,14 +91,14 @@ class PoorInitialization(Detector[InitializationSettings]):
             ("std", 0.0, self.layout.fan_in[column] ** -0.5),
         )
 
-    def _too_large(self, sample: Sample, step: Step, columns: Array) -> Finding | None:
+    def _too_large(self, sample: LayerSample, step: Step, columns: Array) -> Finding | None:
         param, weights, sites = sample.param, self.layout.weights, self.layout.sites
         shape, peak = param.abs_mean / param.rms, np.fmax(param.max, -param.min) / param.rms
         least, most = _RANDOM_ABS_MEAN
         chance = param.numel**-0.5 / 2
         is_random = (shape > least - chance) & (shape < most + chance) & (peak < _RANDOM_PEAK)
         drawn = columns[param.rms[columns] > 0]
-        if not len(drawn) or is_random[drawn].mean() < 0.8:
+        if not len(drawn) or is_random[drawn].mean() < _RANDOM_SHARE:
             return None
         gain = self._gain(sample)
         sizes = np.where((sample.output.numel > 1) & sample.gradient.exists, sample.output.rms, 0)
@@ -99,17 +117,17 @@ class PoorInitialization(Detector[InitializationSettings]):
                 advice="Normalise the data, as by dividing pixels by 255.",
             )
         is_huge = size > self.settings.largest_activation
-        loud = drawn[gain[drawn] > (3 if is_huge else self.settings.largest_gain)]
+        loud = drawn[gain[drawn] > (_GAIN_IF_HUGE if is_huge else self.settings.largest_gain)]
         if len(loud):
             # The first of those that are about as loud as the loudest.
-            column = weights.first(loud[gain[loud] > gain[loud].max() / 5])
+            column = weights.first(loud[gain[loud] > gain[loud].max() / _ALIKE_FACTOR])
             name = weights.names[column]
             summary = (
                 f"{quoted(*name)}{and_others(len(loud), 'weight')} began so large as to scale "
                 f"its input by {number(gain[column])}."
             )
             return self._finding(sample, name[0], summary, ("gain", gain[column], 1.0))
-        if largest is not None and size > 10 * self.settings.largest_activation:
+        if largest is not None and size > _UNEXPLAINED_FACTOR * self.settings.largest_activation:
             layer = sites.layer(sites.first(np.flatnonzero(sizes > size / 10)))
             summary = (
                 f"The first activations reach a size of {number(size)}, from {quoted(layer)} on."
@@ -117,7 +135,7 @@ class PoorInitialization(Detector[InitializationSettings]):
             return self._finding(sample, layer, summary, ("root mean square", size, 1.0))
         return None
 
-    def _too_small(self, sample: Sample, step: Step, columns: Array) -> Finding | None:
+    def _too_small(self, sample: LayerSample, step: Step, columns: Array) -> Finding | None:
         weights, sites, gain = self.layout.weights, self.layout.sites, self._gain(sample)
         faint = columns[(gain[columns] > 0) & (gain[columns] < self.settings.smallest_gain)]
         if not len(faint):
@@ -126,7 +144,9 @@ class PoorInitialization(Detector[InitializationSettings]):
         # A faint branch, adapter or head is a design. One that all gradients must cross is not.
         before = sample.gradient.l2[(sites.order < weights.order[column]) & sample.gradient.exists]
         is_last = weights.order[column] == weights.order[columns].max()
-        is_choked = len(before) and not is_last and before.max() < 2e-3 * sample.top_gradient
+        is_choked = (
+            len(before) and not is_last and before.max() < _CHOKED_SHARE * sample.top_gradient
+        )
         if not is_choked and not len(faint) > max(len(columns) / 2, 1):
             return None
         name = weights.names[column]
@@ -136,7 +156,7 @@ class PoorInitialization(Detector[InitializationSettings]):
         )
         return self._finding(sample, name[0], summary, ("gain", gain[column], 1.0))
 
-    def _gain(self, sample: Sample) -> Array:
+    def _gain(self, sample: LayerSample) -> Array:
         gain: Array = sample.param.rms * np.sqrt(self.layout.fan_in)
         return gain
 
@@ -148,7 +168,7 @@ class PoorInitialization(Detector[InitializationSettings]):
         )
 
     def _finding(
-        self, sample: Sample, layer: str, summary: str, values: tuple[str, float, float]
+        self, sample: LayerSample, layer: str, summary: str, values: tuple[str, float, float]
     ) -> Finding:
         return Finding(
             step=sample.step,

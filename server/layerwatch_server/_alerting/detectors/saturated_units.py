@@ -8,15 +8,22 @@ from pydantic import Field
 
 from layerwatch_proto import messages
 from layerwatch_proto.parts import Array
-from layerwatch_server._alerting.columns import Recent
+from layerwatch_server._alerting.columns import RecentValues
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, quoted
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
+# Saturation must last for this many samples, so that one odd batch does not count.
+_SAMPLES = 3
+# Sound units saturate slowly as they become sure. A rise by this much in a few samples is not that.
+_SUDDEN_RISE = 0.3
+
 
 class SaturationSettings(Settings):
+    """The settings of `saturated_units`."""
+
     level: float = Field(
         default=0.97, gt=0, le=1, description="The mean square output, scaled to 1."
     )
@@ -33,10 +40,10 @@ class SaturatedUnits(Detector[SaturationSettings]):
     defaults = SaturationSettings()
     can_lag = True
 
-    recent: Recent = field(default_factory=Recent)
+    recent: RecentValues = field(default_factory=RecentValues)
     streaks: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         sites, output = self.layout.sites, sample.output
         is_tanh, is_sigmoid = sites.role == messages.TANH, sites.role == messages.SIGMOID
         if not (is_tanh | is_sigmoid).any():
@@ -47,16 +54,16 @@ class SaturatedUnits(Detector[SaturationSettings]):
         is_hidden = (is_tanh | is_sigmoid) & (sites.order < last_weight) & sample.gradient.exists
         values = self.recent.fit(len(level)).values
         usual = np.nan_to_num(np.fmin.reduce(values[-3:]), nan=float(self.context.start_step > 0))
-        is_sudden = (level > self.settings.sudden_level) & (level - usual > 0.3)
+        is_sudden = (level > self.settings.sudden_level) & (level - usual > _SUDDEN_RISE)
         is_saturated = is_hidden & ((level > self.settings.level) | is_sudden)
         self.streaks.judge(
-            self, sample, is_saturated, 3, partial(self._finding, sample, level, usual)
+            self, sample, is_saturated, _SAMPLES, partial(self._finding, sample, level, usual)
         )
         if sample.is_remembered:
             self.recent.add(level, is_hidden & ~is_saturated)
 
     def _finding(
-        self, sample: Sample, level: Array, usual: Array, columns: Array, since: int
+        self, sample: LayerSample, level: Array, usual: Array, columns: Array, since: int
     ) -> Finding:
         column = self.layout.sites.first(columns)
         layer = self.layout.sites.layer(column)

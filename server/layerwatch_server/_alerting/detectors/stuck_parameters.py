@@ -9,9 +9,14 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, number, quoted
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
+
+# A gradient under this share of the weight's highest may be too small to move it.
+_PUSHED_SHARE = 0.01
+# How many samples it must stand still. A warm-up may hold a rate at zero for a while.
+_SAMPLES, _SAMPLES_AT_START = 3, 6
 
 
 class StuckParameters(Detector[Settings]):
@@ -38,7 +43,7 @@ class StuckParameters(Detector[Settings]):
     highest_gradients: Array = empty()
     streaks: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         if sample.has_overflowed or not sample.update.exists.any():
             return
         layout, width, gradient = self.layout, len(self.layout.weights), sample.param_grad.l2
@@ -49,15 +54,15 @@ class StuckParameters(Detector[Settings]):
         rates = self.progress.rates
         faded = [group for group, rate in rates.items() if rate.has_faded or rate.change > 0]
         cut = [group for group, rate in rates.items() if rate.cut_from is not None]
-        is_pushed = (gradient > 0.01 * self.highest_gradients) & (not self.progress.has_converged)
+        is_pushed = gradient > _PUSHED_SHARE * self.highest_gradients
+        is_pushed &= not self.progress.has_converged
         is_still = (moments == before) & is_pushed & ~np.isin(layout.group, faded)
         is_stuck = (is_still | (np.isin(layout.group, cut) & (gradient > 0))) & layout.is_matrix
         is_stuck &= sample.update.exists & ~sample.is_unoptimized & (layout.group >= 0)
-        # A warm-up may hold a rate at zero for a while.
-        samples = np.where(self.has_moved > 0, 3, 6)
+        samples = np.where(self.has_moved > 0, _SAMPLES, _SAMPLES_AT_START)
         self.streaks.judge(self, sample, is_stuck, samples, partial(self._finding, sample))
 
-    def _finding(self, sample: Sample, columns: Array, since: int) -> Finding:
+    def _finding(self, sample: LayerSample, columns: Array, since: int) -> Finding:
         weights = self.layout.weights
         first = weights.first(columns)
         rate = self.progress.rates.get(int(self.layout.group[first]))

@@ -11,12 +11,25 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, quoted, times
 from layerwatch_server._alerting.gains import GainShift
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
+# How many samples a collapse, and faint layers, must last. One easy batch does not count.
+_COLLAPSE_SAMPLES, _FAINT_SAMPLES = 3, 4
+# With fewer samples, the usual size of the output's gradient is not known.
+_FEWEST_SAMPLES = 8
+# A collapse goes on while the gradient is under this share of its highest.
+_COLLAPSED_SHARE = 1e-3
+# A gain that has risen this many times since it was first faint is mending itself.
+_RECOVERY_FACTOR = 10
+# One layer is named only if it accounts for this share of the gain's logarithm.
+_ONE_LAYER_SHARE = 0.6
+
 
 class VanishingSettings(Settings):
+    """The settings of `vanishing_gradients`."""
+
     gain: float = Field(default=1e-4, gt=0, lt=1, description="Against the gradient at the output.")
     factor: float = Field(default=20.0, gt=1, description="Or a sudden fall by this factor.")
 
@@ -34,21 +47,26 @@ class VanishingGradients(Detector[VanishingSettings]):
     faint: Streaks = field(default_factory=Streaks)
     collapsed: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         if sample.has_overflowed or sample.top is None:
             return
         self.shift.judge(self, sample, 1 / self.settings.factor)
         self._judge_depth(sample)
         recent = self.progress.recent_top_gradients
-        usual = min(recent) if len(recent) >= 8 else 0.0
+        usual = min(recent) if len(recent) >= _FEWEST_SAMPLES else 0.0
         has_fallen = 0 < sample.top_gradient < usual / self.settings.factor**2
         is_ongoing = bool(self.collapsed.keys) or self.collapsed.state.size > 0
         # Once it has fallen, the recent gradients are the fallen ones.
-        has_fallen |= is_ongoing and sample.top_gradient < 1e-3 * self.progress.highest_top_gradient
+        has_fallen |= (
+            is_ongoing
+            and sample.top_gradient < _COLLAPSED_SHARE * self.progress.highest_top_gradient
+        )
         flagged = np.array([has_fallen and (is_ongoing or not self.progress.has_converged)])
-        self.collapsed.judge(self, sample, flagged, 3, partial(self._collapse, sample), "all")
+        self.collapsed.judge(
+            self, sample, flagged, _COLLAPSE_SAMPLES, partial(self._collapse, sample), "all"
+        )
 
-    def _judge_depth(self, sample: Sample) -> None:
+    def _judge_depth(self, sample: LayerSample) -> None:
         """All layers up to some depth must be faint. A faint branch of a residual block is not."""
         sites = self.layout.sites
         gain = np.where(sample.gradient.numel > 1, sample.gradient.l2 / sample.top_gradient, np.nan)
@@ -59,20 +77,22 @@ class VanishingGradients(Detector[VanishingSettings]):
         if is_faint.any():
             first = float(gain[sites.first(np.flatnonzero(is_faint))])
             # An adaptive optimizer often grows out of it within a few dozen steps.
-            is_recovering = 0 < self.first_gain < first / 10 and not self.faint.keys
+            is_recovering = 0 < self.first_gain < first / _RECOVERY_FACTOR and not self.faint.keys
             if is_recovering or not self.faint.state.size:
                 self.first_gain = first
             is_faint &= not is_recovering
-        self.faint.judge(self, sample, is_faint, 4, partial(self._faint, sample, gain), "depth ")
+        self.faint.judge(
+            self, sample, is_faint, _FAINT_SAMPLES, partial(self._faint, sample, gain), "depth "
+        )
 
-    def _faint(self, sample: Sample, gain: Array, columns: Array, since: int) -> Finding:
+    def _faint(self, sample: LayerSample, gain: Array, columns: Array, since: int) -> Finding:
         sites = self.layout.sites
         first, last = sites.first(columns), sites.last(columns)
         # One layer is the origin if it alone accounts for most of the loss.
         ordered = np.flatnonzero(gain > 0)
         ordered = ordered[np.argsort(sites.order[ordered], kind="stable")]
         drops = np.diff(np.log(np.maximum.accumulate(gain[ordered])))
-        is_one_layer = len(drops) and drops.max() > -0.6 * math.log(gain[first])
+        is_one_layer = len(drops) and drops.max() > -_ONE_LAYER_SHARE * math.log(gain[first])
         layer = (
             self.shift.blame(self.layout, sample, int(ordered[drops.argmax()]))
             if is_one_layer
@@ -91,7 +111,7 @@ class VanishingGradients(Detector[VanishingSettings]):
             expected=1.0,
         )
 
-    def _collapse(self, sample: Sample, columns: Array, since: int) -> Finding:
+    def _collapse(self, sample: LayerSample, columns: Array, since: int) -> Finding:
         usual = max(self.progress.recent_top_gradients)
         return Finding(
             step=sample.step,

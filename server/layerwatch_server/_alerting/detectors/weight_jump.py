@@ -7,18 +7,26 @@ from msgspec import field
 from pydantic import Field
 
 from layerwatch_proto.parts import Array
-from layerwatch_server._alerting.columns import Recent, empty, widened
+from layerwatch_server._alerting.columns import RecentValues, empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, number, quoted
-from layerwatch_server._alerting.sample import Sample
+from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.streaks import Streaks
 
 _FAINTEST = 1e-3
 _FEWEST_SAMPLES = 3
+# Recent changes are projected over at least this many steps, since single steps vary widely.
+_FEWEST_STEPS = 10
+# The steps between two samples may each have had an update this many times the one that was seen.
+_UPDATE_FACTOR = 2
+# A weight that was frozen at zero and begins to train changes by less than this many `_FAINTEST`.
+_FROM_ZERO_FACTOR = 100
 
 
 class WeightJumpSettings(Settings):
+    """The settings of `weight_jump`."""
+
     share: float = Field(
         default=0.25, gt=0, description="The least change, against the weight's size."
     )
@@ -47,10 +55,10 @@ class WeightJump(Detector[WeightJumpSettings]):
     means: Array = empty()
     spreads: Array = empty()
     # How fast each has changed of late, for each step, and how many samples it has had.
-    paces: Recent = field(default_factory=Recent)
+    paces: RecentValues = field(default_factory=RecentValues)
     streaks: Streaks = field(default_factory=Streaks)
 
-    def on_sample(self, sample: Sample, step: Step) -> None:
+    def on_sample(self, sample: LayerSample, step: Step) -> None:
         param, width = sample.param, len(sample.param.rms)
         means, spreads = widened(self.means, width), widened(self.spreads, width)
         change, before = (
@@ -60,15 +68,15 @@ class WeightJump(Detector[WeightJumpSettings]):
         paces, gap = self.paces.fit(width).values, max(sample.gap, 1)
         is_known = (paces >= 0).sum(axis=0) >= _FEWEST_SAMPLES
         explained = np.fmax(
-            self.settings.factor * np.fmax.reduce(paces) * max(gap, 10), 2 * sample.update.rms * gap
+            self.settings.factor * np.fmax.reduce(paces) * max(gap, _FEWEST_STEPS),
+            _UPDATE_FACTOR * sample.update.rms * gap,
         )
         has_jumped = (
             is_known
             & (change > np.fmax(explained, self.settings.share * before))
             & (change > _FAINTEST)
         )
-        # One that was frozen at zero has just begun to train.
-        has_jumped &= (before > 0) | (change > 100 * _FAINTEST)
+        has_jumped &= (before > 0) | (change > _FROM_ZERO_FACTOR * _FAINTEST)
         describe = partial(self._finding, sample, before, change)
         self.streaks.judge(self, sample, has_jumped, 1, describe)
         if sample.is_remembered:
@@ -77,7 +85,7 @@ class WeightJump(Detector[WeightJumpSettings]):
         self.spreads = np.where(param.exists, param.spread, spreads)
 
     def _finding(
-        self, sample: Sample, before: Array, change: Array, columns: Array, since: int
+        self, sample: LayerSample, before: Array, change: Array, columns: Array, since: int
     ) -> Finding:
         weights, after = self.layout.weights, sample.param.rms
         excess = change[columns] / np.maximum(before[columns], 0.01)

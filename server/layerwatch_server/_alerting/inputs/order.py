@@ -14,8 +14,11 @@ _FEWEST_STEPS, _STEPS = 8, 50
 _SIGMAS = 1.75
 
 
-class Order(Struct):
-    """Settled by the first steps, so that a later drift cannot pass for it."""
+class BatchOrder(Struct):
+    """Tells shuffled batches from sequential ones, by how alike consecutive steps are.
+
+    The first steps settle it, so that a later drift cannot pass for it.
+    """
 
     is_sequential: bool = False
     firsts: list[Array] | None = []

@@ -50,7 +50,9 @@ for _name in ("clickhouse_connect", "urllib3"):
     logging.getLogger(_name).setLevel(logging.ERROR)
 
 
-class Connections:
+class ConnectionPool:
+    """Runs statements on one ClickHouse database. Any thread may use it."""
+
     def __init__(self, address: Address) -> None:
         self.address = address
         self._is_embedded = address.arguments["interface"] == "chdb"

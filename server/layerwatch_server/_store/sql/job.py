@@ -8,7 +8,9 @@ from msgspec import Struct
 REFUSED = 3
 
 
-class Job(Struct):
+class SqlJob(Struct):
+    """A user's query, with its limits and its data, as the child process is given it."""
+
     query: str
     most_rows: int
     seconds: float

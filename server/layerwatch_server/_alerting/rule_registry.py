@@ -10,8 +10,11 @@ from layerwatch_server._store.control import ControlStore
 MOST_RULES = 1000
 
 
-class Rulebook:
-    """Any thread may change it. `policy` is replaced whole, so a reader needs no lock."""
+class RuleRegistry:
+    """Holds the policy in force, from the configuration file and from requests.
+
+    Any thread may change it. `policy` is replaced whole, so a reader needs no lock.
+    """
 
     def __init__(self, control: ControlStore) -> None:
         self.from_file = Policy()
