@@ -137,10 +137,9 @@ class Tap:
         for name, tensor in tensors:
             self._see(Seen(site, name, tensor, moment))
 
-    def _on_gradient(
-        self, site: Site, name: str, tensor: Tensor, moment: Moment, scale: Scale | None
-    ) -> None:
-        self._see(Seen(site, name, tensor, moment, None if scale is None else scale.tensor))
+    def _on_gradient(self, site: Site, tensors: Named, moment: Moment, scale: Scale | None) -> None:
+        for name, tensor in tensors:
+            self._see(Seen(site, name, tensor, moment, None if scale is None else scale.tensor))
 
     def _on_parameters(self, weights: Sequence[Weight], moment: Moment, _: Scaling) -> None:
         for layer, name, parameter in self._whole(weights):

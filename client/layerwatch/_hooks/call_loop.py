@@ -28,14 +28,13 @@ class CallLoop(Loop):
         self.on_gradient = self._note_backward
         # The steps that the backward pass under way has reached.
         self._reached: set[int] = set()
-        self._switch_for_next_pass()
 
     def begin_pass(self, entry: Layer, has_gradients: bool, inputs: Named) -> tuple[Moment, Plan]:
         begun = self.steps.begun
         moment, plan = super().begin_pass(entry, has_gradients, inputs)
         # A backward pass that raised has not cleared it.
         self._reached.clear()
-        if has_gradients:
+        if has_gradients and self.steps.loss_scale.may_search:
             self.steps.loss_scale.search()
         if plan.is_sampled and begun != self.steps.begun:
             hand_over("param", self._context.tree.weights(), plan, moment)

@@ -34,25 +34,26 @@ class GradientHooks:
         self._stopwatch = context.stopwatch
         self._loss_scale = loss_scale
         self._on_gradient = on_gradient
-        self._on_leaves: list[RemovableHandle] = []
-        self._checked_views: set[tuple[Site, str]] = set()
+        self.on_leaves: list[RemovableHandle] = []
+        self._deliver = self.deliver
         # Of the latest output. Where that changes, the graph may have been cut.
         self._was_on_graph = False
 
     def attach(self, side: Side, tensors: Named, moment: Moment) -> None:
-        site, is_on_graph = side.gradient_site, False
+        is_on_graph = False
         for name, tensor in tensors:
             if (node := tensor.grad_fn) is not None:
-                node.register_prehook(partial(self.deliver, side, name, moment, tensor.output_nr))
-                if (site, name) not in self._checked_views:
-                    self._check_view(site, name, tensor)
+                node.register_prehook(partial(self._deliver, side, name, moment, tensor.output_nr))
+                if name not in side.gradient_site.checked_views:
+                    self._check_view(side.gradient_site, name, tensor)
                 is_on_graph = True
             elif tensor.requires_grad:
                 self._attach_to_leaf(side, name, tensor, moment)
                 is_on_graph = True
-        if site.kind == "grad_output":
-            if not is_on_graph and (self._was_on_graph or _is_trainable(site.layer)):
-                self._context.reporter.fact(DETACHED, 1.0, moment, site.layer)
+        if not (is_on_graph and self._was_on_graph) and side.gradient_site.kind == "grad_output":
+            layer = side.site.layer
+            if not is_on_graph and (self._was_on_graph or _is_trainable(layer)):
+                self._context.reporter.fact(DETACHED, 1.0, moment, layer)
             self._was_on_graph = is_on_graph
 
     def deliver(
@@ -70,7 +71,7 @@ class GradientHooks:
                 self._on_gradient(moment)
             scale = loss_scale.current() if loss_scale.is_possible else None
             for handler in side.gradient_handlers:
-                handler(name, gradient, moment, scale)
+                handler([(name, gradient)], moment, scale)
         except UnknownScaleError as error:
             self._context.reporter.skip(side.gradient_site, name, str(error))
         except Exception as error:
@@ -80,8 +81,8 @@ class GradientHooks:
 
     def release_leaves(self) -> None:
         """A leaf outlives the graph, so its hook has to be taken off."""
-        while self._on_leaves:
-            self._on_leaves.pop().remove()
+        while self.on_leaves:
+            self.on_leaves.pop().remove()
 
     def _attach_to_leaf(self, side: Side, name: str, leaf: Tensor, moment: Moment) -> None:
         is_pending = True
@@ -92,11 +93,11 @@ class GradientHooks:
                 is_pending = False
                 self.deliver(side, name, moment, 0, (gradient,))
 
-        self._on_leaves.append(leaf.register_hook(unserializable_hook(once)))
+        self.on_leaves.append(leaf.register_hook(unserializable_hook(once)))
 
     def _check_view(self, site: Site, name: str, view: Tensor) -> None:
         """Say so if the gradient reaches the view's base while passing the view by."""
-        self._checked_views.add((site, name))
+        site.checked_views.add(name)
         base, skip = base_of(view), self._context.reporter.skip
         if base is None or base.grad_fn is None or view.grad_fn is None:
             return

@@ -15,6 +15,7 @@ class GraphView:
     token: Tensor
     switches: Switches
     is_root: bool
+    has_pre_hook: bool
     argument_names: tuple[str, ...]
     rest_name: str
     wants_grad_input: bool

@@ -5,12 +5,13 @@ from typing import Any, cast
 from torch import Tensor, is_grad_enabled, nn
 
 from layerwatch._base.stopwatch import now
+from layerwatch._hooks.active import Pass
 from layerwatch._hooks.calls import Call
 from layerwatch._hooks.context import HookContext
 from layerwatch._hooks.gradients import IN_TRANSFORM
 from layerwatch._hooks.graph_view import GraphView
 from layerwatch._hooks.layers import Layer
-from layerwatch._hooks.passes import Pass, Passes
+from layerwatch._hooks.passes import Passes
 from layerwatch._hooks.schedule import Side
 from layerwatch._hooks.subscriptions import Arguments
 from layerwatch._hooks.walk import MOST_TENSORS, Named
@@ -29,14 +30,15 @@ class LayerHooks:
         self._context = context
         self._stopwatch = context.stopwatch
         self._passes = passes
-        self._thread = passes.thread
-        self._loop = passes.loop
+        self._thread = passes.loop.thread
+        self._attach = passes.gradients.attach
         everything = context.schedule.everything
         sides = (everything.inputs[layer], everything.outputs[layer])
         self._view = GraphView(
             *graph_targets.register(self),
             passes.loop.switches,
             layer.is_root,
+            layer.has_pre_hook,
             layer.argument_names,
             layer.rest_name,
             *(bool(side and side.gradient_handlers) for side in sides),
@@ -50,14 +52,12 @@ class LayerHooks:
 
             traced.before(self._view, module, args, kwargs)
             return
-        active = self._thread.active
-        if active is None or self._is_root or active.steps_ended != self._loop.steps_ended:
-            active = None
-        elif active.is_quiet or active.plan.inputs.get(self._layer, True) is None:
+        active = None if self._is_root else self._thread.active
+        if active is not None and active.plan.inputs.get(self._layer, True) is None:
             return
         started = now()
         try:
-            if not (self._is_root and _is_redirected(module)):
+            if not (self._is_root and "forward" in module.__dict__ and _is_redirected(module)):
                 self._enter(active, args, kwargs or {}, None)
         except Exception as error:
             self._context.fail(self._layer.sites["input"], error)
@@ -70,14 +70,17 @@ class LayerHooks:
         if is_tracing():
             from layerwatch._hooks import traced
 
-            traced.after(self._view, module, output)
+            traced.after(self._view, module, args, kwargs, output)
             return
-        active = self._thread.active
-        if active is None or (active.is_quiet and active.entry is not self._layer):
+        active, layer = self._thread.active, self._layer
+        if active is not None and not active.plan.is_sampled and active.entry is not layer:
             return
         started = now()
         try:
-            self._leave(active, (args, kwargs), output)
+            if active is None and not layer.has_pre_hook:
+                active = self._passes.begin(layer, layer.inputs(args, kwargs), None)
+            if active is not None:
+                self._leave(active, (args, kwargs), output)
         except Exception as error:
             self._context.fail(self._layer.sites["output"], error)
         self._stopwatch.seconds += now() - started
@@ -91,10 +94,9 @@ class LayerHooks:
             if kind == "skip":
                 self._layer.has_run = True
             elif kind == "input":
-                is_inner = (
-                    active and not self._is_root and active.steps_ended == self._loop.steps_ended
+                active = self._enter(
+                    None if self._is_root else active, (), dict(tensors), has_gradients
                 )
-                active = self._enter(active if is_inner else None, (), dict(tensors), has_gradients)
             elif kind == "output" and active is not None:
                 self._leave(active, None, dict(tensors))
             elif kind.startswith("grad"):
@@ -117,7 +119,13 @@ class LayerHooks:
         if active is None:
             active = self._passes.begin(layer, inputs, has_gradients)
         side = active.plan.inputs[layer]
-        if side is not None and self._hand_over(side, inputs, active, (args, kwargs)):
+        if side is None or not self._can_hand_over(side, inputs):
+            return active
+        for handler in side.handlers:
+            handler(inputs, active.moment, (args, kwargs))
+        if side.gradient_handlers and is_grad_enabled():
+            self._attach(side, inputs, active.moment)
+        if side.followers:
             is_traced = has_gradients is not None
             call = Call(layer, active.moment, active.call, args, kwargs, inputs, is_traced)
             active.call = call
@@ -126,7 +134,7 @@ class LayerHooks:
         return active
 
     def _leave(self, active: Pass, arguments: Arguments, output: Any) -> None:
-        layer, call = self._layer, active.call
+        layer, call, moment = self._layer, active.call, active.moment
         if call is not None and call.layer is layer:
             active.call = call.parent
         try:
@@ -139,7 +147,16 @@ class LayerHooks:
                 return
             is_bare = type(output) is Tensor and not layer.output_names
             outputs = [("0", output)] if is_bare else layer.outputs(output)
-            if self._hand_over(side, outputs, active, arguments) and call and call.layer is layer:
+            if (not is_bare or is_in_transform()) and not self._can_hand_over(side, outputs):
+                return
+            if side.late is not None and arguments is not None:
+                for handler in side.late.handlers:
+                    handler(layer.inputs(*arguments), moment, arguments)
+            for handler in side.handlers:
+                handler(outputs, moment, arguments)
+            if side.gradient_handlers and is_grad_enabled():
+                self._attach(side, outputs, moment)
+            if call is not None and call.layer is layer:
                 call.output, call.outputs = output, outputs
                 for follower in side.followers:
                     follower.call_ended(call)
@@ -147,8 +164,8 @@ class LayerHooks:
             if active.entry is layer:
                 self._passes.end(active, output, is_traced=arguments is None)
 
-    def _hand_over(self, side: Side, tensors: Named, active: Pass, arguments: Arguments) -> bool:
-        """Says whether the call has followers, who may now be told."""
+    def _can_hand_over(self, side: Side, tensors: Named) -> bool:
+        """It also cuts the list down to the limit."""
         if is_in_transform():
             self._context.reporter.skip(side.site, "", IN_TRANSFORM)
             return False
@@ -156,11 +173,7 @@ class LayerHooks:
             reason = f"more than {MOST_TENSORS} tensors in one call"
             self._context.reporter.skip(side.site, "", reason)
             del tensors[MOST_TENSORS:]
-        for handler in side.handlers:
-            handler(tensors, active.moment, arguments)
-        if side.gradient_handlers and is_grad_enabled():
-            self._passes.gradients.attach(side, tensors, active.moment)
-        return bool(side.followers)
+        return True
 
     def _deliver_gradient(self, kind: str, name: str, gradient: Tensor) -> None:
         if (latest := self._passes.latest_with_gradients) is None:
@@ -183,5 +196,4 @@ class LayerHooks:
 
 def _is_redirected(module: nn.Module) -> bool:
     """Under DDP, Lightning calls the module with `training_step` swapped in for `forward`."""
-    forward = module.__dict__.get("forward")
-    return forward is not None and "ForwardRedirection" in getattr(forward, "__qualname__", "")
+    return "ForwardRedirection" in getattr(module.forward, "__qualname__", "")

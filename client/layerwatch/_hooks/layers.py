@@ -3,7 +3,9 @@
 import inspect
 import weakref
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain, compress, repeat
+from operator import attrgetter, call, is_not
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -14,6 +16,7 @@ from layerwatch._hooks.walk import Named, named_inputs, named_outputs
 from layerwatch._torch import modules
 from layerwatch_proto.messages import RECORD_KINDS, Phase, RecordKind
 
+_module_of = attrgetter("module")
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -29,6 +32,8 @@ class Site:
 
     layer: "Layer"
     kind: RecordKind
+    # The names of its tensors that have been looked at for being a view.
+    checked_views: set[str] = field(default_factory=set)
 
 
 class Layer:
@@ -58,7 +63,7 @@ class Layer:
         ) and not self.computes_weight
         # Whether it never calls its children. None until its first call shows that.
         self.is_atomic: bool | None = None
-        self.is_hooked = self.has_run = False
+        self.is_hooked = self.has_pre_hook = self.has_run = False
         # Of a root: whether another method than `forward` has given its inputs.
         self.has_shown_inputs = False
         self.output_names: dict[str, str] = {}
@@ -129,11 +134,12 @@ class LayerTree:
 
     def weights(self) -> list[Weight]:
         """Read afresh, as `Layer.own_parameters` does."""
+        layers, present = self._present()
+        tables = list(map(modules.parameters, present))
         return [
             Weight(layer, name, parameter)
-            for layer in self.layers
-            if (module := layer.module()) is not None
-            for name, parameter in modules.parameters(module).items()
+            for layer, table in compress(zip(layers, tables, strict=True), tables)
+            for name, parameter in table.items()
             if parameter is not None
         ]
 
@@ -150,13 +156,19 @@ class LayerTree:
         old, new = set(before), set(self.layers)
         return [x for x in self.layers if x not in old], [x for x in before if x not in new]
 
+    def _present(self) -> tuple[list[Layer], list[nn.Module]]:
+        """Those whose modules are alive. A sampled step asks often, so there is no Python loop."""
+        layers = self.layers
+        found: list[Any] = list(map(call, map(_module_of, layers)))
+        is_alive = list(map(is_not, found, repeat(None)))
+        if all(is_alive):
+            return layers, found
+        return list(compress(layers, is_alive)), list(compress(found, is_alive))
+
     def _outlined(self) -> list[int]:
-        found = []
-        for layer in self.layers:
-            found.append(id(module := layer.module()))
-            if module is not None:
-                found += map(id, modules.children(module).values())
-        return found
+        present = self._present()[1]
+        tables = filter(None, map(modules.children, present))
+        return [len(present), *map(id, chain.from_iterable(table.values() for table in tables))]
 
 
 def _members_of(model: object) -> Mapping[str, nn.Module]:

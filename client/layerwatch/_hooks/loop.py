@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from layerwatch._hooks.active import ThreadState
 from layerwatch._hooks.context import HookContext
 from layerwatch._hooks.layers import Layer
 from layerwatch._hooks.parking import Parking
@@ -23,9 +24,11 @@ class Loop:
 
     def __init__(self, context: HookContext, steps: StepTracker) -> None:
         self.steps = steps
-        self.steps_ended = 0
+        self.thread = ThreadState()
         self.switches = Switches()
         self.parking = Parking(new_key())
+        # Whether `settle` has anything to hand over that the program's next act could change.
+        self.is_waiting = False
         # A trainer may run trials, which it then rolls back.
         self.is_paused: Callable[[], bool] = bool
         self._context = context
@@ -36,7 +39,8 @@ class Loop:
         moment = self.steps.begin_pass(entry, has_gradients, inputs)
         plan = self._schedule.for_moment(moment)
         # For the parts of the model that are compiled by themselves.
-        self._switch(plan.is_sampled, plan.is_sampled, plan.is_sampled)
+        if self.switches.traced:
+            self._switch(plan.is_sampled, plan.is_sampled, plan.is_sampled)
         return moment, plan
 
     def end_pass(
@@ -51,13 +55,17 @@ class Loop:
         self.steps.set_step(step)
         if not self.steps.is_open:
             self._schedule.advance(self.steps.index)
-        self._switch_for_next_pass()
+        if self.switches.traced:
+            self._switch_for_next_pass()
+
+    def leave_pass(self) -> None:
+        """Also at a step's end, since Ctrl-C leaves a pass without running its last hook."""
+        self.thread.active = None
+        if self.parking.parked:
+            self.parking.put_back()
 
     def settle(self) -> None:
         """Hand over what could only be known in hindsight."""
-
-    def before_log(self) -> None:
-        """The program is about to log, so it is between two things that it does."""
 
     def close(self) -> None:
         """Take off any hooks of the loop's own."""

@@ -7,7 +7,8 @@ from layerwatch._hooks.layer_hooks import LayerHooks
 from layerwatch._hooks.layers import Layer
 from layerwatch._hooks.loop import Loop
 from layerwatch._hooks.passes import Passes
-from layerwatch._torch.module_hooks import ModuleHooks, Placed
+from layerwatch._hooks.schedule import Memo
+from layerwatch._torch.module_hooks import ModuleHooks, Placed, move_last
 
 # Told the layers that have come and gone, before the new ones are hooked.
 OnChange = Callable[[list[Layer], list[Layer]], None]
@@ -21,14 +22,16 @@ class ModelHooks:
         self._on_change = on_change
         self._key = loop.parking.key
         self._hooks: dict[Layer, ModuleHooks] = {}
-        self._inside: dict[Layer, list[Placed]] = {}
-        self._passes = Passes(context, loop, self._hooks_inside, self._follow_model)
+        self._inside = Memo(self._hooks_inside)
+        self._passes = Passes(context, loop, self._inside, self._follow_model)
         for layer in context.tree.layers:
             self._hook(layer)
+        context.schedule.refresh()
 
     def remove(self) -> None:
         self._passes.close()
-        hooks, self._hooks, self._inside = self._hooks, {}, {}
+        hooks, self._hooks = self._hooks, {}
+        self._inside.clear()
         for each in hooks.values():
             each.remove()
 
@@ -44,29 +47,41 @@ class ModelHooks:
         if layer.parent is not None and layer.parent.is_scripted:
             self._context.reporter.skip(layer.sites["output"], "", "inside a TorchScript module")
             return
+        layer.is_hooked, layer.has_pre_hook = True, self._needs_pre_hook(layer)
         hooks = LayerHooks(layer, self._context, self._passes)
-        self._hooks[layer] = ModuleHooks(module, self._key, hooks.before, hooks.after)
-        layer.is_hooked = True
+        before = hooks.before if layer.has_pre_hook else None
+        self._hooks[layer] = ModuleHooks(module, self._key, before, hooks.after)
+
+    def _needs_pre_hook(self, layer: Layer) -> bool:
+        """A leaf calls no other layer, so needs one only if its inputs are wanted first."""
+        site, gradient_site = layer.sites["input"], layer.sites["grad_input"]
+        return bool(layer.is_root or layer.children) or any(
+            (each.needs_inputs_first and each.activations(site))
+            or each.gradients(gradient_site)
+            or each.calls(layer)
+            for each in self._context.schedule.subscriptions
+        )
 
     def _hooks_inside(self, entry: Layer) -> Sequence[Placed]:
-        if entry not in self._inside:
-            inner = [self._hooks[layer] for layer in entry.descendants() if layer in self._hooks]
-            self._inside[entry] = [hook for each in inner for hook in each.hooks]
-        return self._inside[entry]
+        inner = [self._hooks[layer] for layer in entry.descendants() if layer in self._hooks]
+        return [hook for each in inner for hook in each.hooks]
 
     def _follow_model(self) -> None:
         """A sampled step begins."""
         added, removed = self._context.tree.refresh() if self._hooks else ([], [])
         if added or removed:
-            for layer in removed:
+            grown = [x for x in self._hooks if x.children and not x.has_pre_hook]
+            for layer in (*removed, *grown):
                 if hooks := self._hooks.pop(layer, None):
                     hooks.remove()
             if self._on_change is not None:
                 self._on_change(added, removed)
             self._context.schedule.refresh()
-            self._inside = {}
+            self._inside.clear()
             for layer in self._context.tree.layers:
                 if layer not in self._hooks:
                     self._hook(layer)
-        for hooks in self._hooks.values():
-            hooks.move_last()
+            self._context.schedule.refresh()
+        for root in self._context.tree.roots if self._hooks else ():
+            own = self._hooks[root].hooks if root in self._hooks else []
+            move_last([*own, *self._inside[root]], self._key)

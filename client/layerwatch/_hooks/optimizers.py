@@ -63,17 +63,15 @@ class Optimizers:
         ]
         for member in self.members[-1:]:
             member.ends_step = True
+        # Each under its optimizer's id, which another may have by now.
+        self.by_id = {id(member.optimizer()): member for member in self.members}
         # Those that train something else.
         self._strangers = weakref.WeakSet[Optimizer]()
 
-    def find(self, optimizer: Optimizer) -> Member | None:
-        for member in self.members:
-            if member.optimizer() is optimizer:
-                return member
-        return None
-
-    def adopt(self, optimizer: Optimizer, steps_begun: int) -> Member | None:
-        """Take in one that trains the model. It replaces those whose parameters it holds."""
+    def find_or_adopt(self, optimizer: Optimizer, steps_begun: int) -> Member | None:
+        """A new one that trains the model replaces those whose parameters it holds."""
+        if (known := self.by_id.get(id(optimizer))) and known.optimizer() is optimizer:
+            return known
         if optimizer in self._strangers:
             return None
         member = Member(weakref.ref(optimizer), False, found_at=steps_begun)
@@ -90,6 +88,7 @@ class Optimizers:
         place = self.members.index(replaced[0]) if replaced else len(self.members)
         self.members = [each for each in self.members if each not in replaced]
         self.members.insert(place, member)
+        self.by_id = {id(each.optimizer()): each for each in self.members}
         return member
 
     def promote_if_alone(self, member: Member, steps_begun: int) -> None:
@@ -101,9 +100,6 @@ class Optimizers:
             0 <= each.stepped_at < member.found_at for each in enders
         )
         member.ends_step = has_stopped or all(each.is_retired() for each in enders)
-
-    def ids(self) -> set[int]:
-        return {id(member.optimizer()) for member in self.members}
 
     def ids_that_end_no_step(self) -> set[int]:
         others = [member.optimizer() for member in self.members if not member.ends_step]

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 
-from layerwatch._torch.compiler import compile_listeners, has_compiled
+from layerwatch._torch.compiler import compile_listeners
 from layerwatch._torch.module_hooks import Placed
 
 
@@ -24,7 +24,7 @@ class Parking:
         compile_listeners.add(self.stop)
 
     def begin_pass(self, idle: Sequence[Placed]) -> None:
-        compile_listeners.renew()
+        has_compiled = compile_listeners.renew()
         if self._is_stopped:
             return
         with self._lock:
@@ -32,7 +32,7 @@ class Parking:
             if self.parked:
                 self.put_back()
             thread = threading.get_ident()
-            self._is_stopped = self._owner not in (None, thread) or has_compiled()
+            self._is_stopped = self._owner not in (None, thread) or has_compiled
             self._owner = thread
             if not self._is_stopped:
                 self.parked, key = idle, self.key

@@ -1,12 +1,10 @@
-"""A pass is one outermost call of a watched module. Its moment and plan serve all that it calls."""
+"""Begins and ends passes."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 
-from layerwatch._hooks.calls import Call
+from layerwatch._hooks.active import Pass
 from layerwatch._hooks.context import HookContext
 from layerwatch._hooks.gradients import GradientHooks
 from layerwatch._hooks.layers import Layer
@@ -33,27 +31,6 @@ def earlier_hooks_muted() -> Iterator[None]:
         _first_heard_key.reset(token)
 
 
-@dataclass(eq=False, slots=True)
-class Pass:
-    """The pass that one thread is in."""
-
-    entry: Layer
-    moment: Moment
-    plan: Plan
-    # Nothing inside its entry is wanted, so those hooks return at once.
-    is_quiet: bool
-    # Of the loop when it began. Ctrl-C leaves a pass without running its last hook.
-    steps_ended: int
-    # The innermost call that is followed.
-    call: Call | None = None
-
-
-class _Thread(threading.local):
-    """Each thread's pass."""
-
-    active: Pass | None = None
-
-
 class Passes:
     """Begins and ends the passes through one model, on whichever threads call it."""
 
@@ -61,11 +38,10 @@ class Passes:
         self,
         context: HookContext,
         loop: Loop,
-        hooks_inside: Callable[[Layer], Sequence[Placed]],
+        hooks_inside: Mapping[Layer, Sequence[Placed]],
         on_sampled_step: Callable[[], None],
     ) -> None:
         self.loop = loop
-        self.thread = _Thread()
         self.parking = loop.parking
         self.gradients = GradientHooks(context, loop.steps.loss_scale, loop.on_gradient)
         # A compiled backward graph does not say to which pass it belongs.
@@ -78,7 +54,7 @@ class Passes:
 
     def begin(self, entry: Layer, inputs: Named, has_gradients: bool | None) -> Pass:
         """Only a compiled graph says `has_gradients`, since it runs with them off."""
-        loop, idle = self.loop, None
+        loop = self.loop
         if self.parking.key < _first_heard_key.get() or is_only_tracing() or loop.is_paused():
             moment, plan = _NO_MOMENT, _NO_PLAN
         elif is_in_backward():
@@ -88,22 +64,22 @@ class Passes:
             has_gradients = are_gradients_enabled() if has_gradients is None else has_gradients
             moment, plan = loop.begin_pass(entry, has_gradients, inputs)
             if self._steps_begun != loop.steps.begun:
-                self._begin_step(plan)
+                self._steps_begun = loop.steps.begun
+                if self.gradients.on_leaves:
+                    self.gradients.release_leaves()
+                if plan.is_sampled:
+                    self.parking.put_back()
+                    self._on_sampled_step()
             if has_gradients:
                 self.latest_with_gradients = moment, plan
-            idle = () if plan.is_sampled else self._hooks_inside(entry)
-        if idle is not None:
-            self.parking.begin_pass(idle)
-        active = Pass(entry, moment, plan, not plan.is_sampled, loop.steps_ended)
-        self.thread.active = active
+            self.parking.begin_pass(() if plan.is_sampled else self._hooks_inside[entry])
+        active = loop.thread.active = Pass(entry, moment, plan)
         if not entry.is_root and not moment.is_repeat:
             self._hand_over_method_inputs(active)
         return active
 
     def end(self, active: Pass, output: object, is_traced: bool) -> None:
-        self.thread.active = None
-        if self.parking.parked:
-            self.parking.put_back()
+        self.loop.leave_pass()
         if not active.moment.is_repeat:
             self.loop.end_pass(active.entry, active.moment, active.plan, output, is_traced)
 
@@ -112,13 +88,6 @@ class Passes:
         self.parking.close()
         self.gradients.release_leaves()
         self.loop.close()
-
-    def _begin_step(self, plan: Plan) -> None:
-        self._steps_begun = self.loop.steps.begun
-        self.gradients.release_leaves()
-        if plan.is_sampled:
-            self.parking.put_back()
-            self._on_sampled_step()
 
     def _hand_over_method_inputs(self, active: Pass) -> None:
         root = active.entry.root

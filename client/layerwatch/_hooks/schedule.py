@@ -19,7 +19,7 @@ _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
 
-class _Memo(dict[_Key, _Value]):
+class Memo(dict[_Key, _Value]):
     """A dict that works a value out on first use, so that a hook pays for one lookup."""
 
     def __init__(self, function: Callable[[_Key], _Value]) -> None:
@@ -39,6 +39,8 @@ class Side:
     gradient_site: Site
     gradient_handlers: tuple[GradientHandler, ...]
     followers: tuple[CallHandler, ...]
+    # The inputs' side of a leaf without a pre-hook, which is served along with its outputs.
+    late: "Side | None" = None
 
 
 class Plan:
@@ -48,9 +50,9 @@ class Plan:
         self.due = due
         self.is_sampled = any(each.reaches_layers for each in due)
         self._is_repeat = is_repeat
-        self.inputs = _Memo(self._input_side)
-        self.outputs = _Memo(self._output_side)
-        self.weights = _Memo(self._weights_handlers)
+        self.inputs = Memo(self._input_side)
+        self.outputs = Memo(self._output_side)
+        self.weights = Memo(self._weights_handlers)
 
     def forget(self) -> None:
         for memo in (self.inputs, self.outputs, self.weights):
@@ -60,15 +62,20 @@ class Plan:
         return self._side(layer.sites["input"], layer.sites["grad_input"])
 
     def _output_side(self, layer: Layer) -> Side | None:
-        return self._side(layer.sites["output"], layer.sites["grad_output"])
+        late = self.inputs[layer] if layer.is_hooked and not layer.has_pre_hook else None
+        return self._side(layer.sites["output"], layer.sites["grad_output"], late)
 
-    def _side(self, site: Site, gradient_site: Site) -> Side | None:
+    def _side(self, site: Site, gradient_site: Site, late: Side | None = None) -> Side | None:
         # A recomputed call's values have been seen, but maybe not its gradients.
         handlers = () if self._is_repeat else _present(s.activations(site) for s in self.due)
         of_gradients = _present(each.gradients(gradient_site) for each in self.due)
         followers = _present(each.calls(site.layer) for each in self.due)
-        is_wanted = handlers or of_gradients or followers
-        return Side(site, handlers, gradient_site, of_gradients, followers) if is_wanted else None
+        is_wanted = handlers or of_gradients or followers or late
+        return (
+            Side(site, handlers, gradient_site, of_gradients, followers, late)
+            if is_wanted
+            else None
+        )
 
     def _weights_handlers(self, site: Site) -> tuple[WeightsHandler, ...]:
         return _present(each.weights(site) for each in self.due)
@@ -85,8 +92,9 @@ class Schedule:
         self._period = lcm(*(each.every for each in subscriptions))
         # Steps in this range are all sampled. The sender asks for one, and a step's end sets it.
         self._dense = range(0)
-        self._dense_steps_wanted = 0
+        self.dense_steps_wanted = 0
         self.everything = self._plan(subscriptions, False)
+        self._latest = -1, self.everything
 
     def for_moment(self, moment: Moment) -> Plan:
         if moment.is_validation:
@@ -94,6 +102,10 @@ class Schedule:
         return self.for_step(moment.index)
 
     def for_step(self, index: int) -> Plan:
+        # A step asks several times, each with cold caches.
+        latest_index, latest = self._latest
+        if index == latest_index:
+            return latest
         key = index in self._dense, gcd(index, self._period)
         plan = self._of_steps.get(key)
         if plan is None:
@@ -104,6 +116,7 @@ class Schedule:
                 if index % each.every == 0 or (is_dense and each.follows_alerts)
             ]
             plan = self._of_steps[key] = self._plan(due, False)
+        self._latest = index, plan
         return plan
 
     def for_validation(self, count: int) -> Plan:
@@ -116,13 +129,14 @@ class Schedule:
 
     def sample_densely(self, steps: int) -> None:
         """From the next step on. Any thread may ask."""
-        self._dense_steps_wanted = steps
+        self.dense_steps_wanted = steps
 
     def advance(self, upcoming: int) -> None:
         """Call between steps, so that no step is sampled in part."""
-        if steps := self._dense_steps_wanted:
+        if steps := self.dense_steps_wanted:
             first = self._dense.start if upcoming - 1 in self._dense else upcoming
-            self._dense, self._dense_steps_wanted = range(first, upcoming + steps), 0
+            self._dense, self.dense_steps_wanted = range(first, upcoming + steps), 0
+            self._latest = -1, self.everything
 
     def refresh(self) -> None:
         """Ask the subscriptions again what they want."""

@@ -29,7 +29,7 @@ class Scaling(NamedTuple):
 # A layer's inputs before it runs, or its outputs after.
 ActivationHandler = Callable[[Named, Moment, Arguments], None]
 # The gradient of an input or output, by that one's name, still multiplied by the loss scale.
-GradientHandler = Callable[[str, Tensor, Moment, Scale | None], None]
+GradientHandler = Callable[[Named, Moment, Scale | None], None]
 # Called once the parameters have been updated.
 FinishUpdate = Callable[[Scaling], None]
 # Parameters before their update. For `param_grad`, their `grad` is as the optimizer receives it.
@@ -82,11 +82,13 @@ class Subscription:
     calls: Callable[[Layer], CallHandler | None] = _no_handler
     # False if it wants only the model's inputs, which a compiled graph always reports.
     reaches_layers: bool = True
+    # False if a leaf's inputs may come after its call, which may have changed them.
+    needs_inputs_first: bool = True
     # Whether it is due at each of the steps that follow an alert.
     follows_alerts: bool = False
     # These come whether it is due or not. A pass, a backward pass or a step is over.
     on_pause: Callable[[], None] | None = None
     # An optimizer is about to update.
     on_update: Callable[[], None] | None = None
-    # A step is over, and this subscription is due at the next one, or not.
+    # A step is over, and the next one is sampled, or that one was. True if this is due at the next.
     on_step_end: Callable[[bool], None] | None = None

@@ -26,7 +26,11 @@ def before(view: GraphView, module: nn.Module, args: tuple[Any, ...], kwargs: An
         _report(view, "input", inputs, [*args, *kwargs.values()], gradients)
 
 
-def after(view: GraphView, module: nn.Module, output: Any) -> None:
+def after(
+    view: GraphView, module: nn.Module, args: tuple[Any, ...], kwargs: Any, output: Any
+) -> None:
+    if not view.has_pre_hook:
+        before(view, module, args, kwargs)
     if is_in_transform() or graphs.prepare() != "ready":
         return
     if _is_sampled(view, module):

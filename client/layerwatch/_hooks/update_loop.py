@@ -1,11 +1,10 @@
 """A loop with optimizers, whose steps end when the last one steps or its scaler skips it."""
 
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -35,15 +34,16 @@ _NO_STEPS = (
 )
 
 
-@dataclass
+@dataclass(slots=True)
 class _StepCall:
     """A call of an optimizer's `step` that is under way."""
 
     member: Member
+    # Those of the update, once the weights before it have been handed over.
+    finishers: list[FinishUpdate] | None
     # A subclass that calls `super().step()` runs the hooks again, inside its own call.
     depth: int = 1
     is_in_closure: bool = False
-    finishers: list[FinishUpdate] | None = None
     scaling: Scaling = UNSCALED
 
 
@@ -58,26 +58,30 @@ class UpdateLoop(Loop):
         self._updates = Updates(context, steps, optimizers)
         subscriptions = context.schedule.subscriptions
         self._step_ends = [(each, each.on_step_end) for each in subscriptions if each.on_step_end]
+        self._update_listeners = [each.on_update for each in subscriptions if each.on_update]
         # Any optimizer that steps inside it, as SAM's base does, is part of it.
         self._call: _StepCall | None = None
         self._passes = self._steps_begun = 0
         # Whether a step has ended by an update since the scaler last updated.
         self._has_stepped = False
-        self._handles = weakref.WeakKeyDictionary[Optimizer, RemovableHandle]()
+        # Whether the subscriptions have been told of a sampled step, and not yet of its end.
+        self._has_announced = False
+        self._handles: dict[Member, RemovableHandle] = {}
         any_optimizer.listen(self)
-        self._switch_for_next_pass()
 
     def begin_pass(self, entry: Layer, has_gradients: bool, inputs: Named) -> tuple[Moment, Plan]:
-        self.settle(entry.phase == "eval" and not has_gradients)
-        moment, plan = super().begin_pass(entry, has_gradients, inputs)
-        if has_gradients and not moment.is_validation:
-            self._note_step_begun()
-            self._passes += entry.is_root
-            if self._passes == _SUSPICIOUS_PASSES:
-                self._context.notices.warn("no steps", _NO_STEPS)
-            # A `step` that is not in its closure here was cut short by an exception.
-            if self._call is not None and not self._call.is_in_closure:
-                self._call = None
+        steps = self.steps
+        if self.is_waiting or steps.loss_scale.is_possible:
+            self.settle(entry.phase == "eval" and not has_gradients)
+        moment = steps.begin_pass(entry, has_gradients, inputs)
+        if moment.is_validation:
+            plan = self._schedule.for_validation(moment.index)
+        else:
+            plan = self._schedule.for_step(moment.index)
+            if has_gradients:
+                self._begin_training_pass(entry, plan)
+        if self.switches.traced:
+            self._switch(plan.is_sampled, plan.is_sampled, plan.is_sampled)
         return moment, plan
 
     def end_pass(
@@ -94,12 +98,9 @@ class UpdateLoop(Loop):
         if not self.steps.is_open:
             self._announce_next_step()
 
-    def before_log(self) -> None:
-        if self._updates.late:
-            self._updates.finish_late(is_validating=False)
-
     def settle(self, is_validating: bool = False) -> None:
-        if self._updates.late:
+        if self.is_waiting:
+            self.is_waiting = False
             self._updates.finish_late(is_validating)
         if self.steps.loss_scale.is_possible:
             self._notice_overflow()
@@ -116,14 +117,25 @@ class UpdateLoop(Loop):
             self._call = None
         self._context.fail(self._context.tree.roots[0].sites["update"], error)
 
-    def _note_step_begun(self) -> None:
+    def _begin_training_pass(self, entry: Layer, plan: Plan) -> None:
         if self._steps_begun != self.steps.begun:
-            self._steps_begun = self.steps.begun
+            self._begin_step(plan)
+        self._passes += entry.is_root
+        if self._passes == _SUSPICIOUS_PASSES:
+            self._context.notices.warn("no steps", _NO_STEPS)
+        # A `step` that is not in its closure here was cut short by an exception.
+        if self._call is not None and not self._call.is_in_closure:
+            self._call = None
+
+    def _begin_step(self, plan: Plan) -> None:
+        self._steps_begun = self.steps.begun
+        if self.steps.loss_scale.may_search:
             self.steps.loss_scale.search()
+        if plan.is_sampled:
             self._updates.begin_step()
 
     def _notice_overflow(self) -> None:
-        stepped = self.steps.loss_scale.take_stepped(self._optimizers.ids())
+        stepped = self.steps.loss_scale.take_stepped(self._optimizers.by_id)
         if stepped and stepped - self._optimizers.ids_that_end_no_step():
             was_skipped, self._has_stepped = not self._has_stepped, False
             if was_skipped:
@@ -131,20 +143,24 @@ class UpdateLoop(Loop):
                 self._end_step()
 
     def _end_step(self) -> None:
-        self.steps.end_step()
-        if self.parking.parked:
-            self.parking.put_back()
-        self._passes, self.steps_ended = 0, self.steps_ended + 1
-        if self.steps.is_between_steps:
-            self._schedule.advance(self.steps.upcoming_index)
-        self._switch_for_next_pass()
+        steps = self.steps
+        steps.end_step()
+        self.leave_pass()
+        self._passes = 0
+        if steps.is_between_steps and self._schedule.dense_steps_wanted:
+            self._schedule.advance(steps.upcoming_index)
+        if self.switches.traced:
+            self._switch_for_next_pass()
         self._announce_next_step()
-        self._pause()
+        for pause in self._pauses:
+            pause()
 
     def _announce_next_step(self) -> None:
-        due = self._schedule.for_step(self.steps.upcoming_index).due
-        for subscription, tell in self._step_ends:
-            tell(subscription in due)
+        plan = self._schedule.for_step(self.steps.upcoming_index)
+        if plan.is_sampled or self._has_announced:
+            self._has_announced = plan.is_sampled
+            for subscription, tell in self._step_ends:
+                tell(subscription in plan.due)
 
     def _switch_for_next_pass(self, entry: Layer | None = None) -> None:
         steps, schedule = self.steps, self._schedule
@@ -161,37 +177,49 @@ class UpdateLoop(Loop):
 
     def before_any_step(self, optimizer: Optimizer) -> None:
         """The work waits for a hook of the optimizer's own, which runs after the program's."""
-        if self._call is not None and not self._call.is_in_closure:
+        member = self._optimizers.by_id.get(id(optimizer))
+        if member in self._handles and member.optimizer() is optimizer:
             return
         try:
-            if self.is_paused():
-                return
-            member = self._optimizers.find(optimizer)
-            member = member or self._optimizers.adopt(optimizer, self.steps.begun)
-            if member is not None and optimizer not in self._handles:
-                self._handles[optimizer] = optimizer.register_step_pre_hook(self._before_step)
+            if (self._call is None or self._call.is_in_closure) and not self.is_paused():
+                self._hook(optimizer)
         except Exception as error:
             self._fail(error)
 
-    @outside_graphs
+    def _hook(self, optimizer: Optimizer) -> None:
+        if (member := self._optimizers.find_or_adopt(optimizer, self.steps.begun)) is None:
+            return
+        for replaced in self._handles.keys() - self._optimizers.members:
+            self._handles.pop(replaced).remove()
+        self._handles[member] = optimizer.register_step_pre_hook(
+            outside_graphs(partial(self._before_step, member))
+        )
+
     def _before_step(
-        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, member: Member, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _StepArguments | None:
         started = now()
         try:
             if (call := self._call) is not None:
-                call.depth += call.member.optimizer() is optimizer
+                call.depth += call.member is member
                 return None
-            if self.is_paused() or (member := self._optimizers.find(optimizer)) is None:
+            if self.is_paused():
                 return None
             # The hook's `args` begin with the optimizer itself.
             is_positional = len(args) > 1 and callable(args[1])
             closure = args[1] if is_positional else kwargs.get("closure")
-            call = self._begin_call(member, callable(closure))
+            if (
+                not (self.steps.is_open and member.ends_step)
+                or member.wrapper
+                or self.steps.loss_scale.is_possible
+            ):
+                self._find_step(member, callable(closure))
+            call = self._call = _StepCall(member, member.early)
+            member.early = None
             if not callable(closure):
-                self._before_update(call)
+                self._before_update(call, optimizer)
                 return None
-            watched = self._watched(closure, call)
+            watched = self._watched(closure, call, optimizer)
             if is_positional:
                 return (args[0], watched, *args[2:]), kwargs
             return args, kwargs | {"closure": watched}
@@ -201,7 +229,8 @@ class UpdateLoop(Loop):
             self._context.stopwatch.seconds += now() - started
         return None
 
-    def _begin_call(self, member: Member, has_closure: bool) -> _StepCall:
+    def _find_step(self, member: Member, has_closure: bool) -> None:
+        """Of an update that does more than end the step that is open."""
         steps = self.steps
         # A wrapper's other optimizers are part of the same update.
         if member.wrapper is None or member.stepped_at == steps.begun:
@@ -212,19 +241,17 @@ class UpdateLoop(Loop):
         shares_step = steps.begun and steps.is_between_steps and not steps.may_have_trained
         if has_closure or is_again or not shares_step:
             steps.begin_update()
-            self._note_step_begun()
-        call = self._call = _StepCall(member, finishers=member.early)
-        member.early = None
-        # Only torch's own are known to leave the weights alone until the closure has run.
-        if has_closure and not type(member.optimizer()).__module__.startswith("torch."):
-            weights = self._context.tree.weights() if self._updates.is_sampled else []
-            if call.finishers is None and not any(is_lazy(each.parameter) for each in weights):
-                call.finishers = self._updates.take_weights(member)
-        return call
+            if self._steps_begun != steps.begun:
+                self._begin_step(self._schedule.for_step(steps.index))
 
-    def _watched(self, closure: Callable[..., Any], call: _StepCall) -> Callable[..., Any]:
+    def _watched(
+        self, closure: Callable[..., Any], call: _StepCall, optimizer: Optimizer
+    ) -> Callable[..., Any]:
         """The gradients exist only once the closure has run for the first time."""
         is_first = True
+        # Only torch's own are known to leave the weights alone until then.
+        if call.finishers is None and not type(optimizer).__module__.startswith("torch."):
+            call.finishers = self._updates.take_weights_unless_lazy(call.member)
 
         def evaluate(*args: Any, **kwargs: Any) -> Any:
             nonlocal is_first
@@ -237,36 +264,39 @@ class UpdateLoop(Loop):
             finally:
                 call.is_in_closure = False
             was_first, is_first = is_first, False
-            self._after_closure(call, was_first)
+            self._after_closure(call, optimizer, was_first)
             return loss
 
         return evaluate
 
     @outside_graphs
-    def _after_closure(self, call: _StepCall, was_first: bool) -> None:
+    def _after_closure(self, call: _StepCall, optimizer: Optimizer, was_first: bool) -> None:
         started = now()
         try:
             if was_first:
-                self._before_update(call)
+                self._before_update(call, optimizer)
             else:
                 self._updates.hand_over_gradients(call.member, UNSCALED, is_repeat=True)
         except Exception as error:
             self._fail(error)
         self._context.stopwatch.seconds += now() - started
 
-    def _before_update(self, call: _StepCall) -> None:
+    def _before_update(self, call: _StepCall, optimizer: Optimizer) -> None:
         member, updates, loss_scale = call.member, self._updates, self.steps.loss_scale
         # GradScaler leaves these on a fused optimizer, which unscales or skips by itself.
-        state = vars(member.optimizer())
-        if "found_inf" in state:
+        if "found_inf" in (state := optimizer.__dict__):
             call.scaling = Scaling(state.get("grad_scale"), state["found_inf"])
             if member.ends_step and call.scaling.found_inf is not None:
                 self._context.reporter.fact(SKIPPED, call.scaling.found_inf, updates.moment())
-        if updates.is_sampled or (loss_scale.is_possible and not loss_scale.is_scaled):
+        for listener in self._update_listeners:
+            listener()
+        is_sampled = self._schedule.for_step(self.steps.index).is_sampled
+        if is_sampled or (loss_scale.is_possible and not loss_scale.is_scaled):
             loss_scale.note_update()
-        if call.finishers is None:
-            call.finishers = updates.take_weights(member)
-        updates.hand_over_gradients(member, call.scaling)
+        if is_sampled:
+            if call.finishers is None:
+                call.finishers = updates.take_weights(member)
+            updates.hand_over_gradients(member, call.scaling)
 
     def after_any_step(self, optimizer: Optimizer) -> None:
         call = self._call
@@ -275,15 +305,18 @@ class UpdateLoop(Loop):
         call.depth -= 1
         if call.depth:
             return
-        started, self._call, member = now(), None, call.member
+        started, self._call, member, loss_scale = now(), None, call.member, self.steps.loss_scale
         member.stepped_at = self.steps.begun
         try:
             try:
-                self._updates.finish(member, call.finishers or [], call.scaling)
+                if call.finishers:
+                    self._updates.finish(member, call.finishers, call.scaling)
+                    self.is_waiting = bool(self._updates.late)
             finally:
                 if member.ends_step:
-                    self.steps.loss_scale.end_search()
-                    self._has_stepped = self.steps.loss_scale.is_scaled
+                    if loss_scale.is_possible or loss_scale.may_search:
+                        loss_scale.end_search()
+                        self._has_stepped = loss_scale.is_scaled
                     self._end_step()
         except Exception as error:
             self._fail(error)

@@ -1,5 +1,7 @@
 """Hands over an optimizer's parameters, their gradients and their change, in sampled steps."""
 
+from torch.nn.parameter import is_lazy
+
 from layerwatch._hooks.context import HookContext
 from layerwatch._hooks.layers import Weight
 from layerwatch._hooks.optimizers import Member, Optimizers
@@ -24,8 +26,6 @@ class Updates:
         self._context = context
         self._steps = steps
         self._optimizers = optimizers
-        subscriptions = context.schedule.subscriptions
-        self._listeners = [each.on_update for each in subscriptions if each.on_update]
 
     @property
     def is_sampled(self) -> bool:
@@ -46,11 +46,16 @@ class Updates:
         hand_over("param", weights, plan, moment)
         return hand_over("update", self._updated_here(weights, plan), plan, moment)
 
+    def take_weights_unless_lazy(self, member: Member) -> list[FinishUpdate] | None:
+        """None if they get their values only in the pass that is to come."""
+        has_lazy = self.is_sampled and any(
+            is_lazy(w.parameter) for w in self._context.tree.weights()
+        )
+        return None if has_lazy else self.take_weights(member)
+
     def hand_over_gradients(
         self, member: Member, scaling: Scaling, is_repeat: bool = False
     ) -> None:
-        for listener in self._listeners:
-            listener()
         if weights := self._due_weights(member):
             moment = self.moment()
             moment.is_repeat = is_repeat

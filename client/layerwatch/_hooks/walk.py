@@ -27,6 +27,8 @@ def named_inputs(
     names: tuple[str, ...], rest: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Named:
     """`names` are the positional parameters of `forward`, and `rest` is its `*args`."""
+    if len(args) == 1 and names and not kwargs and type(args[0]) is Tensor:
+        return [(names[0], args[0])]
     walk = _Walk(".")
     for position, value in enumerate(args):
         name = names[position] if position < len(names) else f"{rest}.{position - len(names)}"

@@ -99,6 +99,10 @@ class Kernel(ABC):
     def gather(self, tensors: Sequence[Tensor]) -> Values:
         """Each tensor's values at its `sample_positions`, end to end, as `sample_dtype`."""
 
+    def sample(self, tensor: Tensor) -> Values:
+        """`gather` for one."""
+        return self.gather((tensor,))
+
     def change(self, old: Any, new: Any) -> Values:
         """From one result of `gather` to another. An infinite value that stays so has none."""
         with isolated():

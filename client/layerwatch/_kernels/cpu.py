@@ -19,6 +19,7 @@ from layerwatch._kernels.base import (
     Positions,
     is_dense,
     sample_dtype,
+    sample_positions,
     sample_size,
 )
 from layerwatch._kernels.cpu_formats import CODES
@@ -81,6 +82,15 @@ class NumbaKernel(Kernel):
         is_wide = sample_dtype(tensors) is torch.float64
         values = np.empty(sum(map(sample_size, tensors)), np.float64 if is_wide else np.float32)
         cpu_loops.gather(_spans(tensors), JITTER, values.view(np.uint8), is_wide)
+        return values
+
+    def sample(self, tensor: Tensor) -> Array:
+        numel, dtype = tensor.numel(), tensor.dtype
+        if dtype is torch.float64:
+            return self.gather((tensor,))
+        positions = sample_positions(numel)
+        values = np.empty(len(positions), np.float32)
+        _pick(tensor.data_ptr(), CODES[dtype], positions, values)
         return values
 
     def change(self, old: Array, new: Array) -> Array:

@@ -9,11 +9,12 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from numba import cfunc, njit
 from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from layerwatch._kernels.base import SAMPLE_SIZE
-from layerwatch._kernels.cpu_formats import IS_WIDE, ITEM_BYTES
+from layerwatch._kernels.cpu_formats import CODES, IS_WIDE, ITEM_BYTES
 from layerwatch._kernels.cpu_intrinsics import (
     accumulate,
     call_parallel_for,
@@ -29,6 +30,7 @@ from layerwatch._kernels.cpu_vector_pass import LANES, vector_pass
 HELPERS_DIGEST = "10e623aeaa5c"
 
 _BLOCK = 4096
+_FLOAT32 = CODES[torch.float32]
 # A chunk repays waking a thread. Chunks of huge tensors grow instead, which bounds their table.
 _CHUNK, _MOST_CHUNKS = 1 << 16, 4096
 # Between these magnitudes, squares and their sum over a block keep their precision.
@@ -236,15 +238,21 @@ def gather(spans: Any, jitter: Any, into: Any, wide: bool) -> None:
                 position = edge + (
                     jitter[index] * ((index + 1) * numel // SAMPLE_SIZE - edge) >> 31
                 )
-            value = value_at(address, position, code)
             if wide:
-                store(target, place, value)
+                store(target, place, value_at(address, position, code))
+            elif code == _FLOAT32:
+                store(target, place, load(address, position, np.float32))
             else:
-                store(target, place, np.float32(value))
+                store(target, place, np.float32(value_at(address, position, code)))
             place += 1
 
 
 @njit("void(int64, int64, int64[::1], float32[::1])", cache=True)
 def pick(address: int, code: int, positions: Any, values: Any) -> None:
+    # Without a branch in it, the loop has many reads under way at once.
+    if code == _FLOAT32:
+        for index in range(len(positions)):
+            values[index] = load(address, positions[index], np.float32)
+        return
     for index in range(len(positions)):
         values[index] = value_at(address, positions[index], code)

@@ -72,7 +72,8 @@ class Reducer:
                 return self._measure_pieces(tensor, with_sample)
             self.found_nonfinite = kernel.found_nonfinite
             if with_sample:
-                self._keep_sample(queue, kernel.gather((tensor,)), (row,), [sample_size(tensor)])
+                values = kernel.sample(tensor)
+                self._keep_sample(queue, values, (row,), [len(values)])
         except KernelError as error:
             self._replace(queue, error)
             return self.measure(tensor, with_sample)

@@ -51,6 +51,8 @@ class History:
         with self._lock:
             self._take_in()
             rows = self._thinned([*self._chunks, self._whole.open.rows])
+        # A record's parts may have come late, after its step was taken in.
+        rows = merge_by(Parts(rows), rows["step"], rows["series"]).rows
         return rows[np.argsort(rows["step"], kind="stable")]
 
     def averages(self) -> dict[str, Array]:
@@ -67,7 +69,7 @@ class History:
         rows["buckets"] = 0
         rows = self._whole.add(Parts(rows)).rows
         self._totals = self._totals.plus(rows)
-        rows = rows[_hashed(rows["step"]) <= self._highest_hash]
+        rows = rows.take(np.flatnonzero(_hashed(rows["step"]) <= self._highest_hash))
         self._chunks.append(rows)
         self._rows += len(rows)
         # Slack in proportion to the sample keeps both the memory and the thinning cheap.
@@ -78,13 +80,12 @@ class History:
 
     def _thinned(self, chunks: list[Array]) -> Array:
         rows = joined(chunks, PART)
-        rows = merge_by(Parts(rows), rows["step"], rows["series"]).rows
         hashes = _hashed(rows["step"])
         distinct, sizes = np.unique(hashes, return_counts=True)
         room = min(self._most_steps, max(int((sizes.cumsum() <= _MOST_ROWS).sum()), 1))
         if room < len(distinct):
             self._highest_hash = min(self._highest_hash, distinct[room - 1])
-        kept: Array = rows[hashes <= self._highest_hash]
+        kept: Array = rows.take(np.flatnonzero(hashes <= self._highest_hash))
         return kept
 
 

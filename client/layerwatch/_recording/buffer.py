@@ -21,7 +21,7 @@ NO_REQUEST = -1
 _MEAN = FIELDS.index("mean")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class RecordBuffer:
     """Which row of statistics belongs to which series and moment, in the order of measuring."""
 
@@ -30,6 +30,7 @@ class RecordBuffer:
     # Each moment, and where its entries begin. The last one is `moment`.
     moments: list[tuple[Moment, int]] = field(default_factory=list)
     moment: Moment | None = None
+    has_histograms: bool = False
     # Pairs of ids: a gradient, and the loss scale that it still carries.
     scaled: list[tuple[int, int]] = field(default_factory=list)
     # An update, and the sample of the weight that it changed.
@@ -57,16 +58,9 @@ class RecordBuffer:
     def downloads(self) -> list[Download]:
         return [each.arrays for each in self.results if isinstance(each.arrays, Download)]
 
-    def add(self, series: int, rows: list[int], moment: Moment) -> None:
-        if moment is not self.moment:
-            self._begin(moment)
-        for row in rows:
-            self.entries += (series, row)
-
-    def add_many(self, series: Iterable[int], rows: Iterable[int], moment: Moment) -> None:
-        if moment is not self.moment:
-            self._begin(moment)
-        self.entries += chain.from_iterable(zip(series, rows, strict=True))
+    def add(self, series: Iterable[int], rows: Iterable[int]) -> None:
+        """At the latest moment, each of these series with its row."""
+        self.entries += chain.from_iterable(zip(series, rows, strict=False))
 
     def steps(self) -> tuple[int, int]:
         steps = [moment.step for moment, _ in self.moments]
@@ -99,10 +93,6 @@ class RecordBuffer:
         parts.rows["time"] = np.array([moment.time for moment in moments])[owners]
         requests = [NO_REQUEST if m.request is None else m.request.number for m in moments]
         return parts, np.array(requests, np.int64)[owners]
-
-    def _begin(self, moment: Moment) -> None:
-        self.moment = moment
-        self.moments.append((moment, len(self.entries)))
 
     def _measured(self, table: "RowTable") -> Parts:
         values, owners = table.samples()

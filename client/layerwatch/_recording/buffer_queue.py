@@ -8,6 +8,7 @@ from layerwatch._base.text import as_name
 from layerwatch._kernels.reducer import Reducer
 from layerwatch._kernels.transfer import free_spent_downloads
 from layerwatch._recording.buffer import RecordBuffer
+from layerwatch._steps.moment import Moment
 from layerwatch_proto.messages import CheckNote, Gap, RecordKind, Skip
 
 # Sizes count numbers held. With its row, an entry takes 32, which is this many for each half.
@@ -22,12 +23,15 @@ class BufferQueue:
     Hold `lock` to use `open` or `reducer`.
     """
 
-    def __init__(self, wake_sender: Callable[[], None]) -> None:
+    def __init__(self, histograms_every: int, wake_sender: Callable[[], None]) -> None:
         # Reentrant, because a signal handler may log or close in the middle of a hook.
         self.lock = threading.RLock()
         self.reducer = Reducer()
         self.open = RecordBuffer()
         self.sealed = 0
+        # With this many items among its entries, a buffer is full.
+        self.most_items = _BUFFER_NUMBERS // _NUMBERS_PER_ITEM
+        self._histograms_every = histograms_every
         # Whether the sender should not wait for its usual time.
         self.is_urgent = False
         self._wake_sender = wake_sender
@@ -40,6 +44,17 @@ class BufferQueue:
     @property
     def has_news(self) -> bool:
         return bool(self.open.entries or self._waiting or self._gaps or self._checks or self._skips)
+
+    def begin(self, moment: Moment) -> RecordBuffer:
+        """The open buffer, whose next entries belong to this moment."""
+        buffer, every = self.open, self._histograms_every
+        if moment is not buffer.moment:
+            buffer.moment = moment
+            buffer.moments.append((moment, len(buffer.entries)))
+            buffer.has_histograms = every > 0 and (
+                moment.is_validation or moment.index % every == 0
+            )
+        return buffer
 
     def skip(self, reason: str, layer: str, kind: RecordKind, tensor: str) -> None:
         with self.lock:

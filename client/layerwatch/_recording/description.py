@@ -63,7 +63,12 @@ class ModelDescription:
 
     def subscription(self, every: int) -> Subscription:
         return Subscription(
-            every, every, self._activations_of, weights=self._weights_of, on_pause=self._on_pause
+            every,
+            every,
+            self._activations_of,
+            weights=self._weights_of,
+            needs_inputs_first=False,
+            on_pause=self._on_pause,
         )
 
     def follow(self, added: list[Layer], removed: list[Layer]) -> None:
@@ -103,7 +108,7 @@ class ModelDescription:
             return
         described = [_describe(*named) for named in tensors[:_MOST_DESCRIBED]]
         if site.kind == "input":
-            self._change(layer, inputs=described, sources=self._sources(tensors))
+            self._change(layer, inputs=described, sources=self._sources(layer, tensors))
         else:
             self._change(layer, outputs=described, order=next(self._order))
             self._undescribed.discard(layer)
@@ -175,16 +180,21 @@ class ModelDescription:
             ]
             self._infos[layer] = self._changed[info.name] = replace(info, kinds=kinds)
 
-    def _sources(self, tensors: Named) -> list[str] | None:
+    def _sources(self, layer: Layer, tensors: Named) -> list[str] | None:
         """The layers that made these inputs, unless code between layers made one of them."""
-        makers = [self._maker(tensor) for _, tensor in tensors if tensor.is_floating_point()]
+        # Its inputs are seen after its call, so one that works in place has changed them itself.
+        has_written = not layer.has_pre_hook and getattr(layer.module(), "inplace", False) is True
+        floats = [tensor for _, tensor in tensors if tensor.is_floating_point()]
+        makers = [self._maker(tensor, int(has_written)) for tensor in floats]
         if None in makers:
             return None
         return list(dict.fromkeys(as_name(maker.name) for maker in makers if maker))
 
-    def _maker(self, tensor: Tensor) -> Layer | None:
+    def _maker(self, tensor: Tensor, changes: int = 0) -> Layer | None:
         known = self._makers.get(id(tensor))
-        is_same = known is not None and known[0]() is tensor and known[1] == version(tensor)
+        is_same = (
+            known is not None and known[0]() is tensor and known[1] == version(tensor, changes)
+        )
         return known[2] if known and is_same else None
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -81,11 +82,11 @@ class ParameterWriter:
             if list(map(_form, before)) != list(map(_form, after)):
                 self._buffers.skip("parameters that changed their form", "", "update", "")
                 return
-            with_sample, rows = self._recorder.has_histograms(moment), list[int]()
+            buffer, rows = self._buffers.begin(moment), list[int]()
             for old, new in zip(before, after, strict=True):
-                changes, weights = self._reducer.measure_change(old, new, with_sample)
-                self._buffers.open.weights += zip(changes, weights, strict=True)
-                self._buffers.open.add_many([launch.series[n] for n in old.owners], changes, moment)
+                changes, weights = self._reducer.measure_change(old, new, buffer.has_histograms)
+                buffer.weights += zip(changes, weights, strict=True)
+                buffer.add(map(launch.series.__getitem__, old.owners), changes)
                 rows += changes
             self._void_if_skipped(rows, scaling)
             self._buffers.seal_if_full()
@@ -106,21 +107,21 @@ class ParameterWriter:
         return launch
 
     def _write(self, launch: _Launch, moment: Moment) -> list[int]:
-        with_sample = self._recorder.has_histograms(moment)
-        found = self._reducer.measure_many(launch.tensors, with_sample, partial(self._skip, launch))
+        buffer, skip = self._buffers.begin(moment), partial(self._skip, launch)
+        found = self._reducer.measure_many(launch.tensors, buffer.has_histograms, skip)
         rows = [row for _, row in found]
-        self._buffers.open.add_many([launch.series[owner] for owner, _ in found], rows, moment)
+        buffer.add([launch.series[owner] for owner, _ in found], rows)
         return rows
 
     def _write_sparse(self, weight: Weight, moment: Moment) -> list[int]:
         (layer, name, gradient), registry = weight, self._recorder.registry
         try:
             series = registry.number(layer.name, "param_grad", name, moment.phase, gradient)
-            rows = self._reducer.measure(gradient, self._recorder.has_histograms(moment))
+            rows = self._reducer.measure(gradient, self._buffers.begin(moment).has_histograms)
         except UnmeasurableError as error:
             self._buffers.skip(str(error), layer.name, "param_grad", name)
             return []
-        self._buffers.open.add(series, rows, moment)
+        self._buffers.open.add(repeat(series), rows)
         return rows
 
     def _skip(self, launch: _Launch, position: int, reason: str) -> None:

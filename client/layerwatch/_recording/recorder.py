@@ -17,24 +17,13 @@ from layerwatch_proto.messages import LOSS_SCALE, SKIPPED, Kind
 class Recorder:
     """What a run's writers share, and the way into its buffer for single values."""
 
-    def __init__(
-        self,
-        buffers: BufferQueue,
-        registry: SeriesRegistry,
-        histograms_every: int,
-        is_serving: bool,
-    ) -> None:
+    def __init__(self, buffers: BufferQueue, registry: SeriesRegistry, is_serving: bool) -> None:
         self.buffers = buffers
         self.registry = registry
-        self._histograms_every = histograms_every
         self._timing = None if is_serving else DownloadTiming()
         # The latest loss scale, the buffer that has its row, and that row's id.
         self._scale: tuple[Scale, RecordBuffer, int] | None = None
         self._scale_entered_at: int | None = None
-
-    def has_histograms(self, moment: Moment) -> bool:
-        every = self._histograms_every
-        return every > 0 and (moment.is_validation or moment.index % every == 0)
 
     def value(
         self, layer: str, kind: Kind, name: str, value: float | Tensor, moment: Moment
@@ -54,7 +43,9 @@ class Recorder:
             if kind != "state":
                 self.buffers.skip(str(error), layer, kind, name)
             return []
-        self.buffers.open.add(series, rows, moment)
+        entries = self.buffers.begin(moment).entries
+        for row in rows:
+            entries += (series, row)
         return rows
 
     def measure(self, value: float | Tensor) -> list[int]:
@@ -74,15 +65,15 @@ class Recorder:
     def skip(self, site: Site, name: str, reason: str) -> None:
         self.buffers.skip(reason, site.layer.name, site.kind, name)
 
-    def scale_row(self, scale: Scale, moment: Moment) -> int:
-        """The id of a loss scale's row in the open buffer. A step's first also becomes a fact."""
-        known = self._scale
+    def note_scaled(self, rows: list[int], scale: Scale, moment: Moment) -> None:
+        """These rows are to be divided by the scale. A step's first scale also becomes a fact."""
+        known, buffer = self._scale, self.buffers.open
         if self._scale_entered_at != moment.step:
             self._scale_entered_at = moment.step
             self.fact(LOSS_SCALE, scale.tensor, moment)
-        if known is None or known[0] is not scale or known[1] is not self.buffers.open:
-            known = self._scale = scale, self.buffers.open, self.measure(scale.tensor)[0]
-        return known[2]
+        if known is None or known[0] is not scale or known[1] is not buffer:
+            known = self._scale = scale, buffer, self.measure(scale.tensor)[0]
+        buffer.scaled += [(row, known[2]) for row in rows]
 
     def finish_request(self, request: Request) -> None:
         with self.buffers.lock:

@@ -39,8 +39,8 @@ def subscribe(
         return Subscription(
             interval,
             interval,
-            lambda site: writer(site).activations if is_due(site) else None,
-            lambda site: writer(site).gradient if is_due(site) else None,
+            lambda site: writer(site).write if is_due(site) else None,
+            lambda site: writer(site).write if is_due(site) else None,
             lambda site: of_weights[site.kind] if is_due(site) else None,
             follows_alerts=True,
         )
@@ -48,9 +48,7 @@ def subscribe(
     of_inputs = Subscription(
         inputs_every,
         every,
-        lambda site: (
-            writer(site).activations if _is_model_input(site) and site in selection else None
-        ),
+        lambda site: writer(site).write if _is_model_input(site) and site in selection else None,
         reaches_layers=False,
         follows_alerts=True,
         on_pause=recorder.pause,

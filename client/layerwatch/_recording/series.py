@@ -9,6 +9,8 @@ from layerwatch._torch.tensors import is_distributed
 from layerwatch_proto import limits
 from layerwatch_proto.messages import Kind, Phase, Series
 
+_NEVER_SHARDED = (*PLAIN_TYPES, float)
+
 
 class SeriesRegistry:
     """A run's series in the order of their first use. Hold the buffers' lock to add one."""
@@ -23,15 +25,15 @@ class SeriesRegistry:
     def number(self, layer: str, kind: Kind, name: str, phase: Phase, value: object) -> int:
         """A distributed value's series also depends on its shard. Raises `UnmeasurableError`."""
         placement: Placement | None = None
-        if type(value) not in PLAIN_TYPES and is_distributed(value):
+        if type(value) not in _NEVER_SHARDED and is_distributed(value):
             placement = self._placements.of_distributed(kind, value)
         key = (layer, kind, name, phase, placement)
-        if key not in self._numbers:
+        if (number := self._numbers.get(key)) is None:
             if len(self.series) >= limits.SERIES_PER_RUN:
                 said = f"the run has {len(self.series)} series, which is the limit, and skips new "
                 self._notices.warn("series", f"{said}ones, first the {kind} {name[:100]!r}")
                 raise UnmeasurableError("too many series in one run")
             placement = placement or self._placements.of_plain(kind)
-            self._numbers[key] = len(self.series)
+            number = self._numbers[key] = len(self.series)
             self.series.append(Series(phase, as_name(layer), kind, as_name(name), *placement))
-        return self._numbers[key]
+        return number

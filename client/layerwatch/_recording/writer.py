@@ -1,6 +1,7 @@
 """The one way from a hook into the buffer, for any tensor on any device."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from torch import Tensor
 
@@ -30,44 +31,43 @@ class SiteWriter:
         # Those of plain tensors, by phase and name.
         self._series: dict[Phase, dict[str, int]] = {"train": {}, "eval": {}}
 
-    def activations(self, tensors: Named, moment: Moment, arguments: Arguments) -> None:
-        buffers, is_nonfinite = self._buffers, False
+    def write(self, tensors: Named, moment: Moment, context: Arguments | Scale) -> None:
+        """The context of activations is their call, and that of a gradient its loss scale.
+
+        A hook runs with cold caches, where each further call costs about a microsecond.
+        """
+        buffers, reducer = self._buffers, self._reducer
         with buffers.lock:
+            buffer = buffers.open
+            if moment is not buffer.moment:
+                buffers.begin(moment)
+            with_sample, known = buffer.has_histograms, self._series[moment.phase]
             for name, tensor in tensors:
-                if self._write(name, tensor, moment) and self._reducer.found_nonfinite:
-                    is_nonfinite = True
-            if is_nonfinite and self._site.kind == "output" and moment.request is None:
-                verdict = had_finite_inputs(self._site.layer, arguments, tensors)
-                if verdict is not None:
-                    self._recorder.fact(FINITE_INPUTS, verdict, moment, self._site.layer)
-            buffers.seal_if_full()
+                series = known.get(name) if type(tensor) is Tensor else None
+                try:
+                    if series is None:
+                        series = self._look_up(name, tensor, moment.phase)
+                    rows = reducer.measure(tensor, with_sample)
+                except UnmeasurableError as error:
+                    self._recorder.skip(self._site, name, str(error))
+                    continue
+                for row in rows:
+                    buffer.entries += (series, row)
+                if type(context) is Scale:
+                    self._recorder.note_scaled(rows, context, moment)
+                elif reducer.found_nonfinite:
+                    self._explain(tensors, moment, cast(Arguments, context))
+                for read in self._readers:
+                    read(name, tensor, series, rows, moment)
+            if with_sample or self._readers or len(buffer.entries) > buffers.most_items:
+                buffers.seal_if_full()
 
-    def gradient(self, name: str, tensor: Tensor, moment: Moment, scale: Scale | None) -> None:
-        buffers = self._buffers
-        with buffers.lock:
-            if scale is None:
-                self._write(name, tensor, moment)
-            else:
-                scale_row = self._recorder.scale_row(scale, moment)
-                buffers.open.scaled += [
-                    (row, scale_row) for row in self._write(name, tensor, moment)
-                ]
-            buffers.seal_if_full()
-
-    def _write(self, name: str, tensor: Tensor, moment: Moment) -> list[int]:
-        """The ids of the tensor's rows, of which there are none if it is skipped."""
-        series = self._series[moment.phase].get(name) if type(tensor) is Tensor else None
-        try:
-            if series is None:
-                series = self._look_up(name, tensor, moment.phase)
-            rows = self._reducer.measure(tensor, self._recorder.has_histograms(moment))
-        except UnmeasurableError as error:
-            self._recorder.skip(self._site, name, str(error))
-            return []
-        self._buffers.open.add(series, rows, moment)
-        for read in self._readers:
-            read(name, tensor, series, rows, moment)
-        return rows
+    def _explain(self, outputs: Named, moment: Moment, arguments: Arguments) -> None:
+        """Say whether the layer made its non-finite values itself."""
+        if self._site.kind == "output" and moment.request is None:
+            verdict = had_finite_inputs(self._site.layer, arguments, outputs)
+            if verdict is not None:
+                self._recorder.fact(FINITE_INPUTS, verdict, moment, self._site.layer)
 
     def _look_up(self, name: str, tensor: Tensor, phase: Phase) -> int:
         site = self._site

@@ -76,11 +76,9 @@ class Capture:
         self.tree = tree
         self.stopwatch = stopwatch
         self.steps = _tracker(options)
-        self.buffers = BufferQueue(sender_thread().wake)
+        self.buffers = BufferQueue(options.histograms_every, sender_thread().wake)
         registry = SeriesRegistry(Placements(tree, identity.rank, identity.world_size), notices)
-        self._recorder = recorder = Recorder(
-            self.buffers, registry, options.histograms_every, is_serving
-        )
+        self._recorder = recorder = Recorder(self.buffers, registry, is_serving)
         self._options = options
         self._notices = notices
         self._description = ModelDescription(
@@ -135,13 +133,14 @@ class Capture:
     def log(self, *groups: Mapping[str, Any]) -> None:
         started = now()
         try:
-            if self._hooked is not None:
-                self._hooked[0].before_log()
+            if self._hooked is not None and self._hooked[0].is_waiting:
+                self._hooked[0].settle()
             moment = self.steps.metric_moment()
             for group in groups:
                 for name, value in metrics.named(group, self.refuse_metric):
                     self._recorder.value("", "metric", name, value, moment)
-            self._recorder.pause()
+            if self.buffers.reducer.has_device_work:
+                self._recorder.pause()
         except Exception as error:
             self._notices.internal_error(error)
             self.buffers.skip("internal error", "", "metric", "")

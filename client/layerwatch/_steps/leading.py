@@ -56,7 +56,7 @@ class LeadingPasses:
         if not (self._latest or self.kinds):
             return
         kinds = {kind: True for kind, is_shown in self.kinds.items() if is_shown}
-        for kind, (moment, own) in self._latest.items():
+        for kind, (moment, own) in list(self._latest.items()):
             is_next, is_previous = _overlap(own, batch), _overlap(own, previous)
             if is_next and not is_previous:
                 moment.step, kinds[kind] = step, True
@@ -70,7 +70,7 @@ class LeadingPasses:
 
     def on_bare_update(self, step: int) -> bool:
         """An update has begun this step. Says whether passes taken for validation had trained."""
-        trained = [moment for kind, (moment, _) in self._latest.items() if kind.has_gradients]
+        trained = [m for kind, (m, _) in list(self._latest.items()) if kind.has_gradients]
         for moment in trained:
             moment.step, moment.is_validation = step, False
         self.settle()
@@ -84,7 +84,11 @@ class LeadingPasses:
 
 def _batch_of(inputs: Inputs) -> _Batch:
     # A weak reference to a parameter would keep `swap_tensors` from working.
-    return [weakref.ref(each) for _, each in inputs[:_COMPARED_TENSORS] if type(each) is Tensor]
+    batch = []
+    for _, tensor in inputs[:_COMPARED_TENSORS]:
+        if type(tensor) is Tensor:
+            batch.append(weakref.ref(tensor))
+    return batch
 
 
 def _overlap(first: _Batch, second: _Batch) -> bool:

@@ -40,7 +40,7 @@ class LossScale:
         # Each scaler in use, with its round when last asked.
         self._scalers: dict[GradScaler, Mapping[int, Any]] = {}
         self._current: tuple[object, Scale] | None = None
-        self._may_search = may_search and scaler is None and optimizers.can_follow_scalers
+        self.may_search = may_search and scaler is None and optimizers.can_follow_scalers
         self._candidates = weakref.WeakKeyDictionary[GradScaler, _Candidate]()
         self._thread = 0
         if scaler is not None and scaler.is_enabled():
@@ -52,8 +52,8 @@ class LossScale:
 
     def search(self) -> None:
         """Call as the first training pass begins, when the loop's scaler has been made."""
-        if self._may_search:
-            self._may_search, self._thread = False, threading.get_ident()
+        if self.may_search:
+            self.may_search, self._thread = False, threading.get_ident()
             for each in optimizers.live_scalers():
                 was_used = optimizers.scale_of(each) is not None
                 self._candidates[each] = _Candidate(was_used, optimizers.round_of(each))
@@ -66,7 +66,7 @@ class LossScale:
 
     def end_search(self) -> None:
         """Call when a whole step has been taken."""
-        self._may_search = False
+        self.may_search = False
         if self._candidates:
             self._candidates.clear()
         self.is_possible = self.is_scaled

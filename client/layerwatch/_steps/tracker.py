@@ -23,7 +23,9 @@ class StepTracker(ABC):
     def __init__(self, start_step: int, loss_scale: LossScale) -> None:
         self.loss_scale = loss_scale
         self.index = start_step
-        self.is_open = False
+        # That of the step to which the next training pass will belong.
+        self.upcoming_index = start_step
+        self.is_open, self.is_between_steps = False, True
         # Steps so far, by which anyone can tell that another has begun.
         self.begun = 0
         self._step = start_step
@@ -43,15 +45,6 @@ class StepTracker(ABC):
         """None if no step has begun."""
         return self.step if self.begun else None
 
-    @property
-    def is_between_steps(self) -> bool:
-        return not (self.is_open or self._is_manual)
-
-    @property
-    def upcoming_index(self) -> int:
-        """That of the step to which the next training pass will belong."""
-        return self.index + (self.begun > 0 and self.is_between_steps)
-
     def moment(self, phase: Phase) -> Moment:
         return Moment(self._step, self.index, phase, self._time)
 
@@ -63,15 +56,17 @@ class StepTracker(ABC):
         if not self.is_open:
             ahead = self.upcoming_index - self.index
             self._move_to(self._step + ahead, self.index + ahead)
-            self.is_open, self.begun = True, self.begun + 1
+            self.is_open, self.is_between_steps, self.begun = True, False, self.begun + 1
 
     def end_step(self) -> None:
-        self.is_open = self.is_open and self._is_manual
+        if self.is_open and not self._is_manual:
+            self.is_open, self.is_between_steps, self.upcoming_index = False, True, self.index + 1
 
     def set_step(self, step: int) -> None:
         """From now on, only this call changes the step."""
         self.settle()
         is_first, self._is_manual = not self._is_manual and not self.begun, True
+        self.is_between_steps, self.upcoming_index = False, self.index
         if step == self._step:
             return
         # A jump in steps that rise by one, as to an epoch's first, keeps their rule. Steps that
@@ -85,4 +80,5 @@ class StepTracker(ABC):
         """Let every pass so far keep the step that it has."""
 
     def _move_to(self, step: int, index: int) -> None:
-        self._step, self.index, self._time = step, index, time.time()
+        self._step, self._time = step, time.time()
+        self.index = self.upcoming_index = index

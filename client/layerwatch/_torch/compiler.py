@@ -49,11 +49,7 @@ def outside_graphs(function: _Function) -> _Function:
 
 def has_compiled() -> bool:
     """Whether this process has made any graph. True where that cannot be known."""
-    if (dynamo := _loaded()) is None:
-        return False
-    if dynamo.counters is None or dynamo.callbacks is None:
-        return True
-    return bool(dynamo.counters["stats"].get("unique_graphs"))
+    return compile_listeners.renew()
 
 
 def may_recompile() -> bool:
@@ -79,6 +75,7 @@ class CompileListeners:
     def __init__(self) -> None:
         self._listeners: dict[Callable[[], None], None] = {}
         self._skipped_guards: bool | None = None
+        self._dynamo: _Dynamo | None = None
 
     def add(self, listener: Callable[[], None]) -> None:
         self._listeners[listener] = None
@@ -92,12 +89,20 @@ class CompileListeners:
             callbacks.remove_end_callback(self._on_end)
             self._on_end(None)
 
-    def renew(self) -> None:
-        """The compiler may have been loaded since, or reset, which forgets its callbacks."""
-        callbacks = (dynamo := _loaded()) and dynamo.callbacks
-        if callbacks and self._on_start not in callbacks.start_callbacks and self._listeners:
+    def renew(self) -> bool:
+        """The compiler may have been loaded since, or reset, which forgets its callbacks.
+
+        Returns what `has_compiled` does, since each pass needs both.
+        """
+        if (dynamo := self._dynamo or _loaded()) is None:
+            return False
+        self._dynamo, callbacks = dynamo, dynamo.callbacks
+        if callbacks is None or dynamo.counters is None:
+            return True
+        if self._on_start not in callbacks.start_callbacks and self._listeners:
             callbacks.register_start_callback(self._on_start)
             callbacks.register_end_callback(self._on_end)
+        return "stats" in dynamo.counters and bool(dynamo.counters["stats"].get("unique_graphs"))
 
     def _on_start(self, cause: object) -> None:
         for listener in list(self._listeners):

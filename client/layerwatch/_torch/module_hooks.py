@@ -2,7 +2,8 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from operator import call, itemgetter
 from typing import Any
 
 from torch import nn
@@ -18,6 +19,7 @@ _FLAGS = "_forward_pre_hooks_with_kwargs _forward_hooks_with_kwargs _forward_hoo
 _HOOKS = "_forward_pre_hooks _forward_hooks"
 _has_tables = has(nn.Module(), f"{_FLAGS} {_HOOKS}", "layers' inputs, outputs and their gradients")
 _our_keys: set[int] = set()
+_USERS = "layerwatch_keys"
 
 
 def new_key() -> int:
@@ -28,38 +30,49 @@ def new_key() -> int:
 
 
 class ModuleHooks:
-    """A forward pre-hook and a forward hook on one module, which it does not keep alive."""
+    """A forward hook on one module, maybe with a pre-hook. It does not keep the module alive."""
 
     def __init__(
-        self, module: nn.Module, key: int, before: Callable[..., None], after: Callable[..., None]
+        self,
+        module: nn.Module,
+        key: int,
+        before: Callable[..., None] | None,
+        after: Callable[..., None],
     ) -> None:
+        """With a pre-hook, the other also runs when `forward` raises."""
         self._key = key
         # The flags come first and go last, since another thread may be calling the module.
-        names = f"{_FLAGS} {_HOOKS}".split() if _has_tables else []
+        is_paired = True if before else None
+        values = (is_paired, True, is_paired, before, after) if _has_tables else ()
         self._placed: list[Placed] = []
-        for name, value in zip(names, (True, True, True, before, after), strict=False):
-            table = getattr(module, name)
-            table[key] = value
-            view = _ProgramsView(table)
-            vars(table).update(__reduce_ex__=view.reduce, values=view.values)
-            self._placed.append((weakref.ref(table), value))
-        self.hooks = self._placed[-2:]
-
-    def move_last(self) -> None:
-        """Run after the program's hooks, and so see the tensors that they let through."""
-        for reference, _ in self.hooks:
-            if (table := reference()) and len(table) > 1 and self._key in table:
-                table.move_to_end(self._key)
+        for name, value in zip(f"{_FLAGS} {_HOOKS}".split(), values, strict=False):
+            if value is not None:
+                table = getattr(module, name)
+                table[key] = value
+                view = _ProgramsView(table)
+                vars(table).update(__reduce_ex__=view.reduce, values=view.values)
+                vars(table).setdefault(_USERS, set()).add(key)
+                self._placed.append((weakref.ref(table), value))
+        self.hooks = [placed for placed in self._placed if callable(placed[1])]
 
     def remove(self) -> None:
         tables = [table for reference, _ in self._placed if (table := reference()) is not None]
         for table in reversed(tables):
             table.pop(self._key, None)
-        # Another run's hooks may be parked, but its flags are not.
-        if all(map(_our_keys.isdisjoint, tables)):
-            for table in tables:
-                vars(table).pop("__reduce_ex__", None)
-                vars(table).pop("values", None)
+            # Another run's hook may be parked, and come back to it.
+            vars(table)[_USERS].discard(self._key)
+            if not vars(table)[_USERS]:
+                for name in ("__reduce_ex__", "values", _USERS):
+                    del vars(table)[name]
+
+
+def move_last(hooks: Sequence[Placed], key: int) -> None:
+    """Make them run after the program's hooks, and so see the tensors that those let through."""
+    tables = list(filter(None, map(call, map(itemgetter(0), hooks))))
+    if max(map(len, tables), default=0) > 1:
+        for table in tables:
+            if key in table:
+                table.move_to_end(key)
 
 
 class _ProgramsView:

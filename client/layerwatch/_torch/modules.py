@@ -1,6 +1,7 @@
 """The insides of `nn.Module`: its members, and the wrappers that hide a module."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,13 +21,15 @@ RunningNorm: Any = find("torch.nn.modules.batchnorm:_NormBase", _NORMS, BatchNor
 ScriptModule: Any = find("torch.jit:ScriptModule", "knowing TorchScript modules", ())
 
 
-def children(module: nn.Module) -> Mapping[str, nn.Module | None]:
-    return module._modules if _has_tables else dict(module.named_children())
-
-
-def parameters(module: nn.Module) -> Mapping[str, Tensor | None]:
-    """Its own, with no side effects: no parametrization runs."""
-    return module._parameters if _has_tables else dict(module.named_parameters(recurse=False))
+# A module's own members, with no side effects: no parametrization runs.
+children: Callable[[nn.Module], Mapping[str, nn.Module | None]] = (
+    attrgetter("_modules") if _has_tables else lambda module: dict(module.named_children())
+)
+parameters: Callable[[nn.Module], Mapping[str, Tensor | None]] = (
+    attrgetter("_parameters")
+    if _has_tables
+    else lambda module: dict(module.named_parameters(recurse=False))
+)
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:

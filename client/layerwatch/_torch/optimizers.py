@@ -52,11 +52,11 @@ def calling_scaler() -> GradScaler | None:
 
 
 def live_scalers() -> list[GradScaler]:
-    """Every enabled scaler in the process. Torch keeps no list, so Python's objects are searched."""
+    """Every enabled scaler in the process. Torch keeps no list, so all objects are searched."""
     global _last_search
     classes: list[type] = [GradScaler]
-    for each in classes:
-        classes += each.__subclasses__()
+    for kind in classes:
+        classes += kind.__subclasses__()
     # An object holds a reference to its class, so a new scaler shows in these counts.
     counts, (known_counts, known) = list(map(sys.getrefcount, classes)), _last_search
     if counts != known_counts or any(reference() is None for reference in known):

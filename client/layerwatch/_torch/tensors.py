@@ -13,11 +13,11 @@ _has_versions = has(torch.empty(0), "_version", "noticing changes in place betwe
 _map_only = find("torch.utils._pytree:tree_map_only", "copying the tensors in nested arguments")
 
 
-def version(tensor: Tensor) -> object:
+def version(tensor: Tensor, changes_ago: int = 0) -> object:
     """It changes with each operation in place. Where that is not known, no two are equal."""
     if not _has_versions:
         return object()
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else tensor._version - changes_ago
 
 
 def is_distributed(tensor: object) -> bool:

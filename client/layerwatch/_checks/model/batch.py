@@ -6,9 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from layerwatch._torch.tensors import map_nested
-
 from layerwatch._hooks.walk import named_outputs
+from layerwatch._torch.tensors import map_nested
 
 
 class Batch:
