@@ -1,5 +1,6 @@
 """What hooks cost a TransformerEncoder in validation, by turning off its fast path."""
 
+import argparse
 import copy
 import time
 
@@ -8,9 +9,14 @@ from torch import nn
 
 import layerwatch
 from benchmarks import harness
+from layerwatch._hooks.parking import Parking
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--without-parking", action="store_true", help="leave idle hooks on")
+    if parser.parse_args().without_parking:
+        Parking.begin_pass = lambda *_: None
     torch.set_num_threads(1)
     bare = nn.TransformerEncoder(
         nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True), 4

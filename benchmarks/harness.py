@@ -1,6 +1,7 @@
 """What the benchmarks share: a live server, and confidence intervals."""
 
 import platform
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -35,8 +36,14 @@ def live_server(
 
 
 def machine(device: str) -> str:
-    hardware = torch.cuda.get_device_name() if device == "cuda" else platform.machine()
+    hardware = torch.cuda.get_device_name() if device == "cuda" else _processor()
     return f"{hardware}, torch {torch.__version__}, {torch.get_num_threads()} torch thread(s)"
+
+
+def _processor() -> str:
+    described = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", described.read_text()) if described.exists() else None
+    return named[1] if named else platform.machine()
 
 
 def added(watched: Sequence[float], bare: Sequence[float]) -> dict[str, float]:

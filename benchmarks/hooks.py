@@ -10,6 +10,7 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import torch
 from rich.console import Console
@@ -19,13 +20,16 @@ from torch import nn
 from benchmarks import harness
 from benchmarks.turns import Tool, compare, watched
 from benchmarks.workloads import Workload
+from layerwatch._hooks.parking import Parking
 
 _LAYERS = 200
 _EMPTY = "hooks on both that do nothing"
+_UNPARKED = "the same without parking"
 _ARMS = {
     "an output and its gradient": {"every": 1},
     "an output alone": {"every": 1, "kinds": ["output"]},
     "a layer that is not sampled": {"every": 10**6},
+    _UNPARKED: {"every": 10**6},
 }
 
 
@@ -58,7 +62,8 @@ def main() -> None:
     workload, results = chain(), {}
     arms = {name: partial(watched, dense_steps=0, **settings) for name, settings in _ARMS.items()}
     for name, start in ({_EMPTY: with_empty_hooks} | arms).items():
-        with start(workload) as tool:
+        begin_pass = (lambda *_: None) if name == _UNPARKED else Parking.begin_pass
+        with mock.patch.object(Parking, "begin_pass", begin_pass), start(workload) as tool:
             found = compare(workload, tool, 10 * options.turns, 10)
         per_layer = 1000 * found["step_ms"] / _LAYERS
         results[name] = {key: share * per_layer for key, share in found.items() if key != "step_ms"}

@@ -19,9 +19,9 @@ from msgspec.structs import replace
 
 from layerwatch._transport.backlog import OwnBacklog
 from layerwatch._transport.connection import Connection
-from layerwatch._transport.source import Draft
 from layerwatch._transport.link import Link
 from layerwatch._transport.outbox import Outbox
+from layerwatch._transport.source import Draft
 from layerwatch._transport.spool import OwnSpool
 from layerwatch_proto.messages import Cost, End, Hello, LayerInfo, Series, Sketch
 from layerwatch_proto.parts import Parts

@@ -83,7 +83,9 @@ def report(model: str, results: dict) -> Table:
             for part in ("", "control_")
         ]
         inside = [f"{arm[key]:.2%}" if key in arm else "" for key in ("in_hooks", "in_sender")]
-        table.add_row(name, f"{arm['step_ms']:.1f}", *shares, *inside, str(arm.get("added_waits", "")))
+        table.add_row(
+            name, f"{arm['step_ms']:.1f}", *shares, *inside, str(arm.get("added_waits", ""))
+        )
     return table
 
 
@@ -92,7 +94,9 @@ def main() -> None:
     parser.add_argument("--device", choices=WORKLOADS, default="cpu")
     parser.add_argument("--models", nargs="+", choices=WORKLOADS["cpu"])
     parser.add_argument("--settings", nargs="*", choices=_SETTINGS, default=[DEFAULTS, EVERY_STEP])
-    parser.add_argument("--peers", nargs="*", choices=PEERS, help="default: all on a CPU, else none")
+    parser.add_argument(
+        "--peers", nargs="*", choices=PEERS, help="default: all on a CPU, else none"
+    )
     parser.add_argument("--seconds", type=float, default=40, help="for each arm of each setting")
     parser.add_argument("--threads", type=int, default=1, help="torch's, on the CPU")
     parser.add_argument("--json", action="store_true")

@@ -1,5 +1,6 @@
 """Idle hooks are off during a pass, and nothing is missed for it."""
 
+import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -27,8 +28,8 @@ def test_the_layers_hooks_are_on_only_in_sampled_passes(watch, read):
     model = interrupted_by(lambda model: seen.append(hooks_on(model[2])))
     run = watch(model, optimizer := sgd(model), every=2)
     train(model, optimizer, 5)
-    assert seen == [(1, 1), (0, 0), (1, 1), (0, 0), (1, 1)]
-    assert hooks_on(model[2]) == (1, 1)
+    assert seen == [(0, 1), (0, 0), (0, 1), (0, 0), (0, 1)]
+    assert hooks_on(model[2]) == (0, 1)
     assert steps_of(read(run, layer="2", kind="grad_output")) == [0, 2, 4]
 
 
@@ -105,5 +106,6 @@ def test_blocks_that_are_first_compiled_in_an_unsampled_pass_report(watch, read)
     train(model, optimizer, 6)
     for layer in ("blocks.0.fc", "blocks.1.fc"):
         assert steps_of(read(run, layer=layer, kind="grad_output")) == [0, 3, 6]
+    gc.collect()
     run.close()
     assert callback_handler.start_callbacks == callback_handler.end_callbacks == []

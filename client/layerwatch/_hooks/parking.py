@@ -21,7 +21,7 @@ class Parking:
         self._lock = threading.RLock()
         self._owner: int | None = None
         self._is_stopped = False
-        compile_listeners.add(self.stop)
+        compile_listeners.add(self)
 
     def begin_pass(self, idle: Sequence[Placed]) -> None:
         has_compiled = compile_listeners.renew()
@@ -48,14 +48,14 @@ class Parking:
                     table[key] = hook
             self.parked = ()
 
-    def stop(self) -> None:
+    def on_compile(self) -> None:
         with self._lock:
             self._is_stopped = True
             self.put_back()
 
     def close(self) -> None:
-        self.stop()
-        compile_listeners.remove(self.stop)
+        self.on_compile()
+        compile_listeners.remove(self)
 
     def after_fork(self) -> None:
         """The lock may be held by a thread that is gone."""

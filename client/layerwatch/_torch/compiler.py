@@ -1,9 +1,10 @@
 """What eager code needs to know of `torch.compile`. It never makes torch load its compiler."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 
@@ -64,6 +65,12 @@ def may_recompile() -> bool:
     )
 
 
+class CompileListener(Protocol):
+    """Told as torch begins to compile anything, for as long as it lives."""
+
+    def on_compile(self) -> None: ...
+
+
 class CompileListeners:
     """Who is told when torch begins to compile anything. There is one in the process.
 
@@ -73,16 +80,16 @@ class CompileListeners:
     """
 
     def __init__(self) -> None:
-        self._listeners: dict[Callable[[], None], None] = {}
+        self._listeners = weakref.WeakSet[CompileListener]()
         self._skipped_guards: bool | None = None
         self._dynamo: _Dynamo | None = None
 
-    def add(self, listener: Callable[[], None]) -> None:
-        self._listeners[listener] = None
+    def add(self, listener: CompileListener) -> None:
+        self._listeners.add(listener)
         self.renew()
 
-    def remove(self, listener: Callable[[], None]) -> None:
-        self._listeners.pop(listener, None)
+    def remove(self, listener: CompileListener) -> None:
+        self._listeners.discard(listener)
         callbacks = (dynamo := _loaded()) and dynamo.callbacks
         if not self._listeners and callbacks and self._on_start in callbacks.start_callbacks:
             callbacks.remove_start_callback(self._on_start)
@@ -105,9 +112,14 @@ class CompileListeners:
         return "stats" in dynamo.counters and bool(dynamo.counters["stats"].get("unique_graphs"))
 
     def _on_start(self, cause: object) -> None:
-        for listener in list(self._listeners):
-            listener()
-        if (dynamo := _loaded()) and dynamo.has_hook_guards and self._skipped_guards is None:
+        for listener in (listeners := list(self._listeners)):
+            listener.on_compile()
+        if (
+            listeners
+            and (dynamo := _loaded())
+            and dynamo.has_hook_guards
+            and self._skipped_guards is None
+        ):
             self._skipped_guards = dynamo.config.skip_nnmodule_hook_guards
             dynamo.config.skip_nnmodule_hook_guards = False
 
