@@ -197,6 +197,6 @@ def test_memory_stays_flat_over_100_000_steps(server, is_up):
     early, early_objects, late, late_objects = map(
         int, finish(script(MEMORY, address), seconds=880)[0].split()
     )
-    # The allocator keeps what the largest harvest took, which is a few MiB on a busy machine.
+    # The allocator keeps what the largest batch took, which is a few MiB on a busy machine.
     assert late_objects - early_objects < 40_000
     assert late - early < 10 << 20

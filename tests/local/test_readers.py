@@ -57,7 +57,7 @@ def test_listeners_and_frames_have_the_records_that_the_server_has(watch, read):
     assert threading.current_thread() not in threads
 
 
-def test_a_step_that_spans_harvests_comes_whole(offline):
+def test_a_step_that_spans_batches_comes_whole(offline):
     model, heard = mlp(), []
     optimizer = sgd(model)
     run = offline(model, optimizer, listeners=heard.extend)
@@ -154,8 +154,8 @@ def test_a_small_sample_holds_little_memory_however_many_steps_pass():
     kept = history.History(100)
     tracemalloc.start()
     try:
-        for harvest in range(100):
-            rows["step"] = harvest * 500 + np.arange(2000) // 4
+        for batch in range(100):
+            rows["step"] = batch * 500 + np.arange(2000) // 4
             kept.add(Parts(rows))
         _, peak = tracemalloc.get_traced_memory()
     finally:

@@ -20,6 +20,8 @@ from layerwatch._hooks.selection import Patterns
 
 
 class _Options(TypedDict, total=False):
+    """The keywords that every check takes."""
+
     layers: Patterns | None
     exclude: Patterns | None
     every: int
@@ -28,6 +30,8 @@ class _Options(TypedDict, total=False):
 
 
 class _TensorOptions(_Options, total=False):
+    """The keywords of a check that can choose its tensors."""
+
     kinds: str | Iterable[str]
     tensors: str | Iterable[str]
 

@@ -225,12 +225,15 @@ def demo(
     stay: Annotated[
         bool | None, Option(help="Keep the dashboard up until Ctrl-C. By default, on a terminal.")
     ] = None,
+    compiled: Annotated[
+        bool, Option("--compile", help="Train under torch.compile, which needs a C++ compiler.")
+    ] = False,
 ) -> None:
     """Train and serve healthy and faulty networks, and open them in a temporary dashboard."""
     extras.require("demo", "the demo")
     from layerwatch._cli.demo.show import run_demo
 
-    run_demo(sys.stdout.isatty() if stay is None else stay)
+    run_demo(sys.stdout.isatty() if stay is None else stay, compiled)
 
 
 @contextmanager

@@ -19,6 +19,8 @@ _ANSWER_SECONDS = 5.0
 
 
 class Finding(NamedTuple):
+    """The result of one of the doctor's checks."""
+
     check: str
     status: Literal["ok", "note", "problem"]
     detail: str

@@ -25,6 +25,8 @@ class CommandError(Exception):
 
 
 class _Console(Console):
+    """A rich console that leaves a closed pipe to the command."""
+
     def on_broken_pipe(self) -> None:
         """rich would exit with 1, which here means that an alert was found."""
         raise BrokenPipeError

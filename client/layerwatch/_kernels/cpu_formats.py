@@ -21,6 +21,8 @@ class Emitter:
 
 
 class Format(NamedTuple):
+    """How the CPU kernel reads one dtype from memory."""
+
     stored: Any
     # The narrowest float that holds its values. Integers past 2^53 are rounded.
     held: Any

@@ -33,6 +33,8 @@ class QueryError(Exception):
 
 
 class Http:
+    """Makes requests to one server's API, and turns its refusals into exceptions."""
+
     def __init__(self, url: str | None, token: str | None, timeout: float) -> None:
         self.url = places.url(url) or places.DEFAULT_URL
         token = places.token(token)

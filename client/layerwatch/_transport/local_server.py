@@ -23,6 +23,8 @@ _announced: set[int] = set()
 
 @dataclass(frozen=True)
 class LocalServer:
+    """Where this user's running server listens."""
+
     pid: int
     url: str
     ingest: str

@@ -38,6 +38,8 @@ _IS_ATOM, _OUTPUT_NAMES = "_layerwatch_is_unit", "_layerwatch_output_names"
 
 
 class _Counter(NamedTuple):
+    """A count of forward passes, in the form that machin's checkers are given."""
+
     passes: int
 
     def get(self) -> int:

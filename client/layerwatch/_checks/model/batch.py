@@ -11,6 +11,8 @@ from layerwatch._torch.tensors import map_nested
 
 
 class Batch:
+    """The inputs given to `check_model`, as the arguments of one call of the model."""
+
     def __init__(self, inputs: object) -> None:
         is_several = isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
         self._args: tuple[Any, ...] = ()

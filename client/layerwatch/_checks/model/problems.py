@@ -20,6 +20,8 @@ _SCALE_ADVICE = "Use an initialisation that keeps the variance, such as He's or 
 
 @dataclass(frozen=True)
 class Problem:
+    """One thing that `check_model` found wrong with a layer."""
+
     kind: Literal["non_finite", "never_ran", "no_gradient", "poor_initialization", "batch_leak"]
     layer: str
     message: str

@@ -13,6 +13,8 @@ _NUMBERS = ("mean", "std", "min", "max", "zero_share", "grad_rms")
 
 @dataclass(frozen=True, repr=False)
 class ModelReport:
+    """What `check_model` measured in each layer, and the problems that it found."""
+
     # One for each output of a layer, in the order in which they were computed.
     layers: list[dict[str, Any]]
     problems: list[Problem]

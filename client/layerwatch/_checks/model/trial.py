@@ -47,6 +47,8 @@ class Measured:
 
 @dataclass
 class Trial:
+    """What was measured in the one trial pass of `check_model`."""
+
     layers: list[Layer]
     ran: set[Layer] = field(default_factory=set)
     # In the order of execution.

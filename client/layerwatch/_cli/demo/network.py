@@ -21,6 +21,8 @@ class LogCompress(nn.Module):
 
 
 class Block(nn.Module):
+    """One residual block of the demo's model."""
+
     def __init__(self) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(_WIDTH)

@@ -26,15 +26,18 @@ _BATCH, _HELD_OUT, _VALIDATE_EVERY = 64, 360, 50
 
 @dataclass(frozen=True)
 class Trained:
+    """A finished training, with what is needed to serve its model."""
+
     run_id: str
     model: nn.Module
     held_out: Tensor
 
 
-def train(name: str, server: str, on_step: Callable[[], None]) -> Trained:
+def train(name: str, server: str, on_step: Callable[[], None], is_compiled: bool) -> Trained:
     torch.manual_seed(0)
     (images, labels), model = digits(), network()
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-4)
+    forward = torch.compile(model, fullgraph=True) if is_compiled else model
     config = {"lr": 3e-4, "batch": _BATCH, "fault_step": FAULT_STEP if TRAININGS[name] else None}
     with layerwatch.watch(
         model, optimizer, name=name, project="demo", server=server, config=config, every=5
@@ -44,7 +47,7 @@ def train(name: str, server: str, on_step: Callable[[], None]) -> Trained:
                 _break(name, model)
             scale = 16 if name == "misfed" and step >= FAULT_STEP else 1
             batch = torch.randint(_HELD_OUT, len(images), (_BATCH,))
-            loss = nn.functional.cross_entropy(model(scale * images[batch]), labels[batch])
+            loss = nn.functional.cross_entropy(forward(scale * images[batch]), labels[batch])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()

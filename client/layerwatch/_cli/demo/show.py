@@ -17,7 +17,7 @@ from layerwatch._query.client import Client
 from layerwatch._transport import local_server
 
 
-def run_demo(stays: bool) -> None:
+def run_demo(stays: bool, is_compiled: bool) -> None:
     # These would make the runs one, and the server must stop however the demo does.
     os.environ.pop("LAYERWATCH_RUN_ID", None)
     os.environ.pop("LAYERWATCH_TOKEN", None)
@@ -26,7 +26,7 @@ def run_demo(stays: bool) -> None:
         process, server = local_server.start(Path(folder, "data"), Path(folder, "server.log"))
         try:
             output.say(f"Started a server at {server.url}")
-            ids = fill(server.ingest)
+            ids = fill(server.ingest, is_compiled)
             with Client(server.url) as client:
                 _report(client, ids)
             if stays:
@@ -40,13 +40,13 @@ def run_demo(stays: bool) -> None:
             process.wait()
 
 
-def fill(address: str) -> dict[str, str]:
+def fill(address: str, is_compiled: bool = False) -> dict[str, str]:
     """The runs' ids, by their names."""
     trained = {}
     with output.progress() as bar:
         for name in runs.TRAININGS:
             task = bar.add_task(f"Training the {name} network", total=runs.STEPS)
-            trained[name] = runs.train(name, address, partial(bar.advance, task))
+            trained[name] = runs.train(name, address, partial(bar.advance, task), is_compiled)
         task = bar.add_task("Serving the healthy one", total=runs.REQUESTS)
         service = runs.serve(trained["healthy"], address, partial(bar.advance, task))
     return {name: each.run_id for name, each in trained.items()} | {"service": service}

@@ -26,6 +26,8 @@ _COLUMNS = ("input_name", "stat_name", "value", "module_name", "is_training", "b
 
 
 class ModelWatcher:
+    """Runs hookandlook's hooks and listeners on one wrapped model."""
+
     def __init__(
         self,
         model: nn.Module,
