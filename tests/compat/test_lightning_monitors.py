@@ -8,7 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader
 
-from layerwatch.compat.lightning import ModuleDataMonitor, TrainingDataMonitor
+from layerwatch.compat.lightning import DataMonitorBase, ModuleDataMonitor, TrainingDataMonitor
 from tests.support.training import batch, mlp, sgd
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -73,6 +73,17 @@ def test_all_modules_an_own_interval_and_an_overridden_method(tmp_path):
     fit(tmp_path, monitor := Listing(True, 6), logger=False)
     assert len(monitor.names) == len(set(monitor.names)) == 4 + 2 * 4
     assert "output/net/[6, 4]" in monitor.names
+
+
+def test_a_subclass_of_the_base_logs_what_it_chooses(tmp_path):
+    class Weights(DataMonitorBase):
+        def on_train_batch_end(self, trainer, model, *_):
+            self.log_histograms({"first": model.net[0].weight}, group="weights")
+
+    trainer = fit(tmp_path, Weights())
+    events = EventAccumulator(trainer.logger.log_dir, {"histograms": 0}).Reload()
+    assert events.Tags()["histograms"] == ["weights/first/[16, 8]"]
+    assert len(events.Histograms("weights/first/[16, 8]")) == 2
 
 
 def test_an_unknown_name_warns_and_is_skipped(tmp_path):

@@ -13,7 +13,10 @@ def test_eager_and_compiled(server, client):
         ids = [runs.train("faulty", server.address, bool, how).run_id for how in (False, True)]
     torch.compiler.reset()
     eager, compiled = (
-        {(r["step"], r["layer"], r["kind"], r["tensor"]): r["l2"] for r in client.records(id, max_step=10)}
+        {
+            (r["step"], r["layer"], r["kind"], r["tensor"]): r["l2"]
+            for r in client.records(id, max_step=10)
+        }
         for id in ids
     )
     assert {kind for _, _, kind, _ in eager} >= {"input", "output", "grad_output", "update"}

@@ -154,8 +154,8 @@ def test_a_small_sample_holds_little_memory_however_many_steps_pass():
     kept = history.History(100)
     tracemalloc.start()
     try:
-        for batch in range(100):
-            rows["step"] = batch * 500 + np.arange(2000) // 4
+        for turn in range(100):
+            rows["step"] = turn * 500 + np.arange(2000) // 4
             kept.add(Parts(rows))
         _, peak = tracemalloc.get_traced_memory()
     finally:

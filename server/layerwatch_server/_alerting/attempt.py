@@ -12,8 +12,9 @@ from layerwatch_server._alerting.incidents import Incident, Incidents, TrackedFi
 from layerwatch_server._alerting.layout import Layout
 from layerwatch_server._alerting.peers import Peers
 from layerwatch_server._catalogue import Catalogue
+from layerwatch_server._store.alert_rows import AlertRow
 from layerwatch_server._store.control import ControlStore
-from layerwatch_server._store.rows import AlertRow, RunRow, StreamRow
+from layerwatch_server._store.rows import RunRow, StreamRow
 
 _MOST_LOADED = 1000
 

@@ -5,7 +5,8 @@ from typing import Any
 import msgspec
 
 from layerwatch_server._alerting.incidents import Incident, TrackedFinding
-from layerwatch_server._store.rows import AlertRow, RunRow
+from layerwatch_server._store.alert_rows import AlertRow
+from layerwatch_server._store.rows import RunRow
 
 Json = dict[str, Any]
 

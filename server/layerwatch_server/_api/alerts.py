@@ -28,8 +28,8 @@ from layerwatch_server._api.parameters import (
 )
 from layerwatch_server._api.traffic import ConcurrencyLimit
 from layerwatch_server._delivery.muting import is_silenced
+from layerwatch_server._store.alert_rows import AlertRow
 from layerwatch_server._store.control import ControlStore
-from layerwatch_server._store.rows import AlertRow
 
 router = APIRouter(tags=["alerts"])
 

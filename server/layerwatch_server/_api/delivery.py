@@ -11,7 +11,7 @@ from layerwatch_server._api.alerts import Id
 from layerwatch_server._api.models import Page
 from layerwatch_server._api.parameters import TheCaller, TheServices, TheStores, TheWriter, scope_of
 from layerwatch_server._delivery.worker import DeliveryWorker
-from layerwatch_server._store.rows import SilenceRow
+from layerwatch_server._store.alert_rows import SilenceRow
 
 router = APIRouter(tags=["delivery"])
 

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from layerwatch_server._alerting.policy import PolicyError, explain
 from layerwatch_server._api.models import Problem
-from layerwatch_server._store.control import DeletedError
+from layerwatch_server._store.control_runs import DeletedError
 from layerwatch_server._store.records import StoreError
 
 logger = logging.getLogger("layerwatch_server")

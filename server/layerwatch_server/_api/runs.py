@@ -24,7 +24,8 @@ from layerwatch_server._api.parameters import (
 )
 from layerwatch_server._api.traffic import ConcurrencyLimit
 from layerwatch_server._reading import history, run_list
-from layerwatch_server._store.control import ControlStore, DeletedError
+from layerwatch_server._store.control import ControlStore
+from layerwatch_server._store.control_runs import DeletedError
 from layerwatch_server._store.rows import RunRow, StreamRow
 
 router = APIRouter(tags=["runs"])

@@ -6,7 +6,7 @@ from layerwatch_proto.messages import SEVERITIES
 from layerwatch_server._alerting.public import Json
 from layerwatch_server._alerting.rule import matches
 from layerwatch_server._delivery.notifier import Destination
-from layerwatch_server._store.rows import SilenceRow
+from layerwatch_server._store.alert_rows import SilenceRow
 
 _NEWSWORTHY = ("state", "severity", "rule", "layer")
 

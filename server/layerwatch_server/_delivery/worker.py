@@ -12,8 +12,8 @@ from itertools import takewhile
 
 from layerwatch_server._delivery import muting
 from layerwatch_server._delivery.notifier import DeliveryError, Notification, Notifier
+from layerwatch_server._store.alert_rows import DestinationRow, EventRow
 from layerwatch_server._store.control import ControlStore
-from layerwatch_server._store.rows import DestinationRow, EventRow
 
 logger = logging.getLogger("layerwatch_server")
 

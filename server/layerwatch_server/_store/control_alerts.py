@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection
 
-from layerwatch_server._store.rows import AlertRow, DestinationRow, EventRow, SilenceRow
+from layerwatch_server._store.alert_rows import AlertRow, DestinationRow, EventRow, SilenceRow
 from layerwatch_server._store.sqlite import Tables, among, listed
 
 
