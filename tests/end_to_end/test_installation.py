@@ -44,10 +44,12 @@ def assert_is_the_demo(output):
 
 
 def test_the_wheel(tmp_path):
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
+    uv = (sys.executable, "-m", "uv")
+    run(*uv, "build", "--wheel", "--python", sys.executable, "--out-dir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("*-py3-none-any.whl")
-    programs = new_environment(tmp_path)
-    run(programs / "pip", "install", "--no-compile", wheel)
+    run(*uv, "venv", "--python", sys.executable, tmp_path / "venv")
+    programs = tmp_path / "venv" / "bin"
+    run(*uv, "pip", "install", "--python", programs / "python", wheel)
     for command, extra in (
         (["layerwatch", "demo"], "demo"),
         (["layerwatch-server", "serve"], "server"),
@@ -67,7 +69,13 @@ def test_the_wheel(tmp_path):
         programs / "python", "-c", "import layerwatch as l; print(l.__file__)", cwd=tmp_path
     )
     assert Path(source.stdout).is_relative_to(packages)
-    assert_is_the_demo(run(programs / "layerwatch", "demo", cwd=tmp_path).stdout)
+    for package in ("client/layerwatch", "server/layerwatch_server", "proto/layerwatch_proto"):
+        assert files_of(packages / Path(package).name) == files_of(ROOT / package)
+
+
+def files_of(package):
+    files = (path for path in package.rglob("*.*") if "__pycache__" not in path.parts)
+    return {path.relative_to(package) for path in files}
 
 
 @pytest.mark.full
@@ -105,6 +113,7 @@ def test_on_a_terminal_the_demo_stays_up_until_ctrl_c():
         httpx.get(url)
 
 
+@pytest.mark.full
 def test_the_images_own_commands_in_a_clean_environment(tmp_path):
     text = (ROOT / "server" / "Dockerfile").read_text().replace("\\\n", "")
     lines = [line.split(None, 1) for line in text.splitlines() if line[:1].isupper()]

@@ -93,6 +93,23 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     assert states(client, "pool") == dict.fromkeys("0123", "finished")
 
 
+def test_sigterm_in_the_middle_of_a_workers_exit_loses_nothing(server, client):
+    source = """
+import multiprocessing, os, signal
+from layerwatch._run.capture import Capture
+def interrupted(capture, seal=Capture.seal):
+    os.kill(os.getpid(), signal.SIGTERM)
+    return seal(capture)
+Capture.seal = interrupted
+pool = multiprocessing.get_context("fork").Pool(1)
+pool.starmap(trial, [("a", True), ("b", True)])
+pool.close()
+pool.join()
+"""
+    finish(script(TRIAL + source, server.address, "exiting pool"))
+    assert states(client, "exiting pool") == {"a": "finished", "b": "finished"}
+
+
 def test_open_runs_share_one_wait_for_a_dead_server(monkeypatch, notices):
     """Each would otherwise wait for its own few seconds."""
     from layerwatch._run import lifecycle

@@ -13,13 +13,20 @@ from triton.compiler import ASTSource
 from layerwatch._kernels import gpu_programs
 from layerwatch._kernels.base import SAMPLE_SIZE
 from layerwatch._kernels.gpu import TRITON_DTYPES
+from tests.support.marks import full, full_except
+
+# The interpreter is slow. These reach each program, and the quick and the careful pass.
+ONE_OF_EACH = """(test_floats and 21011) or (test_nonfinite_values and where2-dtype0) or test_samples
+    or offset_that_changes or many_tensors or stretches_of or records_equal"""
 
 
-@pytest.mark.parametrize("name", ["test_conformance.py", "test_watching_with_triton.py"])
-def test_under_the_interpreter(name):
-    suite = Path(__file__).with_name(name)
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("chosen", [" ".join(ONE_OF_EACH.split()), *full("")], ids=["some", "all"])
+def test_under_the_interpreter(chosen):
+    names = ("test_conformance.py", "test_watching_with_triton.py")
+    suites = [Path(__file__).with_name(name) for name in names]
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qx", "-W", "ignore::RuntimeWarning", suite],
+        [sys.executable, "-m", "pytest", "-qxk", chosen, "-W", "ignore::RuntimeWarning", *suites],
         env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
@@ -34,7 +41,7 @@ def compiled_for_sm_90(program, **constants):
     return triton.compile(source, GPUTarget("cuda", 90, 32), {"enable_fp_fusion": True}).asm
 
 
-@pytest.mark.parametrize("dtype", TRITON_DTYPES)
+@pytest.mark.parametrize("dtype", full_except([torch.float32, torch.bfloat16], TRITON_DTYPES))
 def test_each_variant_compiles(dtype):
     element = TRITON_DTYPES[dtype]
     for program in (gpu_programs.scan_tensor, gpu_programs.scan_chunks):

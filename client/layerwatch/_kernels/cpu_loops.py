@@ -27,7 +27,7 @@ from layerwatch._kernels.cpu_vector_pass import LANES, vector_pass
 
 # numba's cache notices only changes to this file. A test keeps this equal to a digest of the
 # modules whose code is compiled into it.
-HELPERS_DIGEST = "10e623aeaa5c"
+HELPERS_DIGEST = "aefffe1e54ff"
 
 _BLOCK = 4096
 _FLOAT32 = CODES[torch.float32]

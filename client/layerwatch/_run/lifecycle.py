@@ -22,6 +22,7 @@ from layerwatch_proto.messages import End
 
 # For all runs together. With Python's own ending, the process is gone within 10 seconds.
 _EXIT_SECONDS, _SIGTERM_SECONDS = 7.5, 3.0
+_NO_TASK = ("multiprocessing.", Sigterm.__module__)
 
 
 class OpenRun(Protocol):
@@ -29,6 +30,7 @@ class OpenRun(Protocol):
 
     _capture: Capture
     _sender: Sender
+    _is_closed: bool
 
     def _finish_as_abandoned(self) -> None: ...
     def _usual_end(self) -> End: ...
@@ -49,6 +51,8 @@ class _Registration:
 _runs: dict[OpenRun, _Registration] = {}
 # A fork keeps them, since freeing their memory could call a driver that it must not.
 _inherited: list[OpenRun] = []
+# SIGTERM may come while the program ends by itself, as it does in a pool.
+_ending = threading.RLock()
 
 
 def finish_abandoned() -> None:
@@ -103,7 +107,17 @@ def _was_over(run: OpenRun, known: _Registration) -> bool:
 
 
 def _end_all(error_of: Callable[[_Registration], BaseException | None], seconds: float) -> None:
-    deadline, is_idle = time.monotonic() + seconds, _is_idle_pool_worker()
+    deadline = time.monotonic() + seconds
+    if _ending.acquire(timeout=seconds):
+        try:
+            _end_all_by(error_of, deadline)
+        finally:
+            _ending.release()
+
+
+def _end_all_by(error_of: Callable[[_Registration], BaseException | None], deadline: float) -> None:
+    is_idle = _is_idle_pool_worker()
+    own = [run._sender for run in list(_runs) if not run._is_closed]
     waits = [
         run._begin_closing(
             run._usual_end()
@@ -112,8 +126,7 @@ def _end_all(error_of: Callable[[_Registration], BaseException | None], seconds:
         )
         for run, known in list(_runs.items())
     ]
-    # Runs that have finished may still have records on their way.
-    own = [run._sender for run in list(_runs)]
+    # Runs that have finished, or are closing, may still have records on their way.
     others = [job for job in sender_thread().jobs if isinstance(job, Sender) and job not in own]
     flushes = [(sender, sender.ask(Flush(0))) for sender in others]
     for wait in waits:
@@ -130,9 +143,10 @@ def _is_idle_pool_worker() -> bool:
     frame: FrameType | None = sys._current_frames().get(threading.main_thread().ident or 0)
     while frame is not None and (caller := frame.f_back) is not None:
         if caller.f_globals.get("__name__") == "multiprocessing.pool":
-            return frame.f_globals.get("__name__") == "multiprocessing.queues"
+            # Between tasks, the worker calls only its queues, or has our handler called on it.
+            return str(frame.f_globals.get("__name__")).startswith(_NO_TASK)
         frame = caller
-    return False
+    return "PoolWorker" in multiprocessing.current_process().name
 
 
 def _end_at_exit() -> None:
@@ -145,6 +159,8 @@ def _end_at_exit() -> None:
 
 
 def _after_fork() -> None:
+    global _ending
+    _ending = threading.RLock()
     _inherited.extend(_runs)
     for run in list(_runs):
         run._after_fork()
@@ -153,12 +169,12 @@ def _after_fork() -> None:
     _exit_code.uninstall()
 
 
-def _is_recording_here() -> bool:
-    locks = (run._capture.buffers.lock for run in list(_runs))
+def _holds_lock() -> bool:
+    locks = (_ending, *(run._capture.buffers.lock for run in list(_runs)))
     return any(lock._is_owned() for lock in locks)  # type: ignore[attr-defined]
 
 
-_sigterm = Sigterm(lambda: _end_all(lambda _: None, _SIGTERM_SECONDS), _is_recording_here)
+_sigterm = Sigterm(lambda: _end_all(lambda _: None, _SIGTERM_SECONDS), _holds_lock)
 _exit_code = ExitCode()
 atexit.register(_end_at_exit)
 if hasattr(os, "register_at_fork"):

@@ -103,7 +103,7 @@ class Sigterm:
     def _die_soon(self) -> None:
         thread = threading.Thread(target=self._die, daemon=False)
         thread.start()
-        # The signal may have interrupted a hook, which must finish before its records can leave.
+        # The signal may have interrupted a hook or the exit, which must go on for records to leave.
         if not self._holds_lock():
             thread.join()
 
