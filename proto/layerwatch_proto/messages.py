@@ -54,6 +54,9 @@ MODAL = "modal"
 # A leaf without parameters, of a class that is not torch's.
 CUSTOM = "custom"
 
+# The reason of a gap whose records had reached the server.
+LOST = "lost by the server"
+
 # The rule of the alerts that checks raise.
 CHECK_FAILED = "check_failed"
 

@@ -41,6 +41,40 @@ def restore(
 
 
 @app.command()
+def check(
+    data: Data = DEFAULT_DATA,
+    store: Store = "duckdb",
+    repair: Annotated[
+        bool,
+        typer.Option(
+            "--repair", help="Give up damaged records for good, and leave gaps. Stop the server first."
+        ),
+    ] = False,
+) -> None:
+    """Verify every file, and exit with 1 if any is damaged. The server may be running."""
+    extras.require("server", "a check")
+    from layerwatch_server._store.folder import require_data_folder
+    from layerwatch_server._upkeep import check, commands
+
+    os.umask(0o077)
+    folder, place = data.expanduser(), address.parse(store)
+    if repair:
+        require_data_folder(folder)
+        check.repair(folder, place, print)
+    found = commands.check(folder, place)
+    for line in (*found.losses, *found.damage):
+        print(line)
+    if found.damage:
+        raise StartupError(
+            f"{data} is damaged: put those files back from a backup, delete their runs, or give "
+            "their records up with --repair"
+        )
+    if found.losses:
+        raise StartupError(f"{data} has lost records: they are gaps until a job sends them again")
+    print(f"{data} is sound: {found.runs:,} runs, with {found.parts:,} parts of records.")
+
+
+@app.command()
 def move(store: Store, data: Data = DEFAULT_DATA) -> None:
     """Move a stopped server's records from DuckDB into ClickHouse. If cut short, run it again."""
     extras.require("server", "a move")

@@ -62,6 +62,8 @@ def sql(
         output.print_table(
             headings, (list(map(_cell, row)) for row in result["rows"]), may_wrap=False
         )
+    for line in result.get("damage", ()):
+        output.say(f"Left out: {line}", is_error=True)
     if result["truncated"]:
         shown = len(result["rows"])
         output.say(f"These are the first {shown} rows: `--limit` shows more.", is_error=True)

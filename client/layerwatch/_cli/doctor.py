@@ -69,6 +69,8 @@ def _of_server(url: str | None, token: str | None, address: str | None) -> Itera
 def _of_health(url: str, health: Json) -> Finding:
     if health["store_error"]:
         return Finding("server", "problem", f"{url} is storing nothing: {health['store_error']}")
+    for damage in health.get("damage", ()):
+        return Finding("server", "problem", f"{url} has damaged records: {damage}")
     for name in ("config_error", "upkeep_error"):
         if health[name]:
             return Finding("server", "note", f"{url} answers, with {name}: {health[name]}")

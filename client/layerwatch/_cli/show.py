@@ -98,7 +98,7 @@ def _print_header(run: Json) -> None:
             output.say(f"Rank {stream['rank']} failed: {stream['detail']}")
     for name, noun in (("dropped", "records"), ("skipped", "tensors")):
         for reason, count in run[name].items():
-            output.say(output.styled(f"{count} {noun} {name}: {reason}", "yellow"))
+            output.say(output.styled(f"{count or 'Some'} {noun} {name}: {reason}", "yellow"))
     if (cost := run["cost"]) and cost["hook_share"] is not None:
         spent = "Hooks took {hook_share:.1%} of the time, and sending {sender_share:.1%}."
         output.say(output.styled(spent.format(**cost), "dim"))

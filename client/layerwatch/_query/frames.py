@@ -1,5 +1,6 @@
 """`Client.frames`: the answers as pandas data frames."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
@@ -95,6 +96,8 @@ class Frames:
         if found["truncated"]:
             cause = f"the answer has over {len(found['rows'])} rows: raise `limit`, or ask for less"
             raise QueryError(cause, 422)
+        for line in found.get("damage", ()):
+            warnings.warn(f"layerwatch left out damaged records: {line}", stacklevel=2)
         return pandas.DataFrame(found["rows"], columns=[each["name"] for each in found["columns"]])
 
 

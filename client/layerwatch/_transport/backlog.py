@@ -4,10 +4,11 @@ import math
 import time
 from collections import deque
 
+from layerwatch._transport.batch_log import BatchLog
 from layerwatch._transport.spool import OwnSpool, Spool
 from layerwatch._transport.spool_format import EntryKind, SpoolEntry
 from layerwatch_proto import codec
-from layerwatch_proto.messages import Batch, Gap
+from layerwatch_proto.messages import LOST, Batch, Gap
 
 # What Python spends on a queued batch besides its frame.
 _OVERHEAD_BYTES = 300
@@ -36,9 +37,9 @@ class Backlog:
         found = self._stand_ins.get(seq + 1) or self._find(seq + 1)
         if found is None or found.seq > seq + 1:
             last = self.last_seq if found is None else found.seq - 1
-            steps = (self._step, max(self._step, found.first_step if found else 0))
-            reason = "lost by the server" if seq < self.acknowledged else "missing from the spool"
-            batch = Batch(self.stream, last, gaps=[Gap(reason, *steps, 0)], first_seq=seq + 1)
+            reason = LOST if seq < self.acknowledged else "missing from the spool"
+            gaps = self._missing(reason, seq + 1, last, found.first_step if found else 0)
+            batch = Batch(self.stream, last, gaps=gaps, first_seq=seq + 1)
             return SpoolEntry(EntryKind.BATCH, codec.encode(batch), last)
         self._step = max(self._step, found.last_step)
         return found if found.frame else self._gap_for(found, "damaged in the spool")
@@ -59,6 +60,10 @@ class Backlog:
 
     def _find(self, seq: int) -> SpoolEntry | None:
         return self.spool.find(seq)
+
+    def _missing(self, reason: str, first_seq: int, last_seq: int, next_step: int) -> list[Gap]:
+        """A spool does not say what its missing batches held."""
+        return [Gap(reason, self._step, max(self._step, next_step), 0)]
 
     def _gap_for(self, lost: SpoolEntry, reason: str) -> SpoolEntry:
         gap = Gap(reason, lost.first_step, lost.last_step, lost.records)
@@ -83,6 +88,7 @@ class OwnBacklog(Backlog):
         self._queued_bytes = 0
         self._fresh: list[SpoolEntry] = []
         self._retry_at = 0.0
+        self._log = BatchLog()
 
     @property
     def bytes(self) -> int:
@@ -115,6 +121,7 @@ class OwnBacklog(Backlog):
         self._queue.append((batch, time.monotonic()))
         self._queued_bytes += len(batch.frame) + _OVERHEAD_BYTES
         self._fresh.append(batch)
+        self._log.add(batch.first_step, batch.last_step, batch.records)
         self.last_seq = batch.seq
 
     def take_fresh(self) -> list[SpoolEntry]:
@@ -153,6 +160,9 @@ class OwnBacklog(Backlog):
         if first is None or seq < first.seq:
             return self.spool.find(seq) or first
         return self._queue[seq - first.seq][0] if seq <= self.last_seq else None
+
+    def _missing(self, reason: str, first_seq: int, last_seq: int, next_step: int) -> list[Gap]:
+        return self._log.gaps(reason, first_seq, last_seq)
 
     def _pop(self) -> None:
         self._queued_bytes -= len(self._queue.popleft()[0].frame) + _OVERHEAD_BYTES

@@ -52,6 +52,7 @@ class _ServerCollector:
 
     def collect(self) -> Iterator[Metric]:
         health, free = self._services.health, shutil.disk_usage(self._services.stores.folder).free
+        damage = self._services.stores.records.damage()
         for name, meaning, count in (
             ("parts_stored", "Parts of records committed.", health.parts_stored),
             ("commits", "Groups of batches committed.", health.commits),
@@ -61,6 +62,7 @@ class _ServerCollector:
         for name, meaning, value in (
             ("storing", "0 while nothing is acknowledged.", health.store_error is None),
             ("upkeep_ok", "0 while compaction or retention fails.", health.upkeep_error is None),
+            ("damaged_files", "Those that have been found.", len(damage)),
             ("config_ok", "0 while the file is refused.", health.config_error is None),
             ("live_streams", "Processes that are being followed.", health.live_streams),
             ("waiting_bytes", "Messages that wait for their turn.", health.waiting_bytes),

@@ -39,7 +39,9 @@ class Problem(BaseModel):
 class Health(BaseModel):
     """Whether the server is storing what it receives, and its current errors."""
 
-    status: Literal["ok", "degraded"] = Field(description="Degraded while nothing is stored.")
+    status: Literal["ok", "degraded"] = Field(
+        description="Degraded while nothing is stored, or stored records are damaged."
+    )
     version: str
     protocol: int
     instance: str = Field(description="Changes when the server restarts.")
@@ -48,6 +50,7 @@ class Health(BaseModel):
     parts_stored: int = Field(description="Since the server started.")
     refused: dict[str, int] = Field(description="Messages refused since then, by code.")
     store_error: str | None
+    damage: list[str] = Field(description="The first 100 damaged files, each with its run.")
     upkeep_error: str | None = Field(description="Why compaction or retention fails.")
     config_error: str | None = Field(description="Why the configuration file is not in force.")
     rule_errors: dict[str, str] = Field(description="The last error of each rule that has failed.")

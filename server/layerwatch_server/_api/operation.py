@@ -1,9 +1,11 @@
 """Routes about the server itself."""
 
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 from fastapi import APIRouter, Body, Depends, Header, HTTPException, Request, Response
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 
@@ -15,6 +17,7 @@ from layerwatch_server._api.traffic import ConcurrencyLimit
 from layerwatch_server._errors import StartupError
 from layerwatch_server._reading.projects import projects
 from layerwatch_server._upkeep import backup
+from layerwatch_server._upkeep.check import check_served
 
 open_router = APIRouter(tags=["server"])
 router = APIRouter(tags=["server"])
@@ -22,6 +25,7 @@ router = APIRouter(tags=["server"])
 root_router = APIRouter(include_in_schema=False)
 
 _WITHHELD = "a token for all projects shows the cause"
+_MOST_DAMAGE = 100
 
 
 @open_router.get("/health")
@@ -34,8 +38,9 @@ async def health(request: Request, services: TheServices) -> models.Health:
     def shown(error: str | None) -> str | None:
         return error if sees_all or error is None else _WITHHELD
 
+    damage = services.stores.damage.lines()[:_MOST_DAMAGE]
     return models.Health(
-        status="ok" if health.store_error is None else "degraded",
+        status="degraded" if damage or health.store_error else "ok",
         version=request.app.version,
         protocol=limits.VERSION,
         instance=request.app.state.instance,
@@ -44,6 +49,7 @@ async def health(request: Request, services: TheServices) -> models.Health:
         parts_stored=health.parts_stored,
         refused=dict(health.refused),
         store_error=health.obstacle or shown(health.commit_error),
+        damage=damage if sees_all or not damage else [_WITHHELD],
         upkeep_error=shown(health.upkeep_error),
         config_error=shown(health.config_error),
         rule_errors=dict(health.rule_errors) if sees_all else {},
@@ -80,18 +86,25 @@ def metrics(request: Request, caller: TheCaller) -> Response:
     return Response(request.app.state.metrics.text(caller), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-@root_router.post("/operator/backup", status_code=204)
-def back_up(
-    request: Request,
-    services: TheServices,
-    folder: Annotated[str, Body(embed=True)],
-    x_operator: Annotated[str, Header()] = "",
-) -> None:
-    """It writes to the server's disk, so it takes a secret that only the data folder holds."""
-    state = request.app.state
-    if not secrets.compare_digest(x_operator.encode(), state.operator.encode()):
-        raise HTTPException(403, "only `layerwatch-server backup` may ask this")
+def _operator(request: Request, x_operator: Annotated[str, Header()] = "") -> Iterator[None]:
+    """These reach the server's disk, so they take a secret that only the data folder holds."""
+    if not secrets.compare_digest(x_operator.encode(), request.app.state.operator.encode()):
+        raise HTTPException(403, "only the commands of `layerwatch-server` may ask this")
     try:
-        backup.write(services.stores, services.verifier.store, Path(folder), state.ingest.paused())
+        yield
     except StartupError as error:
         raise HTTPException(422, str(error)) from None
+
+
+@root_router.post("/operator/backup", status_code=204, dependencies=[Depends(_operator)])
+def back_up(
+    request: Request, services: TheServices, folder: Annotated[str, Body(embed=True)]
+) -> None:
+    pause = request.app.state.ingest.paused()
+    backup.write(services.stores, services.verifier.store, Path(folder), pause)
+
+
+@root_router.post("/operator/check", dependencies=[Depends(_operator)])
+def check(services: TheServices) -> Response:
+    found = check_served(services.stores, services.verifier.store)
+    return Response(msgspec.json.encode(found), media_type="application/json")

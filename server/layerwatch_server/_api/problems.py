@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -15,7 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from layerwatch_server._alerting.policy import PolicyError, explain
 from layerwatch_server._api.models import Problem
 from layerwatch_server._store.control_runs import DeletedError
-from layerwatch_server._store.records import StoreError
+from layerwatch_server._store.records import DamageError, StoreError
 
 logger = logging.getLogger("layerwatch_server")
 
@@ -50,6 +51,13 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(DeletedError)
     def deleted(request: Request, error: DeletedError) -> Response:
         return problem(404, "a run was deleted while it was being read")
+
+    @app.exception_handler(DamageError)
+    def damaged(request: Request, error: DamageError) -> Response:
+        # On a full disk, the run's gaps may have to wait.
+        with suppress(Exception):
+            request.app.state.services.stores.damage.publish()
+        return problem(503, f"the run's records are damaged on the server: {error}")
 
     @app.exception_handler(StoreError)
     def unreadable(request: Request, error: StoreError) -> Response:

@@ -163,3 +163,4 @@ class SqlResult(BaseModel):
     columns: list[SqlColumn]
     rows: list[list[Any]]
     truncated: bool = Field(description="Whether there were more rows than `limit`.")
+    damage: list[str] = Field([], description="Damaged files whose records were left out, if any.")

@@ -112,7 +112,7 @@ def delete_run(request: Request, run: TheRun, stores: TheStores, writer: TheWrit
         for stream in stores.control.runs.streams(run.number):
             if history.stream_state(stream, time.time()) == "running":
                 raise HTTPException(409, "the run is still running: stop its job first")
-        stores.control.runs.delete(run.number)
+        stores.delete_run(run.number)
         handler.forget(run.number)
 
 

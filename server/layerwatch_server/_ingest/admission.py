@@ -48,7 +48,7 @@ class Admission:
         if now >= self._used.get(project, (0.0, 0))[0]:
             started = time.monotonic()
             runs = self._stores.control.runs.numbers([project]).get(project, [])
-            used = sum(self._stores.records.usage(run).bytes for run in runs)
+            used = self._stores.usage(runs).bytes
             pause = max(_RECOUNT_SECONDS, (time.monotonic() - started) / _COUNTING_SHARE)
             self._used[project] = now + pause, used
         return self._used[project][1]

@@ -12,11 +12,13 @@ import msgspec
 import numpy as np
 
 from layerwatch_proto.columns import to_columns
-from layerwatch_proto.messages import ServerMessage
+from layerwatch_proto.messages import Gap, ServerMessage
 from layerwatch_proto.parts import Parts, joined
 from layerwatch_server._ingest.session import AcceptedBatch, Session
 from layerwatch_server._store import arrow
 from layerwatch_server._store.control import ControlStore
+from layerwatch_server._store.losses import note_stand_in
+from layerwatch_server._store.position import Position
 from layerwatch_server._store.records import (
     ORIGIN,
     RecordStore,
@@ -54,21 +56,40 @@ class CommitGroup:
             self.sketches.append(
                 StoredSketches(stream.run, stream.number, batch.seq, accepted.sketches)
             )
+        gaps = [] if batch.early else _settle_losses(control, session, accepted)
         if len(rows):
-            stream.last_step = max(stream.last_step or 0, int(rows["step"].max()))
+            steps = rows["step"].copy()
+            first, last = int(steps.min()), int(steps.max())
+            stream.last_step = max(stream.last_step or 0, last)
         # The notes and the alerts take batches in their turn alone.
         if not batch.early:
             if is_new := batch.seq > stream.seq:
+                if len(rows):
+                    control.batches.add(stream.number, batch.seq, first, last, len(rows))
+                control.notes.add_gaps(stream.number, gaps)
                 _note(control, session, accepted)
             session.alerts.evaluate(batch, accepted.stored, accepted.sketches, is_new, now)
 
-    def append_to(self, records: RecordStore) -> int:
-        """Says how many parts it stored."""
+    def append_to(self, records: RecordStore, position: Position | None = None) -> int:
+        """Says how many parts it stored. `position` is the control store's, after its commit."""
         parts = Parts.concatenate([each.parts for each in self.stored])
         origins = [np.zeros(0, ORIGIN), *(each.origins for each in self.stored)]
         stored = StoredParts(parts, joined(origins, ORIGIN))
-        records.append(arrow.to_tables(stored, self.sketches), self.watermarks)
+        records.append(arrow.to_tables(stored, self.sketches), self.watermarks, position)
         return len(parts)
+
+
+def _settle_losses(control: ControlStore, session: Session, accepted: AcceptedBatch) -> list[Gap]:
+    """A batch may bring back what the record store has lost, or give it up. Says its own gaps."""
+    batch, stream = accepted.batch, session.stream
+    if batch.first_seq is not None:
+        step = stream.start_step if stream.last_step is None else stream.last_step + 1
+        return note_stand_in(control, stream.number, (batch.first_seq, batch.seq), batch.gaps, step)
+    if batch.seq <= stream.seq:
+        if batch.gaps and not len(accepted.stored.parts):
+            control.batches.give_up_one(stream.number, batch.seq)
+        control.batches.note_resent(stream.number, batch.seq)
+    return batch.gaps
 
 
 def _note(control: ControlStore, session: Session, accepted: AcceptedBatch) -> None:
@@ -86,7 +107,6 @@ def _note(control: ControlStore, session: Session, accepted: AcceptedBatch) -> N
         control.structure.save_layers(stream.run, stream.attempt, batch.layers)
     if batch.skips:
         control.notes.add_skips(stream.run, batch.skips)
-    control.notes.add_gaps(stream.number, batch.gaps)
     for call, parts in zip(batch.calls, accepted.calls, strict=True):
         facts = (call.number, call.label, call.reason, call.score, int(parts.rows["step"][0]))
         packed = msgpack.packb(to_columns(parts))

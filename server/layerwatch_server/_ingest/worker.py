@@ -146,7 +146,8 @@ class IngestWorker:
         self._grouped_at = time.monotonic()
         group = self._handler.take_group()
         if group.watermarks:
-            parts = self._writer.submit(group.append_to, self._services.stores.records)
+            stores = self._services.stores
+            parts = self._writer.submit(group.append_to, stores.records, stores.control.position)
             self._writing = _Writing(group, parts, time.monotonic())
         else:
             self._answer(group)

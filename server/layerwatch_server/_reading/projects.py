@@ -14,13 +14,13 @@ def projects(
     """Those of these that have runs, or with None, all that do."""
     found = []
     for name, runs in sorted(stores.control.runs.numbers(names).items()):
-        usages, storage = list(map(stores.records.usage, runs)), settings.storage(name)
+        usage, storage = stores.usage(runs), settings.storage(name)
         found.append(
             {
                 "name": name,
                 "runs": len(runs),
-                "parts": sum(each.parts for each in usages),
-                "bytes": sum(each.bytes for each in usages),
+                "parts": usage.parts,
+                "bytes": usage.bytes,
                 "quota_bytes": _if_set(storage.quota_gb, 1e9),
                 "thin_after_days": _if_set(storage.thin_after_days, 1),
             }

@@ -94,7 +94,8 @@ def answer(
         tables["_sources"] = list(_sources(extracts, streams)) if extracts else []
         files = [os.path.relpath(each.path, stores.folder) for each in extracts]
         bounds = (rows, limits.sql_seconds, limits.sql_memory_mb)
-        return _execute(SqlJob(query, *bounds, tables, files, str(stores.folder)), check_time)
+        job = SqlJob(query, *bounds, tables, files, str(stores.folder), stores.damage.lines(series))
+        return _execute(job, check_time)
 
 
 def _execute(job: SqlJob, check_time: Callable[[], None]) -> bytes:

@@ -1,5 +1,6 @@
 """Everything but records, in SQLite: the catalogue of runs, and alerts."""
 
+import json
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,32 +8,73 @@ from typing import Any
 import msgspec
 
 from layerwatch_proto import limits
-from layerwatch_proto.messages import Gap, LayerInfo, Skip
+from layerwatch_proto.messages import LOST, Gap, LayerInfo, Skip
 from layerwatch_server._store.control_alerts import Alerts, Deliveries, Policies, Silences
+from layerwatch_server._store.control_batches import Batches
 from layerwatch_server._store.control_runs import Runs
 from layerwatch_server._store.control_schema import MIGRATIONS
+from layerwatch_server._store.position import Position
 from layerwatch_server._store.rows import CallRow, GapRow, SeriesName
 from layerwatch_server._store.sqlite import SqliteDatabase, Tables, among, listed
 
+# What has been handed out to jobs and to readers of the alerts' events.
+_PUBLIC_NUMBERS = ("alerts", "events", "silences", "calls")
+# More of those than a server makes between a backup and the end of its folder.
+_RESTORE_LEAP = 1_000_000_000
 _decode_series = msgspec.json.Decoder(list[SeriesName]).decode
 _decode_layers = msgspec.json.Decoder(list[LayerInfo]).decode
+_OF_RUN = "WHERE stream IN (SELECT number FROM streams WHERE run = ?1)"
+# A run's gaps: what its clients dropped, what lies in damaged files, and what the store has lost.
+_GAPS = f"""(
+    SELECT stream, reason, first_step, last_step, records, rowid AS place FROM gaps {_OF_RUN}
+    UNION ALL SELECT stream, reason, first_step, last_step, records, -1 FROM damage {_OF_RUN}
+    UNION ALL SELECT stream, '{LOST}', min(first_step), max(last_step), sum(records), 0
+        FROM lost_batches {_OF_RUN} GROUP BY stream, since_seq
+)"""
 
 
 class ControlStore:
     """The SQLite database of all but records and tokens. Any thread may use it."""
 
     def __init__(self, path: Path) -> None:
-        self._database = SqliteDatabase(path, MIGRATIONS)
+        self._database = SqliteDatabase(path, MIGRATIONS, is_sole_writer=True)
         self.transaction = self._database.transaction
         self.snapshot = self._database.snapshot
         self.close = self._database.close
         self.runs = Runs(self._database)
         self.structure = _Structure(self._database)
         self.notes = _Notes(self._database)
+        self.batches = Batches(self._database)
         self.alerts = Alerts(self._database)
         self.policies = Policies(self._database)
         self.silences = Silences(self._database)
         self.deliveries = Deliveries(self._database)
+
+    @property
+    def position(self) -> Position:
+        """That of its last commit."""
+        return self._database.position
+
+    def bytes_of(self, runs: Collection[int]) -> int:
+        """About what their names, gaps, calls and events take here."""
+        statement = """SELECT total(bytes) FROM run_bytes
+            WHERE run IN (SELECT value FROM json_each(?))"""
+        return int(self._database.execute(statement, json.dumps(list(runs))).fetchall()[0][0])
+
+    def forget_deleted(self) -> None:
+        """What is still noted of the runs that are gone."""
+        with self.transaction():
+            self._database.execute("DELETE FROM run_bytes WHERE run NOT IN (SELECT number FROM runs)")
+            self.batches.forget_deleted()
+
+    def skip_numbers(self) -> None:
+        """After a restore, past those that the lost folder may have handed out."""
+        with self.transaction():
+            for table in _PUBLIC_NUMBERS:
+                statement = "UPDATE sqlite_sequence SET seq = seq + ? WHERE name = ?"
+                if not self._database.execute(statement, _RESTORE_LEAP, table).rowcount:
+                    statement = "INSERT INTO sqlite_sequence VALUES (?, ?)"
+                    self._database.execute(statement, table, _RESTORE_LEAP)
 
 
 class _Structure(Tables):
@@ -88,17 +130,25 @@ class _Notes(Tables):
 
     def add_gaps(self, stream: int, gaps: Iterable[Gap]) -> None:
         for gap in gaps:
-            row = GapRow(stream, gap.reason, gap.first_step, gap.last_step, gap.records)
-            self._database.save("gaps", row)
+            self.add_gap(GapRow(stream, gap.reason, gap.first_step, gap.last_step, gap.records))
+
+    def add_gap(self, gap: GapRow) -> None:
+        self._database.save("gaps", gap)
 
     def gaps(self, run: int, limit: int) -> list[GapRow]:
-        rest = "WHERE stream IN (SELECT number FROM streams WHERE run = ?) ORDER BY rowid LIMIT ?"
-        return self._database.select(GapRow, "gaps", rest, run, limit)
+        """The server's own come first, so that a client's many cannot crowd them out."""
+        return self._database.select(GapRow, _GAPS, "ORDER BY place LIMIT ?2", run, limit)
 
     def dropped(self, run: int) -> dict[str, int]:
-        statement = """SELECT reason, total(records) FROM gaps
-            WHERE stream IN (SELECT number FROM streams WHERE run = ?) GROUP BY reason"""
+        statement = f"SELECT reason, total(records) FROM {_GAPS} GROUP BY reason"
         return {reason: int(count) for reason, count in self._database.execute(statement, run)}
+
+    def show_damage(self, gaps: Iterable[GapRow]) -> None:
+        """In place of that which was shown before."""
+        with self._database.transaction():
+            self._database.execute("DELETE FROM damage")
+            for gap in gaps:
+                self._database.save("damage", gap)
 
     def add_skips(self, run: int, skips: Iterable[Skip]) -> None:
         self._database.execute_many(

@@ -120,11 +120,6 @@ class Runs(Tables):
         """The number of each stream's last one."""
         return dict(self._database.execute("SELECT number, seq FROM streams"))
 
-    def last_stream_number(self) -> int:
-        """Deleted streams count too."""
-        statement = "SELECT ifnull(max(seq), 0) FROM sqlite_sequence WHERE name = 'streams'"
-        return int(self._database.execute(statement).fetchall()[0][0])
-
     def followed_streams(self) -> list[StreamRow]:
         return self._database.select(StreamRow, "streams", "WHERE outcome IS NULL AND is_followed")
 

@@ -1,8 +1,8 @@
 """The interface of a store of records."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from layerwatch_proto.messages import Sketch
 from layerwatch_proto.parts import Array, Parts
+from layerwatch_server._store.position import Position
 
 # Where a part came from, and how it relates to other ranks' parts.
 ORIGIN = np.dtype(
@@ -45,6 +46,28 @@ class StoreError(Exception):
 
 class OutageError(StoreError):
     """The record store cannot be reached, which says nothing about its data."""
+
+
+@dataclass(frozen=True)
+class Damage:
+    """Rows of one run that the store should have, and cannot read."""
+
+    run: int
+    table: Table
+    # A file's path in the data folder, or a table's name.
+    place: str
+    # It follows the place in a sentence.
+    fault: str
+    spans: Array = field(compare=False)
+
+    def __str__(self) -> str:
+        rows = f"{self.spans['rows'].sum():,} {'records' if self.table == 'parts' else 'sketches'}"
+        steps = f"steps {self.spans['first_step'].min()} to {self.spans['last_step'].max()}"
+        return f"{self.place} {self.fault}, so {rows} of {steps} cannot be read"
+
+
+class DamageError(StoreError):
+    """A read needs rows that are damaged. Its text is fit for whoever may read their run."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +111,9 @@ class Watermark(NamedTuple):
     seq: int = 0
     # The first and last number of each unbroken stretch, in rising order.
     early: tuple[tuple[int, int], ...] = ()
+
+    def covers(self, seq: int) -> bool:
+        return seq <= self.seq or any(first <= seq <= last for first, last in self.early)
 
 
 class Usage(NamedTuple):
@@ -136,13 +162,29 @@ class Thinning:
 class RecordStore(Protocol):
     """The interface of a store of parts and sketches. Any thread may call it."""
 
-    def append(self, tables: Mapping[Table, pa.Table], watermarks: Mapping[int, Watermark]) -> None:
-        """Durably add these rows and each stream's watermark, or add nothing."""
+    def append(
+        self,
+        tables: Mapping[Table, pa.Table],
+        watermarks: Mapping[int, Watermark],
+        position: Position | None = None,
+    ) -> None:
+        """Durably add these rows and each stream's watermark, or add nothing.
+
+        `position` is one at which the control store had all the numbers that the rows use.
+        """
 
     def ping(self) -> None:
         """Raises `OutageError` if the store cannot be reached."""
 
     def watermark(self, stream: int) -> Watermark: ...
+
+    def positions(self) -> dict[int, Position | None]:
+        """Of each stream that has a watermark, the latest that it was given."""
+
+    def runs(self) -> set[int]:
+        """Those that have rows."""
+
+    def spans(self, run_table: tuple[Table, int]) -> Array: ...
 
     def read(self, scan: Scan) -> Iterator[pa.Table]:
         """Consecutive stretches of whole steps, each sorted by series, step and stream."""
@@ -170,15 +212,34 @@ class RecordStore(Protocol):
 
     def delete(self, run: int) -> None: ...
 
+    def forget(self, streams: Collection[int]) -> None:
+        """The watermarks of streams whose runs have been deleted."""
+
+    def damage(self) -> list[Damage]:
+        """What reads and checks have found so far."""
+
+    def scrub(self, seconds: float) -> None:
+        """Go on looking for damage, for about so long."""
+
+    def verify(self) -> None:
+        """Look at every stored row for damage."""
+
+    def give_up(self, damage: Damage) -> None:
+        """From now on, do without those rows."""
+
     def extract(
         self, runs: Mapping[int, Sequence[int]], scratch: Path, check_time: Callable[[], None]
     ) -> AbstractContextManager[list[Extract]]:
         """Files of these runs' parts alone, with at least these series, while the block lasts.
 
-        It may write them into the scratch folder. `check_time` may raise.
+        It may write them into the scratch folder. It leaves out what is damaged. `check_time` may
+        raise.
         """
 
     def snapshot(self) -> AbstractContextManager[Callable[[Path], None]]:
-        """A function that writes the records, as they were on entry, as a DuckDB data folder."""
+        """A function that writes the records, as they were on entry, as a DuckDB data folder.
+
+        It fails if any is damaged.
+        """
 
     def close(self) -> None: ...

@@ -1,11 +1,10 @@
 """A backup is a data folder, with a list of its files' checksums that is written last."""
 
-import hashlib
 import json
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -13,9 +12,11 @@ import msgspec
 
 from layerwatch_server._errors import StartupError
 from layerwatch_server._store.access import AccessStore
-from layerwatch_server._store.disk import sync
-from layerwatch_server._store.folder import Stores
-from layerwatch_server._store.records import StoreError
+from layerwatch_server._store.control import ControlStore
+from layerwatch_server._store.disk import digest, sync
+from layerwatch_server._store.folder import CONTROL_FILE, Stores
+from layerwatch_server._store.records import DamageError, StoreError
+from layerwatch_server._upkeep.check import check_stopped
 
 _LIST = "backup.json"
 
@@ -39,10 +40,16 @@ def write(
         with pause:
             snapshots = (stores.records.snapshot, stores.control.snapshot, access.snapshot)
             writers = [stack.enter_context(snapshot()) for snapshot in snapshots]
-        for write_into in writers:
-            write_into(target)
+        try:
+            for write_into in writers:
+                write_into(target)
+        except DamageError as error:
+            raise StartupError(
+                f"{stores.folder} is damaged: {next(iter(stores.damage.lines()), error)}. "
+                "`layerwatch-server check` lists all damage"
+            ) from None
         paths = [path for path in target.rglob("*") if path.is_file()]
-        files = {path.relative_to(target).as_posix(): _digest(path) for path in paths}
+        files = {path.relative_to(target).as_posix(): digest(path) for path in paths}
         listed = _Checksums(version("layerwatch"), time.time(), files)
         (target / _LIST).write_text(json.dumps(msgspec.to_builtins(listed), indent=1))
 
@@ -50,16 +57,28 @@ def write(
 def restore(source: Path, target: Path) -> None:
     try:
         listed = msgspec.json.decode((source / _LIST).read_bytes(), type=_Checksums)
-    except (OSError, msgspec.DecodeError):
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError):
         raise StartupError(f"{source} is not a whole backup: it has no readable {_LIST}") from None
     with _filling(target):
-        for name, digest in listed.files.items():
+        for name, checksum in listed.files.items():
             if not (target / name).resolve().is_relative_to(target.resolve()):
                 raise StartupError(f"{source / _LIST} names a file outside the backup: {name!r}")
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, target / name)
-            if _digest(target / name) != digest:
+            if digest(target / name) != checksum:
                 raise StartupError(f"{source / name} is damaged: its checksum has changed")
+        _require_sound(source, target)
+        with closing(ControlStore(target / CONTROL_FILE)) as control:
+            control.skip_numbers()
+
+
+def _require_sound(source: Path, copy: Path) -> None:
+    """Version 1 certified whatever it had copied."""
+    try:
+        if damage := check_stopped(copy, None).damage:
+            raise StartupError(f"{source} is damaged: {damage[0]}")
+    except StartupError as error:
+        raise StartupError(str(error).replace(f"{copy}/", f"{source}/")) from None
 
 
 @contextmanager
@@ -88,8 +107,3 @@ def _contents(folder: Path) -> list[Path]:
     return [
         path for path in folder.rglob("*") if "lost+found" not in path.relative_to(folder).parts
     ]
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

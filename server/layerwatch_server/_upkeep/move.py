@@ -8,13 +8,14 @@ from rich.console import Console
 from rich.progress import Progress
 
 from layerwatch_server._errors import StartupError
+from layerwatch_server._store.agreement import Numbering
 from layerwatch_server._store.clickhouse.address import Address
 from layerwatch_server._store.clickhouse.opening import open_for
 from layerwatch_server._store.clickhouse.pairing import Pairing
 from layerwatch_server._store.clickhouse.store import ClickHouseRecords
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.embedded.store import EmbeddedRecords
-from layerwatch_server._store.folder import CONTROL_FILE, locked, require_data_folder
+from layerwatch_server._store.folder import CONTROL_FILE, locked, open_stores, require_data_folder
 from layerwatch_server._store.record_reader import RecordReader
 from layerwatch_server._store.records import StoreError
 from layerwatch_server._store.row_range import SCHEMAS, joined
@@ -23,13 +24,14 @@ from layerwatch_server._store.row_range import SCHEMAS, joined
 def move(folder: Path, address: Address) -> str:
     """Says what it did. Until it has finished, the folder can still be served from DuckDB."""
     require_data_folder(folder)
-    with locked(folder), closing(ControlStore(folder / CONTROL_FILE)) as control:
-        target, pairing = open_for(folder, control, address)
+    with locked(folder):
+        target, pairing = open_for(folder, Numbering.of(folder / CONTROL_FILE), address)
         with closing(target):
             if pairing.is_whole:
                 return f"The records of {folder} are already in {address.place}."
-            with closing(EmbeddedRecords(folder)) as source:
-                runs, parts = _copy_all(control, source, target)
+            with open_stores(folder, None) as stores:
+                assert isinstance(stores.records, EmbeddedRecords)
+                runs, parts = _copy_all(stores.control, stores.records, target)
         Pairing(pairing.id, address.place, is_whole=True).save(folder)
     return (
         f"Moved and verified {parts:,} parts of records, of {runs:,} runs. Serve {folder} with "

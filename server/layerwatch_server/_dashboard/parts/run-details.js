@@ -9,7 +9,9 @@ const COSTLY_SHARE = 0.05;
 
 export function omissions(run) {
   const totals = [
-    ...Object.entries(run.dropped).map(([why, n]) => `${plural(n, "record")} dropped: ${why}.`),
+    ...Object.entries(run.dropped).map(
+      ([why, n]) => `${n ? plural(n, "record") : "Records"} dropped: ${why}.`,
+    ),
     ...Object.entries(run.skipped).map(([why, n]) => `${plural(n, "tensor")} skipped: ${why}.`),
     run.skipped_steps > 0 && `The loss scaler skipped ${plural(run.skipped_steps, "step")}.`,
     run.thinned !== null && `Retention thinned the records ${when(run.thinned)}.`,
@@ -18,7 +20,7 @@ export function omissions(run) {
     `steps ${count(gap.first_step)} to ${count(gap.last_step)}`,
     run.world_size > 1 ? `rank ${gap.rank}` : "",
     `dropped: ${gap.reason}`,
-    count(gap.records),
+    gap.records ? count(gap.records) : "unknown",
   ]);
   const skips = run.skips.map((skip) => [
     seriesName(skip),

@@ -40,7 +40,8 @@ export function healthBadges(run) {
     "span.row",
     firing.map((each) => badge(each, `${SIGNS[each]} ${run.firing[each]} ${each}`)),
     !firing.length && badge("healthy", "✓ nothing firing"),
-    lost > 0 && badge("warning", `${plural(lost, "record")} dropped`),
+    Object.keys(run.dropped).length > 0 &&
+      badge("warning", `${lost ? plural(lost, "record") : "records"} dropped`),
   );
 }
 

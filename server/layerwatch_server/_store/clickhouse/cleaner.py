@@ -1,7 +1,7 @@
 """Removes the rows that no longer count, and returns their disk space."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from layerwatch_server._store.clickhouse.commit_index import StreamCommit
 from layerwatch_server._store.clickhouse.connections import ConnectionPool
@@ -38,6 +38,11 @@ class RowCleaner:
                 f"""run = {run} AND seq <= transform(stream, {streams}, {seqs}, toInt64(0))
                 AND epoch < transform(stream, {streams}, {epochs}, toInt64(0))"""
             )
+
+    def remove_commits(self, streams: Collection[int]) -> None:
+        ledger = holder(self._connections, "ledger")
+        listed = ", ".join(map(str, streams))
+        self._connections.command(f"DELETE FROM {ledger} WHERE stream IN ({listed}) {_LATER}")
 
     def stored_runs(self) -> set[int]:
         """Also those whose rows have never counted."""

@@ -4,7 +4,7 @@ Rows go in first, and count once their stream's commit, in the table `ledger`, c
 Thinning writes the rows that stay once more, under a new epoch, and then commits that epoch.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from layerwatch_proto.parts import Array
+from layerwatch_server._store.position import Position
 from layerwatch_server._store.records import SPAN, Table, Watermark
 from layerwatch_server._store.row_range import RunTable
 
@@ -42,6 +43,8 @@ class StreamCommit(Struct, frozen=True, omit_defaults=True):
     # Whether rows that no longer count have yet to be removed.
     has_leftovers: bool = False
     is_deleted: bool = False
+    # The control store's, when the stream was last written.
+    position: Position | None = None
 
 
 class CommitIndex:
@@ -65,6 +68,9 @@ class CommitIndex:
                 self._by_run.pop(-1 if commit.run is None else commit.run, None)
             elif commit.run is not None:
                 self._by_run.setdefault(commit.run, {})[stream] = commit
+
+    def forget(self, streams: Collection[int]) -> None:
+        self.commits = {n: each for n, each in self.commits.items() if n not in streams}
 
     def spans(self, run_table: RunTable) -> Array:
         table, run = run_table

@@ -11,7 +11,7 @@ import msgspec
 from layerwatch_server._errors import StartupError
 from layerwatch_server._store.disk import sync
 
-_FILE = "clickhouse.json"
+FILE_NAME = "clickhouse.json"
 
 
 class Pairing(msgspec.Struct):
@@ -26,15 +26,18 @@ class Pairing(msgspec.Struct):
     @classmethod
     def of(cls, folder: Path) -> Self | None:
         try:
-            return msgspec.json.decode((folder / _FILE).read_bytes(), type=cls)
+            return msgspec.json.decode((folder / FILE_NAME).read_bytes(), type=cls)
         except FileNotFoundError:
             return None
-        except (OSError, msgspec.DecodeError) as error:
-            raise StartupError(f"{folder / _FILE} cannot be read: {error}") from None
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise StartupError(
+                f"{folder / FILE_NAME} cannot be read ({error}): delete it, and the next start "
+                "with --store writes it anew"
+            ) from None
 
     def save(self, folder: Path) -> None:
-        draft = folder / f"{_FILE}.new"
+        draft = folder / f"{FILE_NAME}.new"
         draft.write_bytes(msgspec.json.encode(self))
         sync(draft)
-        draft.replace(folder / _FILE)
+        draft.replace(folder / FILE_NAME)
         sync(folder)

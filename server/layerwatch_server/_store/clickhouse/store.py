@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -22,11 +22,15 @@ from layerwatch_server._store.clickhouse.commit_index import (
 )
 from layerwatch_server._store.clickhouse.connections import ConnectionPool
 from layerwatch_server._store.clickhouse.reader import IDENTITY, ClickHouseReader
+from layerwatch_server._store.clickhouse.row_counter import RowCounter, lacking
 from layerwatch_server._store.disk import shortage
 from layerwatch_server._store.embedded.store import EmbeddedRecords
+from layerwatch_server._store.position import Position
 from layerwatch_server._store.record_reader import NO_END, STORED_BYTES, RecordReader
 from layerwatch_server._store.records import (
     MOST_ROWS_AT_ONCE,
+    Damage,
+    DamageError,
     Effort,
     Extract,
     StoreError,
@@ -38,6 +42,9 @@ from layerwatch_server._store.records import (
 from layerwatch_server._store.row_range import SCHEMAS, RowRange, joined, spans_by_run
 
 _FIRST_EPOCH = 1_750_000_000
+# In a cluster, a table cannot be read once the part of its latest insert has been emptied. So a
+# row for this stream is inserted before any are removed from the ledger.
+_NO_STREAM = -1
 
 Commits = dict[int, StreamCommit]
 _decode_commit = msgspec.json.Decoder(StreamCommit).decode
@@ -49,7 +56,7 @@ class ClickHouseRecords(ClickHouseReader):
     def __init__(self, connections: ConnectionPool) -> None:
         stored = connections.select(
             f"""SELECT stream, argMax(entry, version) AS latest, max(version) AS written
-            FROM {connections.table("ledger")} GROUP BY stream"""
+            FROM {connections.table("ledger")} WHERE stream != {_NO_STREAM} GROUP BY stream"""
         ).to_pydict()
         commits = zip(stored["stream"], map(_decode_commit, stored["latest"]), strict=True)
         super().__init__(connections, CommitIndex(dict(commits)))
@@ -60,6 +67,7 @@ class ClickHouseRecords(ClickHouseReader):
         self._cleaner = RowCleaner(connections)
         self._leftovers = {n for n, commit in self.index.commits.items() if commit.has_leftovers}
         self._snapshots: set[object] = set()
+        self._counter = RowCounter(connections, self.index)
 
     def ping(self) -> None:
         self._connections.ping()
@@ -67,11 +75,28 @@ class ClickHouseRecords(ClickHouseReader):
     def close(self) -> None:
         self._connections.close()
 
-    def append(self, tables: Mapping[Table, pa.Table], watermarks: Mapping[int, Watermark]) -> None:
+    def positions(self) -> dict[int, Position | None]:
+        return {n: commit.position for n, commit in list(self.index.commits.items())}
+
+    def runs(self) -> set[int]:
+        return set(self.index.runs())
+
+    def select(self, row_range: RowRange) -> pa.Table:
+        damage = self._counter.damaged.get(row_range.run_table)
+        if damage is not None and len(row_range.touching(damage.spans)):
+            raise DamageError(str(damage))
+        return super().select(row_range)
+
+    def append(
+        self,
+        tables: Mapping[Table, pa.Table],
+        watermarks: Mapping[int, Watermark],
+        position: Position | None = None,
+    ) -> None:
         with self._writing:
             commits = {
                 stream: msgspec.structs.replace(
-                    self.index.commits.get(stream, StreamCommit()), watermark=mark
+                    self.index.commits.get(stream, StreamCommit()), watermark=mark, position=position
                 )
                 for stream, mark in watermarks.items()
             }
@@ -133,7 +158,11 @@ class ClickHouseRecords(ClickHouseReader):
                 self._commit(
                     {
                         stream: msgspec.structs.replace(
-                            commit, run=run, watermark=self.watermark(stream), has_leftovers=True
+                            commit,
+                            run=run,
+                            watermark=self.watermark(stream),
+                            position=self.index.commits[stream].position,
+                            has_leftovers=True,
                         )
                         for stream, commit in thinned.items()
                     }
@@ -149,6 +178,40 @@ class ClickHouseRecords(ClickHouseReader):
             else:
                 self._cleaner.remove_run_if_any(run, at_once=False)
 
+    def forget(self, streams: Collection[int]) -> None:
+        """One whose rows have yet to be removed stays for now."""
+        with self._upkeep:
+            if gone := set(streams) - self._leftovers:
+                with self._writing:
+                    self._write_commits({_NO_STREAM: StreamCommit()})
+                self._cleaner.remove_commits(gone)
+                with self._writing:
+                    self.index.forget(gone)
+
+    def damage(self) -> list[Damage]:
+        return [each for each in list(self._counter.damaged.values()) if self.index.of_run(each.run)]
+
+    def scrub(self, seconds: float) -> None:
+        with self._upkeep:
+            self._counter.scrub(seconds)
+
+    def verify(self) -> None:
+        for run in self.index.runs():
+            with self._upkeep:
+                self._counter.verify(run)
+
+    def give_up(self, damage: Damage) -> None:
+        with self._upkeep, self._writing:
+            reader, commits = ClickHouseReader(self._connections, self.index), {}
+            for stream, commit in self.index.of_run(damage.run).items():
+                commits[stream] = msgspec.structs.replace(
+                    commit, spans=commit.spans | {damage.table: []}
+                )
+            for stretch in reader.all_of((damage.table, damage.run)):
+                _note_spans(damage.table, reader.select(stretch), commits)
+            self._commit(commits)
+            del self._counter.damaged[damage.table, damage.run]
+
     def stored_runs(self) -> set[int]:
         return self._cleaner.stored_runs().union(self.index.runs())
 
@@ -157,10 +220,11 @@ class ClickHouseRecords(ClickHouseReader):
         self, runs: Mapping[int, Sequence[int]], scratch: Path, check_time: Callable[[], None]
     ) -> Iterator[list[Extract]]:
         found: list[Extract] = []
+        reader = ClickHouseReader(self._connections, self.index)
         for run, series in runs.items():
             streams, columns = list(self.index.of_run(run)), arrow.WITHOUT_HISTOGRAMS
             whole = RowRange(("parts", run), streams, "step", 0, NO_END, columns, np.unique(series))
-            for _, rows in self.sorted_stretches(whole, MOST_ROWS_AT_ONCE):
+            for _, rows in reader.sorted_stretches(whole, MOST_ROWS_AT_ONCE):
                 check_time()
                 if cause := shortage(scratch):
                     raise StoreError(cause)
@@ -178,7 +242,14 @@ class ClickHouseRecords(ClickHouseReader):
                     for stretch in then.all_of(run_table):
                         copy.append({run_table[0]: then.select(stretch)}, {})
                         copy.compact(lambda: False)
-                copy.append({}, {n: commit.watermark for n, commit in then.index.commits.items()})
+                    if damage := lacking(run_table, then.spans(run_table), copy.spans(run_table)):
+                        self._counter.damaged[run_table] = damage
+                        raise DamageError(str(damage))
+                marks: dict[Position | None, dict[int, Watermark]] = {}
+                for stream, commit in then.index.commits.items():
+                    marks.setdefault(commit.position, {})[stream] = commit.watermark
+                for position, own in marks.items():
+                    copy.append({}, own, position)
                 copy.compact(lambda: False, "all")
 
         with self._writing:
@@ -200,18 +271,21 @@ class ClickHouseRecords(ClickHouseReader):
         if not commits:
             return
         with self._writing:
-            # By the clock, so as to outrank a write of a killed server that is still on its way.
-            self._version = max(self._version + 1, time.time_ns())
-            columns = {
-                "stream": pa.array(list(commits), pa.int32()),
-                "version": [self._version] * len(commits),
-                "entry": list(map(msgspec.json.encode, commits.values())),
-            }
-            self._connections.insert("ledger", pa.table(columns))
+            self._write_commits(commits)
             self.index.update(commits)
             self._leftovers |= {
                 stream for stream, commit in commits.items() if commit.has_leftovers
             }
+
+    def _write_commits(self, commits: Commits) -> None:
+        # By the clock, so as to outrank a write of a killed server that is still on its way.
+        self._version = max(self._version + 1, time.time_ns())
+        columns = {
+            "stream": pa.array(list(commits), pa.int32()),
+            "version": [self._version] * len(commits),
+            "entry": list(map(msgspec.json.encode, commits.values())),
+        }
+        self._connections.insert("ledger", pa.table(columns))
 
     def _later(self, table: Table, run: int, thinning: Thinning) -> pa.Table:
         """Where the rows are that came after those judged."""

@@ -11,7 +11,7 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._store.embedded.database import RecordDatabase
 from layerwatch_server._store.embedded.manifest import Generation, Segment
 from layerwatch_server._store.embedded.segments import SegmentFiles
-from layerwatch_server._store.records import Effort, StoreError, Thinning
+from layerwatch_server._store.records import DamageError, Effort, StoreError, Thinning
 from layerwatch_server._store.row_range import SCHEMAS, RunTable, joined
 
 SEAL_BYTES = 600 << 20
@@ -65,6 +65,11 @@ class Compaction:
         for table in SCHEMAS:
             whole = joined(self._database.manifest.spans((table, run)))
             self._filter((table, run), partial(thinning.stays, table, whole=whole))
+        # Without the log, the list would name files that are gone, and none that can replace them.
+        self._database.file.shrink()
+
+    def drop(self, segment: Segment) -> None:
+        self._exchange((), [segment])
 
     def delete(self, run: int) -> None:
         """Its segments go first, since sealing the other runs' rows needs room."""
@@ -102,10 +107,11 @@ class Compaction:
                 raise StoreError(f"sealing read only {rows} of run {run_table[1]}'s rows")
 
     def _join_any(self, is_thorough: bool) -> bool:
-        manifest = self._database.manifest
+        manifest, damaged = self._database.manifest, self._files.verifier.damaged()
         is_quiet = time.monotonic() - self._sealed_at > _LULL_SECONDS
         for run_table, segments in manifest.segments.items():
             small = [each for each in segments if each.unpacked_bytes < _SEGMENT_BYTES // 2]
+            small = [each for each in small if each not in damaged]
             has_stopped = is_quiet and run_table not in manifest.generations[-1].spans
             is_due = len(small) >= (2 if is_thorough or has_stopped else _MANY)
             if is_due and run_table not in self._unreadable:
@@ -120,11 +126,14 @@ class Compaction:
         chosen = small[: sizes.searchsorted(_SEGMENT_BYTES)]
         try:
             rows = pa.concat_tables(map(self._files.read, chosen))
+        except DamageError:
+            # It is known now, so the next choice leaves it out.
+            return
         except (OSError, pa.ArrowException):
-            # A damaged file must not hold up all other upkeep.
+            # A file that cannot be opened must not hold up all other upkeep.
             self._unreadable.add(run_table)
             raise
-        self._exchange([self._write(run_table, rows)], chosen)
+        self._exchange([self._files.write(run_table, rows)], chosen)
 
     def _filter(self, run_table: RunTable, kept: Callable[[pa.Table], Array]) -> None:
         old = self._database.manifest.segments.get(run_table, ())
@@ -138,13 +147,10 @@ class Compaction:
             held.append(batch)
             size += batch.nbytes
             if size >= _SEGMENT_BYTES:
-                yield self._write(run_table, pa.Table.from_batches(held))
+                yield self._files.write(run_table, pa.Table.from_batches(held))
                 held, size = [], 0
         if held:
-            yield self._write(run_table, pa.Table.from_batches(held))
-
-    def _write(self, run_table: RunTable, rows: pa.Table) -> Segment:
-        return self._files.write(next(self._database.segment_numbers), run_table, rows)
+            yield self._files.write(run_table, pa.Table.from_batches(held))
 
     def _exchange(
         self, new: Iterable[Segment], old: Sequence[Segment], sealed: Generation | None = None

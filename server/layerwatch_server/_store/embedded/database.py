@@ -14,6 +14,7 @@ import pyarrow as pa
 from layerwatch_proto.parts import Array
 from layerwatch_server._store.embedded.duckdb_file import DuckDBFile
 from layerwatch_server._store.embedded.manifest import Generation, Manifest, Segment
+from layerwatch_server._store.position import Position
 from layerwatch_server._store.records import SPAN, Table, Watermark
 from layerwatch_server._store.row_range import (
     NO_SPANS,
@@ -35,6 +36,14 @@ _MIGRATIONS = [
     );
     CREATE TABLE generations (number BIGINT NOT NULL);
     """,
+    """
+    -- The control store's position when the stream was last written.
+    ALTER TABLE watermarks ADD COLUMN start TEXT;
+    ALTER TABLE watermarks ADD COLUMN commits BIGINT;
+    ALTER TABLE segments ADD COLUMN checksum TEXT;
+    -- The highest number that has ever been listed.
+    CREATE TABLE last_segment AS SELECT ifnull(max(number), 0) AS number FROM segments;
+    """,
 ]
 # Recent rows are soon sealed, and compressing them here would double the cost of an insert.
 _COLUMN_TYPES = {
@@ -55,24 +64,32 @@ _ROW_BYTES = 150
 class RecordDatabase:
     """The embedded store's DuckDB tables: recent rows, watermarks and the list of segments.
 
-    `manifest` and `watermarks` mirror the file. They change with it, under its lock.
+    These attributes mirror the file. They change with it, under its lock.
     """
 
     manifest: Manifest
     watermarks: dict[int, Watermark]
+    positions: dict[int, Position | None]
+    last_segment: int
 
     def __init__(self, folder: Path) -> None:
         self.file = DuckDBFile(folder, _MIGRATIONS, self._load)
         if not self.manifest.generations:
             self.begin_generation()
-        numbers = (segment.number for segment in self.manifest.all_segments())
-        self.segment_numbers = itertools.count(max(numbers, default=0) + 1)
 
-    def append(self, tables: Mapping[Table, pa.Table], watermarks: Mapping[int, Watermark]) -> None:
+    def append(
+        self,
+        tables: Mapping[Table, pa.Table],
+        watermarks: Mapping[int, Watermark],
+        position: Position | None,
+    ) -> None:
+        start, commits = position or (None, None)
         marks = {
             "stream": list(watermarks),
             "seq": [mark.seq for mark in watermarks.values()],
             "early": [json.dumps(mark.early) for mark in watermarks.values()],
+            "start": pa.array([start] * len(watermarks), pa.string()),
+            "commits": pa.array([commits] * len(watermarks), pa.int64()),
         }
         tables = {table: rows for table, rows in tables.items() if len(rows)}
         spans = {table: spans_by_run(rows) for table, rows in tables.items()}
@@ -84,12 +101,31 @@ class RecordDatabase:
                 cursor.register("marks", pa.table(marks))
                 cursor.execute("INSERT OR REPLACE INTO records.watermarks SELECT * FROM marks")
             self.watermarks |= watermarks
+            self.positions |= dict.fromkeys(watermarks, position)
             for table, rows in tables.items():
                 generation.rows += len(rows)
                 generation.bytes += rows.nbytes
                 for run, new in spans[table].items():
                     known = generation.spans.get((table, run), NO_SPANS)
                     generation.spans[table, run] = joined(np.concatenate([known, new]))
+
+    def forget(self, streams: Collection[int]) -> None:
+        with self.file.lock:
+            with self.file.transaction() as cursor:
+                cursor.execute("DELETE FROM records.watermarks WHERE stream IN ?", [list(streams)])
+            for stream in streams:
+                self.watermarks.pop(stream, None)
+                self.positions.pop(stream, None)
+
+    def save_checksums(self, checksums: Mapping[int, str]) -> None:
+        """By the segments' numbers."""
+        with self.file.lock, self.file.transaction() as cursor:
+            known = pa.table({"number": list(checksums), "checksum": list(checksums.values())})
+            cursor.register("known", known)
+            cursor.execute(
+                """UPDATE records.segments SET checksum = known.checksum FROM known
+                WHERE segments.number = known.number"""
+            )
 
     def select(self, generation: Generation, row_range: RowRange) -> pa.Table:
         table, run = row_range.run_table
@@ -128,12 +164,15 @@ class RecordDatabase:
     ) -> None:
         """List the new segments in place of the old ones, and of the generation."""
         listed = [
-            (s.number, s.table, s.run, s.bytes, s.unpacked_bytes, s.spans.tobytes()) for s in new
+            (s.number, s.table, s.run, s.bytes, s.unpacked_bytes, s.spans.tobytes(), s.checksum)
+            for s in new
         ]
         gone = {segment.number for segment in old}
         with self.file.lock:
             with self.file.transaction() as cursor:
+                last = max([self.last_segment, *(segment.number for segment in new)])
                 if listed:
+                    cursor.execute("UPDATE records.last_segment SET number = ?", [last])
                     names = [each.name for each in fields(Segment)]
                     rows = pa.table(list(zip(*listed, strict=True)), names=names)
                     cursor.from_arrow(rows).insert_into("records.segments")
@@ -152,26 +191,34 @@ class RecordDatabase:
                     segments[run_table] = tuple(kept)
             last_sealed = sealed.number if sealed else 0
             left = tuple(each for each in self.manifest.generations if each.number > last_sealed)
-            self.manifest = Manifest(left, segments)
+            self.manifest, self.last_segment = Manifest(left, segments), last
 
     def _load(self, connection: duckdb.DuckDBPyConnection) -> None:
         def rows(statement: str) -> list[tuple[Any, ...]]:
             return connection.execute(statement).fetchall()
 
         segments: dict[RunTable, list[Segment]] = {}
-        for number, table, run, size, unpacked, spans in rows("FROM segments ORDER BY number"):
-            segment = Segment(number, table, run, size, unpacked, np.frombuffer(spans, SPAN))
+        for row in rows("FROM segments ORDER BY number"):
+            number, table, run, size, unpacked, spans, checksum = row
+            segment = Segment(
+                number, table, run, size, unpacked, np.frombuffer(spans, SPAN), checksum
+            )
             segments.setdefault((table, run), []).append(segment)
         generations = [Generation(number) for (number,) in rows("FROM generations ORDER BY 1")]
         for generation, table in itertools.product(generations, SCHEMAS):
+            # DuckDB verifies a block as it reads it, and a bad one would stop sealing for all runs.
+            rows(f"SELECT bit_xor(hash(COLUMNS(*))) FROM {generation.name(table)}")
             for run, spans in of_groups(rows(_SPANS.format(generation.name(table)))).items():
                 generation.spans[table, run] = spans
                 generation.rows += int(spans["rows"].sum())
             generation.bytes = generation.rows * _ROW_BYTES
+        marks = rows("SELECT stream, seq, early, start, commits FROM watermarks")
         self.watermarks = {
             stream: Watermark(seq, tuple(map(tuple, json.loads(early))))
-            for stream, seq, early in rows("FROM watermarks")
+            for stream, seq, early, _, _ in marks
         }
+        self.positions = {n: Position(start, at) if start else None for n, _, _, start, at in marks}
+        ((self.last_segment,),) = rows("FROM last_segment")
         self.manifest = Manifest(tuple(generations), {k: tuple(v) for k, v in segments.items()})
 
 

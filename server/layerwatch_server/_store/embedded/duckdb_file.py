@@ -13,7 +13,7 @@ from layerwatch_server._errors import StartupError
 from layerwatch_server._store import migrations
 from layerwatch_server._store.disk import sync
 
-FILE_NAME = "records.duckdb"
+FILE_NAME, LOG_NAME = "records.duckdb", "records.duckdb.wal"
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
@@ -26,8 +26,20 @@ _GROUP_ROWS = 8192
 _USED_BYTES = (
     "SELECT used_blocks * block_size FROM pragma_database_size() WHERE database_name = 'records'"
 )
+# What an error says when the file itself may be sound.
+_PASSING = ("No space left", "quota exceeded", "Permission denied", "Read-only", "set lock", "Memory")
 # Ingest waits while the file is written anew.
 _QUICKLY_COPIED_BYTES, _READERS_SECONDS = 64 << 20, 1.0
+
+
+class RecordsFileError(StartupError):
+    """The DuckDB file is missing, damaged or out of date, and could be made anew."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(
+            f"{fault}: put the right file back, or restore a backup. To keep what the segments "
+            "hold, run `layerwatch-server check --repair`"
+        )
 
 
 class DuckDBFile:
@@ -51,7 +63,10 @@ class DuckDBFile:
         try:
             self._open()
         except duckdb.Error as error:
-            raise StartupError(f"cannot open {self._path}: {first_line(error)}") from None
+            with_log = f" with {LOG_NAME}" if (folder / LOG_NAME).exists() else ""
+            fault = f"cannot open {self._path}{with_log}: {first_line(error)}"
+            is_passing = any(words in fault for words in _PASSING)
+            raise (StartupError if is_passing else RecordsFileError)(fault) from None
 
     def shrink(self) -> None:
         """DuckDB reuses free blocks but keeps them, so a mostly empty file is written anew."""
@@ -75,7 +90,7 @@ class DuckDBFile:
                 self._is_in_doubt = True
                 self._connection.close()
                 # A log that could not be applied belongs to the old file.
-                if not self._path.with_name(f"{FILE_NAME}.wal").exists():
+                if not self._path.with_name(LOG_NAME).exists():
                     Path(folder, FILE_NAME).replace(self._path)
                     sync(self._path.parent)
                 self._open()
@@ -101,6 +116,9 @@ class DuckDBFile:
             yield write
 
     def close(self) -> None:
+        """It leaves the whole database in its own file, if there is room for that."""
+        with self.lock, suppress(duckdb.Error):
+            self._connection.execute("FORCE CHECKPOINT records")
         self._connection.close()
 
     @contextmanager

@@ -20,6 +20,8 @@ class Segment:
     bytes: int
     unpacked_bytes: int
     spans: Array = field(compare=False)
+    # The file's SHA-256. None if version 1 wrote it, until it has been verified.
+    checksum: str | None = field(default=None, compare=False)
 
     @property
     def path(self) -> str:

@@ -1,5 +1,6 @@
 """Writes and reads segments: Parquet files, sorted so that a series is a few row groups."""
 
+import itertools
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -14,8 +15,9 @@ import pyarrow.parquet as pq
 from layerwatch_proto.merge import run_starts
 from layerwatch_proto.parts import Array
 from layerwatch_server._store import arrow
-from layerwatch_server._store.disk import sync
+from layerwatch_server._store.disk import digest, sync
 from layerwatch_server._store.embedded.manifest import Segment
+from layerwatch_server._store.embedded.verifier import SegmentVerifier, unlisted_files
 from layerwatch_server._store.records import Table
 from layerwatch_server._store.row_range import SCHEMAS, RowRange, RunTable, spans_by_run
 
@@ -30,16 +32,19 @@ _REMEMBERED_FOOTERS = 256
 class SegmentFiles:
     """Writes, reads and removes a data folder's segments. Any thread may use it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, last_number: int) -> None:
         self.folder = folder
+        self.verifier = SegmentVerifier(folder)
+        present = (each.number for each in unlisted_files(folder, ()))
+        self._numbers = itertools.count(max([last_number, *present]) + 1)
         self._footer = lru_cache(_REMEMBERED_FOOTERS)(self._read_footer)
         self._lock = threading.Lock()
         self._pins: Counter[Segment] = Counter()
         self._doomed: set[Segment] = set()
 
-    def write(self, number: int, run_table: RunTable, rows: pa.Table) -> Segment:
+    def write(self, run_table: RunTable, rows: pa.Table) -> Segment:
         """It is on disk when this returns, but counts only once the database lists it."""
-        table, run = run_table
+        (table, run), number = run_table, next(self._numbers)
         rows = rows.take(arrow.order(rows, *_ORDER[table]))
         if table == "parts":
             rows = arrow.with_split(rows)
@@ -52,10 +57,13 @@ class SegmentFiles:
             _write(rows, path)
             for each in (path, *path.parents[:3]):
                 sync(each)
+            size, checksum = path.stat().st_size, digest(path)
         except BaseException:
             path.unlink(missing_ok=True)
             raise
-        return Segment(number, table, run, path.stat().st_size, rows.nbytes, spans)
+        segment = Segment(number, table, run, size, rows.nbytes, spans, checksum)
+        self.verifier.trust(segment)
+        return segment
 
     def read(self, segment: Segment) -> pa.Table:
         with self._open(segment) as file:
@@ -68,11 +76,11 @@ class SegmentFiles:
 
     def candidates(self, segment: Segment, row_range: RowRange) -> tuple[pa.Table, Array]:
         """The row groups that matter, and which of their rows have the series and the streams."""
-        _, least, most = self._footer(segment)
-        groups, series = np.arange(len(least)), row_range.series
-        if series is not None:
-            groups = groups[series.searchsorted(least) < series.searchsorted(most, "right")]
         with self._open(segment) as file:
+            _, least, most = self._footer(segment)
+            groups, series = np.arange(len(least)), row_range.series
+            if series is not None:
+                groups = groups[series.searchsorted(least) < series.searchsorted(most, "right")]
             rows = file.read_row_groups(
                 groups.tolist(), row_range.columns, use_threads=len(groups) > 2
             )
@@ -93,14 +101,9 @@ class SegmentFiles:
                 path = self.folder / segment.path
                 path.unlink(missing_ok=True)
                 self._doomed.remove(segment)
+                self.verifier.forget(segment)
                 with suppress(OSError):
                     path.parent.rmdir()
-
-    def remove_all_but(self, segments: Iterable[Segment]) -> None:
-        """A crash can leave files that the database never listed, or no longer does."""
-        listed = {self.folder / segment.path for segment in segments}
-        for path in set(self.folder.glob("segments/*/*.parquet")) - listed:
-            path.unlink()
 
     @contextmanager
     def pinned(self, segments: Collection[Segment]) -> Iterator[None]:
@@ -113,9 +116,17 @@ class SegmentFiles:
                 self._pins -= Counter(segments)
             self.remove(())
 
-    def _open(self, segment: Segment) -> pq.ParquetFile:
-        path, (footer, _, _) = self.folder / segment.path, self._footer(segment)
-        return pq.ParquetFile(path, metadata=footer, page_checksum_verification=True)
+    @contextmanager
+    def _open(self, segment: Segment) -> Iterator[pq.ParquetFile]:
+        self.verifier.require_sound(segment)
+        try:
+            path, (footer, _, _) = self.folder / segment.path, self._footer(segment)
+            with pq.ParquetFile(path, metadata=footer, page_checksum_verification=True) as file:
+                yield file
+        except (OSError, pa.ArrowException):
+            # The disk may have changed it without a trace in its times.
+            self.verifier.require_sound(segment, most_seconds=0)
+            raise
 
     def _read_footer(self, segment: Segment) -> tuple[pq.FileMetaData, Array, Array]:
         """With the least and the greatest series of each row group."""

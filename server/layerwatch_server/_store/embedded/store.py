@@ -14,16 +14,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from layerwatch_proto.parts import Array
-from layerwatch_server._errors import StartupError
 from layerwatch_server._store import arrow
 from layerwatch_server._store.embedded.compaction import SEAL_BYTES, Compaction, Interrupted
 from layerwatch_server._store.embedded.database import RecordDatabase
-from layerwatch_server._store.embedded.duckdb_file import FILE_NAME, first_line
+from layerwatch_server._store.embedded.duckdb_file import FILE_NAME, RecordsFileError, first_line
 from layerwatch_server._store.embedded.manifest import Manifest
 from layerwatch_server._store.embedded.segment_cursor import SegmentCursor
 from layerwatch_server._store.embedded.segments import SegmentFiles
+from layerwatch_server._store.embedded.unlisted import settle
+from layerwatch_server._store.position import Position
 from layerwatch_server._store.record_reader import STORED_BYTES, RecordReader
 from layerwatch_server._store.records import (
+    Damage,
+    DamageError,
     Effort,
     Extract,
     StoreError,
@@ -45,23 +48,39 @@ class EmbeddedRecords(RecordReader):
 
     def __init__(self, folder: Path) -> None:
         if any(folder.glob("segments/*/*")) and not (folder / FILE_NAME).exists():
-            raise StartupError(f"{folder} has segments, but no {FILE_NAME}: restore a backup")
+            raise RecordsFileError(f"{folder / FILE_NAME} is missing beside its segments")
         self._database = RecordDatabase(folder)
-        self._files = SegmentFiles(folder)
+        self._files = SegmentFiles(folder, self._database.last_segment)
         self._compaction = Compaction(self._database, self._files)
         self._upkeep = threading.Lock()
-        self._files.remove_all_but(self._database.manifest.all_segments())
 
-    def append(self, tables: Mapping[Table, pa.Table], watermarks: Mapping[int, Watermark]) -> None:
+    def settle_unlisted(self, deleted_among: Callable[[set[int]], set[int]]) -> None:
+        """Adopt or remove the files that the database does not list, or refuse to go on."""
+        settle(self._files.folder, self._database, deleted_among)
+
+    def append(
+        self,
+        tables: Mapping[Table, pa.Table],
+        watermarks: Mapping[int, Watermark],
+        position: Position | None = None,
+    ) -> None:
         # Ingest yields to sealing that has fallen behind, or reads would get ever slower.
         if self._database.manifest.generations[-1].bytes > 2 * SEAL_BYTES:
             time.sleep(0.5)
-        self._database.append(tables, watermarks)
+        self._database.append(tables, watermarks, position)
         self._compaction.appended_at = time.monotonic()
 
     def watermark(self, stream: int) -> Watermark:
         self._database.file.mend()
         return self._database.watermarks.get(stream, Watermark())
+
+    def positions(self) -> dict[int, Position | None]:
+        return dict(self._database.positions)
+
+    def runs(self) -> set[int]:
+        manifest = self._database.manifest
+        listings = (manifest.segments, *(each.spans for each in manifest.generations))
+        return {run for listing in listings for _, run in list(listing)}
 
     def ping(self) -> None:
         """It is in this process."""
@@ -100,6 +119,37 @@ class EmbeddedRecords(RecordReader):
         with self._upkeep:
             self._compaction.delete(run)
 
+    def forget(self, streams: Collection[int]) -> None:
+        self._database.forget(streams)
+
+    def damage(self) -> list[Damage]:
+        manifest, damaged = self._database.manifest, self._files.verifier.damaged()
+        return [
+            damage
+            for segment, damage in damaged.items()
+            if segment in manifest.segments.get((segment.table, segment.run), ())
+        ]
+
+    def scrub(self, seconds: float) -> None:
+        with self._upkeep:
+            self._files.verifier.scrub(self._database.manifest, seconds)
+            self._save_checksums()
+
+    def verify(self) -> None:
+        segments = self._database.manifest.all_segments()
+        with self._files.pinned(segments):
+            for segment in segments:
+                with suppress(DamageError):
+                    self._files.verifier.require_sound(segment, most_seconds=0)
+        with self._upkeep:
+            self._save_checksums()
+
+    def give_up(self, damage: Damage) -> None:
+        with self._upkeep:
+            for segment in self._database.manifest.segments[damage.table, damage.run]:
+                if segment.path == damage.place:
+                    self._compaction.drop(segment)
+
     @contextmanager
     def extract(
         self, runs: Mapping[int, Sequence[int]], scratch: Path, check_time: Callable[[], None]
@@ -114,8 +164,12 @@ class EmbeddedRecords(RecordReader):
     @contextmanager
     def snapshot(self) -> Iterator[Callable[[Path], None]]:
         def write(folder: Path) -> None:
-            write_database(folder)
+            try:
+                write_database(folder)
+            except duckdb.Error as error:
+                raise StoreError(f"{FILE_NAME} cannot be copied: {first_line(error)}") from error
             for segment in segments:
+                self._files.verifier.require_sound(segment, most_seconds=0)
                 (folder / segment.path).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(self._files.folder / segment.path, folder / segment.path)
 
@@ -128,6 +182,10 @@ class EmbeddedRecords(RecordReader):
 
     def close(self) -> None:
         self._database.file.close()
+
+    def _save_checksums(self) -> None:
+        if checksums := self._files.verifier.take_first_checksums():
+            self._database.save_checksums(checksums)
 
     def _extract(
         self, runs: Collection[int], scratch: Path, check_time: Callable[[], None], stack: ExitStack
@@ -142,14 +200,19 @@ class EmbeddedRecords(RecordReader):
             manifest = self._database.manifest
             segments = [each for run in runs for each in manifest.segments.get(("parts", run), ())]
             stack.enter_context(self._files.pinned(segments))
-            found = [Extract(self._files.folder / each.path, each.spans) for each in segments]
+            found = []
             for run in runs:
                 check_time()
                 if manifest.recent_rows(("parts", run)):
                     found.append(self._extract_recent(manifest, run, scratch))
-            return found
         finally:
             self._upkeep.release()
+        for segment in segments:
+            check_time()
+            with suppress(DamageError):
+                self._files.verifier.require_sound(segment)
+                found.append(Extract(self._files.folder / segment.path, segment.spans))
+        return found
 
     def _extract_recent(self, manifest: Manifest, run: int, folder: Path) -> Extract:
         read = self._database.rows_of
@@ -165,6 +228,9 @@ class EmbeddedRecords(RecordReader):
             manifest = self._database.manifest
             try:
                 return read(manifest)
+            except DamageError:
+                if manifest is self._database.manifest:
+                    raise
             except _FAULTS as error:
                 with self._database.file.lock, suppress(duckdb.Error):
                     self._database.file.mend()

@@ -81,7 +81,8 @@ def _answer(job: SqlJob) -> bytes:
         if is_cut := len(rows) == job.most_rows or size > _LARGEST_ANSWER_BYTES:
             break
         rows.append(msgspec.Raw(line))
-    return encode({"columns": columns, "rows": rows, "truncated": is_cut})
+    damage = {"damage": job.damage} if job.damage else {}
+    return encode({"columns": columns, "rows": rows, "truncated": is_cut} | damage)
 
 
 def _rows(batches: pa.RecordBatchReader) -> Iterator[tuple[Any, ...]]:

@@ -20,3 +20,5 @@ class SqlJob(Struct):
     # Relative to the folder, whose own name DuckDB might take for a glob.
     files: list[str]
     folder: str = "."
+    # Of the files that were left out, for the answer to name.
+    damage: list[str] = []
