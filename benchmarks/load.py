@@ -160,7 +160,9 @@ def peak_megabytes(pid: int) -> float:
 
 
 def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    """Without the space that the server holds back, which does not grow with the records."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != "reserve")
+    return sum(path.stat().st_size for path in files)
 
 
 def report(result: dict[str, float], as_json: bool) -> None:

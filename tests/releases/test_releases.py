@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import os
 import tarfile
 from pathlib import Path
 
@@ -10,8 +11,10 @@ import pytest
 
 import layerwatch
 from layerwatch_proto import codec
+from layerwatch_server._store.disk import digest
 from tests.support import histories
-from tests.support.servers import Server
+from tests.support.folders import flip
+from tests.support.servers import Server, command, refusal_to_start
 
 RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
 
@@ -81,3 +84,38 @@ def test_its_client_is_answered_as_it_was(release, expected, own_server, connect
         assert as_then(raw.receive(), then) == then
         assert codec.decode_from_server(answer).stream == then["stream"]
     assert_answers(own_server.client, tmp_path, expected, "real: ")
+
+
+def test_its_catalogue_is_refused_without_its_log(folders):
+    log = folders / "duckdb/control.sqlite-wal"
+    log.rename(folders / "log")
+    assert log.name in refusal_to_start(folders / "duckdb")
+    (folders / "log").replace(log)
+    assert "is sound: 4 runs" in check(folders / "duckdb")
+
+
+def test_its_segments_are_verified_and_then_get_checksums(folders):
+    path = folders / "duckdb/segments/1/1.parts.parquet"
+    sound = path.read_bytes()
+    flip(path, len(sound) // 4)
+    assert f"run 'real': segments/1/{path.name}" in check(folders / "duckdb", code=1)
+    path.write_bytes(sound)
+    check(folders / "duckdb")
+    # The writer's name, which nothing but a checksum of the whole file covers.
+    flip(path, sound.rindex(b"parquet-cpp"))
+    assert "does not match its checksum" in check(folders / "duckdb", code=1)
+
+
+def test_a_damaged_backup_that_it_certified_is_not_restored(folders, tmp_path):
+    backup = folders / "duckdb"
+    os.truncate(backup / "segments/1/1.parts.parquet", 5000)
+    paths = [path for path in backup.rglob("*") if path.is_file()]
+    files = {path.relative_to(backup).as_posix(): digest(path) for path in paths}
+    (backup / "backup.json").write_text(json.dumps({"layerwatch": "", "time": 0, "files": files}))
+    result = command("layerwatch_server", "restore", backup, "--data", tmp_path / "new", code=1)
+    assert "run 'real': segments/1/1.parts.parquet has 5,000 bytes" in result.stderr
+    assert list((tmp_path / "new").iterdir()) == []
+
+
+def check(data, code=0):
+    return command("layerwatch_server", "check", "--data", data, code=code).stdout

@@ -126,7 +126,7 @@ def test_a_damaged_segment_of_a_live_run_does_not_stop_ingest(scene, tmp_path):
     scene.wait(5)
     scene.greet()
     scene.step()
-    assert "StoreError" in scene.services.health.rule_errors["engine"]
+    assert "DamageError" in scene.services.health.rule_errors["engine"]
 
 
 def test_a_stall_goes_on_firing_over_a_restart_until_a_step_is_taken(scene):

@@ -31,6 +31,7 @@ def test_an_interrupted_compaction_is_taken_up_again_and_leaves_no_stray_file(tm
     (stray := tmp_path / "segments/0/999.parts.parquet").parent.mkdir(exist_ok=True)
     stray.write_text("what a crash left")
     with closing(EmbeddedRecords(tmp_path)) as store:
+        store.settle_unlisted(lambda runs: set())
         assert (read_all(store), stray.exists()) == (sorted(sent), False)
         assert store.compact(never)
         assert read_all(store) == sorted(sent)

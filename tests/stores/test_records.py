@@ -10,9 +10,10 @@ import pytest
 from layerwatch_server._store import arrow
 from layerwatch_server._store.clickhouse import address
 from layerwatch_server._store.clickhouse.connections import ConnectionPool
+from layerwatch_server._store.clickhouse.schema import holder
 from layerwatch_server._store.embedded.store import EmbeddedRecords
 from layerwatch_server._store.folder import open_folder
-from layerwatch_server._store.records import Scan, StoreError, Thinning, Usage, Watermark
+from layerwatch_server._store.records import DamageError, Scan, StoreError, Thinning, Usage, Watermark
 from tests.support.marks import full
 from tests.support.rows import append, listed, never, read_all, small_pieces
 from tests.support.stores import every_kind
@@ -209,3 +210,36 @@ def test_rows_whose_commit_failed_count_once_when_they_come_again(
         store.delete(0)
         store.delete(1)
         assert rows_held(store) == 0
+
+
+def test_the_watermarks_of_a_deleted_run_are_forgotten(reopen):
+    chance = np.random.default_rng(0)
+    with reopen() as store:
+        append(store, chance, 0)
+        kept = append(store, chance, 2)
+        store.delete(0)
+        store.forget([0])
+        store.compact(never, "all")
+    with reopen() as store:
+        assert (store.positions().keys(), store.runs()) == ({2}, {1})
+        assert (store.watermark(0), read_all(store, 1)) == (Watermark(), sorted(kept))
+
+
+def test_rows_that_clickhouse_has_lost_are_damage(tmp_path, new_store, clickhouse_kind):
+    chance = np.random.default_rng(0)
+    with open_folder(tmp_path / "data", address.parse(new_store(clickhouse_kind))) as stores:
+        store, connections = stores.records, stores.records._connections
+        sent, other = append(store, chance, 0), append(store, chance, 2)
+        append(store, chance, 0)
+        connections.command(f"DELETE FROM {holder(connections, 'parts')} WHERE seq = 2")
+        store.scrub(60)
+        (damage,) = store.damage()
+        with pytest.raises(DamageError, match="`parts` has lost rows, so 40 records"):
+            read_all(store)
+        (tmp_path / "backup").mkdir()
+        with pytest.raises(DamageError), store.snapshot() as write:
+            write(tmp_path / "backup")
+        assert read_all(store, 1) == sorted(other)
+        store.give_up(damage)
+        store.verify()
+        assert (store.damage(), read_all(store)) == ([], sorted(sent))

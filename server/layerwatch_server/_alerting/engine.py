@@ -21,7 +21,7 @@ from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._alerting.rule_registry import RuleRegistry
 from layerwatch_server._catalogue import Catalogue
 from layerwatch_server._store.folder import Stores
-from layerwatch_server._store.records import OutageError, StoredParts, StoreError
+from layerwatch_server._store.records import DamageError, OutageError, StoredParts, StoreError
 from layerwatch_server._store.rows import RunRow, StreamRow
 
 _SAVE_SECONDS, _SAVE_BATCHES = 30.0, 256
@@ -229,7 +229,7 @@ class StreamAlerts:
                     self._engine.stores, self._stream.baseline, self._run.project
                 )
                 self._monitor.use_references(levels)
-            except NoBaselineError as error:
+            except (NoBaselineError, DamageError) as error:
                 self.baseline_error = str(error)
 
     def _reconcile(self, now: float) -> None:

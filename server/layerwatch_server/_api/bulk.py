@@ -42,6 +42,7 @@ def export_run(
     """Records in step order, as one file that is made while it is sent."""
     if histograms and format == "csv":
         raise HTTPException(422, "`histograms`: CSV has no place for them; use another `format`")
+    services.stores.damage.require_readable(run.number, run_slice.min_step, run_slice.max_step)
     reader = RunReader(services.stores, run.number)
 
     def content() -> Iterator[bytes]:

@@ -18,9 +18,9 @@ from layerwatch_server._store.rows import CallRow, GapRow, SeriesName
 from layerwatch_server._store.sqlite import SqliteDatabase, Tables, among, listed
 
 # What has been handed out to jobs and to readers of the alerts' events.
-_PUBLIC_NUMBERS = ("alerts", "events", "silences", "calls")
+_PUBLIC_NUMBERS = ("alerts", "events", "silences")
 # More of those than a server makes between a backup and the end of its folder.
-_RESTORE_LEAP = 1_000_000_000
+_RESTORE_LEAP = 1_000_000
 _decode_series = msgspec.json.Decoder(list[SeriesName]).decode
 _decode_layers = msgspec.json.Decoder(list[LayerInfo]).decode
 _OF_RUN = "WHERE stream IN (SELECT number FROM streams WHERE run = ?1)"

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.control_runs import DeletedError
-from layerwatch_server._store.records import Damage, RecordStore
+from layerwatch_server._store.records import Damage, DamageError, RecordStore
 from layerwatch_server._store.rows import GapRow
 
 logger = logging.getLogger("layerwatch_server")
@@ -29,6 +29,14 @@ class DamageReport:
         """Of these runs, or with None, of all."""
         found = self._found().items()
         return [f"run {name!r}: {each}" for each, name in found if runs is None or each.run in runs]
+
+    def require_readable(self, run: int, first_step: int, last_step: int | None) -> None:
+        """As far as is known. For an answer that cannot fail in words once it has begun."""
+        for damage in self._records.damage():
+            first, last = damage.spans["first_step"].min(), damage.spans["last_step"].max()
+            is_touched = last >= first_step and (last_step is None or first <= last_step)
+            if (damage.run, damage.table) == (run, "parts") and is_touched:
+                raise DamageError(str(damage))
 
     def publish(self) -> None:
         """Log what is new, and bring the runs' gaps up to date."""
@@ -53,11 +61,12 @@ class DamageReport:
         self._control.notes.show_damage([])
 
     def _found(self) -> dict[Damage, str]:
-        found = {}
-        for damage in self._records.damage():
+        """Each with its run's id."""
+        found, ids = self._records.damage(), {}
+        for run in {damage.run for damage in found}:
             with suppress(DeletedError):
-                found[damage] = self._control.runs.numbered(damage.run).id
-        return found
+                ids[run] = self._control.runs.numbered(run).id
+        return {damage: ids[damage.run] for damage in found if damage.run in ids}
 
 
 def _gaps(damage: Damage, reason: str) -> Iterator[GapRow]:

@@ -118,7 +118,7 @@ class DuckDBFile:
     def close(self) -> None:
         """It leaves the whole database in its own file, if there is room for that."""
         with self.lock, suppress(duckdb.Error):
-            self._connection.execute("FORCE CHECKPOINT records")
+            self._connection.execute("CHECKPOINT records")
         self._connection.close()
 
     @contextmanager

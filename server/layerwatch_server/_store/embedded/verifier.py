@@ -5,7 +5,6 @@ import math
 import re
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -79,9 +78,11 @@ class SegmentVerifier:
         while self._round and looked_at < _MOST_AT_ONCE and time.monotonic() < deadline:
             segment = self._round.pop()
             looked_at += segment in self._verdicts
-            if segment in manifest.segments.get((segment.table, segment.run), ()):
-                with suppress(DamageError):
-                    self.require_sound(segment, _TRUSTED_SECONDS)
+            try:
+                self.require_sound(segment, _TRUSTED_SECONDS)
+            except DamageError:
+                if segment not in manifest.segments.get((segment.table, segment.run), ()):
+                    self.forget(segment)
 
     def take_first_checksums(self) -> dict[int, str]:
         """By number, those of version 1's segments that were verified since the last call."""
