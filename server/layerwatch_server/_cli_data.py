@@ -47,7 +47,8 @@ def check(
     repair: Annotated[
         bool,
         typer.Option(
-            "--repair", help="Give up damaged records for good, and leave gaps. Stop the server first."
+            "--repair",
+            help="Give up damaged records for good, and leave gaps. Stop the server first.",
         ),
     ] = False,
 ) -> None:

@@ -86,7 +86,9 @@ def test_the_checksum_follows_commits_through_checkpoints_and_shrinking(tmp_path
     path, schema, chance = tmp_path / "a.sqlite", ["CREATE TABLE t (x BLOB)"], random.Random(0)
     with closing(SqliteDatabase(path, schema, is_sole_writer=True)) as database:
         for turn in range(60):
-            database.execute("INSERT INTO t VALUES (?)", chance.randbytes(chance.randrange(600_000)))
+            database.execute(
+                "INSERT INTO t VALUES (?)", chance.randbytes(chance.randrange(600_000))
+            )
             if turn % 7 == 6:
                 database.execute("DELETE FROM t WHERE rowid % 3 = ?", turn % 3)
                 with pytest.raises(ZeroDivisionError), database.transaction():
@@ -127,7 +129,9 @@ def test_a_gap_closes_as_far_as_the_job_can_send_its_records_again(own_server, c
     last.stream, last.seq = raw.stream, 2
     assert last.open(run=raw.run)["seq"] == 1
     # As the first release's client says it, which knows neither the steps nor the count.
-    last.store(first_seq=2, gaps=[{"reason": LOST, "first_step": 45, "last_step": 45, "records": 0}])
+    last.store(
+        first_seq=2, gaps=[{"reason": LOST, "first_step": 45, "last_step": 45, "records": 0}]
+    )
     last.store(part(30), part(35))
     last.store(part(40), part(45))
     assert gaps(client, raw.run) == [(LOST, 10, 25, 4)]
@@ -148,7 +152,9 @@ def test_a_gap_is_true_when_its_batches_are_no_longer_noted_one_by_one(own_serve
         assert stores.control.batches.older([1]) == [control_batches.BatchRow(1, 6, 0, 59, 120)]
 
 
-def test_after_a_restore_a_running_job_has_a_true_gap(own_server, watch, connect, tmp_path, notices):
+def test_after_a_restore_a_running_job_has_a_true_gap(
+    own_server, watch, connect, tmp_path, notices
+):
     run, older = watch(mlp(), server=own_server.start().address), connect(own_server)
 
     def log(steps):
@@ -175,7 +181,9 @@ def test_after_a_restore_a_running_job_has_a_true_gap(own_server, watch, connect
     assert len(client.records(run.id)) == 220
     again.stream, again.seq = older.stream, 1
     again.open(run=older.run)
-    again.store(first_seq=2, gaps=[{"reason": LOST, "first_step": 299, "last_step": 299, "records": 0}])
+    again.store(
+        first_seq=2, gaps=[{"reason": LOST, "first_step": 299, "last_step": 299, "records": 0}]
+    )
     assert gaps(client, older.run) == [(LOST, 100, 299, 0)]
     again.store(part(300, 0.0, nans=1))
     assert client.alerts()[0]["id"] > alert["id"]
@@ -268,7 +276,9 @@ def test_a_repair_keeps_what_is_sound_and_leaves_true_gaps(past, stopped, tmp_pa
     with serving(stopped) as server:
         missing = [assert_right_or_named(server.client, job) for job in past.jobs]
         assert server.client.health()["status"] == "ok"
-    assert missing == {"segment": [100, 0, 0], "database": [0, 90, 100], "both": [100, 90, 100]}[harm]
+    assert (
+        missing == {"segment": [100, 0, 0], "database": [0, 90, 100], "both": [100, 90, 100]}[harm]
+    )
 
 
 def test_nothing_of_a_deleted_run_stays(stopped):

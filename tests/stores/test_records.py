@@ -13,7 +13,14 @@ from layerwatch_server._store.clickhouse.connections import ConnectionPool
 from layerwatch_server._store.clickhouse.schema import holder
 from layerwatch_server._store.embedded.store import EmbeddedRecords
 from layerwatch_server._store.folder import open_folder
-from layerwatch_server._store.records import DamageError, Scan, StoreError, Thinning, Usage, Watermark
+from layerwatch_server._store.records import (
+    DamageError,
+    Scan,
+    StoreError,
+    Thinning,
+    Usage,
+    Watermark,
+)
 from tests.support.marks import full
 from tests.support.rows import append, listed, never, read_all, small_pieces
 from tests.support.stores import every_kind

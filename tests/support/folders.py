@@ -29,7 +29,9 @@ class Job:
             raw.open(names, run=self.name, name=self.name, project=self.project)
             for _ in range(batches):
                 steps = range(self.step, self.step + BATCH_STEPS)
-                values = [(s, self.number * 1e6 + 10 * s + n, n) for s in steps for n in range(series)]
+                values = [
+                    (s, self.number * 1e6 + 10 * s + n, n) for s in steps for n in range(series)
+                ]
                 raw.store(*(part(*each) for each in values))
                 self.sent |= {(f"{self.name}{n}", step, value) for step, value, n in values}
                 self.step += BATCH_STEPS

@@ -64,7 +64,9 @@ class ControlStore:
     def forget_deleted(self) -> None:
         """What is still noted of the runs that are gone."""
         with self.transaction():
-            self._database.execute("DELETE FROM run_bytes WHERE run NOT IN (SELECT number FROM runs)")
+            self._database.execute(
+                "DELETE FROM run_bytes WHERE run NOT IN (SELECT number FROM runs)"
+            )
             self.batches.forget_deleted()
 
     def skip_numbers(self) -> None:

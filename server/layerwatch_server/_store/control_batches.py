@@ -43,7 +43,9 @@ class Batches(Tables):
 
     def add(self, stream: int, seq: int, first_step: int, last_step: int, records: int) -> None:
         values = (stream, seq, first_step, last_step, records)
-        row = self._database.execute("INSERT INTO batches VALUES (?, ?, ?, ?, ?)", *values).lastrowid
+        row = self._database.execute(
+            "INSERT INTO batches VALUES (?, ?, ?, ?, ?)", *values
+        ).lastrowid
         if row and row % _FOLDED_AT_ONCE == 0:
             self._fold(row - _KEPT)
 

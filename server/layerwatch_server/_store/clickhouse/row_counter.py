@@ -33,7 +33,9 @@ class RowCounter:
             self._due, self._next_round = self._index.runs(), now + _ROUND_SECONDS
         while self._due and time.monotonic() < now + seconds:
             run = self._due[-1]
-            if any((table, run) in self.damaged or self._has_fewer((table, run)) for table in SCHEMAS):
+            if any(
+                (table, run) in self.damaged or self._has_fewer((table, run)) for table in SCHEMAS
+            ):
                 self.verify(run)
             self._due.pop()
 

@@ -96,7 +96,9 @@ class ClickHouseRecords(ClickHouseReader):
         with self._writing:
             commits = {
                 stream: msgspec.structs.replace(
-                    self.index.commits.get(stream, StreamCommit()), watermark=mark, position=position
+                    self.index.commits.get(stream, StreamCommit()),
+                    watermark=mark,
+                    position=position,
                 )
                 for stream, mark in watermarks.items()
             }
@@ -189,7 +191,9 @@ class ClickHouseRecords(ClickHouseReader):
                     self.index.forget(gone)
 
     def damage(self) -> list[Damage]:
-        return [each for each in list(self._counter.damaged.values()) if self.index.of_run(each.run)]
+        return [
+            each for each in list(self._counter.damaged.values()) if self.index.of_run(each.run)
+        ]
 
     def scrub(self, seconds: float) -> None:
         with self._upkeep:

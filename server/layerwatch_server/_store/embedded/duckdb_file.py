@@ -27,7 +27,14 @@ _USED_BYTES = (
     "SELECT used_blocks * block_size FROM pragma_database_size() WHERE database_name = 'records'"
 )
 # What an error says when the file itself may be sound.
-_PASSING = ("No space left", "quota exceeded", "Permission denied", "Read-only", "set lock", "Memory")
+_PASSING = (
+    "No space left",
+    "quota exceeded",
+    "Permission denied",
+    "Read-only",
+    "set lock",
+    "Memory",
+)
 # Ingest waits while the file is written anew.
 _QUICKLY_COPIED_BYTES, _READERS_SECONDS = 64 << 20, 1.0
 

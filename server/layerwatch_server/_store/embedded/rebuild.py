@@ -32,7 +32,9 @@ def rebuild(folder: Path, numbering: Numbering, scratch: Path) -> None:
     files: dict[int, list[Segment]] = defaultdict(list)
     for file in (present := unlisted_files(folder, ())):
         found = described(folder, file)
-        if found and all(numbering.runs.get(n) == found.run for n in found.spans["stream"].tolist()):
+        if found and all(
+            numbering.runs.get(n) == found.run for n in found.spans["stream"].tolist()
+        ):
             files[found.run].append(found)
     segments: list[Segment] = []
     watermarks: dict[int, Watermark] = {}

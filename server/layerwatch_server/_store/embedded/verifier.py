@@ -61,7 +61,11 @@ class SegmentVerifier:
         """A verdict holds for so long, or until the file looks different."""
         verdict, appearance = self._verdicts.get(segment), self._appearance(segment)
         now = time.monotonic()
-        if verdict is None or verdict.appearance != appearance or now >= verdict.time + most_seconds:
+        if (
+            verdict is None
+            or verdict.appearance != appearance
+            or now >= verdict.time + most_seconds
+        ):
             verdict = self._verdicts[segment] = _Verdict(self._fault(segment), now, appearance)
         if verdict.fault is None:
             self._damaged.pop(segment, None)
