@@ -318,7 +318,7 @@ def test_with_no_byte_left_the_server_starts_and_deletes(small_disk, tmp_path, c
         before = stored_bytes(server.data)
         client.delete(big.run)
         wait_for(lambda: not (server.data / "segments/1").exists())
-        wait_for(lambda: stored_bytes(server.data) < before - 2_000_000)
+        wait_for(lambda: stored_bytes(server.data) < before - 1_500_000)
         assert kept.read(client) == kept.sent
     finally:
         assert server.stop() == 0

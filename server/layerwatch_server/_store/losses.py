@@ -57,8 +57,9 @@ class _Accounts:
         counts, run = [batch.records for batch in self.noted(stream)], self._runs[stream]
         if None in counts or self._control.runs.numbered(run).thinned is not None:
             return 0
-        gaps = [g for g in self._control.notes.gaps(run, -1) if g.reason == GIVEN_UP]
-        explained = sum(row.records for row in (*lost, *gaps) if row.stream == stream)
+        gaps = [gap for gap in self._control.notes.gaps(run, -1) if gap.stream == stream]
+        explained = sum(gap.records for gap in gaps if gap.reason == GIVEN_UP)
+        explained += sum(row.records for row in lost)
         return max(sum(filter(None, counts)) - explained - self._stored(stream)[0], 0)
 
     def noted(self, stream: int) -> list[BatchRow]:

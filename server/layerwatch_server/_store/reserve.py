@@ -21,6 +21,8 @@ def keep(folder: Path) -> None:
     disk, size, need = shutil.disk_usage(folder), _size(folder / _FILE), _deleting_bytes(folder)
     wanted = _LEAST_BYTES if disk.free > _PLENTY_BYTES else _LEAST_BYTES + need
     wanted = min(wanted, _MOST_BYTES, int(disk.total * _LARGEST_SHARE))
+    if disk.free < wanted - size + min(need, wanted):
+        wanted, need = min(wanted, _LEAST_BYTES), _WORKING_BYTES
     if size < _SLACK * wanted and disk.free >= wanted - size + min(need, wanted):
         with suppress(OSError), (folder / _FILE).open("ab") as file:
             if hasattr(os, "posix_fallocate"):

@@ -62,11 +62,14 @@ class SqliteDatabase:
             yield
             return
         with self._writing:
-            changes = connection.total_changes
             connection.execute("BEGIN IMMEDIATE")
             with connection:
+                before = _changes(connection)
                 yield
-                if connection.total_changes != changes:
+                # One that changes nothing may still write pages, and no commit may go uncounted.
+                if _changes(connection) == before:
+                    connection.rollback()
+                else:
                     self._commit()
 
     @contextmanager
@@ -211,6 +214,10 @@ class SqliteDatabase:
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute(f"PRAGMA journal_size_limit = {_KEPT_JOURNAL_BYTES}")
         return connection
+
+
+def _changes(connection: sqlite3.Connection) -> object:
+    return connection.total_changes, connection.execute("PRAGMA schema_version").fetchall()
 
 
 def read_only(path: Path) -> closing[sqlite3.Connection]:

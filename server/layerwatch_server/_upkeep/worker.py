@@ -56,6 +56,8 @@ class UpkeepWorker:
         self._deadline = time.monotonic() + _PARTING_SECONDS
         self._stopping.set()
         self._thread.join()
+        # For the databases' last checkpoints.
+        reserve.make_room(self._stores.folder)
 
     def _run(self) -> None:
         pause, health = 0.0, self._services.health
