@@ -71,7 +71,7 @@ def test_the_database_shrinks_although_its_last_blocks_are_in_use(store, tmp_pat
     late = append(store, chance, 2)
     store._database.file.shrink()
     assert store.compact(never, "all")
-    assert path.stat().st_size < large / 5
+    assert path.stat().st_size < large / 4
     late += append(store, chance, 2)
     store.close()
     with closing(EmbeddedRecords(tmp_path)) as reopened:

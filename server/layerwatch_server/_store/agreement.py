@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Self
 
 from layerwatch_server._errors import StartupError
+from layerwatch_server._store import migrations
+from layerwatch_server._store.control_schema import MIGRATIONS
 from layerwatch_server._store.position import Starts, has_table, read_starts
 from layerwatch_server._store.records import RecordStore
 from layerwatch_server._store.row_range import SCHEMAS
@@ -36,6 +38,8 @@ class Numbering:
         if is_empty(path):
             return cls(path)
         with refusing(path), read_only(path) as connection:
+            ((version,),) = connection.execute("PRAGMA user_version").fetchall()
+            migrations.pending(MIGRATIONS, version, path)
             if not has_table(connection, "streams"):
                 return cls(path)
             streams = connection.execute("SELECT number, run, seq FROM streams").fetchall()
