@@ -21,6 +21,7 @@ from layerwatch_server._store.folder import open_folder
 from layerwatch_server._store.sqlite import SqliteDatabase
 from tests.support.counting import impatient
 from tests.support.folders import Job, Past, assert_right_or_named, flip, serving
+from tests.support.marks import full
 from tests.support.servers import Server, command, refusal_to_start, wait_for
 from tests.support.training import mlp
 from tests.support.wire import columns, part
@@ -139,6 +140,7 @@ def test_a_gap_closes_as_far_as_the_job_can_send_its_records_again(own_server, c
     assert gaps(own_server.start().client, raw.run) == [(LOST, 10, 25, 4)]
 
 
+@pytest.mark.full
 def test_a_gap_is_true_when_its_batches_are_no_longer_noted_one_by_one(own_server):
     own_server.constants |= {f"_store.control_batches.{n}": 2 for n in ("_KEPT", "_FOLDED_AT_ONCE")}
     job = Job(1, "a", "one").send(own_server.start(), 2)
@@ -264,7 +266,7 @@ def test_a_join_that_the_log_has_lost_is_made_again(own_server):
     assert assert_right_or_named(own_server.start().client, job) == 0
 
 
-@pytest.mark.parametrize("harm", ["segment", "database", "both"])
+@pytest.mark.parametrize("harm", [*full("segment", "database"), "both"])
 def test_a_repair_keeps_what_is_sound_and_leaves_true_gaps(past, stopped, tmp_path, harm):
     if harm != "database":
         flip(next(stopped.glob("segments/1/*")), 100)
@@ -283,7 +285,7 @@ def test_a_repair_keeps_what_is_sound_and_leaves_true_gaps(past, stopped, tmp_pa
 
 def test_nothing_of_a_deleted_run_stays(stopped):
     with duckdb.connect(stopped / "records.duckdb", read_only=True) as records:
-        streams = records.execute("SELECT stream FROM watermarks ORDER BY 1").fetchall()
+        streams = records.execute("SELECT DISTINCT stream FROM watermarks ORDER BY 1").fetchall()
     assert streams == [(1,), (3,), (4,)]
     with closing(sqlite3.connect(stopped / "control.sqlite")) as control:
         for query in ("SELECT stream FROM batches", "SELECT run FROM run_bytes"):
@@ -296,7 +298,7 @@ def fill(path):
             file.write(bytes(4096))
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [signal.SIGKILL, *full(signal.SIGTERM)])
 def test_with_no_byte_left_the_server_starts_and_deletes(small_disk, tmp_path, connect, stop):
     server, chance = Server(small_disk / "data"), random.Random(0)
     server.log = tmp_path / "log"

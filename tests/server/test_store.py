@@ -88,3 +88,14 @@ def test_a_failed_commit_leaves_no_segments_behind(store, tmp_path, monkeypatch)
     assert list(tmp_path.glob("segments/*")) == []
     assert store.compact(never)
     assert read_all(store) == sorted(sent)
+
+
+def test_outdated_watermarks_do_not_pile_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "_MOST_OUTDATED_MARKS", 3)
+    chance = np.random.default_rng(0)
+    with closing(EmbeddedRecords(tmp_path)) as store:
+        for stream in [2, *[0, 1] * 6]:
+            append(store, chance, stream)
+    with closing(EmbeddedRecords(tmp_path)) as store:
+        assert [store.watermark(stream).seq for stream in range(3)] == [6, 6, 1]
+        assert store._database._mark_rows <= 7

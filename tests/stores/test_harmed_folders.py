@@ -23,10 +23,7 @@ FILES = {
 }
 QUICK = {
     ("duckdb", "killed", "control.sqlite-wal", "remove"),
-    ("duckdb", "killed", "control.sqlite", "older"),
     ("duckdb", "stopped", "control.sqlite", "flip"),
-    ("duckdb", "stopped", "control.sqlite-wal", "older"),
-    ("duckdb", "stopped", "control.sqlite.sum", "truncate"),
     ("duckdb", "stopped", "access.sqlite", "older"),
     ("duckdb", "killed", "records.duckdb.wal", "truncate"),
     ("duckdb", "stopped", "records.duckdb", "older"),

@@ -37,9 +37,13 @@ _MIGRATIONS = [
     CREATE TABLE generations (number BIGINT NOT NULL);
     """,
     """
-    -- The control store's position when the stream was last written.
-    ALTER TABLE watermarks ADD COLUMN start TEXT;
-    ALTER TABLE watermarks ADD COLUMN commits BIGINT;
+    -- A stream's row with the highest `turn` counts: to add one costs far less than to replace one.
+    -- `start` and `commits` are the control store's position at that time.
+    CREATE TABLE marks AS SELECT
+        0::BIGINT AS turn, stream, seq, early, NULL::TEXT AS start, NULL::BIGINT AS commits
+        FROM watermarks;
+    DROP TABLE watermarks;
+    ALTER TABLE marks RENAME TO watermarks;
     ALTER TABLE segments ADD COLUMN checksum TEXT;
     -- The highest number that has ever been listed.
     CREATE TABLE last_segment AS SELECT ifnull(max(number), 0) AS number FROM segments;
@@ -56,6 +60,12 @@ _COLUMN_TYPES = {
 }
 _SPANS = """SELECT run, stream, count(*), min(seq), max(seq), min(step), max(step)
     FROM {} GROUP BY run, stream"""
+_MARKS = pa.schema(
+    {"turn": "int64", "stream": "int32", "seq": "int64"}
+    | {"early": "string", "start": "string", "commits": "int64"}
+)
+# With so many outdated rows, the table of watermarks is written anew.
+_MOST_OUTDATED_MARKS = 50_000
 _STREAMED_ROWS = 32_768
 # About what a recent row takes in memory.
 _ROW_BYTES = 150
@@ -71,6 +81,8 @@ class RecordDatabase:
     watermarks: dict[int, Watermark]
     positions: dict[int, Position | None]
     last_segment: int
+    _turn: int
+    _mark_rows: int
 
     def __init__(self, folder: Path) -> None:
         self.file = DuckDBFile(folder, _MIGRATIONS, self._load)
@@ -83,25 +95,21 @@ class RecordDatabase:
         watermarks: Mapping[int, Watermark],
         position: Position | None,
     ) -> None:
-        start, commits = position or (None, None)
-        marks = {
-            "stream": list(watermarks),
-            "seq": [mark.seq for mark in watermarks.values()],
-            "early": [json.dumps(mark.early) for mark in watermarks.values()],
-            "start": pa.array([start] * len(watermarks), pa.string()),
-            "commits": pa.array([commits] * len(watermarks), pa.int64()),
-        }
         tables = {table: rows for table, rows in tables.items() if len(rows)}
         spans = {table: spans_by_run(rows) for table, rows in tables.items()}
+        positions = dict.fromkeys(watermarks, position)
         with self.file.lock:
             with self.file.transaction() as cursor:
                 generation = self.manifest.generations[-1]
                 for table, rows in tables.items():
                     cursor.from_arrow(rows).insert_into(generation.name(table))
-                cursor.register("marks", pa.table(marks))
-                cursor.execute("INSERT OR REPLACE INTO records.watermarks SELECT * FROM marks")
+                if self._mark_rows > len(self.watermarks) + _MOST_OUTDATED_MARKS:
+                    cursor.execute("DELETE FROM records.watermarks")
+                    self._mark_rows = 0
+                    self._add_marks(cursor, self.watermarks, self.positions)
+                self._add_marks(cursor, watermarks, positions)
             self.watermarks |= watermarks
-            self.positions |= dict.fromkeys(watermarks, position)
+            self.positions |= positions
             for table, rows in tables.items():
                 generation.rows += len(rows)
                 generation.bytes += rows.nbytes
@@ -193,6 +201,22 @@ class RecordDatabase:
             left = tuple(each for each in self.manifest.generations if each.number > last_sealed)
             self.manifest, self.last_segment = Manifest(left, segments), last
 
+    def _add_marks(
+        self,
+        cursor: duckdb.DuckDBPyConnection,
+        watermarks: Mapping[int, Watermark],
+        positions: Mapping[int, Position | None],
+    ) -> None:
+        self._turn += 1
+        self._mark_rows += len(watermarks)
+        rows = [
+            (self._turn, n, mark.seq, json.dumps(mark.early), *(positions[n] or (None, None)))
+            for n, mark in watermarks.items()
+        ]
+        if rows:
+            marks = pa.table(list(zip(*rows, strict=True)), schema=_MARKS)
+            cursor.from_arrow(marks).insert_into("records.watermarks")
+
     def _load(self, connection: duckdb.DuckDBPyConnection) -> None:
         def rows(statement: str) -> list[tuple[Any, ...]]:
             return connection.execute(statement).fetchall()
@@ -212,7 +236,9 @@ class RecordDatabase:
                 generation.spans[table, run] = spans
                 generation.rows += int(spans["rows"].sum())
             generation.bytes = generation.rows * _ROW_BYTES
-        marks = rows("SELECT stream, seq, early, start, commits FROM watermarks")
+        marks = rows("SELECT stream, seq, early, start, commits FROM watermarks ORDER BY turn")
+        ((self._turn,),) = rows("SELECT ifnull(max(turn), 0) FROM watermarks")
+        self._mark_rows = len(marks)
         self.watermarks = {
             stream: Watermark(seq, tuple(map(tuple, json.loads(early))))
             for stream, seq, early, _, _ in marks

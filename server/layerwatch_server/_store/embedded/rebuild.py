@@ -45,8 +45,7 @@ def rebuild(folder: Path, numbering: Numbering, scratch: Path) -> None:
     database = RecordDatabase(scratch)
     with closing(database.file):
         database.exchange(segments, ())
-        if watermarks:
-            database.append({}, watermarks, None)
+        database.append({}, watermarks, None)
     unused = {file.path for file in present} - {segment.path for segment in segments}
     for name in (*unused, LOG_NAME, FILE_NAME):
         set_aside(folder, name)
