@@ -1,10 +1,12 @@
 """What the server does about a folder that is copied, torn, mixed up, damaged or out of room."""
 
 import json
+import multiprocessing
 import random
 import shutil
 import signal
 import sqlite3
+import time
 from contextlib import closing
 
 import duckdb
@@ -28,6 +30,7 @@ from tests.support.wire import columns, part
 
 pytestmark = pytest.mark.usefixtures(impatient.__name__)
 LOST = "lost by the server"
+BLOBS = ["CREATE TABLE t (x BLOB)"]
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +87,7 @@ def test_copies_that_went_their_own_ways_do_not_mix(past, stopped, tmp_path):
 
 
 def test_the_checksum_follows_commits_through_checkpoints_and_shrinking(tmp_path):
-    path, schema, chance = tmp_path / "a.sqlite", ["CREATE TABLE t (x BLOB)"], random.Random(0)
+    path, schema, chance = tmp_path / "a.sqlite", BLOBS, random.Random(0)
     with closing(SqliteDatabase(path, schema, is_sole_writer=True)) as database:
         for turn in range(60):
             database.execute(
@@ -100,6 +103,31 @@ def test_the_checksum_follows_commits_through_checkpoints_and_shrinking(tmp_path
     flip(path, path.stat().st_size // 2)
     with pytest.raises(StartupError, match=r"a\.sqlite is damaged.*delete a\.sqlite\.sum"):
         SqliteDatabase(path, schema, is_sole_writer=True)
+
+
+def keep_writing(path, seed, ready):
+    database, chance = SqliteDatabase(path, BLOBS, is_sole_writer=True), random.Random(seed)
+    ready.set()
+    while True:
+        database.execute("INSERT INTO t VALUES (?)", chance.randbytes(chance.randrange(300_000)))
+        database.execute("DELETE FROM t WHERE rowid % 5 = ?", chance.randrange(40))
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_no_kill_makes_a_sound_database_look_damaged(tmp_path):
+    path, chance, context = tmp_path / "a", random.Random(0), multiprocessing.get_context("fork")
+    for seed in range(100):
+        writer = context.Process(target=keep_writing, args=(path, seed, ready := context.Event()))
+        writer.start()
+        try:
+            assert ready.wait(60)
+            time.sleep(chance.uniform(0, 0.1))
+        finally:
+            writer.kill()
+            writer.join()
+    with closing(SqliteDatabase(path, BLOBS)) as database:
+        assert database.execute("SELECT count(*) FROM t").fetchone()[0]
 
 
 def test_an_edit_by_another_program_is_taken_once_its_sum_is_deleted(stopped):
@@ -281,6 +309,13 @@ def test_a_repair_keeps_what_is_sound_and_leaves_true_gaps(past, stopped, tmp_pa
     assert (
         missing == {"segment": [100, 0, 0], "database": [0, 90, 100], "both": [100, 90, 100]}[harm]
     )
+
+
+def test_a_repair_does_not_trust_a_new_catalogue(stopped):
+    for path in [*stopped.glob("control.sqlite*"), stopped / "records.duckdb"]:
+        path.unlink()
+    assert "has never seen" in run_command("check", "--repair", "--data", stopped, code=1)
+    assert len(list(stopped.glob("segments/*/*"))) == 2
 
 
 def test_nothing_of_a_deleted_run_stays(stopped):

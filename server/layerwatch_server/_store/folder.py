@@ -152,5 +152,5 @@ def announce(folder: Path, note: dict[str, object]) -> Iterator[None]:
 
 
 def require_data_folder(folder: Path) -> None:
-    if not any(any(folder.glob(f"{name}*")) for name in (CONTROL_FILE, RECORDS_FILE)):
+    if not any(any(folder.glob(f"{name}*")) for name in (CONTROL_FILE, RECORDS_FILE, "segments")):
         raise StartupError(f"{folder} is not a data folder: name the server's with --data")

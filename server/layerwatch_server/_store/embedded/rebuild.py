@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
+from layerwatch_server._errors import StartupError
 from layerwatch_server._store.agreement import Numbering
 from layerwatch_server._store.disk import sync
 from layerwatch_server._store.embedded.database import RecordDatabase
@@ -31,6 +32,10 @@ def set_aside(folder: Path, name: str) -> bool:
 def rebuild(folder: Path, numbering: Numbering, scratch: Path) -> None:
     files: dict[int, list[Segment]] = defaultdict(list)
     for file in (present := unlisted_files(folder, ())):
+        if file.run > numbering.last_run:
+            raise StartupError(
+                f"{numbering.path} has never seen the run of {file.path}: restore a backup"
+            )
         found = described(folder, file)
         if found and all(
             numbering.runs.get(n) == found.run for n in found.spans["stream"].tolist()
