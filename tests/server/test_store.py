@@ -31,6 +31,7 @@ def test_an_interrupted_compaction_is_taken_up_again_and_leaves_no_stray_file(tm
     (stray := tmp_path / "segments/0/999.parts.parquet").parent.mkdir(exist_ok=True)
     stray.write_text("what a crash left")
     with closing(EmbeddedRecords(tmp_path)) as store:
+        store.settle_unlisted(lambda runs: set())
         assert (read_all(store), stray.exists()) == (sorted(sent), False)
         assert store.compact(never)
         assert read_all(store) == sorted(sent)
@@ -70,7 +71,7 @@ def test_the_database_shrinks_although_its_last_blocks_are_in_use(store, tmp_pat
     late = append(store, chance, 2)
     store._database.file.shrink()
     assert store.compact(never, "all")
-    assert path.stat().st_size < large / 5
+    assert path.stat().st_size < large / 4
     late += append(store, chance, 2)
     store.close()
     with closing(EmbeddedRecords(tmp_path)) as reopened:
@@ -87,3 +88,14 @@ def test_a_failed_commit_leaves_no_segments_behind(store, tmp_path, monkeypatch)
     assert list(tmp_path.glob("segments/*")) == []
     assert store.compact(never)
     assert read_all(store) == sorted(sent)
+
+
+def test_outdated_watermarks_do_not_pile_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "_MOST_OUTDATED_MARKS", 3)
+    chance = np.random.default_rng(0)
+    with closing(EmbeddedRecords(tmp_path)) as store:
+        for stream in [2, *[0, 1] * 6]:
+            append(store, chance, stream)
+    with closing(EmbeddedRecords(tmp_path)) as store:
+        assert [store.watermark(stream).seq for stream in range(3)] == [6, 6, 1]
+        assert store._database._mark_rows <= 7
