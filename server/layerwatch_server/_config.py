@@ -1,6 +1,7 @@
 """The configuration file: rules, destinations, storage and limits. Changes apply at once."""
 
 import logging
+import re
 import threading
 import tomllib
 from collections.abc import Iterator
@@ -8,13 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError, field_validator
 
 from layerwatch_server._access import ALL_PROJECTS
 from layerwatch_server._alerting import policy
 from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._alerting.rule import Rule
 from layerwatch_server._alerting.rule_registry import MOST_RULES
+from layerwatch_server._alerting.user_input import UserInput, explain, explain_toml
 from layerwatch_server._delivery.dispatcher import NOTIFIERS
 from layerwatch_server._delivery.notifier import Destination, Notifier
 from layerwatch_server._errors import StartupError
@@ -27,10 +29,8 @@ _LARGEST_BYTES = 1 << 20
 _POLL_SECONDS = 0.5
 
 
-class _Project(BaseModel):
+class _Project(UserInput):
     """The section of the configuration file for one project."""
-
-    model_config = ConfigDict(extra="forbid", strict=True)
 
     detectors: dict[str, dict[str, Any]] = {}
     storage: Storage = Storage()
@@ -39,11 +39,18 @@ class _Project(BaseModel):
 class _File(_Project):
     """The whole configuration file, whose top level also holds the settings for all projects."""
 
-    public_url: str | None = Field(default=None, pattern=r"^https?://[^\s|<>]+$")
+    public_url: str | None = None
     limits: Limits = Limits()
     projects: dict[str, _Project] = {}
     rules: list[Rule] = Field(default=[], max_length=MOST_RULES)
     destinations: list[Destination] = Field(default=[], max_length=100)
+
+    @field_validator("public_url")
+    @classmethod
+    def _is_address(cls, url: str) -> str:
+        if not re.fullmatch(r"https?://[^\s|<>]+", url):
+            raise ValueError("must be an address such as https://layerwatch.example.org")
+        return url
 
 
 class _ConfigError(Exception):
@@ -104,20 +111,20 @@ def _read(path: Path) -> bytes:
 
 def _parse(content: bytes) -> tuple[Policy, list[Notifier], ServerSettings]:
     try:
-        file = _File.model_validate(tomllib.loads(content.decode("utf-8-sig")))
+        file = _File.model_validate(given := tomllib.loads(text := content.decode("utf-8-sig")))
         projects = {ALL_PROJECTS: file, **file.projects}
         tunings = {
-            (p, name): each for p, own in projects.items() for name, each in own.detectors.items()
+            (project, name): tuning
+            for project, own in projects.items()
+            for name, tuning in (policy.checked(*each) for each in own.detectors.items())
         }
-        for (_, detector), tuning in tunings.items():
-            policy.tuned(detector, tuning)
         rules = Policy(policy.keyed(file.rules), tunings)
     except UnicodeDecodeError:
         raise _ConfigError("it is not UTF-8 text: save it in that encoding") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise _ConfigError(f"it is not TOML: {error}") from None
+        raise _ConfigError(f"it is not TOML: {explain_toml(error, text)}") from None
     except ValidationError as error:
-        raise _ConfigError(policy.explain(error.errors())) from None
+        raise _ConfigError(explain(error.errors(), given=given)) from None
     except policy.PolicyError as error:
         raise _ConfigError(str(error)) from None
     if len({each.name for each in file.destinations}) < len(file.destinations):
@@ -131,7 +138,7 @@ def _parse(content: bytes) -> tuple[Policy, list[Notifier], ServerSettings]:
 def _notifier(destination: Destination) -> Notifier:
     try:
         if destination.type not in NOTIFIERS:
-            raise ValueError(f"`type` must be one of {', '.join(NOTIFIERS)}")
+            raise ValueError(f"`type` must be one of {', '.join(NOTIFIERS)}; apprise sends email")
         return NOTIFIERS[destination.type](destination)
     except ValueError as error:
         raise _ConfigError(f"destination {destination.name!r}: {error}") from None

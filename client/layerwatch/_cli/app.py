@@ -29,6 +29,11 @@ _Kind = Annotated[str | None, Option(help="Only this kind, such as output or par
 _Step = Annotated[int | None, Option(min=0)]
 _Rank = Annotated[int | None, Option(min=0, help="By default, ranks are merged.")]
 _Json = Annotated[bool, Option("--json", help="Print JSON.")]
+_Alerts = Annotated[list[str], Argument(help="Their numbers, as `layerwatch alerts` lists them.")]
+_Note = Annotated[str, Option("--note", "-m", help="What others should know.")]
+_User = Annotated[
+    str | None, Option(help="Your name, on a server without tokens. By default, your login name.")
+]
 
 
 @app.callback()
@@ -107,6 +112,38 @@ def alerts(
         for alert in listing(client, run_id, project, state, json):
             if fail_on and alerts.is_as_grave(alert, fail_on):
                 raise typer.Exit(1)
+
+
+@app.command()
+def acknowledge(
+    alerts: _Alerts,
+    note: _Note = "",
+    user: _User = None,
+    json: _Json = False,
+    url: _Url = None,
+    token: _Token = None,
+) -> None:
+    """Say that you are on these alerts."""
+    from layerwatch._cli.alerts import remark_on
+
+    with _connected(url, token) as client:
+        remark_on(client.acknowledge, alerts, note, user, json)
+
+
+@app.command()
+def close(
+    alerts: _Alerts,
+    note: _Note = "",
+    user: _User = None,
+    json: _Json = False,
+    url: _Url = None,
+    token: _Token = None,
+) -> None:
+    """Resolve these alerts by hand."""
+    from layerwatch._cli.alerts import remark_on
+
+    with _connected(url, token) as client:
+        remark_on(client.close_alert, alerts, note, user, json)
 
 
 @app.command()

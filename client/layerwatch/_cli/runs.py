@@ -1,5 +1,6 @@
 """`layerwatch runs`, and finding the run that a user means."""
 
+from collections import Counter
 from itertools import islice
 from typing import Any
 
@@ -75,15 +76,23 @@ def state_of(run: Json) -> Text:
 
 
 def _row(run: Json, id_width: int) -> list[output.Cell]:
-    firing = [
-        Text(f"{run['firing'][severity]} {severity}", SEVERITY_STYLES[severity])
-        for severity in reversed(SEVERITIES)
-        if severity in run["firing"]
-    ]
     names = (run["id"][:id_width], run["project"], run["name"])
     step = "-" if run["last_step"] is None else str(run["last_step"])
     facts = (run["owner"] or "-", step, output.ago(run["created"]))
-    return [*names, state_of(run), Text(", ").join(firing) or "-", *facts]
+    return [*names, state_of(run), _alerts_of(run) or "-", *facts]
+
+
+def _alerts_of(run: Json) -> Text:
+    """Those that fire or did to the end, and the critical ones that are over."""
+    lasting = Counter(run["firing"]) + Counter(run["firing_at_end"])
+    pieces = [
+        Text(f"{lasting[severity]} {severity}", SEVERITY_STYLES[severity])
+        for severity in reversed(SEVERITIES)
+        if lasting[severity]
+    ]
+    if over := run["raised"].get("critical", 0) - lasting["critical"]:
+        pieces.append(Text(f"{over} critical over", "dim"))
+    return Text(", ").join(pieces)
 
 
 def _id_width(ids: list[str]) -> int:

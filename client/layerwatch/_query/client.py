@@ -215,12 +215,12 @@ class Client:
         *,
         project: str | None = None,
         state: str | None = None,
+        resolution: str | None = None,
         order: str | None = None,
     ) -> list[Json]:
         """Of one run or of all. Oldest first, unless `order` is "desc"."""
-        return list(
-            self._http.items("/alerts", run=run_id, project=project, state=state, order=order)
-        )
+        filters = {"run": run_id, "project": project, "state": state, "resolution": resolution}
+        return list(self._http.items("/alerts", **filters, order=order))
 
     def alert(self, alert_id: int) -> Json:
         return self._http.get(f"/alerts/{int(alert_id)}")
@@ -250,14 +250,19 @@ class Client:
                     raise
             time.sleep(_RECONNECT_SECONDS)
 
-    def acknowledge(self, alert_id: int, note: str = "") -> Json:
-        return self._http.ask("POST", f"/alerts/{int(alert_id)}/acknowledge", {"note": note})
+    def acknowledge(self, alert_id: int, note: str = "", *, user: str | None = None) -> Json:
+        """It is kept under the token's name, or on a server without tokens, under `user`."""
+        return self._remark(alert_id, "acknowledge", note, user)
+
+    def close_alert(self, alert_id: int, note: str = "", *, user: str | None = None) -> Json:
+        """Resolve it by hand. `user` is as for `acknowledge`."""
+        return self._remark(alert_id, "close", note, user)
 
     def silences(self) -> list[Json]:
         return list(self._http.items("/silences"))
 
     def silence(self, seconds: float, **matchers: str) -> Json:
-        """Takes `project`, `run`, `rule`, `layer` and `comment`."""
+        """Takes `project`, `run`, `rule`, `layer`, `severity` and `comment`."""
         return self._http.ask("POST", "/silences", {"seconds": seconds, **matchers})
 
     def end_silence(self, silence_id: int) -> None:
@@ -306,6 +311,10 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _remark(self, alert_id: int, action: str, note: str, user: str | None) -> Json:
+        body = {"note": note} if user is None else {"note": note, "user": user}
+        return self._http.ask("POST", f"/alerts/{int(alert_id)}/{action}", body)
 
     def _runs(self, **query: Any) -> Iterator[Json]:
         return self._http.items("/runs", **query)

@@ -8,12 +8,12 @@ from layerwatch._base.notices import logger, one_line
 from layerwatch._base.worker import Worker
 from layerwatch_proto.messages import SEVERITIES, AlertNote, Severity
 
-_MOST_REMEMBERED = 1000
+_MOST_WAITING, _MOST_REMEMBERED = 1000, 10_000
 
 
 @dataclass(frozen=True)
 class Alert:
-    """What `on_alert` is called with. The fields are those of `GET /api/v1/alerts`."""
+    """What `on_alert` is called with: an alert's id, and the finding in it that is news."""
 
     id: int
     run_id: str
@@ -39,18 +39,22 @@ class Inbox:
         self._callbacks = callbacks
         self._stop_level = SEVERITIES.index(stop_on)
         self._on_warning = on_warning
-        self._levels: dict[int, tuple[int, bool]] = {}
-        self._worker = Worker("layerwatch-alerts", _MOST_REMEMBERED)
+        # By alert, and by the rule and step of each of its findings.
+        self._levels: dict[int, int] = {}
+        self._findings: dict[tuple[int, str, int], tuple[int, bool]] = {}
+        self._worker = Worker("layerwatch-alerts", _MOST_WAITING)
 
     def receive(self, note: AlertNote) -> None:
-        """The server repeats itself after a reconnection. Only a new or graver alert is news."""
+        """The server repeats itself after a reconnection. Only what is new or graver is news."""
         level = SEVERITIES.index(note.severity)
         is_firing = note.state == "firing"
-        if (level, is_firing) <= self._levels.get(note.id, (-1, False)):
+        finding = (note.id, note.rule, note.step)
+        if (level, is_firing) <= self._findings.get(finding, (-1, False)):
             return
-        self._levels[note.id] = level, is_firing
-        if len(self._levels) > _MOST_REMEMBERED:
-            del self._levels[min(self._levels)]
+        self._findings[finding] = level, is_firing
+        if len(self._findings) > _MOST_REMEMBERED:
+            del self._findings[oldest := next(iter(self._findings))]
+            self._levels.pop(oldest[0], None)
         # One that arrives resolved, as after an outage, is told and has no effect.
         self.should_stop |= is_firing and level >= self._stop_level
         say = logger.warning if level else logger.info
@@ -58,7 +62,9 @@ class Inbox:
             "layerwatch: %s alert %s: %s",
             *map(_printable, (note.severity, note.rule, note.message)),
         )
-        if level and is_firing:
+        # A fault that keeps returning must not make every step a sampled one.
+        if is_firing and level > self._levels.get(note.id, 0):
+            self._levels[note.id] = level
             self._on_warning()
         if self._callbacks:
             facts = (note.rule, note.severity, note.step, note.layer, note.message)

@@ -1,18 +1,19 @@
-"""One attempt's incidents, kept in step with the stored alerts and their log of events."""
+"""One attempt's incidents, kept in step with the stored alerts, the rules and the run's end."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-import msgspec
-
-from layerwatch_proto.messages import SEVERITIES, AlertNote
-from layerwatch_server._alerting import public
+from layerwatch_proto.messages import AlertNote
+from layerwatch_server._alerting import public, stored
+from layerwatch_server._alerting.detector import Settings
 from layerwatch_server._alerting.finding import Change
-from layerwatch_server._alerting.incidents import Incident, Incidents, TrackedFinding
+from layerwatch_server._alerting.incident import Incident
+from layerwatch_server._alerting.incidents import Incidents
+from layerwatch_server._alerting.job_notes import JobNotes, Told
 from layerwatch_server._alerting.layout import Layout
 from layerwatch_server._alerting.peers import Peers
-from layerwatch_server._catalogue import Catalogue
-from layerwatch_server._store.alert_rows import AlertRow
+from layerwatch_server._alerting.policy import Policy
+from layerwatch_server._store.alert_rows import AlertRow, Remark
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.rows import RunRow, StreamRow
 
@@ -25,75 +26,95 @@ class AttemptAlerts:
     The ingest thread owns it, and changes it only inside a transaction.
     """
 
-    def __init__(
-        self, control: ControlStore, run: RunRow, attempt: int, catalogue: Catalogue
-    ) -> None:
-        self.layout = Layout(catalogue.series, catalogue.layers)
+    def __init__(self, control: ControlStore, run: RunRow, attempt: int, layout: Layout) -> None:
+        self.layout = layout
         self.peers = Peers()
         self._control = control
         self.run = run
         self.attempt = attempt
+        self._followed: tuple[Policy, RunRow] | None = None
+        self._chosen: Mapping[str, Settings] = {}
+        self._notes = JobNotes()
         rows = control.alerts.latest(run.number, attempt, _MOST_LOADED)
-        self.incidents = Incidents(
-            [
-                Incident(r.step, msgspec.json.decode(r.findings, type=list[TrackedFinding]), r.id)
-                for r in rows
-            ]
-        )
+        self.incidents = Incidents(list(map(stored.incident_of, rows)))
+        for row in rows:
+            self._notes.update(public.of_row(row, run))
         self._is_superseded = control.runs.streams(run.number)[-1].attempt > attempt
 
     def apply(self, changes: Iterable[Change], stream: StreamRow, now: float) -> None:
         rank = stream.rank if stream.world_size > 1 else None
-        changed = [self.incidents.apply(change, stream.number, rank) for change in changes]
-        for incident in dict.fromkeys(filter(None, changed)):
+        changed = [each for c in changes for each in self.incidents.apply(c, stream.number, rank)]
+        for incident in dict.fromkeys(changed):
             # What a former attempt sends late is history.
-            if self._is_superseded:
-                _end(incident, incident.step)
+            if self._is_superseded and incident.is_firing:
+                incident.end(incident.step, "superseded")
+            if incident.ended is not None and self._is_outdated(incident):
+                incident.resolution = "rule_changed"
             self._store(incident, now)
 
     def supersede(self, step: int, now: float) -> None:
         self._is_superseded = True
-        for incident in self.incidents.all:
-            if incident.is_firing:
-                _end(incident, step)
+        for incident in self._firing():
+            incident.end(step, "superseded")
+            self._store(incident, now)
+
+    def follow_policy(self, policy: Policy, step: int, now: float) -> None:
+        """Firing alerts take their rules' present severity and advice, or end with their rules."""
+        run = self.run
+        if self._followed and self._followed[0] is policy and self._followed[1] is run:
+            return
+        self._followed = policy, run
+        self._chosen = policy.for_run(run.project, run.id, run.name, json.loads(run.tags))
+        for incident in self._firing():
+            before = [(each.finding, each.ended) for each in incident.findings]
+            for tracked in incident.findings:
+                if settings := self._chosen.get(tracked.rule):
+                    tracked.finding = settings.applied_to(tracked.finding)
+                elif tracked.ended is None:
+                    incident.end(step, "rule_removed", tracked.rule)
+            if before != [(each.finding, each.ended) for each in incident.findings]:
                 self._store(incident, now)
 
-    def notes(self, told: dict[int, str]) -> list[AlertNote]:
-        """For a client: the alerts that are new to it, or graver. They are entered in `told`."""
-        found = []
-        for each in self.incidents.all:
-            if each.id is not None and told.get(each.id) != each.severity:
-                told[each.id], lead = each.severity, each.lead
-                facts = (each.step, lead.finding.layer, each.message)
-                state = "firing" if each.is_firing else "resolved"
-                found.append(AlertNote(each.id, lead.rule, each.severity, state, *facts))  # type: ignore[arg-type]
-        return found
+    def end_outdated(self, step: int, now: float) -> None:
+        """For when no records will come, by which a rule's new condition could be judged."""
+        for incident in filter(self._is_outdated, self._firing()):
+            incident.end(step, "rule_changed")
+            self._store(incident, now)
 
-    def _store(self, incident: Incident, now: float) -> None:
-        alerts, shown = self._control.alerts, public.of_incident(incident)
-        row = None if incident.id is None else alerts.find(incident.id)
-        before = None if row is None else json.loads(row.shown)
-        row = row or AlertRow(None, self.run.number, self.attempt, incident.step, "", "", now)
-        row.findings = msgspec.json.encode(incident.findings).decode()
-        row.shown = msgspec.json.encode(shown).decode()
-        has_fired = before is None or (before["state"] == "resolved" and incident.is_firing)
-        if has_fired or (
-            before and SEVERITIES.index(incident.severity) > SEVERITIES.index(before["severity"])
-        ):
-            row.acknowledged = None
-        row.resolved = None if incident.is_firing else row.resolved or now
-        incident.id = row.id = alerts.save(row)
-        alert = public.of_row(row, self.run)
-        if has_fired:
-            # One that came and went within a batch is announced like any other.
-            firing = {"state": "firing", "resolved": None, "resolved_step": None}
-            alerts.add_event(row.id, "fired", now, alert | firing)
-        if not incident.is_firing and (before is None or before["state"] == "firing"):
-            alerts.add_event(row.id, "resolved", now, alert)
-        elif not has_fired and shown != before:
-            alerts.add_event(row.id, "updated", now, alert)
+    def end_with_run(self, now: float) -> None:
+        for incident in self._firing():
+            incident.resolution = "run_ended"
+            self._store(incident, now)
 
+    def resume(self, stream: int, now: float) -> None:
+        """A process that was given up has spoken again, so what it showed fires again."""
+        for incident in self.incidents.all if not self._is_superseded else ():
+            is_shown = any(stream in tracked.streams for tracked in incident.findings)
+            if is_shown and incident.resolution == "run_ended":
+                incident.resolution = "recovered"
+                self._store(incident, now)
 
-def _end(incident: Incident, step: int) -> None:
-    for tracked in incident.findings:
-        tracked.streams, tracked.ended = [], step if tracked.ended is None else tracked.ended
+    def close(self, row: AlertRow, remark: Remark) -> None:
+        """It has a transaction of its own, and changes nothing if that fails."""
+        closed = stored.incident_of(row)
+        closed.resolution = "closed"
+        with self._control.transaction():
+            self._store(closed, remark.time, remark)
+        self.incidents.all = [closed if each.id == row.id else each for each in self.incidents.all]
+
+    def notes(self, told: Told) -> list[AlertNote]:
+        """For a client: the findings that are new to it, or graver. They are entered in `told`."""
+        return self._notes.take_new(told)
+
+    def _firing(self) -> list[Incident]:
+        return [incident for incident in self.incidents.all if incident.is_firing]
+
+    def _is_outdated(self, incident: Incident) -> bool:
+        """Whether its rule's condition is no longer the one that raised it."""
+        lead = incident.lead
+        settings = self._chosen.get(lead.rule)
+        return settings is not None and lead.finding.condition not in ("", settings.condition)
+
+    def _store(self, incident: Incident, now: float, closed: Remark | None = None) -> None:
+        alerts = self._control.alerts
+        self._notes.update(stored.save(alerts, incident, self.run, self.attempt, now, closed))

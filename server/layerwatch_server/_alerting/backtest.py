@@ -12,12 +12,14 @@ from layerwatch_proto.parts import Parts
 from layerwatch_server._alerting import public
 from layerwatch_server._alerting.detector import Context
 from layerwatch_server._alerting.finding import Change
-from layerwatch_server._alerting.incidents import Incident, Incidents
+from layerwatch_server._alerting.incident import Incident
+from layerwatch_server._alerting.incidents import Incidents
 from layerwatch_server._alerting.inputs.reference import NoBaselineError, reference_levels
 from layerwatch_server._alerting.layout import Layout
 from layerwatch_server._alerting.monitor import Monitor
 from layerwatch_server._alerting.peers import Peers
 from layerwatch_server._alerting.policy import Policy
+from layerwatch_server._store.control_alerts import ORDERLY_ENDS
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.records import MOST_ROWS_AT_ONCE, StoredParts
 from layerwatch_server._store.rows import RunRow, StreamRow
@@ -52,14 +54,18 @@ def backtest(
                     monitor.use_references(reference_levels(stores, stream.baseline, run.project))
             replays.append(_replay(stores, stream, monitor, rows))
         incidents = Incidents([])
-        raised: dict[Incident | None, None] = {}
+        raised: dict[Incident, None] = {}
         # Ranks take turns, so that they can be compared.
         for _, stream, changes in heapq.merge(*replays, key=itemgetter(0)):
             rank = stream.rank if stream.world_size > 1 else None
-            raised |= {incidents.apply(change, stream.number, rank): None for change in changes}
+            for change in changes:
+                raised |= dict.fromkeys(incidents.apply(change, stream.number, rank))
             if len(raised) > _MOST_ALERTS:
                 break
-        found += [public.of_incident(each) | {"attempt": attempt} for each in raised if each]
+        for incident in raised:
+            if incident.is_firing and all(each.outcome in ORDERLY_ENDS for each in ranks):
+                incident.resolution = "run_ended"
+            found.append(public.of_incident(incident) | {"attempt": attempt})
     return found[:_MOST_ALERTS]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Generic, TypeVar
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from layerwatch_proto.messages import CheckNote, End, Mode, OddCall, Severity
 from layerwatch_proto.parts import Array
@@ -17,17 +17,26 @@ from layerwatch_server._alerting.layout import Layout
 from layerwatch_server._alerting.peers import Peers
 from layerwatch_server._alerting.progress import Progress
 from layerwatch_server._alerting.steps import Step
+from layerwatch_server._alerting.user_input import UserInput
 
 
-class Settings(BaseModel):
+class Settings(UserInput):
     """The settings that every detector and rule has."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, strict=True)
 
     enabled: bool = True
     severity: Severity | None = Field(
         default=None, description="Replaces that of its warnings and worse."
     )
+
+    @property
+    def condition(self) -> str:
+        """See `Finding.condition`. A detector judges its findings anew by itself."""
+        return ""
+
+    def applied_to(self, finding: Finding) -> Finding:
+        own = finding.own_severity
+        tuned = None if own == "info" else self.severity
+        return msgspec.structs.replace(finding, severity=tuned or own, untuned=tuned and own)
 
 
 @dataclass
@@ -100,6 +109,7 @@ class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
         self.layout = context.layout
         self.progress = context.progress
         self.settings = settings
+        self.findings = {key: settings.applied_to(each) for key, each in self.findings.items()}
 
     def on_rows(self, rows: Array, origins: Array) -> None:
         """Each batch's parts, in the order in which they were measured."""
@@ -126,10 +136,8 @@ class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
         """The process has ended."""
 
     def report(self, finding: Finding, key: str = "") -> None:
-        severity = "info" if finding.severity == "info" else self.settings.severity
         finding = msgspec.structs.replace(
-            finding,
-            severity=severity or finding.severity,
+            self.settings.applied_to(finding),
             observed=_as_json(finding.observed),
             expected=_as_json(finding.expected),
             plot=finding.plot or self.plot,

@@ -16,16 +16,24 @@ from layerwatch_server._alerting.detectors.run_lost import RunLost
 from layerwatch_server._alerting.detectors.run_stalled import RunStalled
 from layerwatch_server._alerting.finding import Change
 from layerwatch_server._alerting.inputs.reference import NoBaselineError, reference_levels
+from layerwatch_server._alerting.job_notes import Told
+from layerwatch_server._alerting.layout import Layout
 from layerwatch_server._alerting.monitor import ENGINE, Monitor, keep_error
 from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._alerting.rule_registry import RuleRegistry
 from layerwatch_server._catalogue import Catalogue
+from layerwatch_server._store.alert_rows import AlertRow, Remark
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.records import OutageError, StoredParts, StoreError
 from layerwatch_server._store.rows import RunRow, StreamRow
 
 _SAVE_SECONDS, _SAVE_BATCHES = 30.0, 256
 _RESEND_SECONDS = 20.0
+_SWEEP_SECONDS = 30.0
+# The alerts of a run that failed, or was lost, fire this long, so that someone sees them.
+_FAILED_SECONDS = 86_400.0
+# How long a run that ended well waits for ranks that have never spoken.
+_MISSING_RANKS_SECONDS = 30.0
 
 
 class AlertEngine:
@@ -41,6 +49,7 @@ class AlertEngine:
         self._attempts: weakref.WeakValueDictionary[tuple[int, int], AttemptAlerts] = (
             weakref.WeakValueDictionary()
         )
+        self._swept: tuple[float, Policy | None] = (0.0, None)
 
     def follow(self, stream: StreamRow, catalogue: Catalogue, now: float) -> "StreamAlerts":
         """A new attempt resolves the alerts of those before it."""
@@ -61,12 +70,38 @@ class AlertEngine:
                 moved.attempt += 1
                 self._attempts[run, moved.attempt] = moved
 
+    def sweep(self, now: float) -> None:
+        """Now and then, and when the rules change, see to the alerts that no stream looks after."""
+        policy, control = self.rule_registry.policy, self.stores.control
+        if abs(now - self._swept[0]) < _SWEEP_SECONDS and policy is self._swept[1]:
+            return
+        self._swept = now, policy
+        for each in control.alerts.unattended():
+            with control.transaction():
+                attempt = self._idle_attempt(each.run, each.attempt)
+                patience = _MISSING_RANKS_SECONDS if each.has_ended_well else _FAILED_SECONDS
+                if now - each.last_seen > patience:
+                    attempt.end_with_run(now)
+                attempt.follow_policy(policy, each.last_step, now)
+                attempt.end_outdated(each.last_step, now)
+
+    def close(self, alert: AlertRow, remark: Remark) -> None:
+        self._idle_attempt(alert.run, alert.attempt).close(alert, remark)
+
     def _attempt(self, run: RunRow, attempt: int, catalogue: Catalogue) -> AttemptAlerts:
         found = self._attempts.get((run.number, attempt))
         if found is None:
-            found = AttemptAlerts(self.stores.control, run, attempt, catalogue)
+            layout = Layout(catalogue.series, catalogue.layers)
+            found = AttemptAlerts(self.stores.control, run, attempt, layout)
             self._attempts[run.number, attempt] = found
         return found
+
+    def _idle_attempt(self, run: int, attempt: int) -> AttemptAlerts:
+        """The one in use, or else one that no monitor will get, and that needs no series."""
+        control = self.stores.control
+        return self._attempts.get((run, attempt)) or AttemptAlerts(
+            control, control.runs.numbered(run), attempt, Layout([], {})
+        )
 
 
 class StreamAlerts:
@@ -90,7 +125,8 @@ class StreamAlerts:
         self._run = run
         self._stream = stream
         self._policy: Policy | None = None
-        self._told: dict[int, str] = {}
+        self._told: Told = {}
+        self._has_resumed = False
         self._receptive_since = self._saved_at = now
         place = (run.mode, stream.start_step, stream.rank, stream.world_size)
         saved = self._states.monitor(stream.number)
@@ -98,7 +134,7 @@ class StreamAlerts:
             Context(attempt.layout, attempt.peers, *place), engine.errors, saved
         )
         self._progressed_at = self._monitor.progressed_at or now
-        self._follow_policy()
+        self._choose_detectors()
         self._has_ended = stream.outcome is not None
         self._is_behind = True
         with suppress(OutageError):
@@ -150,9 +186,9 @@ class StreamAlerts:
         self._seen_seq = batch.seq
         if batch.seq <= self._monitor.seq or self._has_ended:
             return
+        self._follow_policy(now)
         if is_new:
             self._reconcile(now)
-        self._follow_policy()
         self._monitor.feed(batch.seq, stored, sketches, batch.end)
         self._monitor.take_notes(batch)
         self._progressed_at = now if len(stored.parts) else self._progressed_at
@@ -166,7 +202,13 @@ class StreamAlerts:
         if batch.end is not None:
             self._has_ended = True
             self._states.drop_monitor(self._stream.number)
-        elif is_due or batch.checks:
+            if self._states.is_last_to_end_well(self._stream):
+                self._attempt.end_with_run(now)
+            return
+        if not self._has_resumed:
+            self._has_resumed = True
+            self._attempt.resume(self._stream.number, now)
+        if is_due or batch.checks:
             self.save(now)
 
     def tick(self, now: float) -> None:
@@ -177,12 +219,12 @@ class StreamAlerts:
         is_lagging = self._is_behind or self._seen_seq < self._stream.seq
         if self._has_ended or (is_lagging and now - self._opened < _RESEND_SECONDS):
             return
+        self._follow_policy(now)
         if is_lagging:
             # The process may have died with the server, so the time alone is judged.
             self._monitor.take_changes()
         else:
             self._reconcile(now)
-        self._follow_policy()
         if self._stream.is_relayed:
             # Silence after an upload says nothing about the process.
             self._deaf_until = self._progressed_at = self._receptive_since = now
@@ -216,11 +258,15 @@ class StreamAlerts:
             keep_error(self._engine.errors, ENGINE, error)
         self._is_behind = False
 
-    def _follow_policy(self) -> None:
+    def _follow_policy(self, now: float) -> None:
+        self._attempt.follow_policy(self._choose_detectors(), self._monitor.step, now)
+
+    def _choose_detectors(self) -> Policy:
         policy, run = self._engine.rule_registry.policy, self._run
         if policy is not self._policy:
             self._policy = policy
             self._monitor.use(policy.for_run(run.project, run.id, run.name, json.loads(run.tags)))
+        return policy
 
     def _load_reference(self) -> None:
         if self._stream.baseline is not None and not self._monitor.baselines():
@@ -233,13 +279,16 @@ class StreamAlerts:
                 self.baseline_error = str(error)
 
     def _reconcile(self, now: float) -> None:
-        """Once caught up, end the stored findings that the monitor no longer has."""
+        """Once caught up, bring the stored findings in line with those that the monitor has."""
         if self._is_reconciled:
             return
         self._is_reconciled = True
         self._monitor.take_changes()
         present = {(change.rule, change.key): change for change in self._monitor.findings()}
         stored = self._attempt.incidents.shown_by(self._stream.number)
-        changes = [Change(self._monitor.step, *key, None) for key in stored - present.keys()]
-        changes += [present[key] for key in present.keys() - stored]
+        changes = [Change(self._monitor.step, *key, None) for key in stored.keys() - present]
+        for key, change in present.items():
+            known, finding = stored.get(key), change.finding
+            if known is None or (finding and known.condition not in ("", finding.condition)):
+                changes.append(change)
         self._attempt.apply(changes, self._stream, now)

@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 from layerwatch_proto.fields import FieldName
-from layerwatch_proto.messages import Phase, RecordKind, Severity
+from layerwatch_proto.messages import SEVERITIES, Phase, RecordKind, Severity
 from layerwatch_server._store.rows import SeriesName
 
 
@@ -47,6 +47,18 @@ class Finding(Struct, frozen=True, kw_only=True):
     # Of the request, in serving.
     label: str | None = None
     plot: Plot | None = None
+    # The detector's own severity, where a setting has replaced it.
+    untuned: Severity | None = None
+    # Stands for the condition of the user's rule that raised it, so that an edit shows.
+    condition: str = ""
+
+    @property
+    def own_severity(self) -> Severity:
+        return self.untuned or self.severity
+
+    @property
+    def level(self) -> int:
+        return SEVERITIES.index(self.severity)
 
     @property
     def earliest(self) -> int:

@@ -170,9 +170,9 @@ class Monitor:
                 live = state_codec.decode(self._state.detectors[name], kind)
         if not isinstance(settings, Rule):
             return live or kind()
-        definition = settings.model_dump_json()
-        is_same = isinstance(live, UserRule) and live.definition == definition
-        return live if live is not None and is_same else UserRule(definition=definition)
+        rule = live if isinstance(live, UserRule) else UserRule()
+        rule.redefine(settings)
+        return rule
 
     def _take(self, step: Step) -> None:
         progress = self._context.progress

@@ -64,6 +64,11 @@ def diagnose(evidence: Evidence, layers: Layers, first_step: int) -> Diagnosis:
     return layer if is_anew else None, f"{prefix}, {summary}", advice
 
 
+def is_loss(name: SeriesName) -> bool:
+    text = name.tensor.lower()
+    return "loss" in text and "best" not in text
+
+
 def _from_input(evidence: Evidence, layers: Layers) -> Diagnosis | None:
     forward = [each for each in evidence.of("input", "output") if each.nans or each.infs]
     faults = [each for each in forward if each.is_fault]
@@ -176,7 +181,7 @@ def _in_update(evidence: Evidence, layers: Layers) -> Diagnosis | None:
 
 
 def _in_metric(evidence: Evidence) -> Diagnosis:
-    fault = evidence.faults("metric")[0]
+    fault = max(evidence.faults("metric"), key=lambda each: is_loss(each.name))
     value = "NaN" if fault.nans else "infinite"
     if evidence.of("output"):
         summary = f"`{fault.name.tensor}` was {value}, though every watched output was finite."

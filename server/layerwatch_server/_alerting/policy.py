@@ -10,6 +10,7 @@ from layerwatch_server._access import ALL_PROJECTS
 from layerwatch_server._alerting.detector import Settings
 from layerwatch_server._alerting.detectors import DETECTORS
 from layerwatch_server._alerting.rule import Rule, matches
+from layerwatch_server._alerting.user_input import explain, plain_name, suggestion
 
 Tuning = Mapping[str, Any]
 
@@ -50,13 +51,19 @@ class Policy:
 
 
 def tuned(detector: str, tuning: Tuning) -> Settings:
-    if detector not in DETECTORS:
-        raise PolicyError(f"`{detector[:100]}` is not one of the detectors: {', '.join(DETECTORS)}")
     defaults = DETECTORS[detector].defaults
     try:
         return defaults.model_validate(tuning) if tuning else defaults
     except ValidationError as error:
         raise PolicyError(explain(error.errors(), detector)) from None
+
+
+def checked(detector: str, tuning: Tuning) -> tuple[str, Tuning]:
+    """A detector's name and settings as a user wrote them, in the spelling that is stored."""
+    if (name := plain_name(detector)) not in DETECTORS:
+        hint = suggestion(name, DETECTORS)
+        raise PolicyError(f"`{detector[:100]}` is not one of the detectors; {hint}")
+    return name, tuned(name, tuning).model_dump(exclude_unset=True)
 
 
 def keyed(rules: Sequence[Rule]) -> dict[tuple[str, str], Rule]:
@@ -67,11 +74,3 @@ def keyed(rules: Sequence[Rule]) -> dict[tuple[str, str], Rule]:
         if found.setdefault((rule.project, rule.name), rule) is not rule:
             raise PolicyError(f"`name`: there are two rules called {rule.name}")
     return found
-
-
-def explain(errors: Sequence[Mapping[str, Any]], *path: str) -> str:
-    """Without the values, which may be secrets."""
-    faults = ((".".join(map(str, (*path, *each["loc"]))), each["msg"]) for each in errors[:10])
-    return "; ".join(
-        f"`{where[:200]}`: {what.removeprefix('Value error, ')}" for where, what in faults
-    )

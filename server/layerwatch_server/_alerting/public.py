@@ -1,37 +1,36 @@
 """An alert as the API, the event stream and the destinations show it."""
 
-from typing import Any
-
 import msgspec
 
-from layerwatch_server._alerting.incidents import Incident, TrackedFinding
+from layerwatch_server._alerting import wording
+from layerwatch_server._alerting.incident import Incident, TrackedFinding
+from layerwatch_server._alerting.wording import Json
 from layerwatch_server._store.alert_rows import AlertRow
 from layerwatch_server._store.rows import RunRow
 
-Json = dict[str, Any]
+__all__ = ["Json", "of_incident", "of_row"]
 
 
 def of_incident(incident: Incident) -> Json:
-    lead = incident.lead
-    effects = [
-        {"rule": tracked.rule, "severity": tracked.finding.severity, "step": tracked.finding.step}
-        | {"layer": tracked.finding.layer, "message": tracked.finding.summary}
-        | {"state": "firing" if tracked.ended is None else "resolved"}
-        | _evidence(tracked)
-        for tracked in incident.findings
-        if tracked is not lead
-    ]
-    return _evidence(lead) | {
-        "rule": lead.rule,
+    lead, separate, is_firing = incident.lead, incident.separate(), incident.is_firing
+    cause = _finding(lead, is_firing, False)
+    onsets = (each.finding.since for each in (lead, *incident.earlier[:1]))
+    alert = {name: value for name, value in cause.items() if name != "separate"} | {
         "severity": incident.severity,
-        "state": "firing" if incident.is_firing else "resolved",
+        "state": "firing" if is_firing else "resolved",
+        "resolution": None if is_firing else incident.resolution,
         "step": incident.step,
-        "layer": lead.finding.layer,
-        "message": incident.message,
-        "advice": lead.finding.advice,
+        "since": min(onsets),
         "resolved_step": incident.ended,
-        "effects": effects,
+        "cause": cause,
+        "effects": [
+            _finding(each, is_firing, each in separate)
+            for each in incident.findings
+            if each is not lead
+        ],
+        "earlier": [_finding(each, False, False) for each in incident.earlier],
     }
+    return wording.headed_by(alert, wording.distinct(alert))
 
 
 def of_row(row: AlertRow, run: RunRow) -> Json:
@@ -39,10 +38,24 @@ def of_row(row: AlertRow, run: RunRow) -> Json:
     shown: Json = msgspec.json.decode(row.shown)
     names = {"id": row.id, "run_id": run.id, "run_name": run.name, "project": run.project}
     times = {"fired": row.fired, "resolved": row.resolved, "acknowledged": row.acknowledged}
-    return names | {"attempt": row.attempt} | shown | times | {"note": row.note}
+    remarks = msgspec.json.decode(row.acknowledgements)
+    people = {
+        "acknowledgements": remarks,
+        "note": next((each["note"] for each in reversed(remarks) if each["note"]), ""),
+        "closed": row.closed and msgspec.json.decode(row.closed),
+    }
+    return names | {"attempt": row.attempt} | shown | times | people
 
 
-def _evidence(tracked: TrackedFinding) -> Json:
-    names = ("since", "label", "measure", "observed", "expected")
-    facts = {"rank": tracked.rank, "plot": msgspec.to_builtins(tracked.finding.plot)}
-    return {name: getattr(tracked.finding, name) for name in names} | facts
+def _finding(tracked: TrackedFinding, may_fire: bool, is_separate: bool) -> Json:
+    finding = tracked.finding
+    names = ("severity", "step", "since", "layer", "label", "measure", "observed", "expected")
+    return {name: getattr(finding, name) for name in names} | {
+        "rule": tracked.rule,
+        "state": "firing" if may_fire and tracked.ended is None else "resolved",
+        "message": finding.summary,
+        "advice": finding.advice,
+        "rank": tracked.rank,
+        "plot": msgspec.to_builtins(finding.plot),
+        "separate": is_separate,
+    }

@@ -1,23 +1,30 @@
 """A user's own rule, as it is written in a request or in the configuration file."""
 
+import hashlib
+import re
 from fnmatch import fnmatchcase
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from msgspec.structs import replace
+from pydantic import Field, field_validator, model_validator
 
 from layerwatch_proto import limits
 from layerwatch_proto.fields import FieldName
 from layerwatch_proto.messages import Phase, RecordKind, Severity
 from layerwatch_server._alerting.detector import Settings
+from layerwatch_server._alerting.finding import Finding
 from layerwatch_server._store.rows import SeriesName
 
 Name = Annotated[str, Field(max_length=limits.NAME_CHARS)]
+
+# These say which runs a rule applies to, and how its alerts read. The rest say when it fires.
+_BESIDE_CONDITION = {"name", "project", "run", "tags", "enabled", "severity", "advice"}
 
 
 class Rule(Settings):
     """A user's own rule, which fires while any record that it selects meets its condition."""
 
-    name: str = Field(pattern=r"^\w[\w.-]*$", max_length=100)
+    name: str = Field(max_length=100, description="Letters, digits, `_`, `-` and `.`.")
     project: Name = Field(default="*", description="One project's name, or `*` for all.")
     run: Name = Field(default="*", description="A glob for the run's name or id.")
     tags: list[Name] = Field(
@@ -43,6 +50,16 @@ class Rule(Settings):
     severity: Severity = "warning"
     advice: str = Field(default="", max_length=500, description="Ends the alert's message.")
 
+    @field_validator("name")
+    @classmethod
+    def _is_one_word(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w.-]*", name := name.strip()):
+            raise ValueError(
+                "must be one word of letters, digits and `_`, with `-` or `.` inside it, "
+                "such as `loud-attention`"
+            )
+        return name
+
     @model_validator(mode="after")
     def _has_one_condition(self) -> Self:
         pairs = {
@@ -63,6 +80,15 @@ class Rule(Settings):
         if self.absent and not (self.for_steps or self.for_seconds):
             raise ValueError("`absent` needs `for_steps` or `for_seconds`")
         return self
+
+    @property
+    def condition(self) -> str:
+        text = self.model_dump_json(exclude=_BESIDE_CONDITION, exclude_defaults=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def applied_to(self, finding: Finding) -> Finding:
+        condition = finding.condition or self.condition
+        return replace(finding, severity=self.severity, advice=self.advice, condition=condition)
 
     def selects(self, name: SeriesName) -> bool:
         is_named = matches(name.layer, self.layer) and matches(name.tensor, self.tensor)

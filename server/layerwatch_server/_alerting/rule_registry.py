@@ -3,7 +3,7 @@
 import json
 import threading
 
-from layerwatch_server._alerting.policy import Policy, PolicyError, Tuning, keyed, tuned
+from layerwatch_server._alerting.policy import Policy, PolicyError, Tuning, keyed
 from layerwatch_server._alerting.rule import Rule
 from layerwatch_server._store.control import ControlStore
 
@@ -41,7 +41,7 @@ class RuleRegistry:
             self._load()
 
     def tune(self, project: str, detector: str, tuning: Tuning) -> None:
-        tuned(detector, tuning)
+        """Takes what `policy.checked` gives."""
         with self._lock:
             self._policies.put("detector", project, detector, json.dumps(tuning))
             self._load()

@@ -14,6 +14,8 @@ from layerwatch_server._alerting.steps import Step
 # These are measured once a step, so they can be judged before the step is known to be over.
 _WHOLE_AT_ONCE = ("metric", "param", "param_grad", "update")
 _IDLE_SECONDS = 2.0
+# Series that go wrong later get findings of their own. Past this many, they share the last.
+_MOST_FINDINGS = 16
 
 
 class UserRule(Detector[Rule]):
@@ -28,10 +30,31 @@ class UserRule(Detector[Rule]):
     state: Array = field(default_factory=lambda: np.zeros((4, 0)))
     began: tuple[int, float] | None = None
     has_ended: bool = False
+    # The series that the present findings stand for.
+    reported: set[int] = set()
+    # After an edit: whether the condition must now hold for longer than it had to.
+    must_last_longer: bool = False
 
     def __post_init__(self) -> None:
         self._selected = np.zeros(0, bool)
         self._is_whole = np.zeros(0, bool)
+        self._is_edited = False
+
+    def redefine(self, rule: Rule) -> None:
+        """Keep what still holds after an edit. The next records decide on the findings."""
+        old = Rule.model_validate_json(self.definition) if self.definition else rule
+        self.definition = rule.model_dump_json()
+        self.findings = {key: old.applied_to(each) for key, each in self.findings.items()}
+        if old.condition != rule.condition:
+            self.must_last_longer = (
+                rule.for_steps > old.for_steps or rule.for_seconds > old.for_seconds
+            )
+            self._selected, self._is_whole = self._selected[:0], self._is_whole[:0]
+            if old.absent != rule.absent:
+                self.state = self.state[:, :0]
+            elif old.field != rule.field and not rule.absent:
+                self.state[2:] = np.nan
+        self._is_edited = any(each.condition != rule.condition for each in self.findings.values())
 
     def on_step(self, step: Step) -> None:
         self._fit()
@@ -47,6 +70,8 @@ class UserRule(Detector[Rule]):
         rows = clock.open_rows[self._selected[clock.open_rows["series"]]]
         if self.settings.absent and not self.has_ended:
             self._judge_silence(rows, clock)
+        elif self._is_edited and not self._selected.any():
+            self._clear_all(clock.step)
         elif not self.settings.absent:
             is_idle = clock.now - clock.progressed_at > _IDLE_SECONDS
             if len(rows := rows[self._is_whole[rows["series"]] | is_idle]):
@@ -60,6 +85,7 @@ class UserRule(Detector[Rule]):
             self._selected = np.append(self._selected, [self.settings.selects(n) for n in new])
             self._is_whole = np.append(self._is_whole, [n.kind in _WHOLE_AT_ONCE for n in new])
             self.state = widened(self.state, len(self._selected))
+            self.state[:, np.flatnonzero(~self._selected)] = np.nan
 
     def _judge(self, rows: Array, is_final: bool) -> None:
         rule, series, step = self.settings, rows["series"], int(rows["step"][0])
@@ -83,8 +109,10 @@ class UserRule(Detector[Rule]):
         has_lasted = (step - since >= rule.for_steps) & (
             rows["time"] - since_time >= rule.for_seconds
         )
-        if has_lasted.any() and not self.findings:
-            first = self._first(series[has_lasted])
+        if self._is_edited and not self.must_last_longer:
+            has_lasted = is_met
+        if len(new := self._unreported(series[has_lasted], state[0] >= 0)):
+            first = self._first(new)
             at = int(np.flatnonzero(series == first)[0])
             limit = float((above if is_above[at] else below) or 0)
             relation = "above" if is_above[at] else "below"
@@ -94,14 +122,29 @@ class UserRule(Detector[Rule]):
                 if is_ratio
                 else number(limit)
             )
-            what = (
-                f"{rule.field} of {self._title(first)}{and_others(int(has_lasted.sum()), 'record')}"
-            )
+            what = f"{rule.field} of {self._title(first)}{and_others(len(new), 'record')}"
             summary = f"The {what} was {number(measured[at])} at step {step}, {relation} {bound}."
             expected = baseline[at] if is_ratio else limit
             self._fire(step, int(since[at]), first, summary, (rule.field, measured[at], expected))
+            self.reported.update(new.tolist())
+        elif self._is_edited and (is_met.any() or not (state[0] >= 0).any()):
+            self._clear_all(step)
         elif is_final and not (state[0] >= 0).any():
-            self.clear(step)
+            self._clear_all(step)
+
+    def _unreported(self, series: Array, is_wrong: Array) -> Array:
+        """Those of these that no finding stands for. After an edit, none does."""
+        if self._is_edited:
+            return series
+        if self.findings and not self.reported:
+            # State that was saved without them.
+            self.reported = set(np.flatnonzero(is_wrong).tolist())
+        return series[~np.isin(series, list(self.reported))] if self.reported else series
+
+    def _clear_all(self, step: int) -> None:
+        for key in list(self.findings):
+            self.clear(step, key)
+        self.reported, self._is_edited = set(), False
 
     def _judge_silence(self, open_rows: Array, clock: Clock) -> None:
         self.began = self.began or (self.context.start_step, clock.now)
@@ -129,12 +172,14 @@ class UserRule(Detector[Rule]):
         if now is not None and rule.for_seconds:
             is_absent &= now - last_time > rule.for_seconds
         if not is_absent.any():
-            self.clear(step)
-        elif not self.findings:
-            since, first = (
-                int(last[is_absent].min()),
-                self._first(series[is_absent]) if len(series) else None,
-            )
+            self._clear_all(step)
+            return
+        # With no series at all, what is absent has no number.
+        absent = series[is_absent] if len(series) else series
+        new = self._unreported(absent, np.isin(np.arange(self.state.shape[1]), absent))
+        if len(new) or self._is_edited or not self.findings:
+            since = int((self.state[0, new] if len(new) else last).min())
+            first = self._first(new) if len(new) else None
             what = "what the rule selects" if first is None else self._title(first)
             summary = f"There has been no record of {what} since step {since}."
             self._fire(
@@ -144,6 +189,7 @@ class UserRule(Detector[Rule]):
                 summary,
                 ("steps without a record", step - since, rule.for_steps),
             )
+            self.reported.update(new.tolist())
 
     def _first(self, series: Array) -> int:
         """In the order of execution."""
@@ -173,7 +219,6 @@ class UserRule(Detector[Rule]):
         finding = Finding(
             step=step,
             since=since,
-            severity=self.settings.severity,
             layer=name.layer if name and (name.layer or name.kind == "input") else None,
             summary=summary,
             advice=self.settings.advice,
@@ -182,4 +227,10 @@ class UserRule(Detector[Rule]):
             expected=values[2],
             plot=None if name is None else Plot.of_series(name, self.settings.field),
         )
-        self.report(finding)
+        if self._is_edited:
+            for key in [key for key in self.findings if key]:
+                self.clear(step, key)
+            self.reported, self._is_edited = set(), False
+            self.report(finding)
+        else:
+            self.report(finding, str(min(len(self.findings), _MOST_FINDINGS - 1) or ""))

@@ -6,8 +6,9 @@ from pydantic import BaseModel, Field
 
 from layerwatch_proto.fields import FieldName
 from layerwatch_proto.messages import Phase, RecordKind, Severity
+from layerwatch_server._alerting.incident import Resolution
 from layerwatch_server._alerting.rule import Name, Rule
-from layerwatch_server._api.models import Request
+from layerwatch_server._alerting.user_input import UserInput
 
 AlertState = Literal["firing", "resolved"]
 _YEAR_SECONDS = 366 * 86_400
@@ -23,8 +24,8 @@ class Plot(BaseModel):
     phase: Phase | None
 
 
-class Effect(BaseModel):
-    """One detector's finding."""
+class _Finding(BaseModel):
+    """The fields that a finding and an incident share."""
 
     rule: str
     severity: Severity
@@ -35,6 +36,7 @@ class Effect(BaseModel):
         description="The origin. Empty for the model's input, and null where none is shown."
     )
     message: str
+    advice: str = Field(description="What to check. An alert's message ends with it.")
     measure: str | None = Field(description="What `observed` and `expected` are values of.")
     observed: float | None
     expected: float | None
@@ -43,13 +45,32 @@ class Effect(BaseModel):
     plot: Plot | None = Field(default=None, description="The records that show it, if any do.")
 
 
-class Incident(Effect):
+class Effect(_Finding):
+    """One detector's finding."""
+
+    separate: bool = Field(
+        description="Graver or newer than the cause, so it is announced and silenced by itself."
+    )
+
+
+class Incident(_Finding):
     """A finding, with the other findings that have the same cause."""
 
     attempt: int
-    advice: str = Field(description="What to check. The message ends with it.")
+    resolution: Resolution | None = Field(description="Why it no longer fires.")
     resolved_step: int | None
+    cause: Effect = Field(description="The finding that leads, with its own severity and words.")
     effects: list[Effect] = Field(description="The other findings with the same cause.")
+    trigger: Effect | None = Field(description="The effect that the message begins with, if any.")
+    earlier: list[Effect] = Field(description="Past occurrences: the first, and the latest nine.")
+
+
+class Remark(BaseModel):
+    """Who acknowledged or closed an alert, when, and what they wrote."""
+
+    time: float
+    user: str | None
+    note: str
 
 
 class Alert(Incident):
@@ -61,15 +82,18 @@ class Alert(Incident):
     project: str
     fired: float
     resolved: float | None
-    acknowledged: float | None
-    note: str = Field(description="From whoever acknowledged it.")
+    acknowledged: float | None = Field(description="Null again once there is news.")
+    acknowledgements: list[Remark] = Field(description="All that it has had, the oldest first.")
+    note: str = Field(description="The latest that an acknowledgement had.")
+    closed: Remark | None
     silenced: bool
 
 
-class Acknowledgement(Request):
-    """What to record when acknowledging an alert."""
+class NewRemark(UserInput):
+    """What to record when acknowledging or closing an alert."""
 
     note: str = Field(default="", max_length=2000)
+    user: Name | None = Field(default=None, description="Counts only on a server without tokens.")
 
 
 class _Matchers(BaseModel):
@@ -79,10 +103,11 @@ class _Matchers(BaseModel):
     run: Name = Field(default="*", description="A glob for the run's name or id.")
     rule: Name = "*"
     layer: Name = "*"
+    severity: Severity = Field(default="critical", description="The gravest that it mutes.")
     comment: str = Field(default="", max_length=2000)
 
 
-class NewSilence(_Matchers, Request):
+class NewSilence(_Matchers, UserInput):
     """A request to keep matching alerts from the destinations for a while."""
 
     seconds: float = Field(gt=0, le=_YEAR_SECONDS)
@@ -111,7 +136,7 @@ class Detector(BaseModel):
     settings_schema: dict[str, Any] = Field(description="As JSON Schema.")
 
 
-class Backtest(Request):
+class Backtest(UserInput):
     """The rules and detectors to replay on a stored run. With neither, all that are in force."""
 
     rules: list[Rule] = Field(default=[], max_length=100)

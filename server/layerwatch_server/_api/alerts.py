@@ -1,4 +1,4 @@
-"""Routes that read, follow and acknowledge alerts."""
+"""Routes that read, follow, acknowledge and close alerts."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from functools import cache
 from typing import Annotated, Any, Literal
 
+import msgspec
 from fastapi import APIRouter, Depends, Header, HTTPException, Path, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.sse import EventSourceResponse, ServerSentEvent
@@ -14,6 +15,7 @@ from fastapi.sse import EventSourceResponse, ServerSentEvent
 from layerwatch_proto import limits
 from layerwatch_server._access import Grant
 from layerwatch_server._alerting import public
+from layerwatch_server._alerting.incident import Resolution
 from layerwatch_server._api import alert_models as models
 from layerwatch_server._api.models import Page
 from layerwatch_server._api.parameters import (
@@ -28,13 +30,15 @@ from layerwatch_server._api.parameters import (
 )
 from layerwatch_server._api.traffic import ConcurrencyLimit
 from layerwatch_server._delivery.muting import is_silenced
-from layerwatch_server._store.alert_rows import AlertRow
+from layerwatch_server._store.alert_rows import AlertRow, Remark
 from layerwatch_server._store.control import ControlStore
 
 router = APIRouter(tags=["alerts"])
 
 _POLL_SECONDS = 0.1
 _EVENTS_AT_ONCE = 500
+# Each event holds them all.
+_MOST_ACKNOWLEDGEMENTS = 200
 Id = Annotated[int, Path(ge=0, le=limits.LARGEST_COUNT)]
 
 
@@ -46,6 +50,7 @@ def list_alerts(
     run: Name = None,
     project: Name = None,
     state: models.AlertState | None = None,
+    resolution: Resolution | None = None,
     order: Literal["asc", "desc"] = "asc",
 ) -> Any:
     """Alerts of one run or of all, by default oldest first. Resolved ones stay listed."""
@@ -54,7 +59,7 @@ def list_alerts(
     firing = None if state is None else state == "firing"
     (first,) = paging.position(limits.LARGEST_COUNT if is_descending else 0)
     alerts = control.alerts.matching(
-        number, firing, projects, first, paging.limit + 1, is_descending
+        number, firing, projects, first, paging.limit + 1, is_descending, resolution
     )
     return paging.page(alerts, lambda alert: alert.id, _Presenter(control).of_row)
 
@@ -121,17 +126,52 @@ def get_alert(id: Id, stores: TheStores, caller: TheCaller) -> Any:
 
 @router.post("/alerts/{id}/acknowledge", response_model=models.Alert)
 def acknowledge_alert(
-    id: Id, stores: TheStores, writer: TheWriter, body: models.Acknowledgement | None = None
+    id: Id, stores: TheStores, writer: TheWriter, body: models.NewRemark | None = None
 ) -> Any:
-    """Say that someone is on it. Destinations hear no more until it gets graver, or resolves."""
+    """Say that someone is on it. Destinations hear only of what is graver or newer, and its end."""
     control, now = stores.control, time.time()
     with control.transaction():
         row = _find(id, control, writer)
-        row.acknowledged, row.note = now, body.note if body else ""
+        remarks = msgspec.json.decode(row.acknowledgements, type=list[Remark])
+        if len(remarks) >= _MOST_ACKNOWLEDGEMENTS:
+            raise HTTPException(409, f"an alert keeps at most {len(remarks)} acknowledgements")
+        remarks.append(_remark(now, writer, body))
+        row.acknowledged, row.acknowledgements = now, msgspec.json.encode(remarks).decode()
         control.alerts.save(row)
         alert = public.of_row(row, control.runs.numbered(row.run))
         control.alerts.add_event(id, "acknowledged", now, alert)
     return _Presenter(control).of_alert(alert)
+
+
+@router.post(
+    "/alerts/{id}/close",
+    response_model=models.Alert,
+    # Each one pauses ingest.
+    dependencies=[Depends(ConcurrencyLimit("closings", in_all=2, each=1))],
+)
+def close_alert(
+    request: Request,
+    id: Id,
+    stores: TheStores,
+    writer: TheWriter,
+    body: models.NewRemark | None = None,
+) -> Any:
+    """Resolve it by hand. Its fault raises another only by getting graver, or by returning."""
+    control = stores.control
+    _find(id, control, writer)
+    with request.app.state.ingest.paused() as handler:
+        row = _find(id, control, writer)
+        if (resolution := json.loads(row.shown)["resolution"]) not in (None, "run_ended"):
+            raise HTTPException(409, f"the alert is over already: its resolution is `{resolution}`")
+        handler.close_alert(row, _remark(time.time(), writer, body))
+    return _Presenter(control).of_row(_find(id, control, writer))
+
+
+def _remark(now: float, caller: Grant, body: models.NewRemark | None) -> Remark:
+    """A caller may name itself only where the server does not know it."""
+    body = body or models.NewRemark()
+    name = caller.user or (caller.token and f"token {caller.token}") or body.user
+    return Remark(now, name or None, body.note)
 
 
 def _find(alert: int, control: ControlStore, caller: Grant) -> AlertRow:

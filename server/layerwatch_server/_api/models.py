@@ -115,6 +115,8 @@ class Run(BaseModel):
     skipped: dict[str, int] = Field(description="Tensors that could not be measured, by reason.")
     skipped_steps: int = Field(description="Steps that a loss scaler skipped.")
     firing: dict[Severity, int] = Field(description="Alerts that have not resolved, by severity.")
+    firing_at_end: dict[Severity, int] = Field(description="Those that fired until the run ended.")
+    raised: dict[Severity, int] = Field(description="All of its alerts.")
     cost: Cost | None = Field(description="Summed over all processes of all attempts.")
 
 

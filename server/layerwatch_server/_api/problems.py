@@ -12,7 +12,8 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from layerwatch_server._alerting.policy import PolicyError, explain
+from layerwatch_server._alerting.policy import PolicyError
+from layerwatch_server._alerting.user_input import explain
 from layerwatch_server._api.models import Problem
 from layerwatch_server._store.control_runs import DeletedError
 from layerwatch_server._store.records import StoreError
@@ -41,7 +42,7 @@ def install(app: FastAPI) -> None:
     def invalid(request: Request, error: RequestValidationError) -> Response:
         # The first part of a location says only whether it is the body, the query or the path.
         faults = [{**each, "loc": each["loc"][1:] or each["loc"]} for each in error.errors()]
-        return problem(422, explain(faults))
+        return problem(422, explain(faults, given=error.body))
 
     @app.exception_handler(PolicyError)
     def wrong_rule(request: Request, error: PolicyError) -> Response:

@@ -61,7 +61,7 @@ def put_rule(rule: Rule, rule_registry: TheRuleRegistry, writer: TheWriter) -> A
 def remove_rule(
     name: str, rule_registry: TheRuleRegistry, writer: TheWriter, project: Project = None
 ) -> None:
-    """Its alerts in running jobs resolve."""
+    """Its alerts resolve."""
     project = scope_of(project, writer)
     if not rule_registry.remove_rule(project, name):
         raise HTTPException(404, f"the project {project!r} has no rule called {name[:100]!r}")
@@ -87,7 +87,8 @@ def tune_detector(
 ) -> Any:
     """Replace the settings that were given this way. `{}` takes them back."""
     project = scope_of(project, writer)
-    rule_registry.tune(project, name, settings)
+    name, tuning = policy.checked(name, settings)
+    rule_registry.tune(project, name, tuning)
     return _detector(name, project, rule_registry)
 
 
@@ -104,16 +105,13 @@ def backtest_run(
 ) -> Any:
     """What rules would have raised on a stored run. Nothing is saved or sent."""
     body = body or models.Backtest()
-    for name, tuning in body.detectors.items():
-        policy.tuned(name, tuning)
+    detectors = dict(policy.checked(*each) for each in body.detectors.items())
     # A rule is tried on this run, whichever runs it selects.
     here = {"project": run.project, "run": "*", "tags": [], "enabled": True}
     rules = policy.keyed([rule.model_copy(update=here) for rule in body.rules])
-    tunings = {
-        (run.project, name): {"enabled": True} | each for name, each in body.detectors.items()
-    }
+    tunings = {(run.project, name): {"enabled": True, **each} for name, each in detectors.items()}
     trial = rule_registry.policy.overlaid(Policy(rules, tunings))
-    only = {*body.detectors, *(rule.name for rule in body.rules)} or None
+    only = {*detectors, *(rule.name for rule in body.rules)} or None
     errors: dict[str, str] = {}
     return {"items": backtest(stores, run, trial, only, errors), "rule_errors": errors}
 

@@ -150,7 +150,7 @@ def _summary(control: ControlStore, run: RunRow, streams: list[StreamRow]) -> di
         "dropped": control.notes.dropped(run.number),
         "skipped": control.notes.skipped(run.number),
         "skipped_steps": skipped_steps.total(),
-        "firing": control.alerts.firing_by_severity(run.number),
+        **control.alerts.counts(run.number),
         "cost": history.cost(streams),
     }
 

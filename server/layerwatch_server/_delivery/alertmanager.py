@@ -7,6 +7,8 @@ from layerwatch_server._alerting.public import Json
 from layerwatch_server._delivery.notifier import HttpNotifier, Notification, headline
 
 _LABELS = ("project", "run_id", "run_name", "severity", "layer")
+# Alertmanager drops what ends while it waits to group it, as when a job stops at its first NaN.
+_LINGER_SECONDS = 300.0
 
 
 class AlertmanagerNotifier(HttpNotifier):
@@ -15,11 +17,16 @@ class AlertmanagerNotifier(HttpNotifier):
     repeats = True
 
     def send(self, notification: Notification) -> None:
-        alert, previous = notification.alert, notification.previous
-        alerts = [_as_posted(notification, alert, alert["resolved"])]
+        # Each finding is an alert there, so that its routes and silences see them all.
+        alerts = [_as_posted(each, notification.link, None) for each in notification.findings]
+        linger = _LINGER_SECONDS if notification.alert["resolution"] == "run_ended" else 0.0
         # Labels are an alert's identity there, so one whose labels change must be ended.
-        if previous and previous["state"] == "firing" and _labels(previous) != _labels(alert):
-            alerts.append(_as_posted(notification, previous, time.time()))
+        present = [each["labels"] for each in alerts]
+        alerts += [
+            _as_posted(each, notification.link, time.time() + linger * (each["state"] == "firing"))
+            for each in notification.previous
+            if _labels(each) not in present
+        ]
         url = self.destination.url.rstrip("/").removesuffix("/api/v2/alerts")
         self.post(f"{url}/api/v2/alerts", json=alerts)
 
@@ -29,9 +36,9 @@ def _labels(alert: Json) -> dict[str, str]:
     return labels | {"alertname": alert["rule"], "alert_id": str(alert["id"]), "job": "layerwatch"}
 
 
-def _as_posted(notification: Notification, alert: Json, ended: float | None) -> Json:
+def _as_posted(alert: Json, link: str, ended: float | None) -> Json:
     annotations = {
-        "summary": headline(notification),
+        "summary": headline(alert),
         "description": alert["message"],
         "step": str(alert["step"]),
     }
@@ -40,9 +47,7 @@ def _as_posted(notification: Notification, alert: Json, ended: float | None) -> 
         "annotations": annotations,
         "startsAt": _text(alert["fired"]),
     }
-    return (
-        posted | ({"endsAt": _text(ended)} if ended else {}) | {"generatorURL": notification.link}
-    )
+    return posted | ({"endsAt": _text(ended)} if ended else {}) | {"generatorURL": link}
 
 
 def _text(seconds: float) -> str:

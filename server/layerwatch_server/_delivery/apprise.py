@@ -34,7 +34,7 @@ class AppriseNotifier(Notifier):
         body = one_line(notification.alert["message"]).translate(_DEFUSED)
         is_sent = self._apprise.notify(
             body=f"{body}\n\n{notification.link}",
-            title=headline(notification).translate(_DEFUSED),
+            title=headline(notification.alert).translate(_DEFUSED),
             body_format=apprise.NotifyFormat.TEXT,
         )
         if not is_sent:

@@ -7,10 +7,20 @@ from abc import ABC, abstractmethod
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import httpx
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, Field
 
 from layerwatch_proto.messages import Severity
 from layerwatch_server._alerting.public import Json
+from layerwatch_server._alerting.user_input import UserInput, plain_name
+
+_ENDINGS = {
+    "recovered": "resolved",
+    "run_ended": "run ended",
+    "superseded": "run restarted",
+    "rule_changed": "rule changed",
+    "rule_removed": "rule removed",
+    "closed": "closed",
+}
 
 
 def _from_environment(text: str) -> str:
@@ -24,13 +34,11 @@ def _from_environment(text: str) -> str:
 Secret = Annotated[str, AfterValidator(_from_environment)]
 
 
-class Destination(BaseModel):
+class Destination(UserInput):
     """One `[[destinations]]` table of the configuration file: where alerts go, and which."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, strict=True)
-
     name: str = Field(min_length=1, max_length=100)
-    type: str
+    type: Annotated[str, AfterValidator(plain_name)]
     url: Secret
     secret: Secret | None = None
     projects: list[str] = ["*"]
@@ -47,9 +55,11 @@ class Notification(NamedTuple):
     id: str
     type: str
     time: float
+    # With the fields of the finding that is the news.
     alert: Json
-    # As the destination last heard of it.
-    previous: Json | None
+    # The alert once for each finding that the destination should now have, and that it had.
+    findings: list[Json]
+    previous: list[Json]
     link: str
 
 
@@ -112,9 +122,8 @@ class HttpNotifier(Notifier):
             raise DeliveryError(f"HTTP {status}", is_refusal, status == 410, _seconds(retry_after))
 
 
-def headline(notification: Notification) -> str:
-    alert = notification.alert
-    state = "resolved" if alert["state"] == "resolved" else alert["severity"]
+def headline(alert: Json) -> str:
+    state = _ENDINGS.get(alert["resolution"], alert["severity"])
     return one_line(f"[{state}] {alert['rule']} in {alert['project']}/{alert['run_name']}")[:200]
 
 

@@ -15,7 +15,7 @@ class SlackNotifier(HttpNotifier):
 
     def send(self, notification: Notification) -> None:
         """Users' names go only into plain text, with the characters of mentions escaped."""
-        title = _escaped(headline(notification))
+        title = _escaped(headline(notification.alert))
         lines = (title, _escaped(one_line(notification.alert["message"])))
         blocks = [
             {"type": "section", "text": {"type": "plain_text", "text": line, "emoji": False}}

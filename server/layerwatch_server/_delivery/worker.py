@@ -1,17 +1,15 @@
-"""Takes one destination through the log of events, in order, and retries what fails.
+"""Takes one destination through the log of events, and retries what fails.
 
 Its place in the log is stored, so each event is sent at least once, whatever restarts.
 """
 
 import hashlib
-import json
 import logging
 import threading
 import time
-from itertools import takewhile
 
-from layerwatch_server._delivery import muting
-from layerwatch_server._delivery.notifier import DeliveryError, Notification, Notifier
+from layerwatch_server._delivery.notifier import DeliveryError, Notifier
+from layerwatch_server._delivery.outbox import Draft, Outbox
 from layerwatch_server._store.alert_rows import DestinationRow, EventRow
 from layerwatch_server._store.control import ControlStore
 
@@ -21,9 +19,7 @@ _POLL_SECONDS = 0.2
 _LONGEST_PAUSE, _LONGEST_RETRY_AFTER = 300.0, 3600.0
 # An event is given up after a day of failures, or after a few refusals.
 _GIVE_UP_SECONDS, _MOST_REFUSALS = 86_400.0, 5
-# Alerts that still fire are looked over this often, while their run has been heard from lately.
-_REVIEW_SECONDS, _LIVE_SECONDS = 60.0, 3600.0
-_MOST_AT_ONCE = 200
+_ERROR_PAUSE = 60.0
 
 
 class DeliveryWorker:
@@ -40,8 +36,7 @@ class DeliveryWorker:
         if self.row.address_digest != digest:
             self.row.address_digest, self.row.is_gone, self.row.next_try = digest, 0, 0.0
         control.deliveries.save(self.row)
-        self._to_review: list[EventRow] = []
-        self._reviewed: tuple[float, list[int | None]] = (0.0, [])
+        self._outbox = Outbox(control, notifier, self.row)
         self._stopping = threading.Event()
         threading.Thread(target=self._run, name="delivery", daemon=True).start()
 
@@ -56,91 +51,49 @@ class DeliveryWorker:
                 pause = self._notifier.pause_seconds if self._work(time.time()) else _POLL_SECONDS
             except Exception:
                 logger.exception("delivery to %r failed, and goes on", self.destination.name)
-                pause = _REVIEW_SECONDS
+                pause = _ERROR_PAUSE
 
     def _work(self, now: float) -> bool:
         """Whether it tried to send something."""
-        row = self.row
-        if row.pending is None:
-            before = row.cursor
-            event = self._next_event(now) or self._next_for_review(now)
-            if event is not None:
-                row.pending, row.attempts, row.first_try = event.id, 0, now
-            if (event is not None or row.cursor != before) and not self._stopping.is_set():
-                self._control.deliveries.save(row)
+        row, outbox = self.row, self._outbox
+        before = row.pending, row.cursor
+        event = outbox.next_unheard("critical", now)
+        if event is None and row.pending is None:
+            event = outbox.next_unheard("warning", now) or outbox.next_in_order(now)
+            event = event or outbox.next_for_review(now)
+        # A retry must stay the same event, though more has been learnt of its alert since.
+        pending = self._pending()
+        if event is not None and (pending is None or pending.alert != event.alert):
+            row.pending, row.attempts, row.first_try, pending = event.id, 0, now, event
+        if before != (row.pending, row.cursor) and not self._stopping.is_set():
+            self._control.deliveries.save(row)
         if row.pending is None or now < row.next_try:
             return False
-        events = self._control.alerts.events(row.pending - 1, 1)
-        if events and events[0].id == row.pending:
-            self._send(events[0])
+        link = f"{self.public_url}/#/alerts/{pending and pending.alert}"
+        if pending and (draft := outbox.draft(pending, now, link, self._notifier.repeats)):
+            self._send(pending, draft)
         else:
-            # Its run has been deleted.
+            # Its run has been deleted, or it has been silenced.
             row.pending = None
         return True
 
-    def _next_event(self, now: float) -> EventRow | None:
-        alerts = self._control.alerts
-        for event in alerts.events(self.row.cursor, _MOST_AT_ONCE):
-            if now - event.time < self.destination.wait_seconds:
-                break
-            self.row.cursor = event.id
-            # What has been learnt of the alert meanwhile goes out in its place.
-            later = (
-                alerts.events(event.id, _MOST_AT_ONCE, event.alert)
-                if event.type != "resolved"
-                else []
-            )
-            latest = [event, *takewhile(lambda each: each.type != "resolved", later)][-1]
-            if self._is_due(latest, now, repeats=False):
-                return latest
-        return None
+    def _pending(self) -> EventRow | None:
+        pending = self.row.pending
+        events = [] if pending is None else self._control.alerts.events(pending - 1, 1)
+        return next((event for event in events if event.id == pending), None)
 
-    def _next_for_review(self, now: float) -> EventRow | None:
-        """Alerts whose silence has ended, and those that the receiver must hear of again."""
-        silences = [silence.id for silence in self._control.silences.active(now)]
-        if now - self._reviewed[0] > _REVIEW_SECONDS or silences != self._reviewed[1]:
-            self._reviewed = now, silences
-            self._to_review = self._control.alerts.firing_events(
-                now - _LIVE_SECONDS, self.row.cursor
-            )
-        while self._to_review:
-            event = self._to_review.pop(0)
-            is_latest = not self._control.alerts.events(event.id, 1, event.alert)
-            if is_latest and self._is_due(event, now, self._notifier.repeats):
-                return event
-        return None
-
-    def _is_due(self, event: EventRow, now: float, repeats: bool) -> bool:
-        alert, told = json.loads(event.body), self._told(event)
-        if told is not None and told.id > event.id:
-            return False
-        is_news = muting.is_news(alert, json.loads(told.body) if told else None)
-        if alert["state"] == "resolved":
-            return is_news
-        is_wanted = muting.is_wanted(alert, self.destination, self._control.silences.active(now))
-        return is_wanted and (is_news or (repeats and told is not None))
-
-    def _told(self, event: EventRow) -> EventRow | None:
-        return self._control.deliveries.told(self.destination.name, event.alert)
-
-    def _send(self, event: EventRow) -> None:
-        alert, told = json.loads(event.body), self._told(event)
-        previous = json.loads(told.body) if told else None
-        is_first = previous is None or previous["state"] == "resolved"
-        kind = "resolved" if alert["state"] == "resolved" else "fired" if is_first else "updated"
-        link = f"{self.public_url}/#/alerts/{event.alert}"
-        identity = f"evt_{event.id}_{int(event.time * 1e6)}"
+    def _send(self, event: EventRow, draft: Draft) -> None:
         failure = None
         try:
-            self._notifier.send(Notification(identity, kind, event.time, alert, previous, link))
+            self._notifier.send(draft.notification)
         except DeliveryError as error:
             failure = error
         except Exception as error:
             failure = DeliveryError(type(error).__name__, is_refusal=True)
         if not self._stopping.is_set():
-            self._note(event, failure, time.time())
+            self._note(event, draft, failure, time.time())
 
-    def _note(self, event: EventRow, failure: DeliveryError | None, now: float) -> None:
+    def _note(self, event: EventRow, draft: Draft, failure: DeliveryError | None, now: float) -> None:
         row, deliveries = self.row, self._control.deliveries
         if failure is not None and str(failure) != row.last_error:
             logger.warning("delivery to %r failed: %s", row.name, failure)
@@ -158,5 +111,5 @@ class DeliveryWorker:
             row.next_try = now + max(backoff, min(failure.wait, _LONGEST_RETRY_AFTER))
         with self._control.transaction():
             if row.pending is None:
-                deliveries.note_told(row.name, event)
+                deliveries.note_told(row.name, event, draft.identities)
             deliveries.save(row)

@@ -29,6 +29,7 @@ from layerwatch_server._ingest.commit_group import CommitGroup
 from layerwatch_server._ingest.fair_queue import QueuedMessage
 from layerwatch_server._ingest.session import Session
 from layerwatch_server._services import Services
+from layerwatch_server._store.alert_rows import AlertRow, Remark
 from layerwatch_server._store.rows import RunRow, StreamRow
 
 logger = logging.getLogger("layerwatch_server")
@@ -106,6 +107,7 @@ class MessageHandler:
             for stream in control.runs.followed_streams():
                 self._session(stream, now)
             self._has_revived = True
+        self._engine.sweep(now)
         self._health.live_streams = sum(not s.stream.outcome for s in self._sessions.values())
         was_held_up, self._ticked_at = now - self._ticked_at > _HELD_UP_SECONDS, now
         if not self._sessions:
@@ -123,6 +125,9 @@ class MessageHandler:
     def relabel(self, run: RunRow) -> None:
         for session in self._sessions_of(run.number):
             session.alerts.relabel(run)
+
+    def close_alert(self, alert: AlertRow, remark: Remark) -> None:
+        self._engine.close(alert, remark)
 
     def forget(self, run: int) -> None:
         for session in self._sessions_of(run):

@@ -2,9 +2,11 @@
 
 from msgspec import Struct
 
+from layerwatch_proto.messages import Severity
+
 
 class AlertRow(Struct):
-    """One alert, as the table `alerts` holds it. `findings` and `shown` are JSON."""
+    """One alert, as the table `alerts` holds it. All its text is JSON."""
 
     id: int | None
     run: int
@@ -14,8 +16,29 @@ class AlertRow(Struct):
     shown: str
     fired: float
     resolved: float | None = None
+    # Of the acknowledgement in force, if one is.
     acknowledged: float | None = None
-    note: str = ""
+    earlier: str = "[]"
+    acknowledgements: str = "[]"
+    closed: str | None = None
+
+
+class Remark(Struct, frozen=True):
+    """Who acknowledged or closed an alert, when, and what they wrote."""
+
+    time: float
+    user: str | None
+    note: str
+
+
+class UnattendedAttempt(Struct, frozen=True):
+    """An attempt that has firing alerts, and no stream that the server still follows."""
+
+    run: int
+    attempt: int
+    last_seen: float
+    last_step: int
+    has_ended_well: bool
 
 
 class EventRow(Struct, frozen=True):
@@ -39,6 +62,14 @@ class SilenceRow(Struct, frozen=True):
     comment: str
     created: float
     until: float
+    severity: Severity
+
+
+class ToldRow(Struct, frozen=True):
+    """The last event of an alert that a destination was sent, and the findings it has heard of."""
+
+    event: EventRow
+    findings: str | None
 
 
 class DestinationRow(Struct):

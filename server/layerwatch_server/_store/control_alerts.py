@@ -3,8 +3,19 @@
 import json
 from collections.abc import Collection
 
-from layerwatch_server._store.alert_rows import AlertRow, DestinationRow, EventRow, SilenceRow
+from layerwatch_server._store.alert_rows import (
+    AlertRow,
+    DestinationRow,
+    EventRow,
+    SilenceRow,
+    ToldRow,
+    UnattendedAttempt,
+)
+from layerwatch_server._store.rows import StreamRow
 from layerwatch_server._store.sqlite import Tables, among, listed
+
+ORDERLY_ENDS = ("finished", "preempted")
+_ENDED_WELL = f"ifnull(outcome, '') IN {ORDERLY_ENDS}"
 
 
 class Alerts(Tables):
@@ -18,19 +29,43 @@ class Alerts(Tables):
         from_id: int = 0,
         limit: int = -1,
         is_descending: bool = False,
+        resolution: str | None = None,
     ) -> list[AlertRow]:
         of_run = "?1 IS NULL" if run is None else "run = ?1"
         beyond, order = ("<=", "DESC") if is_descending else (">=", "ASC")
         rest = f"""WHERE {of_run} AND (?2 IS NULL OR (resolved IS NULL) = ?2) AND id {beyond} ?4
             AND (?3 IS NULL OR run IN (SELECT number FROM runs WHERE {among("project", 3)}))
+            AND (?6 IS NULL OR json_extract(shown, '$.resolution') = ?6)
             ORDER BY id {order} LIMIT ?5"""
-        values = (run, firing, listed(projects), from_id, limit)
+        values = (run, firing, listed(projects), from_id, limit, resolution)
         return self._database.select(AlertRow, "alerts", rest, *values)
 
-    def firing_by_severity(self, run: int) -> dict[str, int]:
-        statement = """SELECT json_extract(shown, '$.severity'), count(*) FROM alerts
-            WHERE run = ? AND resolved IS NULL GROUP BY 1"""
-        return dict(self._database.execute(statement, run).fetchall())
+    def counts(self, run: int) -> dict[str, dict[str, int]]:
+        """By severity: all that the run has raised, those that fire, and those that did to its end."""
+        statement = """SELECT json_extract(shown, '$.severity'), count(*), sum(resolved IS NULL),
+                sum(json_extract(shown, '$.resolution') IS 'run_ended')
+            FROM alerts WHERE run = ? GROUP BY 1"""
+        rows = self._database.execute(statement, run).fetchall()
+        return {
+            name: {row[0]: row[column] for row in rows if row[column]}
+            for column, name in enumerate(("raised", "firing", "firing_at_end"), 1)
+        }
+
+    def unattended(self) -> list[UnattendedAttempt]:
+        statement = f"""SELECT run, attempt, max(last_seen), ifnull(max(last_step), 0),
+                min({_ENDED_WELL})
+            FROM (SELECT DISTINCT run, attempt FROM alerts WHERE resolved IS NULL)
+                JOIN streams USING (run, attempt)
+            GROUP BY run, attempt HAVING NOT max(outcome IS NULL AND is_followed)"""
+        return [UnattendedAttempt(*row) for row in self._database.execute(statement).fetchall()]
+
+    def is_last_to_end_well(self, stream: StreamRow) -> bool:
+        """Whether all of its attempt's ranks now have. It stores the stream's own outcome."""
+        statement = "UPDATE streams SET outcome = ? WHERE number = ?"
+        self._database.execute(statement, stream.outcome, stream.number)
+        statement = f"""SELECT min({_ENDED_WELL}) AND count(*) >= max(world_size) FROM streams
+            WHERE run = ? AND attempt = ?"""
+        return bool(self._database.execute(statement, stream.run, stream.attempt).fetchone()[0])
 
     def latest(self, run: int, attempt: int, limit: int) -> list[AlertRow]:
         """Oldest first. Those that fire are chosen before any others."""
@@ -121,10 +156,12 @@ class Deliveries(Tables):
     def save(self, destination: DestinationRow) -> None:
         self._database.save("destinations", destination)
 
-    def told(self, destination: str, alert: int) -> EventRow | None:
-        rest = "WHERE id = (SELECT event FROM told WHERE destination = ? AND alert = ?)"
-        return next(iter(self._database.select(EventRow, "events", rest, destination, alert)), None)
+    def told(self, destination: str, alert: int) -> ToldRow | None:
+        statement = """SELECT id, events.alert, type, time, body, findings
+            FROM told JOIN events ON id = event WHERE destination = ? AND told.alert = ?"""
+        rows = self._database.execute(statement, destination, alert).fetchall()
+        return next((ToldRow(EventRow(*event), findings) for *event, findings in rows), None)
 
-    def note_told(self, destination: str, event: EventRow) -> None:
-        statement = "REPLACE INTO told VALUES (?, ?, ?)"
-        self._database.execute(statement, destination, event.alert, event.id)
+    def note_told(self, destination: str, event: EventRow, findings: object) -> None:
+        statement = "REPLACE INTO told (destination, alert, event, findings) VALUES (?, ?, ?, ?)"
+        self._database.execute(statement, destination, event.alert, event.id, json.dumps(findings))

@@ -58,7 +58,7 @@ def thin(stores: Stores, run: RunRow, is_stopping: Callable[[], bool]) -> bool:
 
 def _alerted_steps(stores: Stores, run: RunRow) -> list[int]:
     alerts = [public.of_row(row, run) for row in stores.control.alerts.matching(run.number, None)]
-    findings = [each for alert in alerts for each in (alert, *alert["effects"])]
+    findings = [each for alert in alerts for each in (alert, alert["cause"], *alert["effects"])]
     return sorted({each[name] for each in findings for name in ("since", "step")})
 
 

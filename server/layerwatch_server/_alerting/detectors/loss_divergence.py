@@ -104,9 +104,7 @@ class LossDivergence(Detector[DivergenceSettings]):
         margin = max(abs(loss.first), loss.progress, _LOST_SIGMAS * rise.noise)
         is_lost = level > loss.first + margin
         known = self.findings.get("")
-        if known is None or (
-            is_lost and known.severity == "warning" and not self.settings.severity
-        ):
+        if known is None or (is_lost and known.own_severity == "warning"):
             finding = Finding(
                 step=known.step if known else step,
                 since=rise.since,

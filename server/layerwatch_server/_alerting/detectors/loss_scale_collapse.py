@@ -47,7 +47,7 @@ class LossScaleCollapse(Detector[LossScaleSettings]):
         if self.first_skip is None or scale >= floor or not is_skipped:
             return
         known = self.findings.get("")
-        if known is None or (scale < 1 and known.severity == "warning"):
+        if known is None or (scale < 1 and known.own_severity == "warning"):
             finding = Finding(
                 step=known.step if known else step.number,
                 since=self.first_skip,

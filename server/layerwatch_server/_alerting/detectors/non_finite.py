@@ -5,6 +5,7 @@ infinities; and values that a series has had from its first record, such as infi
 table's missing entries, so long as they do no harm.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ from layerwatch_proto.parts import PART, Array, is_nonfinite
 from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
-from layerwatch_server._alerting.nonfinite_origin import Evidence, Observation, diagnose
+from layerwatch_server._alerting.nonfinite_origin import Evidence, Observation, diagnose, is_loss
 from layerwatch_server._store.rows import SeriesName
 
 _GRADIENT_KINDS = ("grad_input", "grad_output", "param_grad")
@@ -44,6 +45,8 @@ class NonFinite(Detector[Settings]):
     faulty: set[int] = set()
     first_step: int | None = None
     label: str | None = None
+    # By series, the key of its finding: they are kept apart, so that they hide no later fault.
+    side_metrics: dict[int, str] = {}
 
     @classmethod
     def causes_of(cls, finding: Finding) -> tuple[str, ...] | None:
@@ -57,7 +60,7 @@ class NonFinite(Detector[Settings]):
 
     def on_rows(self, rows: Array, origins: Array) -> None:
         self._learn_new_series(rows)
-        if not self.faulty and not is_nonfinite(rows).any():
+        if not (self.faulty or self.side_metrics or is_nonfinite(rows).any()):
             # The usual case costs no loop over steps.
             steps = rows["step"]
             self._remember(rows.compress(steps == steps[-1] - 1))
@@ -109,9 +112,10 @@ class NonFinite(Detector[Settings]):
     def _judge(self, new_rows: Array) -> None:
         step = int(new_rows["step"][0])
         rows = self._remember(new_rows)
-        if not (self.faulty or step == self.first_step or is_nonfinite(new_rows).any()):
+        is_firing = self.faulty or self.side_metrics
+        if not (is_firing or step == self.first_step or is_nonfinite(new_rows).any()):
             return
-        evidence = self._evidence(rows)
+        evidence = self._without_side_metrics(self._evidence(rows))
         faults = evidence.faults()
         self.faulty.difference_update(rows["series"].tolist())
         self.faulty.update(fault.series for fault in faults)
@@ -121,21 +125,54 @@ class NonFinite(Detector[Settings]):
             self.first_step = self.label = None
             self.clear(step)
 
+    def _without_side_metrics(self, evidence: Evidence) -> Evidence:
+        """Reports those that no critical fault explains, and returns the rest of the evidence."""
+        faults, known = evidence.faults(), self.findings.get("")
+        for each in evidence.of("metric"):
+            key = None if each.is_fault else self.side_metrics.pop(each.series, None)
+            if key is not None and key not in self.side_metrics.values():
+                self.clear(evidence.step, key)
+        new = [
+            fault
+            for fault in faults
+            if _is_side_metric(fault.name)
+            and fault.series not in self.faulty
+            and fault.series not in self.side_metrics
+        ]
+        if new and "critical" not in (_severity(evidence), known and known.own_severity):
+            sound = [each for each in evidence.observations if not each.is_fault]
+            own = dataclasses.replace(evidence, observations=[*sound, *new])
+            key = f"metric {new[0].name.tensor}"
+            self.side_metrics |= dict.fromkeys((each.series for each in new), key)
+            self.report(self._finding(own, evidence.step), key)
+        rest = [each for each in evidence.observations if each.series not in self.side_metrics]
+        return dataclasses.replace(evidence, observations=rest)
+
     def _report(self, step: int, evidence: Evidence) -> None:
         if self.first_step is None:
             self.first_step = step
-        layer, summary, advice = diagnose(evidence, self.layout.layers, self.first_step)
-        severity, known = _severity(evidence), self.findings.get("")
-        if known is not None and step != known.step and (known.layer is not None or layer is None):
-            # Later steps show effects. They can only make the incident graver.
-            self.report(replace(known, severity="critical") if severity == "critical" else known)
-            return
-        first = evidence.faults()[0]
-        finding = Finding(
-            step=step,
-            since=self.first_step,
+        finding, known = self._finding(evidence, self.first_step), self.findings.get("")
+        if known is not None and step != known.step:
+            # Later steps show effects. They count if they are graver, or give the origin.
+            is_graver = (known.own_severity, finding.severity) == ("warning", "critical")
+            if known.layer is None and finding.layer is not None and not is_graver:
+                finding = replace(finding, severity=known.own_severity)
+            elif not is_graver:
+                return
+            elif known.layer is not None:
+                summary = f"{finding.summary} It began with this: {known.summary}"
+                self.report(replace(finding, layer=known.layer, summary=summary, label=self.label))
+                return
+        self.report(self._labelled(finding))
+
+    def _finding(self, evidence: Evidence, since: int) -> Finding:
+        layer, summary, advice = diagnose(evidence, self.layout.layers, since)
+        first = min(evidence.faults(), key=lambda fault: _is_side_metric(fault.name))
+        return Finding(
+            step=evidence.step,
+            since=since,
             uncertainty=_HALVING_STEPS if self._has_scale_collapsed() else 0,
-            severity=severity,
+            severity=_severity(evidence),
             layer=layer,
             summary=summary,
             advice=advice,
@@ -144,7 +181,6 @@ class NonFinite(Detector[Settings]):
             expected=0.0,
             plot=Plot.of_series(self.layout.series[first.series], "rms"),
         )
-        self.report(self._labelled(finding))
 
     def _has_scale_collapsed(self) -> bool:
         rows = self._current
@@ -189,21 +225,18 @@ class NonFinite(Detector[Settings]):
         if has_nans:
             layer = self.layout.layers.get(name.layer)
             return name.kind == "input" and (layer.root if layer else not name.layer)
-        return name.kind in ("input", "output", "param") or (
-            name.kind == "metric" and not _is_loss(name)
-        )
+        return name.kind in ("input", "output", "param") or _is_side_metric(name)
 
 
-def _is_loss(name: SeriesName) -> bool:
-    text = name.tensor.lower()
-    return "loss" in text and "best" not in text
+def _is_side_metric(name: SeriesName) -> bool:
+    return name.kind == "metric" and not is_loss(name)
 
 
 def _severity(evidence: Evidence) -> Severity:
     """A side metric, or infinities that go nowhere, need not mean that the training is lost."""
     for fault in evidence.faults():
         if fault.name.kind == "metric":
-            if _is_loss(fault.name):
+            if is_loss(fault.name):
                 return "critical"
         elif fault.nans or fault.name.kind not in ("input", "output"):
             return "critical"

@@ -3,9 +3,11 @@
 from msgspec.structs import replace
 from pydantic import Field
 
+from layerwatch_proto.parts import Array
+from layerwatch_proto.sketches import Summary
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
-from layerwatch_server._alerting.inputs.explanation import explain_difference, subject
+from layerwatch_server._alerting.inputs.explanation import Explanation, explain_difference, subject
 from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 
 _QUIET_STRETCHES = 10
@@ -35,6 +37,8 @@ class OddInput(Detector[OddInputSettings]):
     firsts: dict[str, Finding] = {}
     others: dict[str, list[str]] = {}
     quiet: dict[str, int] = {}
+    # By input: the ways in which calls have been odd since the last long quiet.
+    ways: dict[str, list[str]] = {}
 
     def on_sketch(self, scored: ScoredSketch) -> None:
         if scored.name.kind != "input" or scored.is_validation:
@@ -42,20 +46,33 @@ class OddInput(Detector[OddInputSettings]):
         key = scored.key
         margin = self.settings.margin * (_MOVING_FACTOR if self.context.do_inputs_move else 1)
         if scored.oddness >= margin:
-            self.quiet[key] = 0
             self._add(scored)
+            self.quiet[key] = 0
         elif key in self.firsts:
             self.quiet[key] += scored.calls.length
             if self.quiet[key] >= _QUIET_STRETCHES * scored.tracker.periods.stretch // 2:
                 del self.firsts[key], self.others[key], self.quiet[key]
+                self.ways.pop(key, None)
                 self.clear(scored.step, key)
+
+    def _new_way(self, key: str, call: Array, baseline: Summary) -> Explanation | None:
+        """After usual calls, one that is odd in another way is another fault."""
+        if key in self.firsts and not self.quiet[key]:
+            return None
+        explanation = explain_difference(call, baseline)
+        way = f"{explanation.measure} {explanation.observed > explanation.expected}"
+        if way in self.ways.setdefault(key, []):
+            return None
+        self.ways[key].append(way)
+        return explanation
 
     def _add(self, scored: ScoredSketch) -> None:
         key, mark = scored.key, scored.calls.first
         if scored.baseline is None or scored.extreme is None:
             return
-        if key not in self.firsts:
-            explanation = explain_difference(scored.extreme, scored.baseline)
+        explanation = self._new_way(key, scored.extreme, scored.baseline)
+        if explanation is not None:
+            self.clear(mark.step, key)
             self.others[key] = []
             self.firsts[key] = Finding(
                 step=mark.step,

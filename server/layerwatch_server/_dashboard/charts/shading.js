@@ -45,7 +45,8 @@ export function byValue({ values }, field) {
 
 /** `whole` covers the whole run, so that a cell keeps its history on zooming. */
 export function byHistory(matrix, whole, field, alerts) {
-  const faults = alerts.filter((alert) => alert.state === "firing" && alert.severity !== "info");
+  // One that was closed, or ended with its run, has no step at which it passed.
+  const faults = alerts.filter((each) => each.resolved_step === null && each.severity !== "info");
   const onsets = faults.map((alert) => whole.last_steps.findIndex((step) => step >= alert.since));
   const end = Math.min(...onsets.filter((column) => column >= STEADY_COLUMNS));
   const referencesOf = (values) => earlierMedians(values, end, MAGNITUDES.has(field));

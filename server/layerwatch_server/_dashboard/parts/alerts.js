@@ -7,20 +7,36 @@ import { href } from "../core/page.js";
 import { SEVERITIES, SIGNS, layerHref } from "./runs.js";
 
 const MOST_OF_A_RUN = 200;
+const ENDINGS = {
+  run_ended: ", until the run ended",
+  superseded: ", in an earlier attempt",
+  rule_changed: ", until its rule changed",
+  rule_removed: ", until its rule was removed",
+  closed: ", closed",
+};
 
-/** Those that fire come first, the gravest at the top. */
+/** Whether it fires, or did to its run's end. */
+export function hasLasted({ state, resolution }) {
+  return state === "firing" || resolution === "run_ended";
+}
+
+/** Those that have lasted come first, the gravest at the top. */
 export async function alertsOf(get, run) {
   const { items } = await get("alerts", { run: run.id, order: "desc", limit: MOST_OF_A_RUN });
-  const place = (alert) => 3 * (alert.state === "resolved") + SEVERITIES.indexOf(alert.severity);
+  const place = (alert) => 3 * !hasLasted(alert) + SEVERITIES.indexOf(alert.severity);
   return items.sort((a, b) => place(a) - place(b) || a.step - b.step);
 }
 
-export function severityBadge({ severity, state }) {
-  const isOver = state === "resolved";
-  return badge(
-    isOver ? state : severity,
-    `${SIGNS[severity]} ${severity}${isOver ? ", over" : ""}`,
-  );
+export function severityBadge(alert) {
+  const { severity, state, resolution } = alert;
+  const ending = state === "firing" ? "" : (ENDINGS[resolution] ?? ", over");
+  return badge(hasLasted(alert) ? severity : "resolved", `${SIGNS[severity]} ${severity}${ending}`);
+}
+
+/** The rule of its gravest and newest finding, and what that followed. */
+export function titleOf({ rule, trigger }, wrap = (name) => name) {
+  const latest = trigger?.rule ?? rule;
+  return [wrap(latest), latest !== rule && h("span.faint", ` after ${rule}`)];
 }
 
 export function originOf(finding, runId) {
@@ -33,7 +49,7 @@ export function originOf(finding, runId) {
 export function alertTable(alerts, { hasRuns = false, runId = null } = {}) {
   const rows = alerts.map((alert) => [
     severityBadge(alert),
-    runId ? alert.rule : link(href(`alerts/${alert.id}`), alert.rule),
+    titleOf(alert, (name) => (runId ? name : link(href(`alerts/${alert.id}`), name))),
     ...(hasRuns ? [link(href(runPath(alert.run_id)), `${alert.project} / ${alert.run_name}`)] : []),
     count(alert.step),
     originOf(alert, runId ?? alert.run_id),

@@ -35,11 +35,16 @@ export function stateBadge(run) {
 
 export function healthBadges(run) {
   const firing = SEVERITIES.filter((severity) => run.firing[severity]);
+  const ended = SEVERITIES.filter((severity) => run.firing_at_end[severity]);
+  const over =
+    (run.raised.critical ?? 0) - (run.firing.critical ?? 0) - (run.firing_at_end.critical ?? 0);
   const lost = Object.values(run.dropped).reduce((a, b) => a + b, 0);
   return h(
     "span.row",
     firing.map((each) => badge(each, `${SIGNS[each]} ${run.firing[each]} ${each}`)),
-    !firing.length && badge("healthy", "✓ nothing firing"),
+    ended.map((each) => badge(each, `${SIGNS[each]} ${run.firing_at_end[each]} ${each} at its end`)),
+    over > 0 && badge("resolved", `${SIGNS.critical} ${over} critical, over`),
+    !firing.length && !ended.length && !over && badge("healthy", "✓ nothing firing"),
     lost > 0 && badge("warning", `${plural(lost, "record")} dropped`),
   );
 }
@@ -91,7 +96,10 @@ export async function peersOf(get, run) {
   const { items } = await get("runs", { project: run.project, limit: 100 }, run.id);
   const others = items.filter((each) => each.id !== run.id && each.mode === run.mode);
   const isGood = (each) =>
-    each.state === "finished" && !each.firing.critical && !each.firing.warning;
+    each.state === "finished" &&
+    !each.raised.critical &&
+    !each.firing.warning &&
+    !each.firing_at_end.warning;
   const good = others.filter(isGood);
   return { others, lastGood: good.find((each) => each.created < run.created) ?? good.at(-1) };
 }

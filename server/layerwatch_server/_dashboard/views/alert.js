@@ -1,6 +1,6 @@
 // One incident with its evidence. Notifications link here.
 
-import { runPath, send } from "../core/api.js";
+import { runPath } from "../core/api.js";
 import { card, facts, fill, h, link, prose } from "../core/dom.js";
 import { FIELDS, KINDS, count, number, seriesName, when } from "../core/format.js";
 import { href } from "../core/page.js";
@@ -9,23 +9,20 @@ import { WIDE_MARGIN } from "../charts/heatmap.js";
 import { drawLines } from "../charts/lines.js";
 import { Plot } from "../charts/plot.js";
 import { Steps } from "../charts/steps.js";
-import { alertTable, marksOf, originOf, severityBadge, summaryOf } from "../parts/alerts.js";
-import { choice, field, form, select } from "../parts/controls.js";
+import { AlertActions, remarksOf } from "../parts/alert-actions.js";
+import {
+  alertTable,
+  marksOf,
+  originOf,
+  severityBadge,
+  summaryOf,
+  titleOf,
+} from "../parts/alerts.js";
+import { choice } from "../parts/controls.js";
 import { drawFeature } from "../parts/input-feature.js";
 import { LayerMap } from "../parts/layer-map.js";
 import { mainMetric, peersOf, runLink, runOptions, stateBadge, versionOf } from "../parts/runs.js";
 
-const DURATIONS = [
-  [3600, "1 hour"],
-  [8 * 3600, "8 hours"],
-  [86400, "1 day"],
-  [7 * 86400, "1 week"],
-];
-const SCOPES = [
-  ["run", "this rule, in this run"],
-  ["all", "all rules, in this run"],
-  ["project", "this rule, in the project"],
-];
 // The features of inputs, by what alerts call them.
 const MEASURES = {
   "share of zeros": "zero_share",
@@ -47,15 +44,11 @@ export default function alertView(page, id) {
   ];
   const evidence = new Plot(steps, "Evidence", WIDE_MARGIN);
   let alert = null;
-  const actions = h(
-    "div.row.actions.changes",
-    acknowledging(page, id),
-    silencing(page, () => alert),
-  );
+  const actions = new AlertActions(page);
   page.show(
     "Alert",
     header,
-    h("section.card", story, actions),
+    h("section.card", story, actions.element),
     card(title, tools, evidence.element),
     card("Layers", map.tools, map.element),
     effects,
@@ -115,14 +108,15 @@ export default function alertView(page, id) {
 
   return async (get) => {
     alert = await get(`alerts/${id}`);
-    const run = await get(runPath(alert.run_id));
-    page.title = `${alert.rule} · ${run.name}`;
-    const end = alert.step + STEPS_AROUND;
+    const [run, caller] = await Promise.all([get(runPath(alert.run_id)), get("me", {}, 0)]);
+    const latest = alert.trigger ?? alert.cause;
+    page.title = `${latest.rule} · ${run.name}`;
+    const end = Math.max(alert.step, latest.step) + STEPS_AROUND;
     steps.follow([run], [alert], {
       from: Math.max(alert.since - STEPS_AROUND, 0),
       to: end < run.last_step ? end : null,
     });
-    const name = h("h1", alert.rule, h("span.faint", " in "), runLink(run));
+    const name = h("h1", titleOf(alert), h("span.faint", " in "), runLink(run));
     fill(
       header,
       name,
@@ -132,11 +126,13 @@ export default function alertView(page, id) {
       stateBadge(run),
     );
     fill(story, storyOf(alert));
-    actions.firstChild.hidden = alert.acknowledged !== null;
+    actions.show(alert, caller);
     fill(
       effects,
       alert.effects.length > 0 &&
         card("What followed", null, alertTable(alert.effects, { runId: run.id })),
+      alert.earlier.length > 0 &&
+        card("Earlier", null, alertTable(alert.earlier, { runId: run.id })),
     );
 
     const [{ items: names }, { others, lastGood }] = await Promise.all([
@@ -202,34 +198,7 @@ function storyOf(alert) {
       [alert.measure, hasValues && number(alert.observed) + against],
       ["request", alert.label],
       ["rank", alert.rank],
-      ["note", alert.note],
     ]),
+    remarksOf(alert),
   ];
-}
-
-function acknowledging(page, id) {
-  async function submit({ note }) {
-    await send("POST", `alerts/${id}/acknowledge`, { note });
-    page.refresh();
-  }
-  const input = h("input", {
-    name: "note",
-    maxlength: 2000,
-    placeholder: "what you are doing about it",
-    size: 28,
-  });
-  return form("form.row", submit, field("Note", input), h("button.primary", "Acknowledge"));
-}
-
-function silencing(page, current) {
-  async function submit({ scope, seconds }) {
-    const alert = current();
-    const run = scope === "project" ? "*" : alert.run_id.replace(/[[*?]/g, "[$&]");
-    const rule = scope === "all" ? "*" : alert.rule;
-    await send("POST", "silences", { project: alert.project, run, rule, seconds: Number(seconds) });
-    page.refresh();
-  }
-  const scope = field("Mute", select(SCOPES, "run", { name: "scope" }));
-  const duration = field("For", select(DURATIONS, 3600, { name: "seconds" }));
-  return form("form.row.push", submit, scope, duration, h("button", "Silence"));
 }
