@@ -22,6 +22,24 @@ from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 
 _CHECK_LOADER = "Check the data source and the loader."
 _CHECK_SCALING = "Check the scaling and normalisation of the data."
+_CHECK_PADDING = "Check truncation and padding."
+
+# These choose the words for a difference that a detector has already found. Each is the least
+# change that is worth naming, so that noise in one feature does not hide the real one.
+# As logarithms of ratios:
+_LENGTH_CHANGE, _SIZE_CHANGE, _ROUGHNESS_CHANGE = 0.3, 0.1, 0.15
+# As shares of the elements:
+_REPEATS_CHANGE, _MOVED_IDS, _ZEROS_CHANGE = 0.1, 0.05, 0.1
+# In the baseline's units:
+_MEAN_CHANGE = 0.15
+# Under a rescaling, size and spread change alike: they differ by less than this share of the change.
+_RESCALING_SLACK = 0.3
+# A spread that has changed this many times is named as a rescaling whatever the size did.
+_GROSS_SCALE = 3
+# An extreme is out of range this many times farther out than any in the baseline.
+_RANGE_FACTOR = 2
+# Ratios stay finite and positive, so that they have a logarithm.
+_TINY, _HUGE = 1e-30, 1e30
 
 
 class Explanation(NamedTuple):
@@ -47,10 +65,10 @@ def explain_difference(now: Array, baseline: Summary) -> Explanation:
     if now[SPREAD] == 0 < usual[SPREAD]:
         state = "blank" if now[MEAN] == 0 else f"constant at {number(now[MEAN])}"
         return Explanation(state, _CHECK_LOADER, "std", 0.0, usual[SPREAD])
-    if abs(now[LOG_LENGTH] - usual[LOG_LENGTH]) > 0.3 and holds_ids(baseline.dtype):
+    if abs(now[LOG_LENGTH] - usual[LOG_LENGTH]) > _LENGTH_CHANGE and holds_ids(baseline.dtype):
         sizes = math.exp(now[LOG_LENGTH]), math.exp(usual[LOG_LENGTH])
         state = f"{sizes[0]:.0f} long, against {sizes[1]:.0f}"
-        return Explanation(state, "Check truncation and padding.", "length", *sizes)
+        return Explanation(state, _CHECK_PADDING, "length", *sizes)
     return _of_ids(now, baseline) if holds_ids(baseline.dtype) else _of_values(now, baseline)
 
 
@@ -58,14 +76,14 @@ def _of_ids(now: Array, baseline: Summary) -> Explanation:
     usual = baseline.mean
     if baseline.is_mask:
         state = f"{now[MEAN]:.0%} ones, against {usual[MEAN]:.0%}"
-        return Explanation(state, "Check truncation and padding.", "mean", now[MEAN], usual[MEAN])
+        return Explanation(state, _CHECK_PADDING, "mean", now[MEAN], usual[MEAN])
     runs = 1 - now[ROUGHNESS], 1 - usual[ROUGHNESS]
-    if abs(runs[0] - runs[1]) > 0.1:
+    if abs(runs[0] - runs[1]) > _REPEATS_CHANGE:
         state = f"{runs[0]:.0%} padding or repeated ids, against {runs[1]:.0%}"
-        return Explanation(state, "Check truncation and padding.", "share of repeats", *runs)
+        return Explanation(state, _CHECK_PADDING, "share of repeats", *runs)
     moved = float(abs(now[HALVES[0]] - usual[HALVES[0]]).sum() / 2)
     advice = "Check the tokenizer, its vocabulary, and where the text comes from."
-    if moved < 0.05:
+    if moved < _MOVED_IDS:
         return Explanation(
             "arranged differently", "Check the side of the padding.", "mean", now[MEAN], usual[MEAN]
         )
@@ -78,26 +96,26 @@ def _of_values(now: Array, baseline: Summary) -> Explanation:
     usual, unit = baseline.mean, baseline.unit
     scale, size = _ratio(now[SPREAD], usual[SPREAD]), _ratio(now[ABS_MEAN], usual[ABS_MEAN])
     rough = _ratio(now[ROUGHNESS], usual[ROUGHNESS])
-    is_rescaled = abs(math.log(size)) > 0.1 and abs(math.log(size / scale)) < 0.3 * abs(
-        math.log(size)
-    )
-    if is_rescaled or not 1 / 3 < scale < 3:
+    change = abs(math.log(size))
+    is_rescaled = change > _SIZE_CHANGE and abs(math.log(size / scale)) < _RESCALING_SLACK * change
+    if is_rescaled or not 1 / _GROSS_SCALE < scale < _GROSS_SCALE:
         state = f"{times(size if is_rescaled else scale)} than usual"
         return Explanation(state, _CHECK_SCALING, "std", now[SPREAD], usual[SPREAD])
-    if abs(now[MEAN] - usual[MEAN]) > 0.15 * unit:
+    if abs(now[MEAN] - usual[MEAN]) > _MEAN_CHANGE * unit:
         state = f"centred on {number(now[MEAN])}, against {number(usual[MEAN])}"
         return Explanation(state, _CHECK_SCALING, "mean", now[MEAN], usual[MEAN])
-    if abs(math.log(rough)) > 0.15:
+    if abs(math.log(rough)) > _ROUGHNESS_CHANGE:
         state = "noisier or more scrambled" if rough > 1 else "smoother"
         advice = "Check for added noise, blur, resizing, or a reshape in place of a permute."
         measure = "difference between neighbours"
         return Explanation(f"{state} than usual", advice, measure, now[ROUGHNESS], usual[ROUGHNESS])
-    if abs(now[ZEROS] - usual[ZEROS]) > 0.1:
+    if abs(now[ZEROS] - usual[ZEROS]) > _ZEROS_CHANGE:
         state = f"{now[ZEROS]:.0%} zeros, against {usual[ZEROS]:.0%}"
         advice = "Check for faint noise, an offset, or missing values."
         return Explanation(state, advice, "share of zeros", now[ZEROS], usual[ZEROS])
     for feature, edge, name in ((MAX, baseline.high, "max"), (MIN, baseline.low, "min")):
-        if abs(now[feature] - usual[feature]) > 2 * abs(edge[feature] - usual[feature]) + unit:
+        reach = abs(edge[feature] - usual[feature])
+        if abs(now[feature] - usual[feature]) > _RANGE_FACTOR * reach + unit:
             state = f"out of range, reaching {number(now[feature])}"
             return Explanation(state, _CHECK_LOADER, name, now[feature], edge[feature])
     cell = HALVES[0].start + int(abs(now[HALVES[0]] - usual[HALVES[0]]).argmax())
@@ -107,4 +125,4 @@ def _of_values(now: Array, baseline: Summary) -> Explanation:
 
 
 def _ratio(value: float, usual: float) -> float:
-    return float(min(max(value, 1e-30) / max(usual, 1e-30), 1e30))
+    return float(min(max(value, _TINY) / max(usual, _TINY), _HUGE))

@@ -9,6 +9,14 @@ from layerwatch_proto.sketches import FEATURES, Summary
 
 # The level follows the stream over about this many stretches.
 _MEMORY = 200
+# A level knows its own wander poorly at first: after this many stretches, chance still counts double.
+_YOUNG_STRETCHES = 5
+# A feature that has never varied is not divided by zero.
+_LEAST_VARIANCE = 1e-60
+# Items are taken to differ by at least this much, so that a tiny move of a steady feature is no
+# large effect. The first is in the summary's units, and the others in those of their features.
+_VALUE_FLOOR, _ZEROS_FLOOR, _LOG_LENGTH_FLOOR = 0.05, 0.03, 0.3
+_REPEATS_FLOOR, _ID_SHARE_FLOOR = 0.05, 0.01
 
 
 def zeros() -> Array:
@@ -35,17 +43,18 @@ class Level(Struct):
         """A mean's deviation over so many calls of that size, against what chance would give."""
         summary = self.summary
         chance = summary.variance * (self._noisiness(like) ** 2 / calls + 1 / summary.calls)
-        youth = 1 + 5 / max(self.stretches, 1)
-        found: Array = deviation / np.sqrt((chance + np.maximum(self.wander, 0)) * youth + 1e-60)
+        youth = 1 + _YOUNG_STRETCHES / max(self.stretches, 1)
+        variance = (chance + np.maximum(self.wander, 0)) * youth + _LEAST_VARIANCE
+        found: Array = deviation / np.sqrt(variance)
         return found
 
     def effect(self, deviation: Array) -> Array:
         """Its size against the differences between single items. 0 for what depends on a batch."""
         summary = self.summary
-        floors = np.full(FEATURES, 0.05 * summary.unit)
-        floors[sketches.ZEROS], floors[sketches.LOG_LENGTH] = 0.03, 0.3
+        floors = np.full(FEATURES, _VALUE_FLOOR * summary.unit)
+        floors[sketches.ZEROS], floors[sketches.LOG_LENGTH] = _ZEROS_FLOOR, _LOG_LENGTH_FLOOR
         if sketches.holds_ids(summary.dtype):
-            floors[sketches.ROUGHNESS], floors[sketches.HALVES[0]] = 0.05, 0.01
+            floors[sketches.ROUGHNESS], floors[sketches.HALVES[0]] = _REPEATS_FLOOR, _ID_SHARE_FLOOR
         floors[sketches.SPREAD : sketches.PATTERN.start] = np.inf
         between_items = np.sqrt(summary.variance * summary.items)
         # A batch's items share their length.

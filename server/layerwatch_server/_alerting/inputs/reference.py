@@ -13,6 +13,8 @@ from layerwatch_server._store.rows import SeriesName
 
 TensorKey = tuple[str, str, str]
 _FEWEST_VALIDATION_ITEMS = 256
+# The gap between training and validation counts as this many deviations, so it alone is no shift.
+_GAP_SIGMAS = 3
 MOST_SKETCHES, _MOST_STREAMS = 4000, 8
 
 
@@ -57,5 +59,5 @@ def learn(
         # Augmentation moves training batches away from real inputs, which validation shows.
         if (seen := validation.get(key)) and seen.calls * seen.items >= _FEWEST_VALIDATION_ITEMS:
             gap = seen.mean - level.summary.mean
-            level.wander = np.maximum(level.wander, (gap / 3) ** 2)
+            level.wander = np.maximum(level.wander, (gap / _GAP_SIGMAS) ** 2)
     return levels

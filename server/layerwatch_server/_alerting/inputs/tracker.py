@@ -28,10 +28,17 @@ class Periods(Struct, frozen=True):
     anchor_stretches: int
 
 
-_TRAINING, _SERVING = Periods(20, 10, 12), Periods(100, 32, 32)
+_TRAINING = Periods(warm_up=20, stretch=10, anchor_stretches=12)
+_SERVING = Periods(warm_up=100, stretch=32, anchor_stretches=32)
+# Before these, a baseline judges no call, and a level no stretch.
 _FEWEST_CALLS, _FEWEST_STRETCHES = 8, 3
 # A stretch continues an excursion from the first, and is held back from the second.
 _LEANING_SIGMAS, _SUSPECT_SIGMAS, _SUSPECT_EFFECT = 2.0, 5.0, 0.25
+_LEANING_EFFECT = _SUSPECT_EFFECT / 2
+# A stretch that leans this many times farther than those before it begins an excursion of its own.
+_NEW_EXCURSION_FACTOR = 3
+# Single calls are judged by a reference until the stream's own baseline is this many warm-ups old.
+_OWN_BASELINE_WARM_UPS = 2
 _MOST_HELD, _MOST_MARKS, _MOST_FORMS = 4, 64, 16
 _RECENT_STRETCHES = 4
 _TEXT_LEEWAY = 3.0
@@ -82,11 +89,9 @@ class Excursions(Struct):
         summary = stretch.summary
         deviation = summary.mean - level.summary.mean
         leans = np.abs(level.sigmas(deviation, summary.calls, summary)) >= _LEANING_SIGMAS
-        leans &= level.effect(deviation) >= _SUSPECT_EFFECT / 2
-        # A stretch that leans much farther than those before it begins an excursion of its own.
-        goes_on = (
-            leans & (deviation * self.deviation > 0) & (abs(deviation) < 3 * abs(self.deviation))
-        )
+        leans &= level.effect(deviation) >= _LEANING_EFFECT
+        goes_on = leans & (deviation * self.deviation > 0)
+        goes_on &= abs(deviation) < _NEW_EXCURSION_FACTOR * abs(self.deviation)
         self.stretches = leans * (self.stretches * goes_on + 1)
         self.length = leans * (self.length * goes_on + stretch.length)
         self.calls = self.calls * goes_on + summary.calls
@@ -190,7 +195,7 @@ class BaselineTracker(Struct):
     def _baseline(self) -> Summary | None:
         # Even in the warm-up, a gross outlier must be kept out, or it would hide all later ones.
         if self.own and self.length >= (
-            2 * self.periods.warm_up if self.reference else _FEWEST_CALLS
+            _OWN_BASELINE_WARM_UPS * self.periods.warm_up if self.reference else _FEWEST_CALLS
         ):
             return self.own.summary
         return self.reference.summary if self.reference else None
