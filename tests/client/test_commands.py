@@ -73,7 +73,7 @@ def test_show(demo):
     rows = {line.split()[0]: line.split() for line in lines if line}
     assert re.fullmatch("[▁-█]+!+", rows["compress"][1])
     assert rows["compress"][2] == rows["conv"][2] == "NaN"
-    assert rows["#1"][1:4] == ["critical", "firing", "non_finite"]
+    assert rows["#1"][1:4] == ["critical", "run_ended", "non_finite"]
 
     run = demo.ids["jolted"]
     words = ("--kind", "param", "--field", "max", "--layer", "head", "--json")

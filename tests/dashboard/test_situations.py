@@ -65,7 +65,7 @@ def test_a_live_run_grows_and_its_alert_appears_and_is_handled(tab, server, watc
     tab.open(server, f"alerts/{alert['id']}")
     tab.get_by_label("Note").fill("restarting")
     tab.keyboard.press("Enter")
-    expect(tab.get_by_text("acknowledged")).to_be_visible()
+    expect(tab.get_by_text("acknowledged", exact=True)).to_be_visible()
     tab.press_button("Silence")
     expect(tab.get_by_text("silenced")).to_be_visible()
     assert (client.alert(alert["id"])["note"], client.alert(alert["id"])["silenced"]) == (
@@ -76,6 +76,25 @@ def test_a_live_run_grows_and_its_alert_appears_and_is_handled(tab, server, watc
     silence = tab.locator("section", has_text="Silences").get_by_role("row").filter(has_text=run.id)
     silence.get_by_role("button", name="End").click()
     wait_for(lambda: not client.alert(alert["id"])["silenced"])
+
+
+def test_a_graver_effect_heads_its_alert_which_is_acknowledged_and_closed(tab, server, connect):
+    (raw := connect()).open(project=(project := secrets.token_hex(4)))
+    raw.store(*falling_loss(range(105), spike_at=100), part(110, 0.0, nans=1))
+    raw.finish()
+    tab.open(server, f"alerts?project={project}")
+    row = tab.locator("section", has_text="Fired until their run ended").locator("tbody tr")
+    expect(row).to_contain_text(re.compile("critical.*non_finite after loss_spike.*loss was NaN"))
+    row.get_by_role("link", name="non_finite").click()
+    for name, note, action in (("ana", "looking", "Acknowledge"), ("bo", "<b>fixed", "Close")):
+        tab.settled().get_by_label("Your name").fill(name)
+        tab.get_by_label("Note").fill(note)
+        tab.press_button(action)
+        expect(tab.get_by_role("row").filter(has_text=f"d by {name}")).to_contain_text(note)
+    expect(tab.get_by_role("button", name="Close", exact=True)).to_be_hidden()
+    tab.open(server, f"runs/{raw.run}")
+    expect(tab.get_by_text("1 critical, over")).to_be_visible()
+    expect(tab.get_by_text("nothing firing")).to_be_hidden()
 
 
 def test_a_thousand_layers_fold_without_hiding_a_spike(tab, server, connect):

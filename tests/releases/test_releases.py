@@ -42,12 +42,24 @@ def as_then(found, then):
     return found
 
 
+def with_ended_alerts(then):
+    """The one change that is meant: the alerts of a finished run no longer fire."""
+    if isinstance(then, list):
+        return list(map(with_ended_alerts, then))
+    if isinstance(then, dict) and then.get("state") == "firing":
+        effects = {"effects": with_ended_alerts(then["effects"])} if "effects" in then else {}
+        return then | {"state": "resolved"} | effects
+    if isinstance(then, dict) and "firing" in then:
+        return then | {"firing": {}, "firing_at_end": then["firing"]}
+    return then
+
+
 def assert_answers(client, scratch, expected, prefix=""):
     found = histories.answers(client, scratch)
     asked = [question for question in expected["answers"] if question.startswith(prefix)]
     assert len(expected["answers"]["real: records"]) > 100
     for question in asked:
-        then = expected["answers"][question]
+        then = with_ended_alerts(expected["answers"][question])
         assert as_then(found[question], then) == then, question
 
 

@@ -25,15 +25,9 @@ from layerwatch_server._store.records import StoredParts
 from layerwatch_server._store.rows import SeriesName
 from tests.support.marks import full, full_rows
 from tests.support.servers import Server, wait_for
-from tests.support.wire import columns, part
+from tests.support.wire import columns, falling_loss, part
 
 LOSS = SeriesName("train", "", "metric", "loss")
-
-
-def losses(steps, spike_at=None):
-    noise = random.Random(steps[0])
-    values = {step: 0.3 + 2 * math.exp(-step / 20) + noise.gauss(0, 0.02) for step in steps}
-    return [part(step, 9.0 if step == spike_at else value) for step, value in values.items()]
 
 
 def new_monitor(series, layers=(), errors=None, saved=None):
@@ -113,7 +107,7 @@ def test_a_detector_that_fails_keeps_its_error_and_stops_no_other(monkeypatch):
 
     monkeypatch.setitem(DETECTORS, "broken", Broken)
     monitor = new_monitor([LOSS], errors=(errors := {}))
-    monitor.feed(1, stored(from_columns(columns(*losses(range(120), 100))).rows), [], None)
+    monitor.feed(1, stored(from_columns(columns(*falling_loss(range(120), 100))).rows), [], None)
     assert errors == {"broken": "ValueError: planted"}
     assert [change.rule for change in monitor.take_changes()] == ["loss_spike"]
 
@@ -173,12 +167,12 @@ def test_no_records_break_a_detector_at_length():
 
 
 def test_late_and_resent_batches_raise_no_second_alert(raw, client):
-    parts = losses(range(200), spike_at=100)
+    parts = falling_loss(range(200), spike_at=100)
     raw.store(*parts)
     assert raw.ask("batch", seq=1, parts=columns(*parts))["seq"] == 1
-    raw.store(*losses(range(200, 600)))
+    raw.store(*falling_loss(range(200, 600)))
     raw.store(parts[100], part(100, 0.0, nans=0))
-    raw.store(*losses(range(600, 610)))
+    raw.store(*falling_loss(range(600, 610)))
     assert [(a["step"], a["state"]) for a in client.alerts(raw.run)] == [(100, "resolved")]
 
 
@@ -187,7 +181,7 @@ def test_a_baseline_and_an_incident_outlive_the_server(own_server, connect, how)
     raw = connect(own_server.start())
     for steps in (range(100), range(100, 104), range(104, 110), range(110, 200)):
         raw.open()
-        raw.store(*losses(steps, spike_at=102))
+        raw.store(*falling_loss(steps, spike_at=102))
         if steps.stop in (100, 104):
             own_server.stop(how)
             own_server.start()

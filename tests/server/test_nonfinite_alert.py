@@ -48,7 +48,7 @@ def test_a_layer_that_makes_them_is_named(alerts_of, fault):
     expected = {
         "rule": "non_finite",
         "severity": "critical",
-        "state": "firing",
+        "resolution": "run_ended",
         "step": 20,
         "layer": "1",
     }

@@ -140,11 +140,11 @@ def test_a_deleted_run_leaves_nothing_and_frees_its_id(own_server, connect):
     assert (client.records(doomed.run), len(client.records(kept.run))) == ([], 3)
 
 
-def test_runs_are_found_by_the_start_of_their_id_and_count_their_firing_alerts(watch, client):
+def test_runs_are_found_by_the_start_of_their_id_and_count_their_alerts(watch, client):
     with watch(model := mlp(), optimizer := sgd(model)) as run:
         train(model, optimizer, 1, inputs=lambda step: batch(step) / 0)
     (found,) = client.runs(id_prefix=run.id[:-1])
-    assert (found["id"], found["firing"]["critical"]) == (run.id, 1)
+    assert (found["id"], found["firing_at_end"]["critical"]) == (run.id, 1)
     assert client.runs(id_prefix=run.id[1:]) == []
     assert client.alerts(order="desc")[0]["run_id"] == run.id
     assert (len(client.steps(run.id, rank=0)), client.steps(run.id, rank=1)) == (1, [])

@@ -120,7 +120,7 @@ def test_a_backtest_stores_nothing(client, raw):
     ("change", "words"),
     [
         ({"field": "median"}, "field"),
-        ({"above": "5"}, "above"),
+        ({"above": "five"}, "above"),
         ({"abvoe": 5}, "abvoe"),
         ({"kind": "outputs"}, "kind"),
         ({"for_steps": -1}, "for_steps"),

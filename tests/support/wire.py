@@ -2,6 +2,8 @@
 
 import base64
 import hashlib
+import math
+import random
 import secrets
 import struct
 
@@ -76,3 +78,9 @@ class RawClient:
     def finish(self):
         self.store(end={"outcome": "finished"})
         return self.run
+
+
+def falling_loss(steps, spike_at=None):
+    noise = random.Random(steps[0])
+    values = {step: 0.3 + 2 * math.exp(-step / 20) + noise.gauss(0, 0.02) for step in steps}
+    return [part(step, 9.0 if step == spike_at else value) for step, value in values.items()]
