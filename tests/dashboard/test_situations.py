@@ -15,7 +15,7 @@ from torch import nn
 
 from tests.support.servers import Server, wait_for
 from tests.support.training import Residual, batch, mlp, sgd, train
-from tests.support.wire import part
+from tests.support.wire import falling_loss, part
 
 MARKUP = "<b>x<img src=x onerror=alert(1)><a href='x'>%{x}&amp;"
 

@@ -4,7 +4,6 @@ import itertools
 import json
 import math
 import secrets
-import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -26,7 +25,7 @@ DESTINATIONS = {
     "pager": {"type": "webhook", "secret": "A" * 44, "severity": "critical"},
     "manager": {"type": "alertmanager"},
     "slack": {"type": "slack", "projects": ["chat"]},
-    "stuck": {"type": "webhook", "secret": "A" * 44, "projects": ["backlog"]},
+    "stuck": {"type": "webhook", "secret": "A" * 44, "projects": ["backlog"], "timeout_seconds": 300},
 }
 LAYERS = [("train", layer, "output", "0") for layer in "ab"]
 
@@ -226,7 +225,7 @@ def test_the_gravest_rank_words_the_alert(lab, start):
 
 
 def test_a_new_critical_alert_overtakes_a_backlog(lab, start):
-    # The first warning is refused once, so the others pile up behind it.
+    # The first warning hangs and then fails, so the others pile up behind it.
     lab.stuck.answers.append(None)
     lab.client.put_rule("high", project="backlog", above=5)
     runs = [start(project="backlog") for _ in range(4)]
@@ -235,8 +234,7 @@ def test_a_new_critical_alert_overtakes_a_backlog(lab, start):
     for raw in runs[1:3]:
         raw.store(part(0, 9))
     runs[3].store(nan(0))
-    hanging, lab.stuck.closing = lab.stuck.closing, threading.Event()
-    hanging.set()
+    lab.stuck.closing.set()
     wait_for(lambda: len(lab.stuck.requests) == 5)
     order = [each.json["data"]["run_id"] for each in lab.stuck.requests]
     assert order == [runs[n].run for n in (0, 3, 0, 1, 2)]

@@ -63,6 +63,11 @@ class Streaks(Struct):
         if len(new):
             first = int(since[new].min())
             joined = [each for each in self.keys if abs(first - each) <= _JOIN_STEPS]
+            # What is only `info` must not absorb a warning.
+            known = [detector.findings.get(self.keys[each]) for each in joined]
+            is_mild = all(each is None or each.own_severity == "info" for each in known)
+            if joined and first not in joined and is_mild:
+                joined = joined if describe(new, first).severity == "info" else []
             onset[new] = max(joined, default=first)
             if not joined and len(self.keys) < _MOST_FINDINGS:
                 finding = describe(new, first)

@@ -68,11 +68,13 @@ class StalledLoss(Detector[StalledSettings]):
         is_at_chance = chance is not None and _CHANCE_LOW < mean / chance < _CHANCE_HIGH
         is_falling = self._trend() < -_FALLING_SIGMAS
         has_fallen = loss.level < loss.first - _LEARNT_SHARE * abs(loss.first)
+        known = self.findings.get("")
+        is_news = known is None or (is_at_chance and known.own_severity == "info")
         if not is_at_chance and (is_falling or has_fallen):
             self.has_learnt = True
             self.clear(age)
         # A fall from above to the level of guessing is no learning.
-        elif not self.findings and (not is_falling or loss.level > (chance or math.inf)):
+        elif is_news and (not is_falling or loss.level > (chance or math.inf)):
             is_warming_up = any(
                 r.rose_within(_WARM_UP_STEPS, age) for r in self.progress.rates.values()
             )
