@@ -32,7 +32,7 @@ _POLL_SECONDS = 0.5
 class _Project(UserInput):
     """The section of the configuration file for one project."""
 
-    detectors: dict[str, dict[str, Any]] = {}
+    detectors: dict[str, dict[str, Any]] = Field(default={})
     storage: Storage = Storage()
 
 
@@ -41,7 +41,7 @@ class _File(_Project):
 
     public_url: str | None = None
     limits: Limits = Limits()
-    projects: dict[str, _Project] = {}
+    projects: dict[str, _Project] = Field(default={})
     rules: list[Rule] = Field(default=[], max_length=MOST_RULES)
     destinations: list[Destination] = Field(default=[], max_length=100)
 

@@ -62,9 +62,14 @@ def test_alerts_carry_on(folder, connect):
         grouped, big = sorted(client.alerts("live"), key=lambda each: each["rule"] == "big")
         assert [each["note"] for each in big["acknowledgements"]] == ["first", "second"]
         assert big["acknowledgements"][1]["time"] == big["acknowledged"]
-        assert (grouped["cause"]["severity"], grouped["effects"][0]["separate"]) == ("warning", True)
+        assert (grouped["cause"]["severity"], grouped["effects"][0]["separate"]) == (
+            "warning",
+            True,
+        )
         logged = itertools.islice(client.follow_alerts(after=0), client._last_event())
-        counts = [len(e["alert"]["acknowledgements"]) for e in logged if e["alert"]["id"] == big["id"]]
+        counts = [
+            len(e["alert"]["acknowledgements"]) for e in logged if e["alert"]["id"] == big["id"]
+        ]
         assert counts == [0, 1, 2]
 
         # The job goes on under an edited rule, and nothing that was told is told again.

@@ -93,7 +93,9 @@ def test_after_an_edit_it_fires_again_with_the_new_rule(job):
     job.edit(above=10, severity="critical", advice="Stop.")
     job.go()
     job.go((11, 20))
-    assert job.alert["message"].startswith("The mean of the output `0` of `a` was 11 at step 6, above 10.")
+    assert job.alert["message"].startswith(
+        "The mean of the output `0` of `a` was 11 at step 6, above 10."
+    )
     assert (job.alert["severity"], job.alert["advice"]) == ("critical", "Stop.")
 
 
@@ -109,7 +111,9 @@ def test_an_edit_leaves_nothing_of_the_old_limit_in_an_alert_of_several_layers(c
 def test_a_detectors_alert_follows_its_severity_setting(connect, client):
     (raw := connect()).open(project=(project := secrets.token_hex(4)))
     raw.store(part(0, 0.0, nans=1))
-    for step, (tuning, severity) in enumerate([({"severity": "info"}, "info"), ({}, "critical")], 1):
+    for step, (tuning, severity) in enumerate(
+        [({"severity": "info"}, "info"), ({}, "critical")], 1
+    ):
         client.tune("non_finite", project=project, **tuning)
         raw.store(part(step, 0.0, nans=1))
         assert [alert["severity"] for alert in client.alerts(raw.run)] == [severity]
@@ -133,7 +137,9 @@ def test_alerts_end_with_their_runs_last_rank_and_stay_counted(server, connect, 
     for raw in ranks:
         raw.store(end={"outcome": outcome})
         found = client.run(raw.run)
-        counts.append([found[name].get("critical") for name in ("firing", "firing_at_end", "raised")])
+        counts.append(
+            [found[name].get("critical") for name in ("firing", "firing_at_end", "raised")]
+        )
     assert counts == [[1, None, 2], [None, 1, 2]]
     assert [alert["resolution"] for alert in client.alerts(raw.run)] == ["recovered", "run_ended"]
     assert [alert["step"] for alert in client.alerts(raw.run, resolution="run_ended")] == [500]

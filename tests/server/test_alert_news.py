@@ -25,7 +25,12 @@ DESTINATIONS = {
     "pager": {"type": "webhook", "secret": "A" * 44, "severity": "critical"},
     "manager": {"type": "alertmanager"},
     "slack": {"type": "slack", "projects": ["chat"]},
-    "stuck": {"type": "webhook", "secret": "A" * 44, "projects": ["backlog"], "timeout_seconds": 300},
+    "stuck": {
+        "type": "webhook",
+        "secret": "A" * 44,
+        "projects": ["backlog"],
+        "timeout_seconds": 300,
+    },
 }
 LAYERS = [("train", layer, "output", "0") for layer in "ab"]
 
@@ -255,7 +260,11 @@ def test_each_odd_request_and_a_shift_are_announced_as_themselves(lab, watch):
     run = watch(model, server=lab.server.address, **options)
     serve(600)
     # The second comes after the first has resolved, and the third while the second fires.
-    for change, usual in ((lambda x: x * 255, 299), (torch.zeros_like, 49), (lambda x: x * 99, 299)):
+    for change, usual in (
+        (lambda x: x * 255, 299),
+        (torch.zeros_like, 49),
+        (lambda x: x * 99, 299),
+    ):
         serve(1, change)
         serve(usual)
     serve(200, lambda x: x * 255)
@@ -286,7 +295,11 @@ def test_a_metric_that_is_always_nan_does_not_word_a_later_fault(watch, client):
 def test_the_job_hears_each_finding_once_and_samples_densely_once_a_severity():
     told, dense = [], []
     inbox = Inbox("run", [told.append], "critical", lambda: dense.append(len(dense)))
-    findings = [("odd_input", "warning", 3), ("input_shift", "warning", 9), ("non_finite", "critical", 9)]
+    findings = [
+        ("odd_input", "warning", 3),
+        ("input_shift", "warning", 9),
+        ("non_finite", "critical", 9),
+    ]
     for rule, severity, step in findings * 2:
         inbox.receive(AlertNote(1, rule, severity, "firing", step, None, "It happened."))
     inbox.wait_for_callbacks(None)

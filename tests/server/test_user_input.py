@@ -46,7 +46,8 @@ def test_so_are_settings_and_destinations():
     ("text", "words"),
     [
         ('[[rules]]\nname = "too loud"\nabove = 1', "one word of letters"),
-        (f"{RULE}abov = 1", "`rules.0.abov` (in 'loud'): is not a known field; did you mean `above`?"),
+        (f"{RULE}abov = 1",
+         "`rules.0.abov` (in 'loud'): is not a known field; did you mean `above`?"),
         (f'{RULE}above = "1,000"', "`rules.0.above` (in 'loud'): must be a number, such as 1000"),
         (f'{RULE}above = "1.000"', "could be read in two ways"),
         (f"{RULE}above = true", "must be a number"),
@@ -56,7 +57,8 @@ def test_so_are_settings_and_destinations():
         (f'{RULE}above = 1\ntags = "a, b"', 'must be a list, such as ["a", "b"]'),
         (f"{RULE}above = 1\nfor_steps = 2.5", "must be a whole number"),
         (f"{RULE}above = 1\nfor_steps = -1", "must be at least 0"),
-        (f'{RULE}above = 1\nseverity = "high"', "must be 'info', 'warning' or 'critical', and not 'high'"),
+        (f'{RULE}above = 1\nseverity = "high"',
+         "must be 'info', 'warning' or 'critical', and not 'high'"),
         (RULE, "(in 'loud'): give one condition"),
         ("[[rules]]\nabove = 1", "`rules.0.name`: is missing"),
         ('[rules]\nname = "a"', "begin each item with [[rules]]"),
@@ -70,7 +72,8 @@ def test_so_are_settings_and_destinations():
         ("[detectors.run_lost]\nseconds = 900", "`run_lost.seconds`: must be at most 240"),
         ('public_url = "lab.example.org"', "must be an address such as https://"),
         (f'{DESTINATION}type = "email"', "apprise sends email"),
-        (f'{DESTINATION}type = "slack"\nproject = "a"', "(in 'team'): is not a known field; did you mean `projects`?"),
+        (f'{DESTINATION}type = "slack"\nproject = "a"',
+         "(in 'team'): is not a known field; did you mean `projects`?"),
     ],
 )  # fmt: skip
 def test_a_wrong_file_is_refused_in_plain_words(text, words):

@@ -149,7 +149,9 @@ class Incident(Struct, eq=False):
             tracked.finding, tracked.source, tracked.rank = finding, new.source, new.rank
             self.has_news |= finding.level > known.level and not is_edit
         if is_edit:
-            self._retire([each for each in self.findings if each.finding.condition != finding.condition])
+            self._retire(
+                [each for each in self.findings if each.finding.condition != finding.condition]
+            )
         tracked.show(new.source)
         self.resolution = "recovered"
 
@@ -163,10 +165,9 @@ class Incident(Struct, eq=False):
         new.streams = sorted({*tracked.streams, *new.streams})
         tracked.end(new.finding.step)
         if not self.is_firing:
-            past = self.findings
-        else:
-            past = [] if tracked is self.lead else [tracked]
-        self._retire(past)
+            self._retire(self.findings)
+        elif tracked is not self.lead:
+            self._retire([tracked])
         self.findings.append(new)
         self.resolution, self.has_news = "recovered", True
 

@@ -107,7 +107,8 @@ def explain(errors: Sequence[Mapping[str, Any]], *path: str, given: object = Non
             continue
         place = (*path, *error["loc"], *([context["field"]] if "field" in context else []))
         where = ".".join(map(str, place))[:_PLACE_CHARS]
-        faults.append(f"`{where}`{_owner(given, error['loc'])}: {_what(error, context)}")
+        subject = f"`{where}`{_owner(given, error['loc'])}" if where else "the body"
+        faults.append(f"{subject}: {_what(error, context)}")
     return "; ".join(faults)
 
 

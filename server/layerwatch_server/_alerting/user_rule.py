@@ -31,7 +31,7 @@ class UserRule(Detector[Rule]):
     began: tuple[int, float] | None = None
     has_ended: bool = False
     # The series that the present findings stand for.
-    reported: set[int] = set()
+    reported: set[int] = field(default_factory=set)
     # After an edit: whether the condition must now hold for longer than it had to.
     must_last_longer: bool = False
 
@@ -127,9 +127,10 @@ class UserRule(Detector[Rule]):
             expected = baseline[at] if is_ratio else limit
             self._fire(step, int(since[at]), first, summary, (rule.field, measured[at], expected))
             self.reported.update(new.tolist())
-        elif self._is_edited and (is_met.any() or not (state[0] >= 0).any()):
+        elif self._is_edited and is_met.any():
+            # It has not yet lasted as long as the rule now asks.
             self._clear_all(step)
-        elif is_final and not (state[0] >= 0).any():
+        elif (is_final or self._is_edited) and not (state[0] >= 0).any():
             self._clear_all(step)
 
     def _unreported(self, series: Array, is_wrong: Array) -> Array:

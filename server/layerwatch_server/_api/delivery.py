@@ -38,7 +38,11 @@ def add_silence(silence: models.NewSilence, services: TheServices, writer: TheWr
     if sum(each.project == project for each in silences.active(now)) >= _MOST_SILENCES:
         raise HTTPException(422, f"a project has at most {_MOST_SILENCES} silences in force")
     fields: dict[str, Any] = silence.model_dump(exclude={"seconds"})
-    own = {name for scope, name in services.rule_registry.policy.rules if writer.sees(scope) or scope == "*"}
+    own = {
+        name
+        for scope, name in services.rule_registry.policy.rules
+        if writer.sees(scope) or scope == "*"
+    }
     if silence.rule not in own:
         fields["rule"] = _detectors_meant(silence.rule)
     fields |= {"project": project, "created": now, "until": now + silence.seconds}

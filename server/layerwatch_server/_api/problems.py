@@ -41,7 +41,7 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     def invalid(request: Request, error: RequestValidationError) -> Response:
         # The first part of a location says only whether it is the body, the query or the path.
-        faults = [{**each, "loc": each["loc"][1:] or each["loc"]} for each in error.errors()]
+        faults = [{**each, "loc": each["loc"][1:]} for each in error.errors()]
         return problem(422, explain(faults, given=error.body))
 
     @app.exception_handler(PolicyError)

@@ -41,7 +41,7 @@ class Destination(UserInput):
     type: Annotated[str, AfterValidator(plain_name)]
     url: Secret
     secret: Secret | None = None
-    projects: list[str] = ["*"]
+    projects: list[str] = Field(default=["*"])
     severity: Severity = "warning"
     # An alert's cause is often known only a moment after its first symptom.
     wait_seconds: float = Field(default=5.0, ge=0, le=3600)

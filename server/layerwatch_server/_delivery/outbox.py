@@ -78,7 +78,10 @@ class Outbox:
 
     def draft(self, event: EventRow, now: float, link: str, may_repeat: bool) -> Draft | None:
         """None if the destination is to hear nothing of that event."""
-        alert, told = json.loads(event.body), self._control.deliveries.told(self._row.name, event.alert)
+        alert, told = (
+            json.loads(event.body),
+            self._control.deliveries.told(self._row.name, event.alert),
+        )
         if told is not None and told.event.id > event.id:
             return None
         heard = told and _heard(told.event, told.findings)
@@ -119,14 +122,16 @@ class Outbox:
                 return None
             after = max(after, told.event.id)
         own = self._alerts.events(after, _MOST_AT_ONCE, event.alert)
-        return next(filter(None, (self._due(each, now) for each in own if each.id <= event.id)), None)
+        return next(
+            filter(None, (self._due(each, now) for each in own if each.id <= event.id)), None
+        )
 
     def _ripe(self, after: int, now: float) -> list[EventRow]:
         events, wait = self._alerts.events(after, _MOST_AT_ONCE), self._destination.wait_seconds
         return list(takewhile(lambda event: now - event.time >= wait, events))
 
     def _due(self, event: EventRow, now: float) -> EventRow | None:
-        """What has been learnt of the alert meanwhile goes out in its place, unless it omits news."""
+        """What has been learnt of the alert meanwhile goes out in its place."""
         if self.draft(event, now, "", False) is None:
             return None
         later = self._alerts.events(event.id, _MOST_AT_ONCE, event.alert)

@@ -93,7 +93,9 @@ class DeliveryWorker:
         if not self._stopping.is_set():
             self._note(event, draft, failure, time.time())
 
-    def _note(self, event: EventRow, draft: Draft, failure: DeliveryError | None, now: float) -> None:
+    def _note(
+        self, event: EventRow, draft: Draft, failure: DeliveryError | None, now: float
+    ) -> None:
         row, deliveries = self.row, self._control.deliveries
         if failure is not None and str(failure) != row.last_error:
             logger.warning("delivery to %r failed: %s", row.name, failure)

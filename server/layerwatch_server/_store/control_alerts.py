@@ -41,7 +41,7 @@ class Alerts(Tables):
         return self._database.select(AlertRow, "alerts", rest, *values)
 
     def counts(self, run: int) -> dict[str, dict[str, int]]:
-        """By severity: all that the run has raised, those that fire, and those that did to its end."""
+        """By severity: all of a run's alerts, those that fire, and those that did to its end."""
         statement = """SELECT json_extract(shown, '$.severity'), count(*), sum(resolved IS NULL),
                 sum(json_extract(shown, '$.resolution') IS 'run_ended')
             FROM alerts WHERE run = ? GROUP BY 1"""

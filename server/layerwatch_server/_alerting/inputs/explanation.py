@@ -32,7 +32,7 @@ _LENGTH_CHANGE, _SIZE_CHANGE, _ROUGHNESS_CHANGE = 0.3, 0.1, 0.15
 _REPEATS_CHANGE, _MOVED_IDS, _ZEROS_CHANGE = 0.1, 0.05, 0.1
 # In the baseline's units:
 _MEAN_CHANGE = 0.15
-# Under a rescaling, size and spread change alike: they differ by less than this share of the change.
+# Under a rescaling, size and spread change alike: they differ by under this share of the change.
 _RESCALING_SLACK = 0.3
 # A spread that has changed this many times is named as a rescaling whatever the size did.
 _GROSS_SCALE = 3

@@ -9,7 +9,7 @@ from layerwatch_proto.sketches import FEATURES, Summary
 
 # The level follows the stream over about this many stretches.
 _MEMORY = 200
-# A level knows its own wander poorly at first: after this many stretches, chance still counts double.
+# A young level knows its wander poorly: after this many stretches, chance still counts double.
 _YOUNG_STRETCHES = 5
 # A feature that has never varied is not divided by zero.
 _LEAST_VARIANCE = 1e-60
