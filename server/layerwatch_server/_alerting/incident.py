@@ -164,10 +164,12 @@ class Incident(Struct, eq=False):
         """The new occurrence takes the place of the old, unless that still explains others."""
         new.streams = sorted({*tracked.streams, *new.streams})
         tracked.end(new.finding.step)
-        if not self.is_firing:
-            self._retire(self.findings)
-        elif tracked is not self.lead:
-            self._retire([tracked])
+        lead = self.lead
+        # A NaN that came with one batch shows again in the weights, with no origin of its own.
+        explains = lead.finding.layer is not None and new.finding.layer is None
+        kept = lead if explains or self.is_firing else None
+        past = [tracked] if self.is_firing else self.findings
+        self._retire([each for each in past if each is not kept])
         self.findings.append(new)
         self.resolution, self.has_news = "recovered", True
 
