@@ -102,6 +102,7 @@ class Incident(Struct, eq=False):
             first,
             key=lambda each: (
                 _PRECEDENCE.get(each.rule, 0),
+                each.finding.layer is None,
                 -each.finding.level,
                 each.finding.since,
             ),
