@@ -17,7 +17,7 @@ from layerwatch._run.alerts import Inbox
 from layerwatch_proto.messages import AlertNote
 from tests.support.receivers import Receiver
 from tests.support.servers import Server, command, wait_for
-from tests.support.training import mlp
+from tests.support.training import mlp, sgd, train
 from tests.support.wire import columns, falling_loss, part
 
 DESTINATIONS = {
@@ -277,6 +277,30 @@ def test_each_odd_request_and_a_shift_are_announced_as_themselves(lab, watch):
     assert {each.id for each in told} == {alert["id"] for alert in alerts}
     (sent,) = heard(lab.hook, run.id, 1)
     assert (sent["rule"], sent["label"]) == ("input_shift", "r1250")
+
+
+def test_an_unused_head_does_not_absorb_a_layer_that_loses_its_gradient(watch, client):
+    class Network(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 2)
+            self.spare, self.is_cut = nn.Linear(2, 2), False
+
+        def forward(self, x):
+            hidden = self.first(x)
+            self.spare(output := self.second(hidden.detach() if self.is_cut else hidden))
+            return output
+
+    with watch(model := Network(), optimizer := sgd(model)) as run:
+        train(model, optimizer, 90)
+        model.is_cut = True
+        train(model, optimizer, 80)
+    found = [
+        (a["severity"], a["layer"])
+        for a in client.alerts(run.id)
+        if a["rule"] == "missing_gradients"
+    ]
+    assert found == [("info", "spare"), ("warning", "first")]
 
 
 def test_a_metric_that_is_always_nan_does_not_word_a_later_fault(watch, client):

@@ -85,8 +85,8 @@ def test_a_wrong_file_is_refused_in_plain_words(text, words):
 
 def test_the_same_holds_over_http(client):
     project = secrets.token_hex(4)
-    rule = client.put_rule("loud", project=project, above="1e3", severity="Critical")
-    assert (rule["above"], rule["severity"]) == (1000, "critical")
+    rule = client.put_rule("loud", project=project, above="1e3", severity="Critical", layer=None)
+    assert (rule["above"], rule["severity"], rule["layer"]) == (1000, "critical", "*")
     assert client.tune("Loss Spike", project=project, Sigmas="9")["settings"]["sigmas"] == 9
     silence = client.silence("2h", project=project, rule="Non-Finite", severity="Warning")
     assert (silence["rule"], silence["severity"]) == ("non_finite", "warning")

@@ -84,7 +84,7 @@ def _row(run: Json, id_width: int) -> list[output.Cell]:
 
 def _alerts_of(run: Json) -> Text:
     """Those that fire or did to the end, and the critical ones that are over."""
-    lasting = Counter(run["firing"]) + Counter(run["firing_at_end"])
+    lasting: Counter[str] = Counter(run["firing"]) + Counter(run["firing_at_end"])
     pieces = [
         Text(f"{lasting[severity]} {severity}", SEVERITY_STYLES[severity])
         for severity in reversed(SEVERITIES)

@@ -3,7 +3,7 @@
 import msgspec
 
 from layerwatch_server._alerting import public, wording
-from layerwatch_server._alerting.incident import Incident, TrackedFinding
+from layerwatch_server._alerting.incident import Incident, Resolution, TrackedFinding
 from layerwatch_server._alerting.wording import Json
 from layerwatch_server._store.alert_rows import AlertRow, Remark
 from layerwatch_server._store.control_alerts import Alerts
@@ -15,7 +15,7 @@ _decode_findings = msgspec.json.Decoder(list[TrackedFinding]).decode
 
 def incident_of(row: AlertRow) -> Incident:
     findings, earlier = _decode_findings(row.findings), _decode_findings(row.earlier)
-    resolution = msgspec.json.decode(row.shown)["resolution"] or "recovered"
+    resolution: Resolution = msgspec.json.decode(row.shown)["resolution"] or "recovered"
     return Incident(row.step, findings, row.id, earlier, resolution)
 
 

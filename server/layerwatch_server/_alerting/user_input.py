@@ -1,6 +1,7 @@
 """Reads rules and settings as people type them, and says in plain words what is wrong with one."""
 
 import re
+import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from types import NoneType, UnionType
@@ -28,7 +29,7 @@ _WORDS = {
     "string_unicode": "must be valid Unicode text",
     "string_too_short": "must not be empty",
     "string_too_long": "must have at most {max_length} characters",
-    "string_pattern_mismatch": "does not have the form that the manual gives",
+    "string_pattern_mismatch": "must have the form {pattern}",
     "float_type": _NUMBER,
     "float_parsing": _NUMBER,
     "finite_number": "must be a finite number",
@@ -52,6 +53,7 @@ _WORDS = {
 }
 # By what a line that is not TOML looks like.
 _TOML_HINTS = (
+    (r"\r", "save it with Unix or Windows line ends"),
     (r"[\u2018\u2019\u201c\u201d]", 'use straight quotes, as in "text"'),
     (r"^[^\"']*[^\S \t]", "the line has a special space: type a plain one"),
     (r"=\s*(True|False|TRUE|FALSE)\b", "write true and false in lower case"),
@@ -80,13 +82,15 @@ class UserInput(BaseModel):
                 raise _wrong_field(key, f"is not a known field; {suggestion(name, fields)}")
             if name in found:
                 raise _wrong_field(key, "is given twice")
-            found[name] = _value_as_meant(name, fields[name].annotation, value)
+            # A null is a field that was left out.
+            if value is not None:
+                found[name] = _value_as_meant(name, fields[name].annotation, value)
         return found
 
 
 def plain_name(text: str) -> str:
     """`For-Steps` means `for_steps`."""
-    return re.sub(r"[-\s]+", "_", text.strip().lower())
+    return re.sub(r"[-\s]+", "_", unicodedata.normalize("NFKC", text).strip().lower())
 
 
 def suggestion(wrong: str, names: Collection[str]) -> str:
@@ -128,6 +132,8 @@ def _what(error: Mapping[str, Any], context: Mapping[str, Any]) -> str:
     words = _WORDS[kind].format_map(plain)
     if kind == "literal_error" and isinstance(value, str):
         return f"{words}, and not {value[:_QUOTED_CHARS]!r}"
+    if isinstance(value, bytes):
+        return "must be JSON, sent with the header `Content-Type: application/json`"
     if kind == "list_type" and isinstance(value, dict):
         return f"{words}; in TOML, begin each item with [[{error['loc'][-1]}]]"
     return words

@@ -10,7 +10,7 @@ from layerwatch_server._alerting.wording import Identity, Json
 from layerwatch_server._delivery import muting
 from layerwatch_server._delivery.muting import Heard
 from layerwatch_server._delivery.notifier import Notification, Notifier
-from layerwatch_server._store.alert_rows import DestinationRow, EventRow
+from layerwatch_server._store.alert_rows import DestinationRow, EventRow, ToldRow
 from layerwatch_server._store.control import ControlStore
 
 # Alerts that still fire are looked over this often, while their run has been heard from lately.
@@ -78,13 +78,11 @@ class Outbox:
 
     def draft(self, event: EventRow, now: float, link: str, may_repeat: bool) -> Draft | None:
         """None if the destination is to hear nothing of that event."""
-        alert, told = (
-            json.loads(event.body),
-            self._control.deliveries.told(self._row.name, event.alert),
-        )
+        alert = json.loads(event.body)
+        told = self._control.deliveries.told(self._row.name, event.alert)
         if told is not None and told.event.id > event.id:
             return None
-        heard = told and _heard(told.event, told.findings)
+        heard = None if told is None else _heard(told)
         known = heard.findings if heard and heard.alert["state"] == "firing" else []
         previous = _one_by_one(heard.alert, known) if heard else []
         present: list[Json] = []
@@ -106,7 +104,7 @@ class Outbox:
             told_of = {*identities, *map(wording.identity, subject)}
             identities = list(map(wording.identity, Heard(alert, told_of).findings))
         notification = Notification(
-            f"evt_{event.id}_{int(event.time * 1e6)}{_suffix(event, told and told.event, subject)}",
+            f"evt_{event.id}_{int(event.time * 1e6)}{_suffix(event, told, subject)}",
             *(kind, event.time, wording.about(alert, subject)),
             *(_one_by_one(alert, present), previous, link),
         )
@@ -142,11 +140,11 @@ class Outbox:
         return event if self.draft(event, now, "", False) else None
 
 
-def _heard(event: EventRow, identities: str | None) -> Heard:
-    alert = json.loads(event.body)
-    if identities is None:
+def _heard(told: ToldRow) -> Heard:
+    alert = json.loads(told.event.body)
+    if told.findings is None:
         return Heard(alert, list(map(wording.identity, wording.distinct(alert))))
-    return Heard(alert, list(map(tuple, json.loads(identities))))
+    return Heard(alert, list(map(tuple, json.loads(told.findings))))
 
 
 def _one_by_one(alert: Json, findings: list[Json]) -> list[Json]:
@@ -158,8 +156,8 @@ def _has_moved_on(event: EventRow, later: EventRow) -> bool:
     return bool(json.loads(event.body)["earlier"] != json.loads(later.body)["earlier"])
 
 
-def _suffix(event: EventRow, told: EventRow | None, subject: list[Json]) -> str:
+def _suffix(event: EventRow, told: ToldRow | None, subject: list[Json]) -> str:
     """An event is told again when a silence on part of it ends, and receivers drop a known id."""
-    if told is None or told.id != event.id:
+    if told is None or told.event.id != event.id:
         return ""
     return f"_{wording.distinct(json.loads(event.body)).index(subject[0])}"
