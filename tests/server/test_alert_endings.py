@@ -108,6 +108,29 @@ def test_an_edit_leaves_nothing_of_the_old_limit_in_an_alert_of_several_layers(c
     assert (job.alert["effects"], "above 10" in job.alert["message"]) == ([], False)
 
 
+def test_an_edit_reaches_the_alert_of_several_ranks_and_one_made_while_the_server_was_down(
+    own_server, connect
+):
+    rule = '[[rules]]\nname = "loud"\nabove = {}\nseverity = "{}"'
+    client = own_server.configure(rule.format(5, "critical")).start().client
+    ranks = [connect(own_server), connect(own_server)]
+
+    def step(number):
+        for rank, raw in enumerate(ranks):
+            raw.open(run=ranks[0].run, rank=rank, world_size=2)
+            raw.store(part(number, 9))
+        (alert,) = client.alerts()
+        return alert["expected"], alert["severity"], alert["state"], alert["acknowledged"]
+
+    step(0)
+    acknowledged = client.acknowledge(1)["acknowledged"]
+    own_server.reconfigure(rule.format(6, "warning"))
+    assert step(1) == (6, "warning", "firing", acknowledged)
+    own_server.stop()
+    own_server.configure(rule.format(7, "critical")).start()
+    assert step(2) == (7, "critical", "firing", acknowledged)
+
+
 def test_a_detectors_alert_follows_its_severity_setting(connect, client):
     (raw := connect()).open(project=(project := secrets.token_hex(4)))
     raw.store(part(0, 0.0, nans=1))

@@ -51,7 +51,7 @@ export function alertTable(alerts, { hasRuns = false, runId = null } = {}) {
     severityBadge(alert),
     titleOf(alert, (name) => (runId ? name : link(href(`alerts/${alert.id}`), name))),
     ...(hasRuns ? [link(href(runPath(alert.run_id)), `${alert.project} / ${alert.run_name}`)] : []),
-    count(alert.step),
+    count((alert.trigger ?? alert).step),
     originOf(alert, runId ?? alert.run_id),
     prose(summaryOf(alert)),
     ...(runId ? [] : [h("span.row", h("span.faint", when(alert.fired)), marksOf(alert))]),

@@ -127,10 +127,11 @@ export default function alertView(page, id) {
     );
     fill(story, storyOf(alert));
     actions.show(alert, caller);
+    // An effect need not have passed, if the alert was ended for another reason.
+    const followed = alert.effects.map((each) => ({ ...each, resolution: alert.resolution }));
     fill(
       effects,
-      alert.effects.length > 0 &&
-        card("What followed", null, alertTable(alert.effects, { runId: run.id })),
+      followed.length > 0 && card("What followed", null, alertTable(followed, { runId: run.id })),
       alert.earlier.length > 0 &&
         card("Earlier", null, alertTable(alert.earlier, { runId: run.id })),
     );
