@@ -18,6 +18,12 @@ Mode = Literal["train", "serve"]
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 Outcome = Literal["finished", "failed", "preempted"]
+# Which run a stream means: the one with its id; among those that asked for that id, the one with
+# its `trial`; or failing that, the one that is most like it.
+Match = Literal["id", "trial", "nearest"]
+# Why a run lacks the id that its job asked for: another trial has it; a run has it that the job
+# may not continue; or another job was running under it.
+IdReason = Literal["trial", "taken", "running"]
 RefusalCode = Literal[
     "malformed",
     "too_large",
@@ -236,6 +242,16 @@ class Hello(_Message, frozen=True):
     sent: Time | None = None
     # It comes from a spool, and not from the process that measured it.
     relayed: bool = False
+    # A digest of the run's name and config.
+    trial: Key | None = None
+    match: Match = "id"
+    # The sending process, and which of its calls of `watch` this comes from.
+    process: Key | None = None
+    watch: Count | None = None
+    # Its process goes on with another run under this id, which this one does not replace.
+    beside: bool = False
+    # In serving, the seconds that a step covers.
+    window: Annotated[float, Meta(ge=0.001)] = 10.0
 
 
 class Declare(_Message, frozen=True):
@@ -297,6 +313,9 @@ class Welcome(_Message, frozen=True):
     # Where the dashboard is: at `public_url` if there is one, or else on this host.
     http_port: Annotated[int, Meta(ge=1, le=65535)] = limits.DEFAULT_HTTP_PORT
     public_url: str | None = None
+    # The run's id, if it is not the one asked for. The reason is any text, as a refusal's code is.
+    run: RunId | None = None
+    id_reason: str | None = None
 
 
 class Ack(_Message, frozen=True):

@@ -33,9 +33,10 @@ class Grant:
     def has(self, role: Role) -> bool:
         return _ROLES.index(self.role) >= _ROLES.index(role)
 
-    def owns(self, run: RunRow) -> bool:
+    def may_delete(self, run: RunRow) -> bool:
+        """The same callers may add an attempt to it, which can hide its records."""
         is_maker = run.token is not None and run.token == self.token
-        return is_maker or (self.user is not None and run.owner == self.user)
+        return self.has("admin") or is_maker or (self.user is not None and run.owner == self.user)
 
 
 EVERYTHING = Grant("admin", None)

@@ -30,6 +30,7 @@ from layerwatch_server._settings import ServerSettings
 from layerwatch_server._store.access import AccessStore
 from layerwatch_server._store.clickhouse.address import Address
 from layerwatch_server._store.folder import announce, open_folder
+from layerwatch_server._upkeep.first_steps import look_up_first_steps
 from layerwatch_server._upkeep.watchdog import watching
 from layerwatch_server._upkeep.worker import UpkeepWorker
 
@@ -76,6 +77,7 @@ def serve(options: Options) -> None:
         services = Services(stores, verifier, *alerting, ServerSettings(), HealthState(), linked)
         stack.enter_context(_config.following(options.config, services))
         stack.enter_context(watching(stores.records, services.health))
+        look_up_first_steps(stores)
         stack.enter_context(UpkeepWorker(services))
         ingest = stack.enter_context(IngestWorker(address, options.ingest_port, services))
         app = create_app(services, ingest, origins, instance, operator)

@@ -123,7 +123,7 @@ def test_sys_exit_is_wrapped_only_while_a_run_is_open(watch):
 
 def test_an_alert_that_arrives_resolved_stops_nothing():
     sampled = []
-    inbox = Inbox("run", [], "critical", lambda: sampled.append(True))
+    inbox = Inbox(None, [], "critical", lambda: sampled.append(True))
     inbox.receive(AlertNote(1, "run_lost", "critical", "resolved", 3, None, "It went silent."))
     assert (inbox.should_stop, sampled) == (False, [])
     inbox.receive(AlertNote(1, "run_lost", "critical", "firing", 9, None, "It went silent."))

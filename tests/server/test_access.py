@@ -177,11 +177,37 @@ def test_only_the_owner_or_an_admin_deletes(lab):
     assert client(maker).runs() == []
 
 
+def test_only_those_who_may_delete_a_run_add_an_attempt(lab, connect):
+    def write(token, step):
+        raw = connect(lab.server, token)
+        welcome = raw.open(run="guarded", project="owned", config=json.dumps({"step": step}))
+        raw.store(part(step))
+        raw.finish()
+        return welcome.get("run", "guarded"), welcome["attempt"]
+
+    def token(role, user=None):
+        return lab.server.token(role, "owned", user=user)
+
+    assert write(token("write", "a"), 5) == ("guarded", 0)
+    other, attempt = write(token("write", "b"), 0)
+    assert (other != "guarded", attempt) == (True, 0)
+    assert write(token("write"), 0)[0] not in ("guarded", other)
+    reader = layerwatch.Client(lab.server.url, token("read"))
+    assert [record["step"] for record in reader.records("guarded")] == [5]
+    assert reader.run("guarded")["config"] == {"step": 5}
+    # Each finds its own run again.
+    assert write(token("write", "b"), 1) == (other, 1)
+    assert write(token("write", "a"), 6) == ("guarded", 1)
+    assert write(token("admin", "c"), 7) == ("guarded", 2)
+
+
 def test_ingest_keeps_to_the_tokens_projects(lab, connect):
     before, raw = state_of_theirs(lab), connect(lab.server, lab.admin)
     assert raw.ask("hello", run="new", name="x", project=SECRET)["code"] == "forbidden"
-    refusal = raw.ask("hello", run=lab.theirs.run, name="x", project="mine")
-    assert (refusal["code"], SECRET in refusal["detail"]) == ("run_conflict", False)
+    welcome = raw.open(run=lab.theirs.run, project="mine")
+    assert (welcome["id_reason"], SECRET in str(welcome)) == ("taken", False)
+    raw.finish()
+    layerwatch.Client(lab.server.url, lab.admin).delete(welcome["run"])
     raw.stream = lab.theirs.stream
     assert raw.ask("batch", seq=3, parts=columns(part(9)))["code"] == "unknown_stream"
     assert raw.ask("hello", run=lab.theirs.run, name="x", project="mine")["code"] == "run_conflict"

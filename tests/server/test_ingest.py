@@ -132,7 +132,7 @@ def test_a_message_of_several_frames_is_refused(raw):
 
 
 def test_a_run_cannot_be_joined_from_another_project(raw, connect):
-    assert connect().ask("hello", run=raw.run, name="x", project="other")["code"] == "run_conflict"
+    assert raw.ask("hello", run=raw.run, name="x", project="other")["code"] == "run_conflict"
     assert raw.ask("hello", run="another run", name="x")["code"] == "run_conflict"
 
 

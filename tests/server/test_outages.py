@@ -36,7 +36,7 @@ class Scene:
         self.restart()
 
     def restart(self):
-        self.handler = MessageHandler(self.services)
+        self.handler = MessageHandler(self.services, set)
 
     def say(self, kind, peer=b"job", is_stored=True, **fields):
         frame = msgpack.packb({"v": 1, "type": kind, "stream": "a-stream"} | fields)

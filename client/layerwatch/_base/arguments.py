@@ -41,9 +41,8 @@ def name(argument: str, value: object) -> str:
     return as_name(value)
 
 
-def run_id(value: object, argument: str = "id") -> str | None:
-    argument = "LAYERWATCH_RUN_ID" if value is None else argument
-    if value is None and not (value := os.environ.get(argument)):
+def run_id(argument: str, value: object) -> str | None:
+    if value is None:
         return None
     text = name(argument, value)
     if len(text) > limits.RUN_ID_CHARS or not re.match(RUN_ID_PATTERN, text):
@@ -52,6 +51,11 @@ def run_id(value: object, argument: str = "id") -> str | None:
             f"control character, and not dots alone: {text!r}"
         )
     return text
+
+
+def job_id() -> str | None:
+    """The id that all of a job's runs share, unless they are given one."""
+    return run_id("LAYERWATCH_RUN_ID", os.environ.get("LAYERWATCH_RUN_ID") or None)
 
 
 def tags(values: str | Iterable[str]) -> list[str]:

@@ -46,7 +46,9 @@ def require_project(client: Client, project: str | None) -> None:
 
 def require_records(client: Client, run: Json, layer: str | None, rank: int | None) -> None:
     if rank is not None and rank >= run["world_size"]:
-        raise CommandError(f"the run's last rank is {run['world_size'] - 1}")
+        ranks = [stream["rank"] for stream in client.run(run["id"])["streams"]]
+        if rank > (last := max(run["world_size"] - 1, *ranks)):
+            raise CommandError(f"the run's last rank is {last}")
     if layer is not None and not client.names(run["id"], layer=layer):
         layers = list(dict.fromkeys(name["layer"] for name in client.names(run["id"])))
         raise CommandError(f"no recorded layer matches {layer!r}{nearest(layer, layers)}")

@@ -18,7 +18,7 @@ from layerwatch._transport.backlog import Backlog
 from layerwatch._transport.connection import Connection
 from layerwatch._transport.leftovers import Leftover
 from layerwatch._transport.link import Link
-from layerwatch_proto.messages import Hello
+from layerwatch_proto.messages import Hello, Welcome
 
 _NO_ANSWER_SECONDS, _NO_PROGRESS_SECONDS = 10.0, 120.0
 
@@ -63,7 +63,7 @@ def sync_all(server: str | None, token: str | None, folder: Path | None) -> bool
 
 
 def _label(hello: Hello) -> str:
-    rank = f", rank {hello.rank}" if hello.world_size > 1 else ""
+    rank = f", rank {hello.rank}" if hello.rank or hello.world_size > 1 else ""
     return one_line(f"{hello.project}/{hello.name} ({hello.run}{rank})")
 
 
@@ -81,23 +81,28 @@ def _upload_with_bar(leftover: Leftover, label: str, address: str, token: str | 
         task = bar.add_task(escape(label), total=size)
         with closing(Connection(address, token)) as connection:
             hello = replace(leftover.hello, relayed=True)
-            _upload(
+            other_id = _upload(
                 leftover, hello, connection, lambda: bar.update(task, completed=size - spool.bytes)
             )
-    return f"{records} records are stored at {address}" + (
-        "; its job may still be running" if spool.growing else ""
+    return (
+        f"{records} records are stored at {address}"
+        + (f", under the id {one_line(other_id)}" if other_id else "")
+        + ("; its job may still be running" if spool.growing else "")
     )
 
 
 def _upload(
     leftover: Leftover, hello: Hello, connection: Connection, on_progress: Callable[[], None]
-) -> None:
+) -> str | None:
+    """The run's id, if the server has given it another."""
+
     def warn(topic: str, message: str, about: str) -> None:
         if topic == "refused batch":
             print(f"layerwatch: {message}", file=sys.stderr)
 
     backlog = Backlog(hello.stream, leftover.spool, leftover.last_seq)
-    link = Link(connection, hello, leftover.series, backlog, warn)
+    welcomes: list[Welcome] = []
+    link = Link(connection, hello, leftover.series, backlog, warn, welcomes.append)
     acknowledged, progressed_at = 0, time.monotonic()
     while not link.has_been_welcomed or backlog.acknowledged < backlog.last_seq:
         connection.socket.poll(100, connection.awaited_events)
@@ -114,3 +119,4 @@ def _upload(
             raise _NoAnswerError(
                 f"{connection.address} does not answer: is `layerwatch-server serve` running there?"
             )
+    return welcomes[-1].run

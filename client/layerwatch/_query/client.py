@@ -90,6 +90,10 @@ class Client:
         """For good, with its records and alerts."""
         self._http.ask("DELETE", run_path(run_id))
 
+    def attempts(self, run_id: str) -> list[Json]:
+        """Oldest first: where each began, what it hides, and its own config."""
+        return list(self._http.items(run_path(run_id, "/attempts")))
+
     def layers(self, run_id: str, *, attempt: int | None = None) -> list[Json]:
         return list(self._http.items(run_path(run_id, "/layers"), attempt=attempt))
 

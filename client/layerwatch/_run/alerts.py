@@ -6,6 +6,7 @@ from functools import partial
 
 from layerwatch._base.notices import logger, one_line
 from layerwatch._base.worker import Worker
+from layerwatch._run.run_id import RunId
 from layerwatch_proto.messages import SEVERITIES, AlertNote, Severity
 
 _MOST_REMEMBERED = 1000
@@ -29,7 +30,7 @@ class Inbox:
 
     def __init__(
         self,
-        run_id: str,
+        run_id: RunId,
         callbacks: Sequence[Callable[[Alert], object]],
         stop_on: Severity,
         on_warning: Callable[[], None],
@@ -62,7 +63,8 @@ class Inbox:
             self._on_warning()
         if self._callbacks:
             facts = (note.rule, note.severity, note.step, note.layer, note.message)
-            self._worker.submit(partial(self._call_back, Alert(note.id, self._run_id, *facts)), 1)
+            alert = Alert(note.id, self._run_id.current, *facts)
+            self._worker.submit(partial(self._call_back, alert), 1)
 
     def wait_for_callbacks(self, deadline: float | None) -> None:
         self._worker.wait(deadline)

@@ -16,10 +16,11 @@ import torch
 from layerwatch._base.notices import Refuse
 from layerwatch._base.text import as_text
 from layerwatch_proto import limits
+from layerwatch_proto.masking import masked
 
 
 def config_json(config: object, refuse: Refuse) -> str:
-    """A JSON object. An entry that cannot be stored is refused by name, and the rest stays."""
+    """A JSON object, with secrets masked. An entry that cannot be stored is refused alone."""
     entries = {} if config is None else _as_mapping(config)
     if entries is None:
         raise TypeError(
@@ -29,7 +30,7 @@ def config_json(config: object, refuse: Refuse) -> str:
     for key in entries:
         try:
             value = _Converter(refuse).convert(entries[key], _text(key), 2)
-            encoded[_text(key)] = json.dumps({_text(key): value}, ensure_ascii=False)[1:-1]
+            encoded[_text(key)] = json.dumps(masked({_text(key): value}), ensure_ascii=False)[1:-1]
         except Exception as error:
             refuse(_text(key), str(error))
     sizes = {key: len(text.encode()) + 1 for key, text in encoded.items()}

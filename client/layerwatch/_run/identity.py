@@ -23,6 +23,7 @@ from layerwatch._torch.devices import default_store
 _ADJECTIVES = "amber brisk calm deep eager fair gentle hazy keen lucid mellow nimble quiet swift"
 _NOUNS = "aspen brook cedar delta ember fjord glade heron isle lark mesa otter ridge tarn"
 _watches = itertools.count()
+_PROCESS = secrets.token_hex(12)
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ def identify(id: str | None, name: str | None) -> Identity:
         rank, world_size = dist.get_rank(), dist.get_world_size()
         mine = _agreed(mine | {"launch": secrets.token_hex(8)})
     else:
-        rank, world_size = _from_environment("RANK", 0), _from_environment("WORLD_SIZE", 1)
+        # SLURM's count of tasks is also set where only one runs, so the server counts them.
+        task = _from_environment("SLURM_PROCID", 0) if id else 0
+        rank, world_size = _from_environment("RANK", task), _from_environment("WORLD_SIZE", 1)
     return Identity(id or mine["id"], name or mine["name"], rank, world_size, mine.get("launch"))
 
 
@@ -60,8 +63,21 @@ def environment() -> dict[str, str]:
         "layerwatch": version("layerwatch"),
         "git_commit": _git_commit(),
         "slurm_job_id": os.environ.get("SLURM_JOB_ID"),
+        "slurm_step_id": os.environ.get("SLURM_STEP_ID"),
+        "slurm_restart_count": os.environ.get("SLURM_RESTART_COUNT"),
     }
     return {key: as_text(value) for key, value in facts.items() if value}
+
+
+def own_numbers(rank: int) -> set[int]:
+    """By which a launcher may know this process."""
+    variables = ("LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "SLURM_LOCALID", "SLURM_NODEID")
+    return {rank, *(_from_environment(variable, rank) for variable in variables)}
+
+
+def process() -> str:
+    """Containers share host names and process ids, and a fork shares the random part."""
+    return f"{_PROCESS}-{os.getpid()}"
 
 
 def user() -> str | None:

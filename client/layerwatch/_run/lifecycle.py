@@ -18,6 +18,7 @@ from layerwatch._run.sigterm import Sigterm
 from layerwatch._steps.by_time import StepsByTime
 from layerwatch._transport.sender import Flush, Sender
 from layerwatch._transport.thread import sender_thread
+from layerwatch_proto.masking import masked_text
 from layerwatch_proto.messages import End
 
 # For all runs together. With Python's own ending, the process is gone within 10 seconds.
@@ -88,7 +89,8 @@ def ending(error: BaseException | None, otherwise: End) -> End:
         return End("preempted", "SIGTERM")
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return otherwise
-    return End("failed", as_text(f"{type(error).__name__}: {error}".removesuffix(": ")))
+    cause = masked_text(f"{type(error).__name__}: {error}".removesuffix(": "))
+    return End("failed", as_text(cause))
 
 
 def _has_server(run: OpenRun) -> bool:

@@ -14,8 +14,8 @@ from layerwatch._local.readers import Readers
 from layerwatch._run import lifecycle
 from layerwatch._run.alerts import Inbox
 from layerwatch._run.capture import Capture
-from layerwatch._run.identity import Identity
 from layerwatch._run.notebook import View
+from layerwatch._run.run_id import RunId
 from layerwatch._steps.by_time import current_label
 from layerwatch._torch.compiler import outside_graphs
 from layerwatch._transport.sender import Flush, Sender
@@ -34,16 +34,17 @@ class Run:
 
     def __init__(
         self,
-        identity: Identity,
+        run_id: RunId,
+        name: str,
         capture: Capture,
         sender: Sender,
         inbox: Inbox,
         readers: Readers,
         notices: Notices,
     ) -> None:
-        self._id = identity.id
+        self._id = run_id
         self._pid = os.getpid()
-        self._name = identity.name
+        self._name = name
         self._capture = capture
         self._sender = sender
         self._inbox = inbox
@@ -57,7 +58,8 @@ class Run:
 
     @property
     def id(self) -> str:
-        return self._id
+        """If the id that was asked for is taken, the one that the server has given instead."""
+        return self._id.settled()
 
     @property
     def name(self) -> str:
@@ -80,7 +82,7 @@ class Run:
         A value that is not numeric is refused by name, in a warning, and the others are kept.
         """
         if self._is_closed or (self._has_ended and self._pid != os.getpid()):
-            self._notices.warn("closed", f"run {self._id} is closed, so `log` records nothing")
+            self._notices.warn("closed", f"run {self.id} is closed, so `log` records nothing")
             return
         if values is None:
             self._capture.log(named)
@@ -138,7 +140,7 @@ class Run:
             raise RuntimeError("the run has no server to show it: use `summary` or `dataframe`")
         # Until the server has heard of the run, it has not said where its dashboard is.
         self.flush(_SHOW_SECONDS)
-        view = View(url or self._sender.dashboard, self._id, height)
+        view = View(url or self._sender.dashboard, self.id, height)
         view._ipython_display_()
         return view
 
@@ -168,7 +170,7 @@ class Run:
         self._close(error)
 
     def __repr__(self) -> str:
-        return f"<layerwatch.Run {self._name!r} id={self._id!r} step={self.step}>"
+        return f"<layerwatch.Run {self._name!r} id={self.id!r} step={self.step}>"
 
     def __deepcopy__(self, memo: object) -> Self:
         """A model or trainer that holds its run can still be copied."""
@@ -229,6 +231,7 @@ class Run:
 
     def _ask_to_end(self, end: End) -> Flush:
         had_ended, self._has_ended = self._has_ended, True
+        self._id.release()
         mark = self._capture.seal()
         ending = None if had_ended else (end, self._capture.steps.last_step)
         return self._sender.ask(Flush(mark, ending=ending))
@@ -255,4 +258,5 @@ class Run:
     def _after_fork(self) -> None:
         """The socket and the thread are the parent's."""
         self._has_ended = self._is_closed = True
+        self._id.release()
         self._capture.after_fork()

@@ -1,8 +1,8 @@
 """`watch`: checks its arguments, and puts capture, recording and transport together."""
 
+import itertools
 import os
 import secrets
-import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -29,14 +29,17 @@ from layerwatch._run import lifecycle
 from layerwatch._run.alerts import Alert, Inbox
 from layerwatch._run.capture import Capture, CaptureOptions
 from layerwatch._run.config import config_json
-from layerwatch._run.identity import environment, identify, user
+from layerwatch._run.identity import environment, identify, own_numbers, process, user
 from layerwatch._run.run import Run
+from layerwatch._run.run_id import RunId
 from layerwatch._transport import local_server
 from layerwatch._transport.sender import Sender
-from layerwatch._transport.stream import Destination
-from layerwatch_proto.messages import Hello, Mode, Severity
+from layerwatch._transport.stream import Destination, start_time
+from layerwatch_proto.messages import Hello, Match, Mode, Severity
+from layerwatch_proto.trials import trial_key
 
 _runs_by_root: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
+_watches = itertools.count()
 
 
 class Beside(dict[str, nn.Module]):
@@ -85,11 +88,11 @@ def watch(
         model: A module, or a dict of modules whose keys prefix the layer names.
         optimizer: One optimizer or a list. A step ends when the last one steps. Without any,
             every call of the model is a step.
-        name: A label for the run. It never joins runs.
+        name: A label for the run.
         project: The group to which the run belongs.
         id: A known id continues that run, as a new attempt. Defaults to `LAYERWATCH_RUN_ID`,
-            then to a random one.
-        start_step: The first step's number. It hides earlier attempts' records from there on.
+            under which each name and config has a run of its own, and then to a random one.
+        start_step: The first step's number.
         server: `"tcp://host:port"`, `"local"` to start or reuse a server for this user,
             `"offline"` to write only to the spool, or `False` for none. Defaults to
             `LAYERWATCH_SERVER`, then `tcp://127.0.0.1:7767`.
@@ -103,7 +106,8 @@ def watch(
         exclude: The same forms, for layers to leave out.
         kinds: The kinds of record to keep, for every selected layer.
         scaler: The `GradScaler`, if the loss is scaled. A new one is also found without this.
-        config: A dict, dataclass or namespace of settings to store with the run.
+        config: A dict, dataclass or namespace of settings to store with the run. Secrets in it
+            are masked.
         tags: Words to store with the run.
         histograms_every: Sampled steps that are multiples of this get histograms. Defaults to
             `10 * every`, and 0 turns them off.
@@ -163,11 +167,13 @@ def watch(
     tensorboard = arguments.folder("tensorboard", tensorboard)
     queue_bytes = arguments.whole_number("queue_bytes", queue_bytes, 1)
     dense_steps = arguments.whole_number("dense_steps", dense_steps, 0)
-    baseline = None if baseline is None else arguments.run_id(baseline, "baseline")
+    baseline = arguments.run_id("baseline", baseline)
     callbacks = arguments.listed("on_alert", on_alert)
     stop_on = arguments.severity("stop_on", stop_on)
     project, tags = arguments.name("project", project), arguments.tags(tags)
-    id, name = arguments.run_id(id), None if name is None else arguments.name("name", name)
+    job_id = arguments.job_id() if id is None else None
+    id = job_id or arguments.run_id("id", id)
+    name = None if name is None else arguments.name("name", name)
     config_text = config_json(config, _config_refusal(notices))
     given, token = places.server(server), places.token(token)
     spool_bytes = arguments.whole_number("spool_bytes", spool_bytes, int(given == places.OFFLINE))
@@ -179,12 +185,15 @@ def watch(
         address, token = local_server.ingest_address(), None
     board = None
     if tensorboard is not None:
-        own = f"rank-{identity.rank}" if identity.world_size > 1 else ""
+        own = f"rank-{identity.rank}" if identity.rank or identity.world_size > 1 else ""
         board = TensorBoardWriter(tensorboard / own, options.start_step)
     lifecycle.finish_abandoned()
     if not isinstance(model, Beside):
         _close_earlier_runs(tree)
     kernel, destination = capture.prepare_kernel(), None
+    match: Match = "id" if job_id is None else "nearest" if options.start_step else "trial"
+    trial = trial_key(name, config_text, own_numbers(identity.rank))
+    run_id = RunId(identity.id, match, trial, id is not None and address is not None, notices)
     if given is not None:
         hello = Hello(
             stream=secrets.token_hex(16),
@@ -201,17 +210,23 @@ def watch(
             environment=environment() | {"kernel": kernel},
             baseline=baseline,
             owner=user(),
-            started=time.time(),
+            started=start_time(),
+            trial=trial,
+            match=match,
+            process=process(),
+            watch=next(_watches),
+            beside=run_id.has_open_namesake and not options.start_step,
+            window=window,
         )
         destination = Destination(given, address, token, queue_bytes, spool_bytes, hello)
     on_warning = partial(capture.schedule.sample_densely, dense_steps)
-    inbox = Inbox(identity.id, callbacks, stop_on, on_warning)
+    inbox = Inbox(run_id, callbacks, stop_on, on_warning)
     sizes = (kept_steps, identity.rank, queue_bytes)
     readers = Readers(
         capture.builder.series, partial(_names, tree), listeners, board, *sizes, notices
     )
-    sender = Sender(capture.builder, destination, readers, inbox.receive, notices)
-    run = Run(identity, capture, sender, inbox, readers, notices)
+    sender = Sender(capture.builder, destination, readers, run_id.follow, inbox.receive, notices)
+    run = Run(run_id, identity.name, capture, sender, inbox, readers, notices)
     if not isinstance(model, Beside):
         _remember(run, tree)
     capture.start()

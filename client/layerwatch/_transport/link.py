@@ -47,7 +47,7 @@ class Link:
         on_alert: Callable[[AlertNote], None] = lambda alert: None,
     ) -> None:
         self.connection = connection
-        self.has_been_welcomed = False
+        self.has_been_welcomed = self.was_told_to_wait = False
         # Why the server does not take this stream's batches, if it has said so.
         self.refusal: str | None = None
         self._tell_welcome = on_welcome
@@ -180,7 +180,9 @@ class Link:
             if self.is_welcomed:
                 self.start_over()
         elif refusal.code not in FINAL_REFUSALS:
-            if refusal.code != "too_fast":
+            if refusal.code == "too_fast":
+                self.was_told_to_wait = True
+            else:
                 self._note_refusal(refusal.code, refusal.detail)
             self._pause(now)
         elif self.is_welcomed and refusal.seq is not None:

@@ -52,6 +52,7 @@ class Sender:
         source: Source,
         destination: Destination | None,
         reader: LocalReader,
+        on_welcome: Callable[[Welcome], None],
         on_alert: Callable[[AlertNote], None],
         notices: Notices,
     ) -> None:
@@ -61,6 +62,7 @@ class Sender:
         self.seconds = 0.0
         self._source = source
         self._reader = reader
+        self._tell_welcome = on_welcome
         self._on_alert = on_alert
         self._notices = notices
         # The last is the current attempt's. The others have yet to be delivered.
@@ -91,7 +93,7 @@ class Sender:
         """As `wait`, with less patience for a server that has never answered."""
         first = min(deadline, flush.asked_at + _NEVER_REACHED_SECONDS)
         if not flush.done.wait(first - time.monotonic()) and all(
-            each.is_offline or each.has_been_welcomed for each in list(self._streams)
+            each.is_offline or each.has_hope for each in list(self._streams)
         ):
             flush.done.wait(deadline - time.monotonic())
         return flush.is_stored
@@ -245,6 +247,7 @@ class Sender:
 
     def _on_welcome(self, stream: Stream, welcome: Welcome) -> None:
         self.dashboard = welcome.public_url or self._on_its_host(welcome.http_port)
+        self._tell_welcome(welcome)
         self._source.use_baselines(welcome.baselines)
         if welcome.baseline_error is not None:
             cause = one_line(welcome.baseline_error)

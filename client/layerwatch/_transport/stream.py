@@ -18,6 +18,7 @@ from layerwatch_proto.messages import AlertNote, Gap, Hello, Series, Welcome
 
 # A batch that is acknowledged within this time never touches the disk. A busy server is slower.
 _SPOOL_AFTER_SECONDS, _SPOOL_CONNECTED_SECONDS = 0.25, 1.0
+_last_start = 0.0
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,11 @@ class Stream:
             return not self.backlog.is_in_memory
         return self.has_stored(self.backlog.last_seq)
 
+    @property
+    def has_hope(self) -> bool:
+        """Whether a server has answered, and has not refused."""
+        return self.has_been_welcomed or (self._link is not None and self._link.was_told_to_wait)
+
     def has_stored(self, seq: int) -> bool:
         return self.has_been_welcomed and self.backlog.acknowledged >= seq
 
@@ -103,8 +109,15 @@ class Stream:
         self._on_welcome(self, welcome)
 
 
+def start_time() -> float:
+    """The server orders a process's attempts by it, so it rises even if the clock is set back."""
+    global _last_start
+    _last_start = max(time.time(), _last_start + 1e-6)
+    return _last_start
+
+
 def hello_of_restart(first: Hello, number: int, step: int) -> Hello:
     """Ranks that go back together count their restarts alike, and so open one attempt."""
     launch = first.launch and f"{first.launch}-{number}"
     stream = secrets.token_hex(16)
-    return replace(first, stream=stream, start_step=step, launch=launch, started=time.time())
+    return replace(first, stream=stream, start_step=step, launch=launch, started=start_time())

@@ -1,13 +1,14 @@
 """What the callbacks have in common."""
 
 import inspect
-import os
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec
 
 import layerwatch
+from layerwatch._base.arguments import job_id
 from layerwatch._base.notices import process_notices
+from layerwatch_proto.trials import is_derived
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -39,8 +40,14 @@ def watch_training(model: Any, optimizer: Any, options: dict[str, Any]) -> "laye
 
 
 def resumed_id(saved: str | None) -> str | None:
-    """An id that the job was given outranks the one in its checkpoint."""
-    return os.environ.get("LAYERWATCH_RUN_ID") or saved
+    """An id that the job was given outranks the one in its checkpoint, unless that is its trial's."""
+    own = job_id()
+    return saved if own is None or (saved is not None and is_derived(saved, own)) else None
+
+
+def current_id(run: "layerwatch.Run") -> str:
+    """Unlike `run.id`, it never waits."""
+    return run._id.current
 
 
 def is_time_to_agree(options: dict[str, Any], steps_taken: int) -> bool:

@@ -33,7 +33,8 @@ class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
         self._logged_by_step: set[str] = set()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"id": self._id, "steps": self._steps, "global_step": self._global_step}
+        run_id = _shared.current_id(self.run) if self.run and self._is_fitting else self._id
+        return {"id": run_id, "steps": self._steps, "global_step": self._global_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # A checkpoint that a trial rolls back to is this training's own.
@@ -61,7 +62,7 @@ class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
         if (loop := run._capture.loop) is not None:
             # A tuner takes the callbacks away for its trials, and then rolls those back.
             loop.is_paused = lambda: self not in trainer.callbacks
-        self._id, self._steps, self._global_step = run.id, run.step, trainer.global_step
+        self._steps, self._global_step = run.step, trainer.global_step
         self._is_fitting, self._logged = True, dict(trainer.callback_metrics)
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
@@ -98,12 +99,14 @@ class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
         was_fitting, self._is_fitting = self._is_fitting, False
         if self.run is not None and was_fitting:
             self.run._finish()
+            self._id = _shared.current_id(self.run)
 
     @_shared.guarded
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         was_fitting, self._is_fitting = self._is_fitting, False
         if self.run is not None and was_fitting:
             self.run._close(exception)
+            self._id = _shared.current_id(self.run)
 
     @_shared.guarded
     def _log(self, trainer: Any, is_of_batch: bool = False) -> None:

@@ -49,7 +49,7 @@ class LayerwatchCallback(TrainerCallback):
             "config": {"training": used, "model": getattr(model, "config", None)},
         }
         self.run = _shared.watch_training(model, context["optimizer"], found | self._options)
-        state.stateful_callbacks[_STATE_KEY] = {"id": self.run.id}
+        state.stateful_callbacks[_STATE_KEY] = {"id": _shared.current_id(self.run)}
         self._offset = self.run.step - state.global_step
 
     @_shared.guarded
@@ -58,7 +58,11 @@ class LayerwatchCallback(TrainerCallback):
             self.run.set_step(state.global_step + self._offset)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **context: Any) -> None:
-        if self.run is not None and _shared.is_time_to_agree(self._options, state.global_step):
+        if self.run is None:
+            return
+        # The server may have given the run another id since, and a checkpoint may follow.
+        state.stateful_callbacks[_STATE_KEY] = {"id": _shared.current_id(self.run)}
+        if _shared.is_time_to_agree(self._options, state.global_step):
             votes = reduce(torch.tensor(float(self.run.should_stop), device=args.device), "sum")
             control.should_training_stop |= bool(votes)
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from layerwatch_proto import limits
-from layerwatch_proto.messages import Mode, Phase, RecordKind, Severity
+from layerwatch_proto.messages import IdReason, Mode, Phase, RecordKind, Severity
 from layerwatch_server._reading.history import State
 from layerwatch_server._store.access import Role
 
@@ -98,12 +98,14 @@ class Run(BaseModel):
     """A watched training or service, over all of its attempts and ranks."""
 
     id: str
+    asked_id: str | None = Field(description="The id that its job asked for, if it got another.")
+    id_reason: IdReason | None = Field(description="Why it got another.")
     name: str
     project: str
     owner: str | None = Field(description="The token's user, or else the job's login name.")
     mode: Mode
     state: State
-    config: dict[str, Any]
+    config: dict[str, Any] = Field(description="The latest attempt's, with secrets masked.")
     tags: list[str]
     created: float
     last_seen: float
@@ -116,6 +118,27 @@ class Run(BaseModel):
     skipped_steps: int = Field(description="Steps that a loss scaler skipped.")
     firing: dict[Severity, int] = Field(description="Alerts that have not resolved, by severity.")
     cost: Cost | None = Field(description="Summed over all processes of all attempts.")
+
+
+class Stretch(BaseModel):
+    """Some consecutive steps of one attempt. Both ends are included."""
+
+    attempt: int
+    first_step: int
+    last_step: int
+
+
+class Attempt(BaseModel):
+    """A part of a run that began at a start, a resume, or a step back."""
+
+    attempt: int
+    state: State
+    started: float
+    start_step: int = Field(description="Where its job said that it would begin.")
+    first_step: int | None = Field(description="Where it began to record. Null if it has not.")
+    last_step: int | None
+    hides: list[Stretch] = Field(description="What it took out of the run's history.")
+    config: dict[str, Any] | None = Field(description="Null if an older server did not keep it.")
 
 
 class Stream(BaseModel):
@@ -156,8 +179,9 @@ class Skip(BaseModel):
 
 
 class RunDetail(Run):
-    """A run, with each of its processes and what was dropped or skipped."""
+    """A run, with its attempts and their processes, and what was dropped or skipped."""
 
+    attempts: list[Attempt] = Field(description="The latest 100.")
     streams: list[Stream]
     gaps: list[Gap] = Field(description="The first 1,000.")
     skips: list[Skip] = Field(description="The first 1,000.")

@@ -8,6 +8,7 @@ import numpy as np
 from fastapi import APIRouter, HTTPException, Query, Response
 
 from layerwatch_proto import limits
+from layerwatch_proto.masking import masked
 from layerwatch_proto.fields import FieldName
 from layerwatch_server._api import query_models as models
 from layerwatch_server._api.models import Page
@@ -179,4 +180,5 @@ def diff_runs(
     found = diff.of_records(
         first, second, wanted, RunSlice(None, None, min_step or 0, max_step), tolerance
     )
-    return as_json({"config": diff.of_configs(*(json.loads(run.config) for run in runs))} | found)
+    configs = (masked(json.loads(run.config)) for run in runs)
+    return as_json({"config": diff.of_configs(*configs)} | found)

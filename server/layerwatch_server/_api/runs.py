@@ -10,6 +10,7 @@ import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Query, Request
 
 from layerwatch_proto import limits
+from layerwatch_proto.masking import masked, masked_text
 from layerwatch_server._api import models
 from layerwatch_server._api.parameters import (
     LISTING,
@@ -32,7 +33,7 @@ router = APIRouter(tags=["runs"])
 
 # Each change pauses ingest.
 _CHANGING = Depends(ConcurrencyLimit("changes", in_all=2, each=1))
-_MOST_LISTED = 1000
+_MOST_LISTED, _MOST_ATTEMPTS = 1000, 100
 _SORT = "A field, or `config.KEY`. With `-` before it, in falling order."
 _CONDITION = "Such as `lr<0.01` or `optimizer.name=adam`. Repeat it to require all."
 
@@ -74,12 +75,13 @@ def list_runs(
 
 @router.get("/runs/{id}", response_model=models.RunDetail)
 def get_run(run: TheRun, stores: TheStores) -> Any:
-    """One run, with each of its processes, and what was dropped or skipped."""
+    """One run, with its attempts and their processes, and what was dropped or skipped."""
     control = stores.control
     streams = control.runs.streams(run.number)
     places = {s.number: {"attempt": s.attempt, "rank": s.rank} for s in streams}
     gaps = control.notes.gaps(run.number, _MOST_LISTED)
     return _summary(control, run, streams) | {
+        "attempts": _attempts(control, streams, slice(-_MOST_ATTEMPTS, None)),
         "streams": [_stream(stream) for stream in streams],
         "gaps": [msgspec.to_builtins(g) | places[g.stream] for g in gaps if g.stream in places],
         "skips": msgspec.to_builtins(control.notes.skips(run.number, _MOST_LISTED)),
@@ -106,7 +108,7 @@ def change_run(
 @router.delete("/runs/{id}", status_code=204, dependencies=[_CHANGING])
 def delete_run(request: Request, run: TheRun, stores: TheStores, writer: TheWriter) -> None:
     """For good, with its records and alerts. It takes the run's owner, or an admin."""
-    if not (writer.has("admin") or writer.owns(run)):
+    if not writer.may_delete(run):
         raise HTTPException(403, "only the run's owner, or an `admin`, may delete it")
     with request.app.state.ingest.paused() as handler:
         for stream in stores.control.runs.streams(run.number):
@@ -114,6 +116,17 @@ def delete_run(request: Request, run: TheRun, stores: TheStores, writer: TheWrit
                 raise HTTPException(409, "the run is still running: stop its job first")
         stores.control.runs.delete(run.number)
         handler.forget(run.number)
+
+
+@router.get(
+    "/runs/{id}/attempts", response_model=models.Page[models.Attempt], dependencies=[LISTING]
+)
+def list_attempts(run: TheRun, stores: TheStores, paging: ThePaging) -> Any:
+    """Oldest first: where each began, what it hides, and its own config."""
+    (first,) = paging.position(0)
+    streams = stores.control.runs.streams(run.number)
+    found = _attempts(stores.control, streams, slice(first, first + paging.limit + 1))
+    return paging.page(found, lambda attempt: attempt["attempt"], dict)
 
 
 @router.get("/runs/{id}/layers", response_model=models.Page[models.Layer], dependencies=[LISTING])
@@ -140,13 +153,13 @@ def _summary(control: ControlStore, run: RunRow, streams: list[StreamRow]) -> di
     for stream in streams:
         skipped_steps[stream.attempt] = max(skipped_steps[stream.attempt], stream.skipped_steps)
     return msgspec.structs.asdict(run) | {
-        "config": json.loads(run.config),
+        "config": masked(json.loads(run.config)),
         "tags": json.loads(run.tags),
         "state": history.state(latest, time.time()),
         "last_seen": max(stream.last_seen for stream in streams),
         "last_step": history.last_step(streams),
         "attempt": latest[0].attempt,
-        "world_size": latest[0].world_size,
+        "world_size": history.world_size(latest),
         "dropped": control.notes.dropped(run.number),
         "skipped": control.notes.skipped(run.number),
         "skipped_steps": skipped_steps.total(),
@@ -155,8 +168,28 @@ def _summary(control: ControlStore, run: RunRow, streams: list[StreamRow]) -> di
     }
 
 
+def _attempts(control: ControlStore, streams: list[StreamRow], which: slice) -> list[dict[str, Any]]:
+    hidden, found = history.hidden_by_attempt(streams), []
+    for number, own in list(history.by_attempt(streams).items())[which]:
+        first_step, last_step = history.span(own) or (None, None)
+        config = control.runs.config(own[0].run, number)
+        found.append(
+            {
+                "attempt": number,
+                "state": history.state(own, time.time()),
+                "started": min(stream.started for stream in own),
+                "start_step": min(stream.start_step for stream in own),
+                "first_step": first_step,
+                "last_step": last_step,
+                "hides": [stretch._asdict() for stretch in hidden[number]],
+                "config": None if config is None else masked(json.loads(config)),
+            }
+        )
+    return found
+
+
 def _stream(stream: StreamRow) -> dict[str, Any]:
     state = history.stream_state(stream, time.time())
     environment = json.loads(stream.environment)
     shown = {"state": state, "environment": environment, "cost": history.cost([stream])}
-    return msgspec.structs.asdict(stream) | shown
+    return msgspec.structs.asdict(stream) | shown | {"detail": masked_text(stream.detail)}

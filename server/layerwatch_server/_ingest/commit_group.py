@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from layerwatch_proto.columns import to_columns
+from layerwatch_proto.masking import masked_text
 from layerwatch_proto.messages import ServerMessage
 from layerwatch_proto.parts import Parts, joined
 from layerwatch_server._ingest.session import AcceptedBatch, Session
@@ -55,7 +56,10 @@ class CommitGroup:
                 StoredSketches(stream.run, stream.number, batch.seq, accepted.sketches)
             )
         if len(rows):
+            first = int(rows["step"].min())
+            stream.first_step = first if stream.first_step is None else min(stream.first_step, first)
             stream.last_step = max(stream.last_step or 0, int(rows["step"].max()))
+            stream.own_recorded = max(stream.own_recorded or 0.0, float(rows["time"].max()))
         # The notes and the alerts take batches in their turn alone.
         if not batch.early:
             if is_new := batch.seq > stream.seq:
@@ -79,7 +83,7 @@ def _note(control: ControlStore, session: Session, accepted: AcceptedBatch) -> N
     if batch.step is not None:
         stream.last_step = max(stream.last_step or 0, batch.step)
     if batch.end is not None:
-        stream.outcome, stream.detail = batch.end.outcome, batch.end.detail
+        stream.outcome, stream.detail = batch.end.outcome, masked_text(batch.end.detail)
     if batch.cost is not None:
         stream.cost = msgspec.json.encode(batch.cost).decode()
     if batch.layers:

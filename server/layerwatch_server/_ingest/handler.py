@@ -4,9 +4,12 @@ import logging
 import math
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from urllib.parse import urlsplit
+
+from msgspec.structs import replace
 
 from layerwatch_proto import codec, limits
 from layerwatch_proto.errors import ProtocolError
@@ -27,6 +30,7 @@ from layerwatch_server._ingest import registration
 from layerwatch_server._ingest.admission import Admission
 from layerwatch_server._ingest.commit_group import CommitGroup
 from layerwatch_server._ingest.fair_queue import QueuedMessage
+from layerwatch_server._ingest.newcomer import SILENT_SECONDS, Newcomer, Presence
 from layerwatch_server._ingest.session import Session
 from layerwatch_server._services import Services
 from layerwatch_server._store.rows import RunRow, StreamRow
@@ -36,7 +40,6 @@ logger = logging.getLogger("layerwatch_server")
 _FORGET_AFTER_SECONDS = 300.0
 # After such a pause, as on a stalled disk, heartbeats are waiting to be read.
 _HELD_UP_SECONDS = 10.0
-_SILENT_SECONDS = 3 * limits.HEARTBEAT_SECONDS
 
 
 class MessageHandler:
@@ -46,8 +49,9 @@ class MessageHandler:
     owns it. Other threads use it only inside `IngestWorker.paused`.
     """
 
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, connected_peers: Callable[[], set[bytes]]) -> None:
         self.group = CommitGroup()
+        self._connected_peers = connected_peers
         self._services = services
         self._stores = stores = services.stores
         self._health = health = services.health
@@ -136,13 +140,13 @@ class MessageHandler:
         # Another project's stream gets the same answer as none.
         if session is None or session.greeter is None or not grant.sees(session.project):
             raise ProtocolError("unknown_stream", "the stream must send a hello first")
-        is_silent = now - session.spoke_at > _SILENT_SECONDS
+        is_silent = now - session.spoke_at > SILENT_SECONDS
         if peer == session.relay:
             session.stream.is_relayed |= is_silent
         else:
             if is_silent:
                 session.alerts.note_held_back(now)
-            session.stream.is_relayed, session.spoke_at = False, now
+            session.stream.is_relayed, session.spoke_at, session.speaker = False, now, peer
         session.stream.last_seen = now
         self._heard[key] = session
         if isinstance(message, Hello):
@@ -174,7 +178,9 @@ class MessageHandler:
             self._require_room_for_stream(peer, hello.project)
         if stream is None:
             self._admission.require_room(hello.project, now)
-            stream = registration.register(control, hello, grant, now, self._insert_attempt)
+            presence = partial(self._presence, cache(self._connected_peers))
+            newcomer = Newcomer(hello, now, presence)
+            stream = registration.register(control, newcomer, grant, self._insert_attempt)
         session = self._session(stream, now)
         self._open_streams.subtract([session.greeter])
         self._open_streams.update([peer])
@@ -188,7 +194,17 @@ class MessageHandler:
         welcome = Welcome(
             hello.stream, *counts, baselines, session.alerts.baseline_error, *dashboard
         )
+        if (run := control.runs.numbered(stream.run)).id != hello.run:
+            welcome = replace(welcome, run=run.id, id_reason=run.id_reason)
         self.group.replies.append((peer, welcome))
+
+    def _presence(self, connected: Callable[[], set[bytes]], stream: StreamRow) -> Presence | None:
+        session = self._sessions.get(stream.key)
+        if session is None or session.stream.is_relayed:
+            return None
+        if session.speaker is None:
+            return Presence(session.opened, None)
+        return Presence(session.spoke_at, session.speaker in connected())
 
     def _require_room_for_stream(self, peer: bytes, project: str) -> None:
         if self._open_streams[peer] >= limits.STREAMS_PER_CONNECTION:

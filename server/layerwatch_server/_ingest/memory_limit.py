@@ -40,6 +40,7 @@ class MemoryLimiter:
         self._handed_over: Counter[int] = Counter()
         # For each connection's descriptor, how many of its bytes are no longer ZeroMQ's.
         self._settled: dict[int, int] = {}
+        self._closed: set[int] = set()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="memory-limit")
         self._thread.start()
@@ -48,6 +49,9 @@ class MemoryLimiter:
         size = sum(map(len, frames)) + _FRAMING_BYTES * len(frames)
         with self._lock, suppress(zmq.ZMQError):
             self._handed_over[int(frames[-1].get(zmq.SRCFD))] += size
+
+    def is_open(self, descriptor: int) -> bool:
+        return descriptor not in self._closed
 
     def stop(self) -> None:
         self._stopping.set()
@@ -62,6 +66,9 @@ class MemoryLimiter:
                 self._settled.pop(int(event["value"]), None)
                 if event["event"] == zmq.EVENT_ACCEPTED:
                     self._settled[int(event["value"])] = 0
+                    self._closed.discard(int(event["value"]))
+                else:
+                    self._closed.add(int(event["value"]))
             with self._lock:
                 handed_over, self._handed_over = self._handed_over, Counter()
             if sys.platform == "linux":

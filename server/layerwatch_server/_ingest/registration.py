@@ -1,66 +1,77 @@
-"""Decides which run and attempt a new stream belongs to."""
+"""Stores a new stream, with its run and its attempt if those are new too."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from layerwatch_proto import codec, limits
 from layerwatch_proto.errors import ProtocolError
+from layerwatch_proto.masking import masked_json
 from layerwatch_proto.messages import Hello
 from layerwatch_server._access import Grant
+from layerwatch_server._ingest import membership, run_choice
+from layerwatch_server._ingest.membership import Place
+from layerwatch_server._ingest.newcomer import Newcomer
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.rows import RunRow, StreamRow
-
-# A smaller difference between two clocks may be the time that a message spent waiting.
-_SKEW_SECONDS = 60.0
 
 
 def find(control: ControlStore, hello: Hello) -> StreamRow | None:
     """The stream's row, if it has greeted before."""
-    run, stream = control.runs.find(hello.run), control.runs.find_stream(hello.stream)
-    if run is not None and run.project != hello.project:
-        raise ProtocolError(
-            "run_conflict", f"run {hello.run!r} exists in a project other than {hello.project!r}"
-        )
-    if stream is not None and (run is None or stream.run != run.number):
-        raise ProtocolError("run_conflict", f"stream {hello.stream} belongs to another run")
+    if (stream := control.runs.find_stream(hello.stream)) is not None:
+        run = control.runs.numbered(stream.run)
+        if run.project != hello.project or hello.run not in (run.id, run.asked_id):
+            raise ProtocolError("run_conflict", f"stream {hello.stream} belongs to another run")
     return stream
 
 
 def register(
     control: ControlStore,
-    hello: Hello,
+    newcomer: Newcomer,
     grant: Grant,
-    now: float,
     on_inserted_attempt: Callable[[int, int], None],
 ) -> StreamRow:
-    """A new stream. One from a spool may belong before attempts that are known."""
-    codec.check_config(hello.config)
-    run, started = control.runs.find(hello.run), _started(hello, now)
-    if run is None:
-        number, attempt = (
-            control.runs.add(hello, started, grant.user or hello.owner, grant.token),
-            0,
-        )
+    codec.check_config(newcomer.hello.config)
+    runs, hello = control.runs, replace(newcomer.hello, config=masked_json(newcomer.hello.config))
+    chosen = run_choice.choose(runs, newcomer, grant)
+    if isinstance(chosen, run_choice.NewRun):
+        run, streams = _new_run(chosen, hello, newcomer.started, grant), []
+        number, joined = runs.save(run), None
     else:
-        number, streams = run.number, control.runs.streams(run.number)
-        latest, joined = streams[-1].attempt, _attempt_to_join(streams, hello, started)
-        attempt = _new_attempt(streams, started) if joined is None else joined
-        if joined is None and attempt <= latest:
-            control.runs.insert_attempt(number, attempt)
-            on_inserted_attempt(number, attempt)
-            latest += 1
-        control.runs.save(_updated(run, hello, started, attempt >= latest))
-    control.runs.add_stream(hello, number, attempt, started, now)
-    return next(each for each in control.runs.streams(number) if each.key == hello.stream)
+        run, streams = chosen
+        number, joined = run.number, membership.in_known_attempt(streams, newcomer)
+    place = joined or membership.in_new_attempt(streams, newcomer)
+    latest = streams[-1].attempt if streams else -1
+    if joined is None and place.attempt <= latest:
+        runs.insert_attempt(number, place.attempt)
+        on_inserted_attempt(number, place.attempt)
+        latest += 1
+    # Of an attempt's ranks, the first speaks for all.
+    has_say = joined is None or (place.rank == 0 and hello.config != "{}")
+    if has_say:
+        runs.save_config(number, place.attempt, hello.config)
+    if streams:
+        runs.save(_updated(run, hello, newcomer.started, has_say and place.attempt >= latest))
+    return runs.add_stream(_new_stream(number, place, newcomer))
 
 
-def _started(hello: Hello, now: float) -> float:
-    if hello.started is None:
-        return now
-    skew = now - (hello.sent or now)
-    return min(hello.started + (skew if abs(skew) > _SKEW_SECONDS else 0), now)
+def _new_run(chosen: run_choice.NewRun, hello: Hello, started: float, grant: Grant) -> RunRow:
+    return RunRow(
+        number=None,  # type: ignore[arg-type]
+        id=chosen.id,
+        name=hello.name,
+        project=hello.project,
+        mode=hello.mode,
+        config=hello.config,
+        tags=json.dumps(hello.tags),
+        created=started,
+        owner=grant.user or hello.owner,
+        token=grant.token,
+        thinned=None,
+        asked_id=hello.run if chosen.id_reason else None,
+        id_reason=chosen.id_reason,
+    )
 
 
 def _updated(run: RunRow, hello: Hello, started: float, is_latest: bool) -> RunRow:
@@ -71,20 +82,30 @@ def _updated(run: RunRow, hello: Hello, started: float, is_latest: bool) -> RunR
     return replace(run, config=config, tags=json.dumps(tags), created=min(run.created, started))
 
 
-def _attempt_to_join(streams: Sequence[StreamRow], hello: Hello, started: float) -> int | None:
-    if hello.launch is not None:
-        return next((s.attempt for s in streams if s.launch == hello.launch), None)
-    # Ranks that had no way to agree on a launch join the nearest attempt if it is missing them.
-    nearest = min(reversed(streams), key=lambda stream: abs(stream.started - started)).attempt
-    is_missing = hello.world_size > 1 and all(
-        (peer.launch, peer.world_size, peer.start_step)
-        == (None, hello.world_size, hello.start_step)
-        and peer.rank != hello.rank
-        for peer in streams
-        if peer.attempt == nearest
+def _new_stream(run: int, place: Place, newcomer: Newcomer) -> StreamRow:
+    hello = newcomer.hello
+    return StreamRow(
+        number=None,  # type: ignore[arg-type]
+        key=hello.stream,
+        run=run,
+        attempt=place.attempt,
+        launch=hello.launch,
+        rank=place.rank,
+        world_size=hello.world_size,
+        start_step=hello.start_step + place.step_offset,
+        environment=json.dumps(hello.environment),
+        started=newcomer.started,
+        last_seen=newcomer.now,
+        seq=0,
+        last_step=None,
+        skipped_steps=0,
+        outcome=None,
+        detail="",
+        baseline=hello.baseline,
+        is_relayed=hello.relayed,
+        step_offset=place.step_offset,
+        process=newcomer.process,
+        watch=hello.watch,
+        trial=hello.trial,
+        own_started=hello.started,
     )
-    return nearest if is_missing else None
-
-
-def _new_attempt(streams: Sequence[StreamRow], started: float) -> int:
-    return 1 + max((each.attempt for each in streams if each.started <= started), default=-1)

@@ -1,6 +1,7 @@
 """The ROUTER socket, with CURVE and ZAP if the server authenticates."""
 
 import logging
+from contextlib import suppress
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
@@ -24,6 +25,8 @@ class RouterSocket:
     def __init__(self, host: str, port: int, verifier: TokenVerifier, health: HealthState) -> None:
         self._verifier = verifier
         self._health = health
+        # The last connection that spoke through each descriptor.
+        self._peers: dict[int, bytes] = {}
         self._context = zmq.Context()
         self._socket = socket = self._context.socket(zmq.ROUTER)
         socket.linger = 1000
@@ -67,8 +70,14 @@ class RouterSocket:
         except zmq.Again:
             return None
         self._memory_limiter.note_handed_over(frames)
+        with suppress(zmq.ZMQError):
+            self._peers[int(frames[-1].get(zmq.SRCFD))] = peer.bytes
         key = str(frames[0].get("User-Id")).encode() if self._verifier.is_required else b""
         return peer.bytes, key, frames
+
+    def connected_peers(self) -> set[bytes]:
+        is_open = self._memory_limiter.is_open
+        return {peer for descriptor, peer in self._peers.items() if is_open(descriptor)}
 
     def send(self, peer: bytes, message: ServerMessage) -> None:
         self._socket.send_multipart([peer, codec.encode(message)])

@@ -11,6 +11,7 @@ from layerwatch_proto.errors import ProtocolError
 from layerwatch_proto.messages import Batch, Declare, RefusalCode, Series, Sketch
 from layerwatch_proto.parts import Array, Parts
 from layerwatch_server._alerting.engine import StreamAlerts
+from layerwatch_server._alerting.layout import WEIGHT_KINDS
 from layerwatch_server._catalogue import Catalogue
 from layerwatch_server._store.records import ORIGIN, StoredParts, Watermark
 from layerwatch_server._store.rows import SeriesName, StreamRow
@@ -57,8 +58,9 @@ class Session:
         self.greeter: bytes | None = None
         # The connection of `layerwatch sync`, which may speak beside the process itself.
         self.relay: bytes | None = None
-        # When the process itself was last heard.
+        # When the process itself was last heard, and on which connection.
         self.spoke_at = 0.0 if stream.is_relayed else stream.last_seen
+        self.speaker: bytes | None = None
         self.declared: Array = np.zeros(0, _DECLARED)
         self._was_declaring_refused = False
 
@@ -81,8 +83,16 @@ class Session:
         numbers = self.catalogue.number(
             [SeriesName(s.phase, s.layer, s.kind, s.tensor) for s in new]
         )
-        rows = [(n, s.shard, s.shards, s.may_be_split) for n, s in zip(numbers, new, strict=True)]
+        rows = [(n, *self._placement(s)) for n, s in zip(numbers, new, strict=True)]
         self.declared = np.concatenate([self.declared, np.array(rows, _DECLARED)], dtype=_DECLARED)
+
+    def _placement(self, series: Series) -> tuple[int, int, bool]:
+        """A process that joined others without knowing of them has data of its own."""
+        stream = self.stream
+        has_joined = stream.world_size == 1 and (stream.rank > 0 or stream.step_offset > 0)
+        if has_joined and series.kind not in WEIGHT_KINDS:
+            return stream.number, 0, False
+        return series.shard, series.shards, series.may_be_split
 
     def accept(self, batch: Batch) -> AcceptedBatch | None:
         """None for a batch that has been accepted before."""
@@ -107,6 +117,7 @@ class Session:
         origins["seq"], origins["position"] = batch.seq, np.arange(len(parts))
         for name in ("shard", "shards", "may_be_split"):
             origins[name] = declared[name]
+        batch = _shifted(batch, self.stream.step_offset)
         return AcceptedBatch(batch, StoredParts(parts, origins), calls, sketched, not came_early)
 
     def _renumbered(self, columns: dict[str, bytes]) -> tuple[Parts, Array]:
@@ -116,18 +127,36 @@ class Session:
             self._require_declared(int(series.max()))
         declared = self.declared.take(series)
         parts.rows["series"] = declared["number"]
+        if self.stream.step_offset:
+            parts.rows["step"] += self.stream.step_offset
         return parts, declared
 
     def _renumbered_sketch(self, sketch: Sketch) -> Sketch:
         sketches.check(sketch)
         self._require_declared(sketch.series)
-        return replace(sketch, series=int(self.declared["number"][sketch.series]))
+        series = int(self.declared["number"][sketch.series])
+        return replace(sketch, series=series, step=sketch.step + self.stream.step_offset)
 
     def _require_declared(self, series: int) -> None:
         if series >= len(self.declared):
             # The declaration may have been lost, which a new greeting mends, unless it was refused.
             code: RefusalCode = "over_limit" if self._was_declaring_refused else "out_of_order"
             raise ProtocolError(code, f"series {series} has not been declared")
+
+
+def _shifted(batch: Batch, offset: int) -> Batch:
+    """With the steps of its notes counted as the run's."""
+    if not offset:
+        return batch
+    return replace(
+        batch,
+        step=None if batch.step is None else batch.step + offset,
+        checks=[replace(note, step=note.step + offset) for note in batch.checks],
+        gaps=[
+            replace(gap, first_step=gap.first_step + offset, last_step=gap.last_step + offset)
+            for gap in batch.gaps
+        ],
+    )
 
 
 def _with(stretches: tuple[tuple[int, int], ...], seq: int) -> tuple[tuple[int, int], ...]:

@@ -50,8 +50,8 @@ class IngestWorker:
     def __init__(self, host: str, port: int, services: Services) -> None:
         self._services = services
         self._health = services.health
-        self._handler = MessageHandler(services)
         self._router = RouterSocket(host, port, services.verifier, services.health)
+        self._handler = MessageHandler(services, self._router.connected_peers)
         self.address = self._router.address
         self._queue = FairQueue()
         self._writer = ThreadPoolExecutor(1, "writer")
@@ -201,4 +201,5 @@ class IngestWorker:
             if self._writing:
                 self._writing.parts.exception()
             # Memory may now be ahead of the disk. Every client greets again, and resends.
-            self._writing, self._handler = None, MessageHandler(self._services)
+            self._writing = None
+            self._handler = MessageHandler(self._services, self._router.connected_peers)

@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from typing import Literal
+from itertools import groupby
+from operator import attrgetter
+from typing import Literal, NamedTuple
 
 from layerwatch_proto import limits
 from layerwatch_proto.messages import Cost, Outcome
@@ -14,17 +16,59 @@ NO_END = limits.LARGEST_COUNT + 1
 _SHORTEST_SECONDS = 1e-6
 
 
+class Stretch(NamedTuple):
+    """Some consecutive steps of one attempt. Both ends are included."""
+
+    attempt: int
+    first_step: int
+    last_step: int
+
+
 def visible_ends(streams: Sequence[StreamRow], attempt: int | None) -> dict[int, int]:
     """For each stream to read, the step from which a later attempt hides it."""
     if attempt is not None:
         return {stream.number: NO_END for stream in streams if stream.attempt == attempt}
-    starts: dict[int, int] = {}
-    for stream in streams:
-        starts[stream.attempt] = min(starts.get(stream.attempt, NO_END), stream.start_step)
     ends, end = {}, NO_END
-    for number in sorted(starts, reverse=True):
-        ends[number], end = end, min(end, starts[number])
+    for number, own in reversed(by_attempt(streams).items()):
+        ends[number], end = end, min(end, _replaces_from(own))
     return {stream.number: ends[stream.attempt] for stream in streams}
+
+
+def by_attempt(streams: Sequence[StreamRow]) -> dict[int, list[StreamRow]]:
+    return {number: list(own) for number, own in groupby(streams, attrgetter("attempt"))}
+
+
+def span(streams: Sequence[StreamRow]) -> tuple[int, int] | None:
+    """The first and the last step of one attempt, if it has recorded anything."""
+    firsts = [each.first_step for each in streams if each.first_step is not None]
+    return (min(firsts), max(each.last_step or 0 for each in streams)) if firsts else None
+
+
+def hidden_by_attempt(streams: Sequence[StreamRow]) -> dict[int, list[Stretch]]:
+    """What each attempt hid, of the history as it then was."""
+    visible: list[Stretch] = []
+    hidden = {}
+    for number, own in by_attempt(streams).items():
+        start = _replaces_from(own)
+        hidden[number] = [
+            each._replace(first_step=max(each.first_step, start))
+            for each in visible
+            if each.last_step >= start
+        ]
+        visible = [
+            each._replace(last_step=min(each.last_step, start - 1))
+            for each in visible
+            if each.first_step < start
+        ]
+        if steps := span(own):
+            visible.append(Stretch(number, *steps))
+    return hidden
+
+
+def _replaces_from(streams: Sequence[StreamRow]) -> int:
+    """A service that starts again replaces nothing: its windows are new ones."""
+    steps = span(streams)
+    return NO_END if steps is None or all(each.step_offset for each in streams) else steps[0]
 
 
 def last_step(streams: Sequence[StreamRow]) -> int | None:
@@ -45,7 +89,17 @@ def stream_state(stream: StreamRow, now: float) -> State:
 def state(streams: Sequence[StreamRow], now: float) -> State:
     """Of one attempt. A rank's failure outranks the SIGTERM that its launcher sends the others."""
     precedence: tuple[State, ...] = ("failed", "preempted", "running", "lost", "finished")
-    return min((stream_state(stream, now) for stream in streams), key=precedence.index)
+    # A worker may have taken the rank of another, and lone workers go on without each other.
+    latest = {each.rank: each for each in sorted(streams, key=attrgetter("number"))}
+    states = {stream_state(stream, now) for stream in latest.values()}
+    if "running" in states and streams[0].world_size == 1:
+        return "running"
+    return min(states, key=precedence.index)
+
+
+def world_size(streams: Sequence[StreamRow]) -> int:
+    """Of one attempt: as its ranks say, or as many as have joined."""
+    return max(streams[0].world_size, len({stream.rank for stream in streams}))
 
 
 def cost(streams: Sequence[StreamRow]) -> dict[str, float | None] | None:

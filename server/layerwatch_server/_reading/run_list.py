@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from layerwatch_proto.configs import flattened
+from layerwatch_proto.masking import masked
 from layerwatch_server._alerting.rule import matches
 from layerwatch_server._reading import history
 from layerwatch_server._reading.diff import is_same
@@ -40,7 +41,7 @@ class LazyRun:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return dict(flattened(json.loads(self.row.config)))
+        return dict(flattened(masked(json.loads(self.row.config))))
 
     def value(self, field: str) -> Any:
         if field.startswith("config."):

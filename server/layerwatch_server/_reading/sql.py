@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from layerwatch_proto.masking import masked_json
 from layerwatch_server._alerting import public
 from layerwatch_server._reading import history
 from layerwatch_server._settings import Limits
@@ -126,7 +127,7 @@ def _run(run: RunRow, streams: list[StreamRow]) -> Row:
     state = history.state(history.latest_attempt(streams), time.time())
     labels = (run.id, run.name, run.project, run.owner, run.mode, state)
     progress = (run.created, max(each.last_seen for each in streams), history.last_step(streams))
-    return (*labels, run.config, json.loads(run.tags), *progress)
+    return (*labels, masked_json(run.config), json.loads(run.tags), *progress)
 
 
 def _layers(control: ControlStore, run: RunRow, streams: list[StreamRow]) -> Iterator[Row]:

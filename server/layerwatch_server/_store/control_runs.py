@@ -6,16 +6,17 @@ from operator import attrgetter
 from typing import TypeVar
 
 from layerwatch_proto import limits
-from layerwatch_proto.messages import Hello
 from layerwatch_server._store.rows import RunRow, StreamRow
 from layerwatch_server._store.sqlite import Tables, among, listed
 
 _Row = TypeVar("_Row")
-_OF_RUNS = ("alerts", "calls", "skips", "layers", "series", "streams")
+_OF_RUNS = ("alerts", "calls", "skips", "layers", "series", "configs", "streams")
 _PROGRESS = (
     "last_seen",
     "seq",
+    "first_step",
     "last_step",
+    "own_recorded",
     "skipped_steps",
     "outcome",
     "detail",
@@ -33,6 +34,11 @@ class Runs(Tables):
 
     def find(self, run_id: str) -> RunRow | None:
         return next(iter(self._database.select(RunRow, "runs", "WHERE id = ?", run_id)), None)
+
+    def asked_as(self, run_id: str) -> list[RunRow]:
+        """The run with this id, and then those whose jobs asked for it and were given another."""
+        rest = "WHERE id = ?1 OR asked_id = ?1 ORDER BY id != ?1, number"
+        return self._database.select(RunRow, "runs", rest, run_id)
 
     def numbered(self, number: int) -> RunRow:
         return _existing(self._database.select(RunRow, "runs", "WHERE number = ?", number))[0]
@@ -61,15 +67,6 @@ class Runs(Tables):
     def note_thinned(self, run: int, now: float) -> None:
         self._database.execute("UPDATE runs SET thinned = ? WHERE number = ?", now, run)
 
-    def add(self, hello: Hello, created: float, owner: str | None, token: str | None) -> int:
-        cursor = self._database.execute(
-            """INSERT INTO runs (id, name, project, mode, config, tags, created, owner, token)
-                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)""",
-            *(hello.run, hello.name, hello.project, hello.mode, hello.config),
-            *(json.dumps(hello.tags), created, owner, token),
-        )
-        return cursor.lastrowid or 0
-
     def delete(self, run: int) -> None:
         """With all that belongs to it here. It stays among `deleted` until its records are gone."""
         alerts, streams = (
@@ -82,6 +79,7 @@ class Runs(Tables):
                 f"DELETE FROM events WHERE alert IN ({alerts})",
                 f"DELETE FROM gaps WHERE stream IN ({streams})",
                 f"DELETE FROM monitors WHERE stream IN ({streams})",
+                f"DELETE FROM unchecked_streams WHERE stream IN ({streams})",
                 *(f"DELETE FROM {table} WHERE run = ?1" for table in _OF_RUNS),
                 "DELETE FROM runs WHERE number = ?1",
                 "REPLACE INTO deleted_runs VALUES (?1)",
@@ -97,7 +95,7 @@ class Runs(Tables):
     def insert_attempt(self, run: int, attempt: int) -> None:
         """Free its number, by moving it and each later one up."""
         # By way of negative numbers, so that no key is ever held twice.
-        for table in ("streams", "layers", "alerts"):
+        for table in ("streams", "configs", "layers", "alerts"):
             self._database.execute(
                 f"UPDATE {table} SET attempt = -1 - attempt WHERE run = ? AND attempt >= ?",
                 *(run, attempt),
@@ -108,6 +106,13 @@ class Runs(Tables):
 
     def save(self, run: RunRow) -> int:
         return self._database.save("runs", run)
+
+    def save_config(self, run: int, attempt: int, config: str) -> None:
+        self._database.execute("REPLACE INTO configs VALUES (?, ?, ?)", run, attempt, config)
+
+    def config(self, run: int, attempt: int) -> str | None:
+        statement = "SELECT config FROM configs WHERE run = ? AND attempt = ?"
+        return next((text for (text,) in self._database.execute(statement, run, attempt)), None)
 
     def find_stream(self, key: str) -> StreamRow | None:
         return next(iter(self._database.select(StreamRow, "streams", "WHERE key = ?", key)), None)
@@ -131,15 +136,18 @@ class Runs(Tables):
     def stop_following(self, stream: int) -> None:
         self._database.execute("UPDATE streams SET is_followed = 0 WHERE number = ?", stream)
 
-    def add_stream(self, hello: Hello, run: int, attempt: int, started: float, now: float) -> None:
-        self._database.execute(
-            """INSERT INTO streams (key, run, attempt, launch, rank, world_size, start_step,
-                environment, started, last_seen, baseline, is_relayed)
-                VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
-            *(hello.stream, run, attempt, hello.launch, hello.rank, hello.world_size),
-            *(hello.start_step, json.dumps(hello.environment), started, now),
-            *(hello.baseline, hello.relayed),
-        )
+    def add_stream(self, stream: StreamRow) -> StreamRow:
+        stream.number = self._database.save("streams", stream)
+        return stream
+
+    def unchecked_streams(self) -> list[StreamRow]:
+        rest = "WHERE number IN (SELECT stream FROM unchecked_streams)"
+        return self._database.select(StreamRow, "streams", rest)
+
+    def save_first_step(self, stream: int, step: int | None) -> None:
+        with self._database.transaction():
+            self._database.execute("UPDATE streams SET first_step = ? WHERE number = ?", step, stream)
+            self._database.execute("DELETE FROM unchecked_streams WHERE stream = ?", stream)
 
     def save_progress(self, streams: Iterable[StreamRow]) -> None:
         changes = ", ".join(f"{name} = ?" for name in _PROGRESS)

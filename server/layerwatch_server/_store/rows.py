@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from layerwatch_proto.messages import Kind, Mode, Outcome, Phase
+from layerwatch_proto.messages import IdReason, Kind, Mode, Outcome, Phase
 
 
 class RunRow(Struct, frozen=True):
@@ -21,6 +21,8 @@ class RunRow(Struct, frozen=True):
     owner: str | None
     token: str | None
     thinned: float | None
+    asked_id: str | None = None
+    id_reason: IdReason | None = None
 
 
 class StreamRow(Struct):
@@ -46,6 +48,17 @@ class StreamRow(Struct):
     is_relayed: bool = False
     # A Cost message as JSON.
     cost: str | None = None
+    # The lowest step of its records, if it has any.
+    first_step: int | None = None
+    # What is added to the steps that it sends. Each worker of a service counts its windows from 0.
+    step_offset: int = 0
+    # As in its hello.
+    process: str | None = None
+    watch: int | None = None
+    trial: str | None = None
+    # By its sender's clock: when it began, and when it took its latest record.
+    own_started: float | None = None
+    own_recorded: float | None = None
 
 
 class SeriesName(NamedTuple):

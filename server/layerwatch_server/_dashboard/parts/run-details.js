@@ -1,4 +1,4 @@
-// What a run lost or left out, what watching it cost, its processes, and its config.
+// What a run lost or left out, what watching it cost, its attempts, and its config.
 
 import { card, facts, h, prose, table } from "../core/dom.js";
 import { KINDS, count, number, plural, seriesName, when } from "../core/format.js";
@@ -57,6 +57,27 @@ export function cost(run) {
   );
 }
 
+export function attempts(run) {
+  const steps = (each) => `${count(each.first_step)} to ${count(each.last_step)}`;
+  const rows = run.attempts.map((each, index) => [
+    each.attempt + 1,
+    when(each.started),
+    each.first_step === null ? "none" : steps(each),
+    each.hides.map((hidden) => `${steps(hidden)} of attempt ${hidden.attempt + 1}`).join(", "),
+    changes(run.attempts[index - 1]?.config, each.config).join(", "),
+  ]);
+  const headings = ["Attempt", "Began", "Steps", "Hides steps", "Changes in the config"];
+  return rows.length > 1 && card("Attempts", null, listed(headings, rows.toReversed()));
+}
+
+function changes(before, after) {
+  if (!before || !after) return [];
+  const [a, b] = [before, after].map((config) => new Map(flattened(config)));
+  return [...new Set([...a.keys(), ...b.keys()])]
+    .filter((key) => a.get(key) !== b.get(key))
+    .map((key) => `${key}: ${a.get(key) ?? "unset"} → ${b.get(key) ?? "unset"}`);
+}
+
 export function processes(run) {
   const isBroken = (stream) => Number(stream.state === "failed" || stream.state === "lost");
   const streams = run.streams.toSorted(
@@ -72,6 +93,7 @@ export function processes(run) {
   const { host, ...environment } = streams[0].environment;
   const about = facts([
     ["id", run.id],
+    ["asked for", run.asked_id ?? ""],
     ["tags", run.tags.join(", ")],
     ...Object.entries(environment),
   ]);

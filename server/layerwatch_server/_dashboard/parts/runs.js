@@ -82,8 +82,8 @@ export function runHeader(run, current, steps) {
 }
 
 export function rankOptions(run) {
-  const ranks = Array.from({ length: run.world_size }, (_, rank) => String(rank));
-  return run.world_size > 1 ? ranks : [];
+  const ranks = new Set(run.streams.map((stream) => stream.rank));
+  return run.world_size > 1 ? [...ranks].sort((a, b) => a - b).map(String) : [];
 }
 
 /** The project's other runs, and the latest earlier one that ended well. */

@@ -12,7 +12,7 @@ import { alertTable, alertsOf } from "../parts/alerts.js";
 import { choice } from "../parts/controls.js";
 import { showGradientFlow } from "../parts/gradient-flow.js";
 import { LayerMap } from "../parts/layer-map.js";
-import { config, cost, omissions, processes } from "../parts/run-details.js";
+import { attempts, config, cost, omissions, processes } from "../parts/run-details.js";
 import { mainMetric, runHeader, versionOf } from "../parts/runs.js";
 
 const MOST_ALERTS = 4;
@@ -80,7 +80,7 @@ export default function run(page, id) {
     const all = link(href("alerts", { run: id, state: "all" }), "See all alerts");
     const some = [alertTable(alerts.slice(0, MOST_ALERTS)), alerts.length > MOST_ALERTS && all];
     fill(incidents, alerts.length > 0 && h("section.card", { "aria-label": "Alerts" }, some));
-    fill(details, omissions(run), cost(run), processes(run), config(run));
+    fill(details, omissions(run), cost(run), attempts(run), processes(run), config(run));
     await map.show(get, run, names, alerts);
     const filters = { rank: page.count("rank"), ...steps.query };
     await Promise.all([
