@@ -46,7 +46,7 @@ _DESCRIBING_WORDS = set(
     manager method mode name names path prefix provider rate ratio size source ttl type uri url var
     variable version weight""".split()  # noqa: SIM905
 )
-_PIECE_OF_TEXT = re.compile(r"<.*>|\[.*\]|.{0,5}", re.DOTALL)
+_PIECE_OF_TEXT = re.compile(r"<.{0,100}>|\[.{0,100}\]|.{0,5}", re.DOTALL)
 _OPTION = re.compile(r"--?[\w.-]+")
 
 _KNOWN_FORMS = re.compile(

@@ -118,7 +118,7 @@ def test_what_is_no_secret_stays():
     assert masked_json(text := json.dumps(HARMLESS, indent=1)) is text
 
 
-@pytest.mark.parametrize("piece", ["a", "://a:", "eyJ", "password='", "--token ", "a=", "-", "@"])
+@pytest.mark.parametrize("piece", ["a", "://a:", "eyJ", "password='", "--token ", "token=<", "-", "@"])
 def test_a_megabyte_of_near_misses_is_got_through(piece):
     """With quadratic matching, this would outlast the test's limit by hours."""
     assert len(masked_text("://" + piece * (2**20 // len(piece)))) > 0
