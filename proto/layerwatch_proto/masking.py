@@ -67,7 +67,9 @@ _KNOWN_FORMS = re.compile(
     re.VERBOSE,
 )
 # People leave `@` and `/` unescaped in passwords. A port before a path is no password.
-_URL_PASSWORD = re.compile(r"(://[^\s/:@\[]{0,200}+:)(?!\d+[/?#])[^\s'\"]{1,300}?@(?=[^\s@/]*+(?!@))")
+_URL_PASSWORD = re.compile(
+    r"(://[^\s/:@\[]{0,200}+:)(?!\d+[/?#])[^\s'\"]{1,300}?@(?=[^\s@/]*+(?!@))"
+)
 # A token may stand in a user name's place, where a name is short.
 _URL_TOKEN = re.compile(r"(?<=://)[\w.~%-]{20,300}+(?=@)")
 _URL_PARAMETER = re.compile(

@@ -153,7 +153,9 @@ def test_slurm_tasks_are_ranks(job, trial, client, monkeypatch):
         assert trial(2, task, config={"lr": 1, "rank": task}, every=1) == job
     assert client.run(job).items() >= {"attempt": 0, "world_size": 3}.items()
     assert [values(client, job, rank=task) for task in range(3)] == [[0, 0], [1, 1], [2, 2]]
-    merged = {r["kind"]: r for r in client.records(job, layer="0", max_step=0) if r["tensor"] != "bias"}
+    merged = {
+        r["kind"]: r for r in client.records(job, layer="0", max_step=0) if r["tensor"] != "bias"
+    }
     assert (merged["output"]["numel"], merged["param"]["numel"]) == (3 * 6 * 16, 8 * 16)
     assert all(record["complete"] for record in merged.values())
     # A requeue is the next attempt, and a task with a config of its own is another run.
@@ -218,7 +220,14 @@ def test_a_late_worker_joins_at_the_present_window(connect, client):
 
 def test_no_secret_reaches_the_spool(spool):
     config = {"hf_token": "hunter2x", "data": {"url": "s3://me:hunter2x@bucket"}, "lr": 0.125}
-    with pytest.raises(OSError, match="hunter2x"), layerwatch.watch(mlp(), server="offline", config=config):
+    with (
+        pytest.raises(OSError, match="hunter2x"),
+        layerwatch.watch(mlp(), server="offline", config=config),
+    ):
         raise OSError("cannot reach postgres://me:hunter2x@db")
     spooled = b"".join(path.read_bytes() for path in spool.iterdir())
-    assert (b"hunter2x" in spooled, b"0.125" in spooled, b"me:***@db" in spooled) == (False, True, True)
+    assert (b"hunter2x" in spooled, b"0.125" in spooled, b"me:***@db" in spooled) == (
+        False,
+        True,
+        True,
+    )

@@ -16,10 +16,10 @@ FORMS = [
     f"eyJ{BODY}.eyJ{BODY}.{BODY}",
     f"-----BEGIN RSA PRIVATE {'KEY'}-----\n{BODY}\n-----END RSA PRIVATE KEY-----",
 ]
-SECRET_KEYS = """hf_token HF_TOKEN hub_token token use_auth_token wandb_api_key apiKey APIKEY api-key
+SECRET_KEYS = """hf_token HF_TOKEN hub_token token use_auth_token wandb_api_key apiKey APIKEY
     password db_password PGPASSWORD db_pass passwd secret client_secret aws_secret_access_key
     SECRET_KEY_BASE api_key_2 api_key_openai openai_key wandb_key private_key credentials auth
-    Authorization accessToken push_to_hub_token mycorp_token token_hf passphrase""".split()  # noqa: SIM905
+    Authorization accessToken push_to_hub_token mycorp_token token_hf api-key passphrase""".split()  # noqa: SIM905
 HARMLESS = {
     "pad_token": "<|endoftext|>",
     "eos_token": "</s>",
@@ -66,7 +66,7 @@ def test_a_secret_is_masked_by_its_key(key):
 
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form[:8])
 def test_a_secret_is_masked_by_its_form(form):
-    assert masked({"x": form, form: [f"use {form} here"]}) == {"x": "***", "***": ["use *** here"]}
+    assert masked({form: 1, "x": [f"use {form} here"]}) == {"***": 1, "x": ["use *** here"]}
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,9 @@ def test_what_is_no_secret_stays():
     assert masked_json(text := json.dumps(HARMLESS, indent=1)) is text
 
 
-@pytest.mark.parametrize("piece", ["a", "://a:", "eyJ", "password='", "--token ", "token=<", "-", "@"])
+@pytest.mark.parametrize(
+    "piece", ["a", "://a:", "eyJ", "password='", "--token ", "token=<", "-", "@"]
+)
 def test_a_megabyte_of_near_misses_is_got_through(piece):
     """With quadratic matching, this would outlast the test's limit by hours."""
     assert len(masked_text("://" + piece * (2**20 // len(piece)))) > 0

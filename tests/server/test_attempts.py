@@ -68,7 +68,9 @@ def test_attempts_keep_their_order_when_the_servers_clock_goes_back(own_server, 
     run = attempt(None, [0, 1], own_server.start(), **hello("1"))
     own_server.stop()
     with closing(sqlite3.connect(own_server.data / "control.sqlite")) as database, database:
-        database.execute("UPDATE streams SET started = started + 3600, last_seen = last_seen + 3600")
+        database.execute(
+            "UPDATE streams SET started = started + 3600, last_seen = last_seen + 3600"
+        )
     second = hello("1" if sender == "the same" else "2") | {"relayed": sender == "the spool"}
     attempt(run, [1, 2], own_server.start(), **second)
     assert history(own_server.client, run) == [(0, 0), (1, 1), (2, 1)]
@@ -76,7 +78,9 @@ def test_attempts_keep_their_order_when_the_servers_clock_goes_back(own_server, 
 
 def test_a_config_is_stored_and_served_masked(own_server, attempt):
     config = json.dumps({"hf_token": "hunter2x", "pad_token": "<pad>"})
-    old, new = (attempt(None, [0], own_server.start() if n else own_server, config=config) for n in (1, 0))
+    old, new = (
+        attempt(None, [0], own_server.start() if n else own_server, config=config) for n in (1, 0)
+    )
     own_server.stop()
     assert not any(b"hunter2x" in path.read_bytes() for path in own_server.data.glob("control*"))
     # As a server stored it that did not mask.

@@ -40,7 +40,7 @@ def watch_training(model: Any, optimizer: Any, options: dict[str, Any]) -> "laye
 
 
 def resumed_id(saved: str | None) -> str | None:
-    """An id that the job was given outranks the one in its checkpoint, unless that is its trial's."""
+    """The job's own id outranks the one in a checkpoint, unless that is one of its trials'."""
     own = job_id()
     return saved if own is None or (saved is not None and is_derived(saved, own)) else None
 

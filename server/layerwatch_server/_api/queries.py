@@ -8,8 +8,8 @@ import numpy as np
 from fastapi import APIRouter, HTTPException, Query, Response
 
 from layerwatch_proto import limits
-from layerwatch_proto.masking import masked
 from layerwatch_proto.fields import FieldName
+from layerwatch_proto.masking import masked
 from layerwatch_server._api import query_models as models
 from layerwatch_server._api.models import Page
 from layerwatch_server._api.parameters import (

@@ -168,7 +168,9 @@ def _summary(control: ControlStore, run: RunRow, streams: list[StreamRow]) -> di
     }
 
 
-def _attempts(control: ControlStore, streams: list[StreamRow], which: slice) -> list[dict[str, Any]]:
+def _attempts(
+    control: ControlStore, streams: list[StreamRow], which: slice
+) -> list[dict[str, Any]]:
     hidden, found = history.hidden_by_attempt(streams), []
     for number, own in list(history.by_attempt(streams).items())[which]:
         first_step, last_step = history.span(own) or (None, None)

@@ -57,7 +57,9 @@ class CommitGroup:
             )
         if len(rows):
             first = int(rows["step"].min())
-            stream.first_step = first if stream.first_step is None else min(stream.first_step, first)
+            stream.first_step = (
+                first if stream.first_step is None else min(stream.first_step, first)
+            )
             stream.last_step = max(stream.last_step or 0, int(rows["step"].max()))
             stream.own_recorded = max(stream.own_recorded or 0.0, float(rows["time"].max()))
         # The notes and the alerts take batches in their turn alone.

@@ -146,7 +146,9 @@ class Runs(Tables):
 
     def save_first_step(self, stream: int, step: int | None) -> None:
         with self._database.transaction():
-            self._database.execute("UPDATE streams SET first_step = ? WHERE number = ?", step, stream)
+            self._database.execute(
+                "UPDATE streams SET first_step = ? WHERE number = ?", step, stream
+            )
             self._database.execute("DELETE FROM unchecked_streams WHERE stream = ?", stream)
 
     def save_progress(self, streams: Iterable[StreamRow]) -> None:
