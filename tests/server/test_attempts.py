@@ -76,11 +76,21 @@ def test_attempts_keep_their_order_when_the_servers_clock_goes_back(own_server, 
     assert history(own_server.client, run) == [(0, 0), (1, 1), (2, 1)]
 
 
+def test_an_older_folders_attempts_hide_only_from_their_first_records(own_server, attempt):
+    run = attempt(None, range(4), own_server.start())
+    attempt(run, [3, 4], own_server)
+    own_server.stop()
+    # As the migration leaves it.
+    with closing(sqlite3.connect(own_server.data / "control.sqlite")) as database, database:
+        database.execute("UPDATE streams SET first_step = start_step")
+        database.execute("INSERT INTO unchecked_streams SELECT number FROM streams")
+    assert history(own_server.start().client, run) == [(0, 0), (1, 0), (2, 0), (3, 1), (4, 1)]
+
+
 def test_a_config_is_stored_and_served_masked(own_server, attempt):
     config = json.dumps({"hf_token": "hunter2x", "pad_token": "<pad>"})
-    old, new = (
-        attempt(None, [0], own_server.start() if n else own_server, config=config) for n in (1, 0)
-    )
+    own_server.start()
+    old, new = (attempt(None, [0], own_server, config=config) for _ in range(2))
     own_server.stop()
     assert not any(b"hunter2x" in path.read_bytes() for path in own_server.data.glob("control*"))
     # As a server stored it that did not mask.

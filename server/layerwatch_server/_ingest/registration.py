@@ -35,8 +35,9 @@ def register(
     codec.check_config(newcomer.hello.config)
     runs, hello = control.runs, replace(newcomer.hello, config=masked_json(newcomer.hello.config))
     chosen = run_choice.choose(runs, newcomer, grant)
+    streams: list[StreamRow] = []
     if isinstance(chosen, run_choice.NewRun):
-        run, streams = _new_run(chosen, hello, newcomer.started, grant), []
+        run = _new_run(chosen, hello, newcomer.started, grant)
         number, joined = runs.save(run), None
     else:
         run, streams = chosen
