@@ -115,6 +115,17 @@ def test_a_resume_waits_to_hear_whether_the_last_job_lives(connect):
     assert (welcome["id_reason"], welcome["attempt"]) == ("running", 0)
 
 
+def test_a_job_is_not_replaced_before_it_has_greeted_a_restarted_server(own_server, connect):
+    own_server.constants["_ingest.newcomer._RECONNECT_SECONDS"] = 3600
+    first, hello = connect(own_server.start()), hello_now()
+    first.open(**hello)
+    own_server.stop()
+    second, rival = connect(own_server.start()), hello_now(run=first.run, name="x")
+    assert second.ask("hello", **rival)["code"] == "too_fast"
+    first.open(**hello)
+    assert second.ask("hello", **rival)["id_reason"] == "running"
+
+
 def test_a_killed_job_is_resumed_at_once(connect):
     first, second = connect(), connect()
     first.open(**hello_now())

@@ -129,3 +129,17 @@ def test_an_evaluation_after_training_adds_to_the_finished_run(server, client, t
     assert callback.run.flush()
     assert steps_of(client.records(callback.run.id, tensor="test_loss")) == [5]
     assert client.run(callback.run.id)["state"] == "finished"
+
+
+def test_each_trial_of_a_job_resumes_its_own_run(server, client, tmp_path, monkeypatch):
+    monkeypatch.setenv("LAYERWATCH_RUN_ID", "trainer-sweep")
+
+    def train(folder, checkpoint=None):
+        callback = LayerwatchCallback(server=server.address)
+        trainer_of(tmp_path / folder, [callback]).train(checkpoint)
+        return callback.run.id
+
+    first, second = train("a"), train("b")
+    assert train("a", str(tmp_path / "a" / "checkpoint-4")) == first != second
+    assert train("moved", str(tmp_path / "b" / "checkpoint-4")) == second
+    assert [client.run(each)["attempt"] for each in (first, second)] == [1, 1]

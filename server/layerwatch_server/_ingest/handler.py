@@ -106,10 +106,7 @@ class MessageHandler:
     def tick(self, now: float) -> None:
         """Let the alerts see time pass, also for runs that have not come back since a restart."""
         control = self._stores.control
-        if not self._has_revived:
-            for stream in control.runs.followed_streams():
-                self._session(stream, now)
-            self._has_revived = True
+        self._revive(now)
         self._health.live_streams = sum(not s.stream.outcome for s in self._sessions.values())
         was_held_up, self._ticked_at = now - self._ticked_at > _HELD_UP_SECONDS, now
         if not self._sessions:
@@ -178,6 +175,7 @@ class MessageHandler:
             self._require_room_for_stream(peer, hello.project)
         if stream is None:
             self._admission.require_room(hello.project, now)
+            self._revive(now)
             presence = partial(self._presence, cache(self._connected_peers))
             newcomer = Newcomer(hello, now, presence)
             stream = registration.register(control, newcomer, grant, self._insert_attempt)
@@ -197,6 +195,12 @@ class MessageHandler:
         if (run := control.runs.numbered(stream.run)).id != hello.run:
             welcome = replace(welcome, run=run.id, id_reason=run.id_reason)
         self.group.replies.append((peer, welcome))
+
+    def _revive(self, now: float) -> None:
+        if not self._has_revived:
+            for stream in self._stores.control.runs.followed_streams():
+                self._session(stream, now)
+            self._has_revived = True
 
     def _presence(self, connected: Callable[[], set[bytes]], stream: StreamRow) -> Presence | None:
         session = self._sessions.get(stream.key)

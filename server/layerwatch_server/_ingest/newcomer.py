@@ -14,6 +14,8 @@ from layerwatch_server._store.rows import StreamRow
 # A smaller difference between two clocks may be the time that a message spent waiting.
 _SKEW_SECONDS = 60.0
 SILENT_SECONDS = 3 * limits.HEARTBEAT_SECONDS
+# Within this time of a server's start, the live jobs have greeted it.
+_RECONNECT_SECONDS = 5.0
 _SLURM_LAUNCH = ("slurm_job_id", "slurm_step_id", "slurm_restart_count")
 
 
@@ -105,7 +107,7 @@ class Newcomer:
         if not 0 <= silence <= SILENT_SECONDS:
             return False
         if presence.is_connected is None:
-            return None
+            return None if silence < _RECONNECT_SECONDS else False
         # A connection outlives a dead node, or a killed job's loader workers. A resume is likely to
         # follow just that, so it waits for a sign of life from after its own start.
         return True if silence < sent - started or hello.start_step == 0 else None
