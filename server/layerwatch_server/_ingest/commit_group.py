@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from layerwatch_proto.columns import to_columns
+from layerwatch_proto.masking import masked_text
 from layerwatch_proto.messages import Gap, ServerMessage
 from layerwatch_proto.parts import Parts, joined
 from layerwatch_server._ingest.session import AcceptedBatch, Session
@@ -61,6 +62,10 @@ class CommitGroup:
             steps = rows["step"].copy()
             first, last = int(steps.min()), int(steps.max())
             stream.last_step = max(stream.last_step or 0, last)
+            stream.first_step = (
+                first if stream.first_step is None else min(stream.first_step, first)
+            )
+            stream.own_recorded = max(stream.own_recorded or 0.0, float(rows["time"].max()))
         # The notes and the alerts take batches in their turn alone.
         if not batch.early:
             if is_new := batch.seq > stream.seq:
@@ -100,7 +105,7 @@ def _note(control: ControlStore, session: Session, accepted: AcceptedBatch) -> N
     if batch.step is not None:
         stream.last_step = max(stream.last_step or 0, batch.step)
     if batch.end is not None:
-        stream.outcome, stream.detail = batch.end.outcome, batch.end.detail
+        stream.outcome, stream.detail = batch.end.outcome, masked_text(batch.end.detail)
     if batch.cost is not None:
         stream.cost = msgspec.json.encode(batch.cost).decode()
     if batch.layers:
