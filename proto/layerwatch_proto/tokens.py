@@ -28,13 +28,40 @@ class Keys:
 
 
 def create(server_key: bytes) -> str:
-    content = secrets.token_bytes(_KEY_BYTES) + z85.decode(server_key)
-    return _PREFIX + base64.urlsafe_b64encode(content).decode().rstrip("=")
+    return _joined(secrets.token_bytes(_KEY_BYTES), server_key)
+
+
+def create_for_owner() -> str:
+    """A private server's own keys follow from its owner's token, so one file serves both ends."""
+    seed = secrets.token_bytes(_KEY_BYTES)
+    return _joined(seed, _server_keys(seed)[0])
+
+
+def is_for_owner(token: str) -> bool:
+    return keys_of(token).server == private_server_keys(token)[0]
+
+
+def private_server_keys(token: str) -> tuple[bytes, bytes]:
+    """The public and the secret one."""
+    return _server_keys(_content(token)[:_KEY_BYTES])
 
 
 def keys_of(token: str) -> Keys:
+    server_key = z85.encode(_content(token)[_KEY_BYTES:])
+    secret = z85.encode(hashlib.sha256(b"layerwatch curve " + token.encode()).digest())
+    return Keys(secret, zmq.curve_public(secret), server_key)
+
+
+def _server_keys(seed: bytes) -> tuple[bytes, bytes]:
+    secret = z85.encode(hashlib.sha256(b"layerwatch server " + seed).digest())
+    return zmq.curve_public(secret), secret
+
+
+def _joined(seed: bytes, server_key: bytes) -> str:
+    return _PREFIX + base64.urlsafe_b64encode(seed + z85.decode(server_key)).decode().rstrip("=")
+
+
+def _content(token: str) -> bytes:
     if not _FORM.fullmatch(token):
         raise ValueError(MALFORMED)
-    content = base64.urlsafe_b64decode(token.removeprefix(_PREFIX) + "==")
-    secret = z85.encode(hashlib.sha256(b"layerwatch curve " + token.encode()).digest())
-    return Keys(secret, zmq.curve_public(secret), z85.encode(content[_KEY_BYTES:]))
+    return base64.urlsafe_b64decode(token.removeprefix(_PREFIX) + "==")

@@ -1,9 +1,12 @@
 """What a caller may do, on either port."""
 
+import getpass
 import json
+import os
 from dataclasses import dataclass
 from typing import get_args
 
+from layerwatch_proto import tokens
 from layerwatch_server._store.access import AccessStore, Role
 from layerwatch_server._store.rows import RunRow
 
@@ -41,20 +44,44 @@ class Grant:
 EVERYTHING = Grant("admin", None)
 
 
+class Owner:
+    """The user who started a private server, and the only one whom it serves."""
+
+    def __init__(self, token: str) -> None:
+        self.token = token
+        self.key = tokens.keys_of(token).public
+        try:
+            self.name = getpass.getuser()
+        except (OSError, KeyError):
+            # A container's user may have no name.
+            self.name = str(os.getuid())
+        self.grant = Grant("admin", None, self.name, "owner")
+
+
 class TokenVerifier:
     """Turns a token's key into its grant. Any thread may use it.
 
-    It asks the database each time, so a new or revoked token counts at once.
+    It asks the database each time, so a new or revoked token counts at once. With an owner, only
+    theirs counts.
     """
 
-    def __init__(self, store: AccessStore, is_required: bool) -> None:
+    def __init__(self, store: AccessStore, is_required: bool, owner: Owner | None = None) -> None:
         self.store = store
         self.is_required = is_required
+        self.owner = owner
+
+    def server_keys(self) -> tuple[bytes, bytes]:
+        """The public and the secret one, which the tokens that count here expect."""
+        if self.owner is not None:
+            return tokens.private_server_keys(self.owner.token)
+        return self.store.server_keys()
 
     def grant(self, key: bytes) -> Grant | None:
         """For a token's public key."""
         if not self.is_required:
             return EVERYTHING
+        if self.owner is not None:
+            return self.owner.grant if key == self.owner.key else None
         row = self.store.find(key)
         if row is None or row.revoked is not None:
             return None

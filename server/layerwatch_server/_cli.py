@@ -1,5 +1,6 @@
 """The `layerwatch-server` command."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -20,6 +21,8 @@ app.add_typer(_cli_tokens.app, name="token")
 @app.callback()
 def _commands() -> None:
     """Store what layerwatch clients send, raise alerts, and answer queries."""
+    # Other users of the machine must not read what any command writes.
+    os.umask(0o077)
 
 
 @app.command()
@@ -44,14 +47,19 @@ def serve(
         typer.Option(envvar="LAYERWATCH_CONFIG", help="A TOML file of rules and settings."),
     ] = None,
     auth: Annotated[
-        bool, typer.Option(envvar="LAYERWATCH_AUTH", help="Require tokens, on both ports.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            envvar="LAYERWATCH_AUTH",
+            help="Share it by tokens, or open it to every user of this machine. "
+            "With neither, it serves only you.",
+        ),
+    ] = None,
     insecure: Annotated[
         bool,
         typer.Option(
             "--insecure",
             envvar="LAYERWATCH_INSECURE",
-            help="Serve others without --auth.",
+            help="As --no-auth, and allow --host and --allowed-host to open it to the network.",
         ),
     ] = False,
     allowed_host: Annotated[

@@ -13,11 +13,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import uvicorn
 
+from layerwatch_proto import owner_token, tickets
 from layerwatch_server import _config
-from layerwatch_server._access import TokenVerifier
+from layerwatch_server._access import Owner, TokenVerifier
 from layerwatch_server._alerting.rule_registry import RuleRegistry
 from layerwatch_server._api.app import create_app
 from layerwatch_server._api.origins import Origins, host_name
@@ -30,6 +32,7 @@ from layerwatch_server._settings import ServerSettings
 from layerwatch_server._store.access import AccessStore
 from layerwatch_server._store.clickhouse.address import Address
 from layerwatch_server._store.folder import announce, open_folder
+from layerwatch_server._store.permissions import make_private
 from layerwatch_server._upkeep.watchdog import watching
 from layerwatch_server._upkeep.worker import UpkeepWorker
 
@@ -51,10 +54,17 @@ class Options:
     port: int
     ingest_port: int
     config: Path | None
-    auth: bool
+    # None if neither `--auth` nor `--no-auth` is given.
+    auth: bool | None
     insecure: bool
     allowed_hosts: Sequence[str]
     store: Address | None = None
+
+    @property
+    def access(self) -> Literal["private", "tokens", "open"]:
+        if self.auth:
+            return "tokens"
+        return "private" if self.auth is None and not self.insecure else "open"
 
 
 def serve(options: Options) -> None:
@@ -63,10 +73,11 @@ def serve(options: Options) -> None:
     with ExitStack() as stack:
         address = _resolve(options.host)
         origins = _origins(options, ipaddress.ip_address(address).is_loopback)
+        owner = _owner() if options.access == "private" else None
         stores = stack.enter_context(open_folder(options.data, options.store))
-        verifier = TokenVerifier(
-            stack.enter_context(closing(AccessStore(options.data))), options.auth
-        )
+        access_store = stack.enter_context(closing(AccessStore(options.data)))
+        make_private(options.data)
+        verifier = TokenVerifier(access_store, options.access != "open", owner)
         http = stack.enter_context(_listen(address, options.port))
         alerting = (RuleRegistry(stores.control), Dispatcher(stores.control))
         port = http.getsockname()[1]
@@ -84,6 +95,8 @@ def serve(options: Options) -> None:
             log_config=None,
             log_level="warning",
             timeout_graceful_shutdown=_REQUESTS_GRACE_SECONDS,
+            # A ticket is checked against its connection, for which no header may stand in.
+            proxy_headers=owner is None,
         )
         server = uvicorn.Server(config)
         app.state.is_stopping = lambda: server.should_exit
@@ -96,10 +109,13 @@ def serve(options: Options) -> None:
             "serving %s, ingesting on %s, with data in %s",
             *(url, ingest.address, options.data),
             extra={
-                "auth": options.auth,
+                "auth": verifier.is_required,
                 "store": options.store.place if options.store else "duckdb",
             },
         )
+        if owner is not None:
+            link = tickets.link(url, None, owner.token, sys.stderr)
+            logger.info("private to %s: open %s or run `layerwatch open`", owner.name, link)
         if options.auth and all(token.revoked for token in verifier.store.all()):
             logger.warning("there is no token yet: make one with `layerwatch-server token create`")
         # A full collection would stop all threads to walk the libraries' objects, again and again.
@@ -108,9 +124,16 @@ def serve(options: Options) -> None:
     logger.info("stopped")
 
 
+def _owner() -> Owner:
+    try:
+        return Owner(owner_token.find_or_create())
+    except OSError as error:
+        raise StartupError(
+            f"{error}: set LAYERWATCH_DIR to a folder of your own, or pass --auth or --no-auth"
+        ) from None
+
+
 def _prepare_process() -> None:
-    # Other users of the machine must not read the data past the tokens.
-    os.umask(0o077)
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.set_threshold(_YOUNG_OBJECTS)
     # Each rank holds a connection, and the usual limit is 1,024 files.
@@ -122,13 +145,13 @@ def _prepare_process() -> None:
 def _origins(options: Options, is_loopback: bool) -> Origins:
     if not (is_loopback or options.auth or options.insecure):
         raise StartupError(
-            f"--host {options.host!r} would let anyone on the network read and change every run: "
-            "add --auth, or --insecure if you trust the network"
+            f"--host {options.host!r} shares the server with the network: add --auth, "
+            "or --insecure to let anyone there read and change every run"
         )
     if options.allowed_hosts and not (options.auth or options.insecure):
         raise StartupError(
-            "--allowed-host would let anyone who reaches that name read and change every run: "
-            "add --auth, or --insecure if you trust them all"
+            "--allowed-host shares the server with all who reach that name: add --auth, "
+            "or --insecure to let them read and change every run"
         )
     for name in options.allowed_hosts:
         if not host_name(name):

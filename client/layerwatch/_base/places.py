@@ -51,3 +51,8 @@ def token(value: object) -> str | None:
     if not isinstance(value, str | None):
         raise TypeError(f"`token` must be a string, not {type(value).__name__}")
     return (value or os.environ.get("LAYERWATCH_TOKEN", "")).strip() or None
+
+
+def is_chosen_token(value: str | None) -> bool:
+    """LAYERWATCH_TOKEN may be meant for a shared server, and must not lock a user out of theirs."""
+    return value is not None and value != token(None)

@@ -181,6 +181,32 @@ def sql(
         sql(client, query, ids, project, limit, json)
 
 
+@app.command("open")
+def open_dashboard(
+    run: Annotated[str | None, Argument(help=f"{_RUN} By default, the list of runs.")] = None,
+    project: _Project = None,
+    url: _Url = None,
+    token: _Token = None,
+) -> None:
+    """Print a link to the dashboard, and open it. On your private server, it signs you in."""
+    from layerwatch._cli import dashboard, output
+    from layerwatch._cli.runs import find_run
+
+    with _connected(url, token) as client:
+        client.me()
+        run_id = None if run is None else find_run(client, run, project)["id"]
+        output.say(dashboard.link(client, run_id))
+        dashboard.open_in_browser(client, run_id)
+
+
+@app.command("token")
+def print_token(url: _Url = None, token: _Token = None) -> None:
+    """Print the bearer token for curl. For your private server, it holds until that stops."""
+    with _connected(url, token) as client:
+        client.me()
+        print(client._http.auth.bearer or "")
+
+
 @app.command()
 def doctor(
     server: Annotated[

@@ -48,6 +48,7 @@ def _of_server(url: str | None, token: str | None, address: str | None) -> Itera
     health = None
     try:
         with Client(url, token, timeout=_ANSWER_SECONDS) as client:
+            url = client.url
             health = client.health()
             yield _of_health(client.url, health)
             yield _of_token(client, health)
@@ -59,7 +60,7 @@ def _of_server(url: str | None, token: str | None, address: str | None) -> Itera
         yield _of_ingest(address, token)
     elif health is not None:
         # A machine that only queries need not reach it.
-        host = urlsplit(url or places.DEFAULT_URL).hostname or ""
+        host = urlsplit(url).hostname or ""
         address = f"tcp://{f'[{host}]' if ':' in host else host}:{health['ingest_port']}"
         found = _of_ingest(address, token)
         hint = f"{found.detail}; a job needs LAYERWATCH_SERVER to send there"
@@ -77,8 +78,10 @@ def _of_health(url: str, health: Json) -> Finding:
 
 def _of_token(client: Client, health: Json) -> Finding:
     if not health["auth"]:
-        return Finding("token", "ok", "the server needs none")
+        return Finding("token", "ok", "the server needs none, and serves every user who reaches it")
     me = client.me()
+    if me["token"] == "owner":
+        return Finding("token", "ok", f"the server is private to you, {me['user']}")
     detail = f"the role {me['role']} in {', '.join(me['projects'])}"
     if me["role"] == "read":
         return Finding("token", "note", f"{detail}: a job needs the role write")

@@ -1,11 +1,10 @@
 """`layerwatch show`: a run's metrics and layers as sparklines, and its alerts."""
 
 from collections.abc import Iterator, Sequence
-from urllib.parse import quote
 
 from rich.table import Column
 
-from layerwatch._cli import output
+from layerwatch._cli import dashboard, output
 from layerwatch._cli.alerts import print_alert
 from layerwatch._cli.output import Cell
 from layerwatch._cli.runs import require_records, state_of
@@ -55,7 +54,7 @@ def show(
         print_alert(alert)
     if not alerts:
         output.say("No alerts.")
-    output.say(output.styled(f"{client.url}/#/runs/{quote(run_id, safe='')}", "dim"))
+    output.say(output.styled(dashboard.link(client, run_id), "dim"))
 
 
 def _panel(client: Client, run_id: str, field: str, columns: int, **filters: object) -> Json:

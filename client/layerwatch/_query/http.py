@@ -3,18 +3,21 @@
 import random
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import quote
 
 import msgspec
 
 from layerwatch._base import places
-from layerwatch_proto import tokens
+from layerwatch._transport import local_server
+from layerwatch_proto import tickets, tokens
 
 # httpx imports rich, which draws from the global generator that a training script has seeded.
 _random_state = random.getstate()
 import httpx  # noqa: E402
+
+from layerwatch._query.auth import Auth  # noqa: E402
 
 random.setstate(_random_state)
 
@@ -22,6 +25,7 @@ Json = dict[str, Any]
 
 # A busy server has done nothing with the request, so it is sent again.
 _BUSY_TRIES, _BUSY_SECONDS = 5, 1.0
+_PROBE_SECONDS = 5.0
 
 
 class QueryError(Exception):
@@ -36,7 +40,7 @@ class Http:
     """Makes requests to one server's API, and turns its refusals into exceptions."""
 
     def __init__(self, url: str | None, token: str | None, timeout: float) -> None:
-        self.url = places.url(url) or places.DEFAULT_URL
+        self.url = places.url(url) or _default_url(token)
         token = places.token(token)
         if token and not (token.isascii() and token.isprintable()):
             raise ValueError(tokens.MALFORMED)
@@ -46,12 +50,13 @@ class Http:
             raise ValueError(f"{self.url!r} is not a URL: {error}") from None
         if (base_url.port or 0) > 65535:
             raise ValueError(f"{self.url!r} is not a URL: its port is above 65535")
+        self.auth = Auth(token)
         self._client = httpx.Client(
             base_url=base_url,
-            headers={"Authorization": f"Bearer {token}"} if token else None,
+            auth=self.auth,
             timeout=timeout,
             # Clusters often set a proxy, which cannot reach this machine's own loopback.
-            mounts={"all://127.0.0.1": None, "all://localhost": None},
+            mounts=dict.fromkeys(("all://127.0.0.1", "all://[::1]", "all://localhost")),
         )
         self.close = self._client.close
 
@@ -112,11 +117,26 @@ class Http:
             return QueryError(
                 f"{self.url} answered {status}, but not as a layerwatch server does", status
             )
-        if status == httpx.codes.UNAUTHORIZED and "authorization" not in self._client.headers:
+        is_private = tickets.instance_in(response.headers.get("www-authenticate", ""))
+        if status == httpx.codes.UNAUTHORIZED and is_private:
+            return QueryError(f"{self.url}: {response.json()['detail']}", status)
+        if status == httpx.codes.UNAUTHORIZED and self.auth.bearer is None:
             return QueryError(
                 f"{self.url} needs a token: set LAYERWATCH_TOKEN, or pass one", status
             )
         return QueryError(response.json()["detail"], status)
+
+
+def _default_url(token: str | None) -> str:
+    """The usual one, unless the user's local server has had to take other ports and is meant."""
+    local = local_server.find_shared()
+    if local is None or local.url == places.DEFAULT_URL:
+        return places.DEFAULT_URL
+    if not local_server.is_in_use():
+        with suppress(QueryError), closing(Http(places.DEFAULT_URL, token, _PROBE_SECONDS)) as usual:
+            usual.get("/me")
+            return usual.url
+    return local.url
 
 
 def run_path(run_id: str, rest: str = "") -> str:

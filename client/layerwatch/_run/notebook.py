@@ -3,14 +3,21 @@
 import html
 import sys
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import urlsplit
+
+from layerwatch_proto import loopback, tickets
 
 
 class View:
-    """A dashboard's address, which a notebook embeds. It has no token, since those are shared."""
+    """A dashboard's address, which a notebook embeds.
 
-    def __init__(self, server_url: str, run_id: str, height: int) -> None:
-        self.url = f"{server_url.rstrip('/')}/#/runs/{quote(run_id, safe='')}"
+    Notebooks are shared, so it holds no token. For a private server it holds a brief ticket.
+    """
+
+    def __init__(self, server_url: str, run_id: str, height: int, owner_token: str | None) -> None:
+        # A tunnel to a private server ends on loopback too. Another host's page gets no ticket.
+        is_near = loopback.is_loopback(urlsplit(server_url).hostname or "")
+        self.url = tickets.link(server_url.rstrip("/"), run_id, owner_token if is_near else None)
         self._height = height
         self._shown_in: int | None = None
 

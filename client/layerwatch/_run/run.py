@@ -138,7 +138,7 @@ class Run:
             raise RuntimeError("the run has no server to show it: use `summary` or `dataframe`")
         # Until the server has heard of the run, it has not said where its dashboard is.
         self.flush(_SHOW_SECONDS)
-        view = View(url or self._sender.dashboard, self._id, height)
+        view = View(url or self._sender.dashboard, self._id, height, self._sender.owner_token)
         view._ipython_display_()
         return view
 

@@ -1,4 +1,4 @@
-"""The DEALER socket, with CURVE if there is a token. It finds out why a handshake failed."""
+"""The DEALER socket, with CURVE if the server has tokens. It finds out why a handshake failed."""
 
 import itertools
 import math
@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import zmq
 
 from layerwatch._base.notices import process_notices
+from layerwatch._transport.credentials import Credentials
 from layerwatch_proto import codec, limits, tokens
 from layerwatch_proto.errors import ProtocolError
 from layerwatch_proto.messages import Refusal, ServerMessage
@@ -22,8 +23,8 @@ _CHANGES = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CO
 # An event and its value. pyzmq's own reader would import asyncio into the training process.
 _EVENT = struct.Struct("=HI")
 # A server that is stopping also hangs up without a word, but not this often in a row.
-_TELLING_HANGUPS = 3
-_REOPEN_SECONDS, _REOPEN_REFUSED_SECONDS = 0.5, 10.0
+_TELLING_ROUNDS = 3
+_REOPEN_SECONDS, _RETRY_SECONDS, _REOPEN_REFUSED_SECONDS = 0.5, 1.0, 10.0
 _monitors = itertools.count()
 
 
@@ -49,20 +50,24 @@ class Connection:
         self.heard_at = time.monotonic()
         # By their streams' keys.
         self.receivers: dict[str, Receiver] = {}
-        self._keys = None
-        try:
-            self._keys = None if token is None else tokens.keys_of(token)
-        except ValueError as error:
-            self.refusal = str(error)
-        self._is_usable = self.refusal is None
-        self._hangups = 0
+        # The token that the server has answered to, if it is the user's own private one.
+        self.owner_token: str | None = None
+        self._has_token = token is not None
+        self._credentials = Credentials(address, token)
+        # Rounds in a row in which all credentials failed, and whether the server's kind differed.
+        self._failed_rounds, self._is_mismatch = 0, False
         self._context = zmq.Context()
         self._open()
+        self._connect()
 
     @property
     def awaited_events(self) -> int:
         is_waiting = any(each.wants_to_greet for each in self.receivers.values())
         return zmq.POLLIN | (zmq.POLLOUT if is_waiting else 0)
+
+    def awaited(self) -> list[tuple[Any, int]]:
+        """With the monitor, so that the next credentials are tried at once."""
+        return [(self.socket, self.awaited_events), (self._monitor, zmq.POLLIN)]
 
     def receive(self, now: float) -> None:
         """Hand each reply to its stream, and mend the socket if it has broken."""
@@ -80,24 +85,26 @@ class Connection:
     def _look_after(self, now: float) -> None:
         while self._monitor.poll(0):
             event, value = _EVENT.unpack(self._monitor.recv_multipart()[0])
-            if event == zmq.EVENT_DISCONNECTED:
-                self._broken_at = now
-                self._start_over()
+            if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                self._on_handshake()
             elif event == zmq.EVENT_CONNECT_RETRIED:
-                self._broken_at = math.inf
-            elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-                self.refusal, self._hangups, self._broken_at = None, 0, math.inf
-                self.has_shaken_hands = True
-            else:
-                self.refusal = self.refusal or self._cause(event, value)
-        # After a refusal or a garbled frame, ZeroMQ does not try again by itself.
-        if now - self._broken_at > (_REOPEN_REFUSED_SECONDS if self.refusal else _REOPEN_SECONDS):
+                self._reopen_at = math.inf
+                if self._credentials.has_left_private:
+                    # Whoever listens there next may be another user.
+                    self._credentials.begin_again()
+                    self.reopen()
+            elif event == zmq.EVENT_DISCONNECTED and self._is_connected:
+                # After a garbled frame, ZeroMQ does not try again by itself.
+                self._is_connected, self._reopen_at = False, now + _REOPEN_SECONDS
+                self._start_over()
+            elif not self._is_connected:
+                self._on_failed_handshake(event, value, now)
+        if now >= self._reopen_at:
             self.reopen()
 
     def reopen(self) -> None:
-        self._close_socket()
-        self._open()
-        self._start_over()
+        self._disconnect()
+        self._connect()
 
     def close(self) -> None:
         self._close_socket()
@@ -107,24 +114,52 @@ class Connection:
         for receiver in self.receivers.values():
             receiver.start_over()
 
-    def _cause(self, event: int, value: int) -> str | None:
+    def _on_handshake(self) -> None:
+        self._credentials.note_success()
+        self.owner_token = None if self._credentials.is_given else self._credentials.token
+        self.refusal, self._failed_rounds, self._is_mismatch = None, 0, False
+        self.has_shaken_hands = self._is_connected = True
+        self._reopen_at = math.inf
+
+    def _on_failed_handshake(self, event: int, value: int, now: float) -> None:
+        self._disconnect()
+        self._reopen_at = now
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
-            return "it does not know the token, which may have been revoked"
-        if event == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
-            if value != zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH:
-                return None
-            if self._keys is None:
-                return "it needs a token: pass `token`, or set LAYERWATCH_TOKEN"
+            self.refusal = "it does not know the token, which may have been revoked"
+            self._reopen_at += _REOPEN_REFUSED_SECONDS
+            return
+        self._is_mismatch |= self._credentials.is_given and (event, value) == (
+            zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL,
+            zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH,
+        )
+        if not self._credentials.advance():
+            self._failed_rounds += 1
+            if self._failed_rounds >= _TELLING_ROUNDS:
+                self.refusal = self.refusal or self._cause()
+                self._reopen_at += _RETRY_SECONDS
+
+    def _cause(self) -> str:
+        if self._has_token and self._is_mismatch:
             return "it runs without `--auth`, and a run with a token sends nothing unencrypted"
-        self._hangups += 1
-        if self._hangups < _TELLING_HANGUPS:
-            return None
-        if self._keys is None:
-            return "it hangs up: it may need a token, or this may not be an ingest port"
+        if self._has_token:
+            return (
+                "it hangs up: the token may be another server's, it may run without `--auth`, "
+                "or this may not be an ingest port"
+            )
+        if self._is_mismatch:
+            return (
+                "it is private to another user, or needs a token: pass `token` or set "
+                'LAYERWATCH_TOKEN, or use `server="local"` for one of your own'
+            )
         return (
-            "it hangs up: the token may be another server's, it may run without `--auth`, "
+            "it hangs up: it may be another user's, it may need a token, "
             "or this may not be an ingest port"
         )
+
+    def _disconnect(self) -> None:
+        self._close_socket()
+        self._open()
+        self._start_over()
 
     def _open(self) -> None:
         self.socket = socket = self._context.socket(zmq.DEALER)
@@ -135,15 +170,21 @@ class Connection:
         socket.maxmsgsize = limits.MESSAGE_BYTES
         socket.reconnect_ivl_max = 1000
         # No ZeroMQ heartbeats: one that falls due on a broken connection can abort the process.
-        if self._keys is not None:
-            socket.curve_secretkey, socket.curve_publickey = self._keys.secret, self._keys.public
-            socket.curve_serverkey = self._keys.server
         self._monitor = socket.get_monitor_socket(
             _FAILURES | _CHANGES, f"inproc://monitor-{next(_monitors)}"
         )
-        self._broken_at = math.inf
-        if self._is_usable:
-            socket.connect(self.address)
+        self._is_connected, self._reopen_at = False, math.inf
+
+    def _connect(self) -> None:
+        if (token := self._credentials.token) is not None:
+            try:
+                keys = tokens.keys_of(token)
+            except ValueError as error:
+                self.refusal = str(error)
+                return
+            self.socket.curve_secretkey, self.socket.curve_publickey = keys.secret, keys.public
+            self.socket.curve_serverkey = keys.server
+        self.socket.connect(self.address)
 
     def _close_socket(self) -> None:
         self.socket.disable_monitor()
@@ -178,7 +219,7 @@ class Connections:
                 process_notices.internal_error(error)
 
     def awaited(self) -> list[tuple[Any, int]]:
-        return [(each.socket, each.awaited_events) for each in self._uses]
+        return [pair for each in self._uses for pair in each.awaited()]
 
     def close_unused(self) -> bool:
         """Says whether any are left."""

@@ -1,23 +1,28 @@
 """Starts a server as a separate process, and finds the one that `server="local"` shares."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
 import time
 import urllib.request
+from contextlib import suppress
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import filelock
 
 from layerwatch._base.notices import one_line
-from layerwatch._base.places import state_folder
-from layerwatch_proto import extras, limits
+from layerwatch._base.places import LOCAL, state_folder
+from layerwatch_proto import extras, limits, loopback, owner_token, tickets
 
 _START_SECONDS = 60.0
 _SHARED = "server"
+# They are meant for a shared server, and would open this one or lock its user out.
+_SHARING = ("LAYERWATCH_AUTH", "LAYERWATCH_INSECURE", "LAYERWATCH_ALLOWED_HOST")
 _announced: set[int] = set()
 
 
@@ -28,27 +33,40 @@ class LocalServer:
     pid: int
     url: str
     ingest: str
+    # One that an earlier release started, or its user with `--no-auth`, serves everyone.
+    is_open: bool
 
 
 def ingest_address() -> str:
     """The address of this user's server, which is started if need be and outlives the caller."""
     folder = state_folder()
-    folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(0o700, parents=True, exist_ok=True)
     data = folder / _SHARED
-    with filelock.FileLock(folder / "server.lock"):
+    with filelock.FileLock(folder / "server.lock", mode=0o600):
         server = find(data)
         if server is None:
             process, server = start(data, folder / "server.log", detached=True)
             # Otherwise a stopped server would linger as a zombie for as long as the caller runs.
             threading.Thread(target=process.wait, name="layerwatch-reaper", daemon=True).start()
+            # For a job that shares this folder and not the home folder, as in a container.
+            with suppress(OSError):
+                owner_token.save(folder, owner_token.find_or_create())
     if server.pid not in _announced:
         _announced.add(server.pid)
+        token = None if server.is_open else next(iter(owner_token.find_all()), None)
+        reach = "Every user of this machine can use it until it is stopped. " * server.is_open
         print(
-            f"layerwatch: local server at {server.url} (ingest {server.ingest}), with data in "
-            f"{data}. It keeps running; stop it with: kill {server.pid}",
+            f"layerwatch: local server at {tickets.link(server.url, None, token, sys.stderr)} "
+            f"(ingest {server.ingest}), with data in {data}. {reach}"
+            f"It keeps running; stop it with: kill {server.pid}",
             file=sys.stderr,
         )
     return server.ingest
+
+
+def is_in_use() -> bool:
+    """Whether this process's runs go there."""
+    return bool(_announced) or os.environ.get("LAYERWATCH_SERVER", "").strip() == LOCAL
 
 
 def find_shared() -> LocalServer | None:
@@ -62,10 +80,15 @@ def find(data: Path) -> LocalServer | None:
         # Not `Client`: a training process is better off without httpx and what that imports.
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(f"{note['url']}/api/v1/health", timeout=10) as response:
-            is_same = json.load(response)["instance"] == note["instance"]
+            health = json.load(response)
+        url = urlsplit(note["url"])
+        # Anyone could have read the instance, and may have taken the port since.
+        is_own = loopback.is_own_listener(url.hostname, url.port) is not False
+        if is_own and health["instance"] == note["instance"]:
+            return LocalServer(note["pid"], note["url"], note["ingest"], not health["auth"])
     except (OSError, ValueError, KeyError, HTTPException):
-        return None
-    return LocalServer(note["pid"], note["url"], note["ingest"]) if is_same else None
+        pass
+    return None
 
 
 def start(
@@ -80,14 +103,18 @@ def start(
     extras.require("server", "a local server")
     usual = (limits.DEFAULT_HTTP_PORT, limits.DEFAULT_INGEST_PORT)
     deadline = time.monotonic() + _START_SECONDS
+    environment = {name: value for name, value in os.environ.items() if name not in _SHARING}
+    log.touch(0o600)
+    log.chmod(0o600)
     # A port that looks free can be taken while the server loads, so the server itself tries it.
     for http, ingest in [ports] if ports else [usual, (0, 0)]:
         command = [sys.executable, "-P", "-m", "layerwatch_server", "serve", "--data", str(data)]
         command += ["--host", "127.0.0.1", "--port", str(http), "--ingest-port", str(ingest)]
-        command += ["--no-auth", "--store", store]
+        command += ["--store", store]
         with log.open("wb") as output:
             process = subprocess.Popen(
                 command,
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -57,6 +57,8 @@ class Sender:
     ) -> None:
         self.destination = destination
         self.dashboard = self._on_its_host(limits.DEFAULT_HTTP_PORT)
+        # The token that the server has answered to, if it is the user's own private one.
+        self.owner_token: str | None = None
         # The time that the sender thread has spent on this run.
         self.seconds = 0.0
         self._source = source
@@ -245,6 +247,7 @@ class Sender:
 
     def _on_welcome(self, stream: Stream, welcome: Welcome) -> None:
         self.dashboard = welcome.public_url or self._on_its_host(welcome.http_port)
+        self.owner_token = stream.owner_token
         self._source.use_baselines(welcome.baselines)
         if welcome.baseline_error is not None:
             cause = one_line(welcome.baseline_error)

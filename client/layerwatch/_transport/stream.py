@@ -64,6 +64,10 @@ class Stream:
         return self._destination.address is None
 
     @property
+    def owner_token(self) -> str | None:
+        return self._link.connection.owner_token if self._link else None
+
+    @property
     def is_delivered(self) -> bool:
         """Offline, that is to the spool."""
         if self.is_offline:

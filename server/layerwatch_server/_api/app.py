@@ -17,6 +17,7 @@ from layerwatch_server._api import (
     records,
     rules,
     runs,
+    sign_in,
 )
 from layerwatch_server._api.metrics import Metrics
 from layerwatch_server._api.middleware import AccessMiddleware
@@ -44,15 +45,17 @@ def create_app(
     app.state.metrics = Metrics(services)
 
     # This only describes the token. `AccessMiddleware` checks it.
-    bearer = Depends(HTTPBearer(auto_error=False, description="If the server runs with `--auth`."))
+    about = "What `layerwatch token` prints, or one that was made for a server with `--auth`."
+    bearer = Depends(HTTPBearer(auto_error=False, description=about))
     api = APIRouter(prefix=_PREFIX, responses=problems.RESPONSES, dependencies=[bearer])
     for routes in (operation, runs, records, queries, bulk, alerts, rules, delivery):
         api.include_router(routes.router)
     app.include_router(operation.open_router, prefix=_PREFIX, responses=problems.RESPONSES)
     app.include_router(api)
     app.include_router(operation.root_router)
+    app.include_router(sign_in.router)
     dashboard.install(app)
     documentation.install(app)
     problems.install(app)
-    app.add_middleware(AccessMiddleware, services, origins, app.state.metrics)
+    app.add_middleware(AccessMiddleware, services, origins, app.state.metrics, instance)
     return app

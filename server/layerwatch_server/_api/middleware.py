@@ -10,8 +10,9 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from layerwatch_proto import tokens
+from layerwatch_proto import tickets, tokens
 from layerwatch_server._access import Grant
+from layerwatch_server._api import sign_in
 from layerwatch_server._api.metrics import Metrics
 from layerwatch_server._api.origins import Origins
 from layerwatch_server._api.problems import problem
@@ -36,12 +37,14 @@ class AccessMiddleware:
     """
 
     def __init__(
-        self, app: ASGIApp, services: Services, origins: Origins, metrics: Metrics
+        self, app: ASGIApp, services: Services, origins: Origins, metrics: Metrics, instance: str
     ) -> None:
         self._app = app
         self._services = services
         self._origins = origins
         self._metrics = metrics
+        self._instance = instance
+        self._owner = services.verifier.owner
         self._rate_limiter = RateLimiter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -53,7 +56,11 @@ class AccessMiddleware:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                MutableHeaders(scope=message)["X-Content-Type-Options"] = "nosniff"
+                headers = MutableHeaders(scope=message)
+                headers["X-Content-Type-Options"] = "nosniff"
+                # Not only with a 401: `/health` tells the owner more, and a 429 may be others' doing.
+                if self._owner is not None and scope["state"].get("grant") is None:
+                    headers["WWW-Authenticate"] = tickets.challenge(self._instance)
             try:
                 async with asyncio.timeout(_UNREAD_SECONDS):
                     await send(message)
@@ -75,7 +82,9 @@ class AccessMiddleware:
     def _admit(self, scope: Scope) -> None:
         headers, state = Headers(scope=scope), scope.setdefault("state", {})
         self._origins.check(scope["method"], scope["path"], headers)
-        state["key"] = key = _key(headers)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        bearer = bearer.strip() if scheme.lower() == "bearer" else ""
+        state["key"] = key = self._key(bearer, scope)
         grant: Grant | None = self._services.verifier.grant(key)
         state["grant"], state["caller"] = grant, (grant and grant.token) or scope["client"][0]
         if scope["path"] != _HEALTH:
@@ -84,9 +93,20 @@ class AccessMiddleware:
             )
         if grant is None and not _OPEN.fullmatch(scope["path"]):
             cause = "the token is unknown or revoked" if key else tokens.MALFORMED
-            if "authorization" not in headers:
+            if self._owner is not None:
+                cause = sign_in.refusal(self._owner, bearer)
+            elif "authorization" not in headers:
                 cause = "this server needs a token: send `Authorization: Bearer TOKEN`"
             raise HTTPException(401, cause, {"WWW-Authenticate": "Bearer"})
+
+    def _key(self, bearer: str, scope: Scope) -> bytes:
+        """The public key of the token that was sent, or that signed the ticket."""
+        owner = self._owner
+        if owner is not None and sign_in.is_owners_ticket(owner, self._instance, bearer, scope):
+            return owner.key
+        with suppress(ValueError):
+            return tokens.keys_of(bearer).public
+        return b""
 
     def _note(self, scope: Scope, status: int, seconds: float) -> None:
         route = getattr(scope.get("route"), "name", "none")
@@ -96,10 +116,3 @@ class AccessMiddleware:
             facts = {"method": scope["method"], "path": scope["path"], "status": status}
             who = {"caller": scope["state"]["caller"], "user": grant and grant.user}
             logger.info("request", extra=facts | who)
-
-
-def _key(headers: Headers) -> bytes:
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    with suppress(ValueError):
-        return tokens.keys_of(token.strip()).public if scheme.lower() == "bearer" else b""
-    return b""

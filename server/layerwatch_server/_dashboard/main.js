@@ -1,6 +1,6 @@
 // Shows the view that the address names.
 
-import { get, hasToken, onUnauthorized } from "./core/api.js";
+import { get, hasToken, onUnauthorized, signInByLink } from "./core/api.js";
 import { h } from "./core/dom.js";
 import { listenToKeys } from "./core/keys.js";
 import { Page } from "./core/page.js";
@@ -43,6 +43,7 @@ function open(view, ...parameters) {
 }
 
 async function route() {
+  await signInByLink();
   path = location.hash.slice(1).split("?")[0];
   const [pattern, view] = ROUTES.find(([each]) => each.test(path)) ?? [/^/, nowhere];
   open(view, ...pattern.exec(path).slice(1));
@@ -53,17 +54,17 @@ async function route() {
   }
 }
 
-onUnauthorized((cause) => {
+onUnauthorized((refusal) => {
   showBar((path = ""), (caller = null));
-  open((page) => signIn(page, hasToken() ? cause : "", route));
+  open((page) => signIn(page, refusal, route));
 });
 onThemeChange(() => {
   showBar(path, caller);
-  page.refresh();
+  page?.refresh();
 });
 addEventListener("resize", () => {
   clearTimeout(resizing);
-  resizing = setTimeout(() => page.refresh(), RESIZE_MS);
+  resizing = setTimeout(() => page?.refresh(), RESIZE_MS);
 });
 listenToKeys(() => page);
 addEventListener("hashchange", () => {

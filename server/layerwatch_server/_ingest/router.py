@@ -39,7 +39,7 @@ class RouterSocket:
         self._authenticator = ThreadAuthenticator(self._context)
         self._authenticator.start()
         if verifier.is_required:
-            socket.curve_publickey, socket.curve_secretkey = verifier.store.server_keys()
+            socket.curve_publickey, socket.curve_secretkey = verifier.server_keys()
             socket.curve_server = True
             self._authenticator.configure_curve_callback("layerwatch", self)
         self._memory_limiter = MemoryLimiter(socket, health)

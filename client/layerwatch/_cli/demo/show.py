@@ -5,11 +5,10 @@ import os
 import signal
 import sys
 import tempfile
-import webbrowser
 from functools import partial
 from pathlib import Path
 
-from layerwatch._cli import output
+from layerwatch._cli import dashboard, output
 from layerwatch._cli.alerts import print_alert
 from layerwatch._cli.demo import runs
 from layerwatch._cli.show import show
@@ -30,7 +29,7 @@ def run_demo(stays: bool, is_compiled: bool) -> None:
             with Client(server.url) as client:
                 _report(client, ids)
             if stays:
-                _open_dashboard(server.url)
+                _open_dashboard(client)
                 with contextlib.suppress(KeyboardInterrupt):
                     process.wait()
             else:
@@ -71,9 +70,8 @@ def _report(client: Client, ids: dict[str, str]) -> None:
     output.say()
 
 
-def _open_dashboard(url: str) -> None:
-    output.say(f"Try: layerwatch diff healthy jolted --url {url}")
-    output.say("The dashboard is at ", output.styled(url, "bold"), " until you press Ctrl-C.")
-    # Without a screen, `webbrowser` would start a text browser in this terminal.
-    if sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
-        webbrowser.open(url)
+def _open_dashboard(client: Client) -> None:
+    output.say(f"Try: layerwatch diff healthy jolted --url {client.url}")
+    link = output.styled(dashboard.link(client), "bold")
+    output.say("The dashboard is at ", link, " until you press Ctrl-C.")
+    dashboard.open_in_browser(client)

@@ -5,13 +5,17 @@ import { recall, remember } from "./storage.js";
 // The page around a frame could trick a user into a click, so a framed dashboard only reads.
 export const isFramed = window.top !== window;
 
+// The token's id, for the user of a private server.
+const OWNER = "owner";
+
 let unauthorized = () => {};
 
 export class ApiError extends Error {
-  /** `status` is 0 where the server gave no answer. */
-  constructor(message, status) {
+  /** `status` is 0 where the server gave no answer. `isPrivate` is whether it has an owner. */
+  constructor(message, status, isPrivate = false) {
     super(message);
     this.status = status;
+    this.isPrivate = isPrivate;
   }
 
   get isPassing() {
@@ -29,8 +33,35 @@ export function hasToken() {
 
 export async function signIn(token) {
   if (!/^[!-~]+$/.test(token)) throw new ApiError("A token is one word that begins with lw_.", 401);
-  await request("GET", "me", {}, { token });
-  remember("token", token);
+  const caller = await request("GET", "api/v1/me", {}, { token });
+  remember("token", caller.token === OWNER ? (await ticketsFor(token)).browser : token);
+}
+
+/** A link to a private server carries a brief ticket, which is traded for the browser's own. */
+export async function signInByLink() {
+  const [path, ...rest] = location.hash.split("?");
+  const query = new URLSearchParams(rest.join("?"));
+  const ticket = query.get("ticket");
+  if (ticket === null) return;
+  query.delete("ticket");
+  history.replaceState(null, "", query.size ? `${path}?${query}` : path);
+  try {
+    remember("token", (await ticketsFor(ticket)).browser);
+  } catch {
+    // The link is an old one, and this browser may still be signed in.
+  }
+}
+
+/** A frame's storage is not a tab's, so the owner's link takes a ticket along. */
+export async function linkForTab(caller) {
+  if (caller?.token !== OWNER) return location.href;
+  const { link } = await ticketsFor(recall("token"));
+  const hash = location.hash || "#/";
+  return new URL(`${hash}${hash.includes("?") ? "&" : "?"}ticket=${link}`, location.href).href;
+}
+
+function ticketsFor(token) {
+  return request("POST", "tickets", {}, { token });
 }
 
 export function signOut() {
@@ -61,9 +92,9 @@ export function parameters(query) {
 
 async function authorized(method, path, query, options) {
   try {
-    return await request(method, path, query, { token: recall("token"), ...options });
+    return await request(method, `api/v1/${path}`, query, { token: recall("token"), ...options });
   } catch (error) {
-    if (error.status === 401) unauthorized(error.message);
+    if (error.status === 401) unauthorized(error);
     throw error;
   }
 }
@@ -74,7 +105,7 @@ async function request(method, path, query, { token, body, signal }) {
   let response, answer;
   try {
     const options = { method, headers, signal, body: JSON.stringify(body), cache: "no-store" };
-    response = await fetch(`api/v1/${path}?${parameters(query)}`, options);
+    response = await fetch(`${path}?${parameters(query)}`, options);
     answer = response.headers.get("Content-Type")?.includes("json") ? await response.json() : null;
   } catch {
     signal?.throwIfAborted();
@@ -82,5 +113,6 @@ async function request(method, path, query, { token, body, signal }) {
   }
   if (response.ok) return answer;
   const cause = answer?.detail ?? `the server answered ${response.status}`;
-  throw new ApiError(`${cause[0].toUpperCase()}${cause.slice(1)}.`, response.status);
+  const isPrivate = response.headers.get("WWW-Authenticate")?.includes(`realm="${OWNER}"`);
+  throw new ApiError(`${cause[0].toUpperCase()}${cause.slice(1)}.`, response.status, isPrivate);
 }

@@ -1,4 +1,4 @@
-import { hasToken, isFramed, signOut } from "../core/api.js";
+import { hasToken, isFramed, linkForTab, signOut } from "../core/api.js";
 import { fill, h } from "../core/dom.js";
 import { showKeys } from "../core/keys.js";
 import { isDark, toggleTheme } from "../core/theme.js";
@@ -27,7 +27,7 @@ export function showBar(path, caller) {
     h("nav", { "aria-label": "Sections" }, sections),
     h("span.push.faint", caller?.token && `${caller.user ?? "token"} · ${caller.role}`),
     isFramed
-      ? button("Open in a tab", () => open(location.href, "_blank", "noopener"))
+      ? button("Open in a tab", async () => open(await linkForTab(caller), "_blank", "noopener"))
       : h("a", { href: "docs" }, "API"),
     button("Keys", showKeys),
     button(isDark() ? "Light" : "Dark", toggleTheme, { "data-key": "theme" }),
