@@ -20,6 +20,7 @@ from playwright.sync_api import BrowserContext, sync_playwright
 
 import layerwatch
 from benchmarks import load
+from layerwatch._cli.dashboard import link
 from layerwatch._transport import local_server
 
 # Each has nine layers.
@@ -86,7 +87,7 @@ def _measure(browser: BrowserContext, client: layerwatch.Client) -> dict[str, fl
         "all_layers_unfolded": "run-0?fold=none",
         "zoomed_to_a_tenth": f"run-0?shade=value&from={last_step // 2}&to={last_step * 6 // 10}",
     }
-    first_visit = _milliseconds(browser, f"{client.url}/#/runs/run-0")
+    first_visit = _milliseconds(browser, link(client, "run-0"))
     times: dict[str, list[float]] = {name: [] for name in places}
     for _ in range(_REPEATS):
         for name, place in places.items():

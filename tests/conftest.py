@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 
 import layerwatch
 from layerwatch._cli.demo.show import fill
-from tests.support.servers import Server, require
+from tests.support.servers import Server, require, shared_server
 from tests.support.wire import RawClient
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -22,6 +22,13 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_state_folder(tmp_path_factory):
+    """Private servers keep their owner's token there, whatever LAYERWATCH_DIR says."""
+    with mock.patch.dict(os.environ, XDG_STATE_HOME=str(tmp_path_factory.mktemp("state"))):
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -61,12 +68,7 @@ def notices():
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
-    shared = Server(tmp_path_factory.mktemp("shared") / "data").start()
-    yield shared
-    health = shared.client.health()
-    assert shared.stop() == 0
-    assert (health["store_error"], health["rule_errors"]) == (None, {})
-    assert not re.search("Traceback|Warning", shared.log.read_text())
+    yield from shared_server(tmp_path_factory.mktemp("shared") / "data")
 
 
 @pytest.fixture(scope="session")
@@ -86,7 +88,8 @@ def connect(request):
     clients = []
 
     def new(server=None, token=None):
-        clients.append(RawClient((server or request.getfixturevalue("server")).address, token))
+        server = server or request.getfixturevalue("server")
+        clients.append(RawClient(server.address, token or server.owner_token))
         return clients[-1]
 
     yield new

@@ -9,6 +9,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import filelock
 import platformdirs
 
 from layerwatch_proto import tokens
@@ -19,8 +20,13 @@ _MOST_BYTES = 256
 
 def folders() -> list[Path]:
     """The user's own comes first, since a job may have another LAYERWATCH_DIR than its server."""
-    names = (platformdirs.user_state_dir("layerwatch"), os.environ.get("LAYERWATCH_DIR"))
-    return list(dict.fromkeys(Path(name).expanduser().absolute() for name in names if name))
+    found = []
+    # A container's user may have no home.
+    with suppress(RuntimeError):
+        found.append(platformdirs.user_state_path("layerwatch").expanduser())
+    if chosen := os.environ.get("LAYERWATCH_DIR"):
+        found.append(Path(chosen).expanduser().absolute())
+    return list(dict.fromkeys(found))
 
 
 def find_all() -> list[str]:
@@ -35,10 +41,14 @@ def find_or_create() -> str:
             return _read(folder) or _create(folder)
         except OSError as error:
             causes.append(f"{folder} ({error.strerror or error})")
-    raise OSError(f"cannot keep the owner's token in {' or '.join(causes)}")
+    raise OSError(f"cannot keep the owner's token in {' or '.join(causes) or 'a home folder'}")
 
 
 def save(folder: Path, token: str) -> None:
+    # As under `sudo`, which may keep the caller's home.
+    with suppress(FileNotFoundError):
+        if (folder / FILE_NAME).stat().st_uid != os.geteuid():
+            raise OSError("another user keeps theirs there")
     descriptor, draft = tempfile.mkstemp(prefix=f"{FILE_NAME}.", dir=folder)
     try:
         with os.fdopen(descriptor, "w") as file:
@@ -51,9 +61,6 @@ def save(folder: Path, token: str) -> None:
 
 
 def _create(folder: Path) -> str:
-    # Here, so that a program that only queries does not import asyncio.
-    import filelock
-
     folder.mkdir(0o700, parents=True, exist_ok=True)
     # Two servers may start at once.
     with filelock.FileLock(folder / f"{FILE_NAME}.lock", mode=0o600):

@@ -1,5 +1,6 @@
 """The server's commands that work on a data folder."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -47,4 +48,5 @@ def move(store: Store, data: Data = DEFAULT_DATA) -> None:
         raise StartupError("to go back to DuckDB, use `backup` and `restore`")
     from layerwatch_server._upkeep.move import move
 
+    os.umask(0o077)
     print(move(data.expanduser(), target))

@@ -169,12 +169,11 @@ def test_something_that_is_not_a_layerwatch_server(watch):
 
 
 @pytest.fixture
-def relay(server):
+def relay(connect):
     """A stand-in address whose messages pass through a function, in both directions."""
-    front, back = (zmq.Context.instance().socket(zmq.DEALER) for _ in range(2))
-    front.linger = back.linger = 0
+    front, back = zmq.Context.instance().socket(zmq.DEALER), connect().socket
+    front.linger = 0
     port = front.bind_to_random_port("tcp://127.0.0.1")
-    back.connect(server.address)
     stop, threads = threading.Event(), []
 
     def carry(change):
@@ -194,7 +193,6 @@ def relay(server):
     stop.set()
     threads[0].join()
     front.close()
-    back.close()
 
 
 def test_lost_and_repeated_messages(relay, server):

@@ -13,6 +13,7 @@ import pytest
 import layerwatch
 from layerwatch._transport.connection import Connection
 from tests.support.counting import METRICS, SEEDS, impatient, log_step, stored_steps
+from tests.support.marks import full
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy
 from tests.support.servers import Server, command
@@ -71,10 +72,11 @@ def test_zeromqs_own_heartbeats_stay_off():
         assert connection.socket.heartbeat_ivl == 0
 
 
-@pytest.mark.parametrize("auth", [False, True])
+@pytest.mark.parametrize("access", ["private", "--no-auth", *full("--auth")])
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_proxy_cuts_stalls_and_repeats(watch, tmp_path, seed, auth):
-    server = Server(tmp_path / "data", flags=["--auth"] * auth)
+def test_a_proxy_cuts_stalls_and_repeats(watch, tmp_path, seed, access):
+    auth = access == "--auth"
+    server = Server(tmp_path / "data", flags=["--auth"] * auth, is_private=access == "private")
     token = server.token("write", "*") if auth else None
     try:
         with Proxy(server.start().ingest_port, seed, odds=0.1) as proxy:

@@ -143,9 +143,9 @@ def test_a_local_server_is_started_once_and_outlives_its_programs():
     twice = PRELUDE + "watch().close(); watch()"
     programs = [script(twice, "local") for _ in range(2)]
     outputs, errors = zip(*map(finish, programs), strict=True)
-    url, pid = re.search(r"local server at (\S+) .* kill (\d+)", errors[0]).groups()
+    url, pid = re.search(r"local server at (\S+)/#/\?ticket=.* kill (\d+)", errors[0]).groups()
     try:
-        assert errors[0] == errors[1]
+        assert f"kill {pid}" in errors[1]
         assert len(errors[0].splitlines()) == 1
         stored = {run["id"]: run["state"] for run in layerwatch.Client(url).runs()}
         assert stored == dict.fromkeys("".join(outputs).split(), "finished")

@@ -93,9 +93,10 @@ def test_on_a_terminal_the_demo_stays_up_until_ctrl_c():
         output = b""
         while b"Ctrl-C" not in output:
             output += os.read(controller, 65536)
-        url = re.search(rb"dashboard is at .*?(http://[\d.:]+)", output)[1].decode()
+        link = re.search(rb"dashboard is at .*?(http://[\d.:]+)/#/\?ticket=(\w+)", output)
+        url, headers = link[1].decode(), {"Authorization": b"Bearer " + link[2]}
         assert "<title>layerwatch" in httpx.get(url).text
-        assert len(httpx.get(f"{url}/api/v1/runs").json()["items"]) == 5
+        assert len(httpx.get(f"{url}/api/v1/runs", headers=headers).json()["items"]) == 5
     finally:
         os.killpg(process.pid, signal.SIGINT)
         code = process.wait(60)

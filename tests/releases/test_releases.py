@@ -67,17 +67,37 @@ def test_its_data_folder_opens(folders, expected, tmp_path, store):
         assert server.stop() == 0
 
 
+def test_a_private_server_gives_its_runs_to_the_owner(folders, expected, connect):
+    server = Server(folders / "duckdb", is_private=True)
+    try:
+        client = server.start().client
+        runs = client.runs()
+        assert len(runs) > 1
+        assert connect(server).open(run="real")["attempt"] == 1
+        for run in runs:
+            client.delete(run["id"])
+        assert client.runs() == []
+        with pytest.raises(layerwatch.QueryError, match="private"):
+            layerwatch.Client(server.url, expected["token"]).runs()
+    finally:
+        assert server.stop() == 0
+
+
 def test_its_spool_uploads(folders, expected, own_server, tmp_path):
+    own_server.is_private = True
     histories.sync(folders / "job", own_server.start().address, tmp_path / "copy")
     assert_answers(own_server.client, tmp_path, expected, "real: ")
 
 
-def test_its_client_is_answered_as_it_was(release, expected, own_server, connect, tmp_path):
-    raw = connect(own_server.start())
+@pytest.mark.parametrize("access", ["--no-auth", "--auth"])
+def test_its_client_is_answered_as_it_was(release, expected, own_server, connect, tmp_path, access):
+    own_server.flags.append(access)
+    token = own_server.token("write", "*") if access == "--auth" else None
+    raw = connect(own_server.start(), token)
     for frame, answer in msgpack.unpackb((release / "wire.msgpack").read_bytes()):
         raw.socket.send(frame)
         then = msgpack.unpackb(answer)
         then.pop("http_port", None)
         assert as_then(raw.receive(), then) == then
         assert codec.decode_from_server(answer).stream == then["stream"]
-    assert_answers(own_server.client, tmp_path, expected, "real: ")
+    assert_answers(layerwatch.Client(own_server.url, token), tmp_path, expected, "real: ")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 import pytest
 
 import layerwatch
+from layerwatch_proto import owner_token
 from layerwatch_server._store.access import AccessStore
 from tests.support.forked import ServerProcess
 from tests.support.ports import free_port
@@ -81,10 +83,24 @@ def require_program(name):
     return path
 
 
-class Server:
-    """A server process, which keeps its ports over a restart."""
+def shared_server(data, **options):
+    """For a fixture that many tests use. Afterwards it must have met no error."""
+    shared = Server(data, **options).start()
+    yield shared
+    health = shared.client.health()
+    assert shared.stop() == 0
+    assert (health["store_error"], health["rule_errors"]) == (None, {})
+    assert not re.search("Traceback|Warning", shared.log.read_text())
 
-    def __init__(self, data, config=None, flags=()):
+
+class Server:
+    """A server process, which keeps its ports over a restart.
+
+    It has `--no-auth`, so that plain sockets reach it, unless it has `--auth` or `is_private`.
+    """
+
+    def __init__(self, data, config=None, flags=(), is_private=False):
+        self.is_private = is_private
         self.flags = list(flags)
         self.constants = dict(_SHORT_INTERVALS)
         self.config = config
@@ -99,6 +115,7 @@ class Server:
     def start(self):
         arguments = serve_arguments(self.data, self.port, self.ingest_port)
         arguments += ["--config", self.config] if self.config else []
+        arguments += [] if self.is_private or "--auth" in self.flags else ["--no-auth"]
         self.process = ServerProcess(arguments + self.flags, self.log, self.log, self.constants)
         wait_for(self._is_up)
         return self
@@ -126,6 +143,10 @@ class Server:
     def token(self, role, *projects, user=None):
         with closing(AccessStore(self.data)) as store:
             return store.create(projects, role, user, time.time())[0]
+
+    @property
+    def owner_token(self):
+        return owner_token.find_or_create() if self.is_private else None
 
     def _is_up(self):
         assert self.process.poll() is None, self.log.read_text()

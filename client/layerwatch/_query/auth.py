@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Generator
+from contextlib import suppress
 from typing import NamedTuple
 
 import httpx
@@ -39,21 +40,18 @@ class Auth(httpx.Auth):
         return self._proof.ticket if self._proof else self._token
 
     def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
-        response = yield self._signed(request, self._proof)
-        if self._proof and _instance(response) is None and response.status_code == 401:
+        response = yield self._signed(request, sent := self._proof)
+        if (instance := _instance(response)) is None:
             # The server has been restarted with `--auth`.
-            self._proof = None
-            yield self._signed(request, None)
-        elif self._may_be_owner and (instance := _instance(response)):
-            # Not the URL's host: `localhost` has two addresses, and each may be another user's.
-            host, port = response.extensions["network_stream"].get_extra_info("server_addr")[:2]
-            is_direct = request.url.scheme == "http" and port == (request.url.port or 80)
-            if is_direct and ipaddress.ip_address(host).is_loopback:
-                for token in owner_token.find_all():
-                    proof = _Proof(token, tickets.for_instance(token, instance, (host, port)), host)
-                    if _instance((yield self._signed(request, proof))) is None:
-                        self._proof = proof
-                        return
+            if sent and response.status_code == httpx.codes.UNAUTHORIZED:
+                self._proof = None
+                yield self._signed(request, None)
+        elif self._may_be_owner and (address := _loopback_address(response)):
+            for token in owner_token.find_all():
+                proof = _Proof(token, tickets.for_instance(token, instance, address), address[0])
+                if _instance((yield self._signed(request, proof))) is None:
+                    self._proof = proof
+                    return
             self._proof = None
 
     def _signed(self, request: httpx.Request, proof: _Proof | None) -> httpx.Request:
@@ -63,6 +61,15 @@ class Auth(httpx.Auth):
         if proof:
             request.url = request.url.copy_with(host=proof.host)
         return request
+
+
+def _loopback_address(response: httpx.Response) -> tuple[str, int] | None:
+    """Not the URL's host: `localhost` has two addresses, and each may be another user's."""
+    with suppress(OSError):
+        host, port = response.extensions["network_stream"].get_extra_info("server_addr")[:2]
+        if port == (response.url.port or 80) and ipaddress.ip_address(host).is_loopback:
+            return host, port
+    return None
 
 
 def _instance(response: httpx.Response) -> str | None:

@@ -70,7 +70,10 @@ def is_in_use() -> bool:
 
 
 def find_shared() -> LocalServer | None:
-    return find(state_folder() / _SHARED)
+    # A container's user may have no home.
+    with suppress(RuntimeError):
+        return find(state_folder() / _SHARED)
+    return None
 
 
 def find(data: Path) -> LocalServer | None:

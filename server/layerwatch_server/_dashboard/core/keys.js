@@ -24,7 +24,7 @@ const EVERYWHERE = {
 export function listenToKeys(currentPage) {
   addEventListener("keydown", (event) => {
     const isTyping = event.target.closest?.("input:not([type=checkbox]), select, dialog");
-    const action = currentPage().keys[event.key] ?? EVERYWHERE[event.key];
+    const action = currentPage()?.keys[event.key] ?? EVERYWHERE[event.key];
     if (action && !(isTyping || event.ctrlKey || event.metaKey || event.altKey)) {
       event.preventDefault();
       action();
