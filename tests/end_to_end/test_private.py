@@ -99,7 +99,9 @@ def open_to_others(*paths):
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 @pytest.mark.parametrize("has_shared_token", [False, True])
-def test_its_user_needs_only_the_address(server, watch, monkeypatch, tmp_path, host, has_shared_token):
+def test_its_user_needs_only_the_address(
+    server, watch, monkeypatch, tmp_path, host, has_shared_token
+):
     if has_shared_token:
         monkeypatch.setenv("LAYERWATCH_TOKEN", Server(tmp_path / "lab").token("write", "*"))
     url, address = f"http://{host}:{server.port}", f"tcp://{host}:{server.ingest_port}"
@@ -313,7 +315,10 @@ def test_a_local_server_on_other_ports_is_private_and_is_found(
     watch(mlp(), server="local", name="local").close()
     local = local_server.find_shared()
     try:
-        assert (status(local, None), status(local, ticket_in(capsys.readouterr().err))) == (401, 200)
+        assert (status(local, None), status(local, ticket_in(capsys.readouterr().err))) == (
+            401,
+            200,
+        )
         assert open_to_others(folder, *folder.rglob("*")) == []
         # Another process, and then one in a container that has only LAYERWATCH_DIR.
         local_server._announced.clear()

@@ -19,7 +19,9 @@ def file(tmp_path, monkeypatch):
 
 def test_servers_that_start_at_once_agree(file):
     with ThreadPoolExecutor(8) as pool:
-        (token,) = {job.result() for job in [pool.submit(owner_token.find_or_create) for _ in range(8)]}
+        (token,) = {
+            job.result() for job in [pool.submit(owner_token.find_or_create) for _ in range(8)]
+        }
     assert owner_token.find_all() == [token] == file.read_text().split()
 
 

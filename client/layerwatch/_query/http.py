@@ -133,7 +133,10 @@ def _default_url(token: str | None) -> str:
     if local is None or local.url == places.DEFAULT_URL:
         return places.DEFAULT_URL
     if not local_server.is_in_use():
-        with suppress(QueryError), closing(Http(places.DEFAULT_URL, token, _PROBE_SECONDS)) as usual:
+        with (
+            suppress(QueryError),
+            closing(Http(places.DEFAULT_URL, token, _PROBE_SECONDS)) as usual,
+        ):
             usual.get("/me")
             return usual.url
     return local.url

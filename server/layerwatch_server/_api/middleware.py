@@ -58,7 +58,7 @@ class AccessMiddleware:
                 status = message["status"]
                 headers = MutableHeaders(scope=message)
                 headers["X-Content-Type-Options"] = "nosniff"
-                # Not only with a 401: `/health` tells the owner more, and a 429 may be others' doing.
+                # Not only on a 401: `/health` tells the owner more, and others can cause a 429.
                 if self._owner is not None and scope["state"].get("grant") is None:
                     headers["WWW-Authenticate"] = tickets.challenge(self._instance)
             try:
