@@ -11,6 +11,8 @@ from layerwatch_server._store.access import AccessStore, Role
 from layerwatch_server._store.rows import RunRow
 
 ALL_PROJECTS = "*"
+# The id of a private server's one token.
+_OWNER = "owner"
 _ROLES: tuple[Role, ...] = get_args(Role)
 
 
@@ -36,6 +38,10 @@ class Grant:
     def has(self, role: Role) -> bool:
         return _ROLES.index(self.role) >= _ROLES.index(role)
 
+    def owner_of_new_run(self, login: str | None) -> str | None:
+        """A private server's user may run jobs under other logins, as on a cluster."""
+        return (login or self.user) if self.token == _OWNER else (self.user or login)
+
     def owns(self, run: RunRow) -> bool:
         is_maker = run.token is not None and run.token == self.token
         return is_maker or (self.user is not None and run.owner == self.user)
@@ -55,7 +61,7 @@ class Owner:
         except (OSError, KeyError):
             # A container's user may have no name.
             self.name = str(os.getuid())
-        self.grant = Grant("admin", None, self.name, "owner")
+        self.grant = Grant("admin", None, self.name, _OWNER)
 
 
 class TokenVerifier:

@@ -48,7 +48,6 @@ def _of_server(url: str | None, token: str | None, address: str | None) -> Itera
     health = None
     try:
         with Client(url, token, timeout=_ANSWER_SECONDS) as client:
-            url = client.url
             health = client.health()
             yield _of_health(client.url, health)
             yield _of_token(client, health)
@@ -60,7 +59,7 @@ def _of_server(url: str | None, token: str | None, address: str | None) -> Itera
         yield _of_ingest(address, token)
     elif health is not None:
         # A machine that only queries need not reach it.
-        host = urlsplit(url).hostname or ""
+        host = urlsplit(client.url).hostname or ""
         address = f"tcp://{f'[{host}]' if ':' in host else host}:{health['ingest_port']}"
         found = _of_ingest(address, token)
         hint = f"{found.detail}; a job needs LAYERWATCH_SERVER to send there"

@@ -56,6 +56,7 @@ class Connection:
         self._credentials = Credentials(address, token)
         # Rounds in a row in which all credentials failed, and whether the server's kind differed.
         self._failed_rounds, self._is_mismatch = 0, False
+        self._is_connected, self._reopen_at = False, math.inf
         self._context = zmq.Context()
         self._open()
         self._connect()
@@ -159,6 +160,7 @@ class Connection:
     def _disconnect(self) -> None:
         self._close_socket()
         self._open()
+        self._is_connected, self._reopen_at = False, math.inf
         self._start_over()
 
     def _open(self) -> None:
@@ -173,7 +175,6 @@ class Connection:
         self._monitor = socket.get_monitor_socket(
             _FAILURES | _CHANGES, f"inproc://monitor-{next(_monitors)}"
         )
-        self._is_connected, self._reopen_at = False, math.inf
 
     def _connect(self) -> None:
         if (token := self._credentials.token) is not None:

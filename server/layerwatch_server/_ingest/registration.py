@@ -40,7 +40,7 @@ def register(
     run, started = control.runs.find(hello.run), _started(hello, now)
     if run is None:
         number, attempt = (
-            control.runs.add(hello, started, grant.user or hello.owner, grant.token),
+            control.runs.add(hello, started, grant.owner_of_new_run(hello.owner), grant.token),
             0,
         )
     else:
