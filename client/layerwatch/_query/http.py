@@ -119,7 +119,8 @@ class Http:
             )
         is_private = tickets.instance_in(response.headers.get("www-authenticate", ""))
         if status == httpx.codes.UNAUTHORIZED and is_private:
-            return QueryError(f"{self.url}: {response.json()['detail']}", status)
+            hint = "If it is yours, use the home folder that it started with, or restart it"
+            return QueryError(f"{self.url}: {response.json()['detail']}. {hint}", status)
         if status == httpx.codes.UNAUTHORIZED and self.auth.bearer is None:
             return QueryError(
                 f"{self.url} needs a token: set LAYERWATCH_TOKEN, or pass one", status

@@ -53,7 +53,8 @@ def ingest_address() -> str:
                 owner_token.save(folder, owner_token.find_or_create())
     if server.pid not in _announced:
         _announced.add(server.pid)
-        token = None if server.is_open else next(iter(owner_token.find_all()), None)
+        # The last is the copy in this folder, which is the server's in any home.
+        token = None if server.is_open else next(reversed(owner_token.find_all()), None)
         reach = "Every user of this machine can use it until it is stopped. " * server.is_open
         print(
             f"layerwatch: local server at {tickets.link(server.url, None, token, sys.stderr)} "

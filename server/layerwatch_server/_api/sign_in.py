@@ -27,9 +27,8 @@ def refusal(owner: Owner, bearer: str) -> str:
     if bearer and not bearer.startswith(tickets.PREFIX):
         cause += ", and takes only that user's token"
     return (
-        f"{cause}. They get a link from `layerwatch open`, and a token from `layerwatch token`, or "
-        "can share it with `--auth`. Others can start their own: `layerwatch-server serve`, on "
-        'free ports, or `watch(server="local")`'
+        f"{cause}. They get a token from `layerwatch token`, and can share it with `--auth`. "
+        'Others can start their own, as with `watch(server="local")`'
     )
 
 
