@@ -73,7 +73,8 @@ def test_a_private_server_gives_its_runs_to_the_owner(folders, expected, connect
         client = server.start().client
         runs = client.runs()
         assert len(runs) > 1
-        assert (raw := connect(server)).open(run="real")["attempt"] == 1
+        raw = connect(server)
+        assert raw.open(run="real")["attempt"] == 1
         raw.finish()
         for run in runs:
             client.delete(run["id"])
