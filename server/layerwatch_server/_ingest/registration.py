@@ -67,7 +67,7 @@ def _new_run(chosen: run_choice.NewRun, hello: Hello, started: float, grant: Gra
         config=hello.config,
         tags=json.dumps(hello.tags),
         created=started,
-        owner=grant.user or hello.owner,
+        owner=grant.owner_of_new_run(hello.owner),
         token=grant.token,
         thinned=None,
         asked_id=hello.run if chosen.id_reason else None,
