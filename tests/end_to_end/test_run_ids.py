@@ -53,6 +53,7 @@ def test_a_sweeps_trials_are_runs_which_a_requeue_finds_again(job, trial, client
     assert [values(client, each) for each in ids] == [[0, 0, 0, 0, 9], [1, 1, 1, 8, 8], [7]]
     # An explicit id resumes that very run, whatever the config.
     assert trial(1, 5, id=job, **sweep[1]) == job
+    assert trial(1, 6, id=ids[2], start_step=1) == ids[2]
     assert not notices.warnings
 
 
@@ -133,6 +134,20 @@ def test_a_killed_job_is_resumed_at_once(connect):
     first.socket.close()
     resume = hello_now(run=first.run, name="x", start_step=1)
     assert wait_for(lambda: second.ask("hello", **resume).get("attempt"), seconds=10) == 1
+
+
+@pytest.mark.parametrize(("is_alive", "state"), [(True, "firing"), (False, "resolved")])
+def test_a_job_that_was_only_cut_off_keeps_live_alerts(connect, client, is_alive, state):
+    first, second, again = connect(), connect(), connect()
+    first.open(**(hello := hello_now()))
+    first.store(part(0, time=(before := time.time())))
+    first.socket.close()
+    resume = hello_now(run=first.run, name="x", start_step=1)
+    wait_for(lambda: second.ask("hello", **resume).get("attempt"), seconds=10)
+    again.stream, again.seq = first.stream, first.seq
+    again.open(run=first.run, **hello)
+    again.store(part(1, nans=1, time=time.time() if is_alive else before))
+    assert [(each["attempt"], each["state"]) for each in client.alerts(first.run)] == [(0, state)]
 
 
 def test_jobs_that_ran_side_by_side_offline_are_two_runs(job, server, client):
@@ -225,6 +240,7 @@ def test_a_late_worker_joins_at_the_present_window(connect, client):
     late.open(series, run=first.run, mode="serve", started=now, sent=now)
     first.store(part(0), part(5))
     late.store(part(0), end={"outcome": "failed"})
+    assert [alert["ranks"] for alert in client.alerts(first.run)] == [[1]]
     assert [(r["step"], r["numel"]) for r in client.records(first.run)] == [(0, 1), (5, 2)]
     assert client.run(first.run).items() >= {"state": "running", "world_size": 2}.items()
 

@@ -1,6 +1,7 @@
 """One attempt's incidents, kept in step with the stored alerts, the rules and the run's end."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 
 from layerwatch_proto.messages import AlertNote
@@ -39,24 +40,29 @@ class AttemptAlerts:
         self.incidents = Incidents(list(map(stored.incident_of, rows)))
         for row in rows:
             self._notes.update(public.of_row(row, run))
-        self._is_superseded = control.runs.streams(run.number)[-1].attempt > attempt
+        streams = control.runs.streams(run.number)
+        self.ranks = {each.rank for each in streams if each.attempt == attempt}
+        later = (each.started for each in streams if each.attempt > attempt)
+        self._superseded_at = min(later, default=math.inf)
 
     def apply(self, changes: Iterable[Change], stream: StreamRow, now: float) -> None:
-        rank = stream.rank if stream.world_size > 1 else None
+        rank = stream.rank if stream.world_size > 1 or len(self.ranks) > 1 else None
         changed = [each for c in changes for each in self.incidents.apply(c, stream.number, rank)]
         for incident in dict.fromkeys(changed):
             # What a former attempt sends late is history.
-            if self._is_superseded and incident.is_firing:
+            if incident.is_firing and self._is_history(stream):
                 incident.end(incident.step, "superseded")
             if incident.ended is not None and self._is_outdated(incident):
                 incident.resolution = "rule_changed"
             self._store(incident, now)
 
-    def supersede(self, step: int, now: float) -> None:
-        self._is_superseded = True
-        for incident in self._firing():
-            incident.end(step, "superseded")
-            self._store(incident, now)
+    def supersede(self, later: StreamRow, now: float) -> None:
+        self._superseded_at = min(self._superseded_at, later.started)
+        streams = self._control.runs.streams(self.run.number)
+        if all(self._is_history(each) for each in streams if each.attempt == self.attempt):
+            for incident in self._firing():
+                incident.end(later.start_step, "superseded")
+                self._store(incident, now)
 
     def follow_policy(self, policy: Policy, step: int, now: float) -> None:
         """Firing alerts take their rules' present severity and advice, or end with their rules."""
@@ -86,10 +92,10 @@ class AttemptAlerts:
             incident.resolution = "run_ended"
             self._store(incident, now)
 
-    def resume(self, stream: int, now: float) -> None:
+    def resume(self, stream: StreamRow, now: float) -> None:
         """A process that was given up has spoken again, so what it showed fires again."""
-        for incident in self.incidents.all if not self._is_superseded else ():
-            is_shown = any(stream in tracked.streams for tracked in incident.findings)
+        for incident in self.incidents.all if not self._is_history(stream) else ():
+            is_shown = any(stream.number in tracked.streams for tracked in incident.findings)
             if is_shown and incident.resolution == "run_ended":
                 incident.resolution = "recovered"
                 self._store(incident, now)
@@ -105,6 +111,13 @@ class AttemptAlerts:
     def notes(self, told: Told) -> list[AlertNote]:
         """For a client: the findings that are new to it, or graver. They are entered in `told`."""
         return self._notes.take_new(told)
+
+    def _is_history(self, stream: StreamRow) -> bool:
+        """A job that was only cut off from the server records on after its successor's start."""
+        if stream.own_started is None or stream.own_recorded is None:
+            return self._superseded_at < math.inf
+        recorded = stream.started + stream.own_recorded - stream.own_started
+        return recorded <= self._superseded_at < math.inf
 
     def _firing(self) -> list[Incident]:
         return [incident for incident in self.incidents.all if incident.is_firing]

@@ -59,8 +59,10 @@ class AlertEngine:
         earlier |= {attempt for number, attempt in self._attempts if number == run.number}
         for attempt in [each for each in earlier if each < stream.attempt]:
             with control.transaction():
-                self._attempt(run, attempt, catalogue).supersede(stream.start_step, now)
-        return StreamAlerts(self, self._attempt(run, stream.attempt, catalogue), run, stream, now)
+                self._attempt(run, attempt, catalogue).supersede(stream, now)
+        own = self._attempt(run, stream.attempt, catalogue)
+        own.ranks.add(stream.rank)
+        return StreamAlerts(self, own, run, stream, now)
 
     def insert_attempt(self, run: int, attempt: int) -> None:
         """An earlier attempt has arrived late, and takes this number."""
@@ -207,7 +209,7 @@ class StreamAlerts:
             return
         if not self._has_resumed:
             self._has_resumed = True
-            self._attempt.resume(self._stream.number, now)
+            self._attempt.resume(self._stream, now)
         if is_due or batch.checks:
             self.save(now)
 

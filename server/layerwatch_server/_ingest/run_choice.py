@@ -65,11 +65,12 @@ def _meant(own: Sequence[KnownRun], newcomer: Newcomer) -> list[KnownRun]:
     """The runs that the job may mean to continue, the likeliest first."""
     hello = newcomer.hello
     if hello.match == "id":
-        own = [run for run in own if run.row.id_reason != "trial"]
+        own = [run for run in own if run.row.id == hello.run or run.row.id_reason != "trial"]
     found = [run for run in own if any(map(newcomer.is_trial_of, run.streams))]
     if hello.match == "id" and not found:
         # With a new config, it still means the run that has its id, or that stands in for that.
-        return [run for run in own if run.row.id_reason != "running"][:1]
+        named = [run for run in own if run.row.id == hello.run]
+        return named or [run for run in own if run.row.id_reason != "running"][:1]
     if hello.match == "nearest" and not found and own:
         distances = [_distance(run.row, newcomer) for run in own]
         found = [run for run, each in zip(own, distances, strict=True) if each == min(distances)]
