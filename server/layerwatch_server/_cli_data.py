@@ -1,6 +1,5 @@
 """The server's commands that work on a data folder."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -57,7 +56,6 @@ def check(
     from layerwatch_server._store.folder import require_data_folder
     from layerwatch_server._upkeep import check, commands
 
-    os.umask(0o077)
     folder, place = data.expanduser(), address.parse(store)
     if repair:
         require_data_folder(folder)
@@ -83,5 +81,4 @@ def move(store: Store, data: Data = DEFAULT_DATA) -> None:
         raise StartupError("to go back to DuckDB, use `backup` and `restore`")
     from layerwatch_server._upkeep.move import move
 
-    os.umask(0o077)
     print(move(data.expanduser(), target))

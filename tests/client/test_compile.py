@@ -191,7 +191,7 @@ def test_watching_the_compiled_wrapper_gives_the_original_names(watch, read):
     )
 
 
-@pytest.mark.parametrize("compile", [whole, each_block, inside_a_function])
+@pytest.mark.parametrize("compile", [whole, *full(each_block, inside_a_function)])
 def test_a_model_that_has_already_run_compiled_gives_one_warning(watch, read, notices, compile):
     model = Residual()
     compiled, optimizer = traced(compile)(model), sgd(model)

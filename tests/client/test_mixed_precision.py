@@ -1,4 +1,6 @@
 import copy
+import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -182,3 +184,15 @@ def test_a_disabled_scaler_changes_nothing(watch, read, client, notices, is_give
     assert notices.warnings == []
     assert steps_of(read(run, kind="update")) == list(range(8))
     assert {step["loss_scale"] for step in client.steps(run.id)} == {None}
+
+
+def test_a_sweep_searches_the_heap_for_scalers_once(offline):
+    def trial():
+        offline(model := mlp(), optimizer := sgd(model))
+        train(model, optimizer, 1)
+
+    gc.collect()
+    with mock.patch("gc.get_referrers", wraps=gc.get_referrers) as search:
+        for _ in range(3):
+            trial()
+    assert search.call_count <= 1

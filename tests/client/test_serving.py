@@ -50,7 +50,8 @@ def test_a_window_keeps_its_odd_calls_whole(watch, client):
         assert_matches(call["tensors"][0], reference(requests[label]))
         assert_matches(call["tensors"][1], reference(model(requests[label])))
     alerts = {(a["rule"], a["layer"], a["step"], a["label"]) for a in client.alerts(run.id)}
-    assert alerts == {("non_finite", "", 0, "usual 200"), ("odd_input", "", 0, "usual 77")}
+    odd = {("odd_input", "", 0, label) for label in ("usual 77", "usual 333")}
+    assert alerts == {("non_finite", "", 0, "usual 200"), *odd}
 
 
 def test_windows_follow_the_clock_and_close_by_themselves(watch, read, client):

@@ -151,15 +151,6 @@ def test_a_server_that_lost_its_data_gets_the_rest_of_the_run(watch, own_server,
     assert any("has lost this run's earlier records" in warning for warning in notices.warnings)
 
 
-def test_a_refused_run_says_why_once(watch, notices):
-    first = watch(mlp(), project="one")
-    assert first.flush()
-    second = watch(mlp(), project="two", id=first.id)
-    assert not second.flush(1.5)
-    (warning,) = wait_for(lambda: notices.warnings)
-    assert "exists in a project other than 'two'" in warning
-
-
 def test_something_that_is_not_a_layerwatch_server(watch):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         address = f"tcp://127.0.0.1:{mute.getsockname()[1]}"

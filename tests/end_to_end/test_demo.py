@@ -6,6 +6,8 @@ import torch
 from layerwatch._cli.demo import runs
 
 
+@pytest.mark.full
+@pytest.mark.newest
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_eager_and_compiled(server, client):
     torch.compiler.reset()

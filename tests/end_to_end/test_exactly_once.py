@@ -72,7 +72,7 @@ def test_zeromqs_own_heartbeats_stay_off():
         assert connection.socket.heartbeat_ivl == 0
 
 
-@pytest.mark.parametrize("access", ["private", "--no-auth", *full("--auth")])
+@pytest.mark.parametrize("access", ["private", *full("--no-auth", "--auth")])
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_proxy_cuts_stalls_and_repeats(watch, tmp_path, seed, access):
     auth = access == "--auth"

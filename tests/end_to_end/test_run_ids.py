@@ -240,7 +240,7 @@ def test_a_late_worker_joins_at_the_present_window(connect, client):
     late.open(series, run=first.run, mode="serve", started=now, sent=now)
     first.store(part(0), part(5))
     late.store(part(0), end={"outcome": "failed"})
-    assert [alert["ranks"] for alert in client.alerts(first.run)] == [[1]]
+    assert [alert["rank"] for alert in client.alerts(first.run)] == [1]
     assert [(r["step"], r["numel"]) for r in client.records(first.run)] == [(0, 1), (5, 2)]
     assert client.run(first.run).items() >= {"state": "running", "world_size": 2}.items()
 

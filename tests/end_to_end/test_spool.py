@@ -13,6 +13,7 @@ import torch
 from layerwatch._cli import sync as sync_module
 from layerwatch._transport import link, spool_format
 from layerwatch._transport import spool as spool_module
+from tests.support.marks import full
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy
 from tests.support.servers import command, wait_for
@@ -210,7 +211,7 @@ def test_past_its_cap_records_are_dropped_and_counted(watch, server, spool, noti
     assert sum("dropping records" in warning for warning in notices.warnings) == 1
 
 
-@pytest.mark.parametrize("fault", ["full", "read-only", "not a folder"])
+@pytest.mark.parametrize("fault", ["full", *full("read-only", "not a folder")])
 def test_a_disk_that_fails_costs_counted_drops(
     watch, own_server, small_disk, monkeypatch, notices, fault
 ):

@@ -229,6 +229,7 @@ def test_a_misspelt_option_raises_at_once():
         LayerwatchCallback(evry=3)
 
 
+@pytest.mark.full
 def test_ddp(server, client):
     source = """
         import sys, lightning.pytorch as package

@@ -16,8 +16,8 @@ from layerwatch._kernels.gpu import TRITON_DTYPES
 from tests.support.marks import full, full_except
 
 # The interpreter is slow. These reach each program, and the quick and the careful pass.
-ONE_OF_EACH = """(test_floats and 21011) or (test_nonfinite_values and where2-dtype0) or test_samples
-    or offset_that_changes or many_tensors or stretches_of or records_equal"""
+ONE_OF_EACH = """(test_floats and 21011) or (test_nonfinite_values and where2-dtype0)
+    or test_samples or offset_that_changes or many_tensors or stretches_of or records_equal"""
 
 
 @pytest.mark.timeout(900)

@@ -6,6 +6,7 @@ import math
 import secrets
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -318,7 +319,9 @@ def test_a_metric_that_is_always_nan_does_not_word_a_later_fault(watch, client):
 
 def test_the_job_hears_each_finding_once_and_samples_densely_once_a_severity():
     told, dense = [], []
-    inbox = Inbox("run", [told.append], "critical", lambda: dense.append(len(dense)))
+    inbox = Inbox(
+        mock.Mock(current="run"), [told.append], "critical", lambda: dense.append(len(dense))
+    )
     findings = [
         ("odd_input", "warning", 3),
         ("input_shift", "warning", 9),

@@ -179,9 +179,9 @@ def test_ranks_that_may_hold_slices_are_replicas_only_where_they_agree(connect, 
     assert [(r["numel"], r["mean"]) for r in client.records(run)] == [(1, 1.0), (2, 2.0)]
 
 
-def stream(outcome, last_seen=0.0):
+def stream(outcome, last_seen=0.0, rank=0, world_size=3):
     return StreamRow(
-        1, "", 1, 0, None, 0, 1, 0, "{}", 0.0, last_seen, 0, None, 0, outcome, "", None
+        1, "", 1, 0, None, rank, world_size, 0, "{}", 0.0, last_seen, 0, None, 0, outcome, "", None
     )
 
 
@@ -192,9 +192,10 @@ def stream(outcome, last_seen=0.0):
         ([stream(None)], 61, "lost"),
         ([stream(None, last_seen=500)], 501, "running"),
         ([stream("finished")], 999, "finished"),
-        ([stream("finished"), stream(None)], 1, "running"),
-        ([stream("finished"), stream(None)], 999, "lost"),
-        ([stream("preempted"), stream("failed"), stream(None)], 1, "failed"),
+        ([stream("finished"), stream(None, rank=1)], 1, "running"),
+        ([stream("finished"), stream(None, rank=1)], 999, "lost"),
+        ([stream("preempted"), stream("failed", rank=1), stream(None, rank=2)], 1, "failed"),
+        ([stream("failed", world_size=1), stream(None, rank=1, world_size=1)], 1, "running"),
     ],
 )
 def test_a_runs_state(streams, now, state):

@@ -3,7 +3,7 @@
 import json
 import sqlite3
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -20,6 +20,13 @@ def attempt(connect):
         return raw.finish()
 
     return store
+
+
+@contextmanager
+def edited(server):
+    (server.data / "control.sqlite.sum").unlink()
+    with closing(sqlite3.connect(server.data / "control.sqlite")) as database, database:
+        yield database
 
 
 def history(client, run):
@@ -67,7 +74,7 @@ def test_attempts_keep_their_order_when_the_servers_clock_goes_back(own_server, 
 
     run = attempt(None, [0, 1], own_server.start(), **hello("1"))
     own_server.stop()
-    with closing(sqlite3.connect(own_server.data / "control.sqlite")) as database, database:
+    with edited(own_server) as database:
         database.execute(
             "UPDATE streams SET started = started + 3600, last_seen = last_seen + 3600"
         )
@@ -81,7 +88,7 @@ def test_an_older_folders_attempts_hide_only_from_their_first_records(own_server
     attempt(run, [3, 4], own_server)
     own_server.stop()
     # As the migration leaves it.
-    with closing(sqlite3.connect(own_server.data / "control.sqlite")) as database, database:
+    with edited(own_server) as database:
         database.execute("UPDATE streams SET first_step = start_step")
         database.execute("INSERT INTO unchecked_streams SELECT number FROM streams")
     assert history(own_server.start().client, run) == [(0, 0), (1, 0), (2, 0), (3, 1), (4, 1)]
@@ -94,7 +101,7 @@ def test_a_config_is_stored_and_served_masked(own_server, attempt):
     own_server.stop()
     assert not any(b"hunter2x" in path.read_bytes() for path in own_server.data.glob("control*"))
     # As a server stored it that did not mask.
-    with closing(sqlite3.connect(own_server.data / "control.sqlite")) as database, database:
+    with edited(own_server) as database:
         database.execute("UPDATE runs SET config = ? WHERE id = ?", (config, old))
         database.execute("UPDATE configs SET config = ?", (config,))
     client = own_server.start().client

@@ -71,6 +71,7 @@ def test_the_histories_hold_the_hard_cases(original):
     assert len(original.thinned["long: records"]) < len(found["long: records"]) == 601
 
 
+@pytest.mark.full
 def test_through_restarts_backups_retention_and_deletion(
     original, new_store, clickhouse_kind, tmp_path
 ):

@@ -1,10 +1,10 @@
 """Follows the program's GradScaler, and finds one that `watch` was not given."""
 
 import threading
-import weakref
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
@@ -41,7 +41,8 @@ class LossScale:
         self._scalers: dict[GradScaler, Mapping[int, Any]] = {}
         self._current: tuple[object, Scale] | None = None
         self.may_search = may_search and scaler is None and optimizers.can_follow_scalers
-        self._candidates = weakref.WeakKeyDictionary[GradScaler, _Candidate]()
+        # A subscripted call would keep the class, which `live_scalers` takes for a new scaler.
+        self._candidates: WeakKeyDictionary[GradScaler, _Candidate] = WeakKeyDictionary()
         self._thread = 0
         if scaler is not None and scaler.is_enabled():
             self._follow(scaler)

@@ -10,6 +10,8 @@ _OWN = (
     "records.duckdb*",
     "segments",
     "scratch",
+    "reserve",
+    "set-aside",
     "server.json*",
     "server.lock",
     "clickhouse.json",
