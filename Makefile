@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Two workers whose torch threads spin on the same cores would slow each other many times over.
-PARALLEL := -n 2 --dist worksteal
+# Three workers keep two cores busy. Torch threads that spin on the same cores would slow them all.
+PARALLEL := -n 3 --dist worksteal
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
 OTHER_TORCH := $(PARALLEL) -m "not full or newest"

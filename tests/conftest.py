@@ -1,22 +1,29 @@
+import gc
+import json
 import logging
 import os
 import re
+import shutil
 import subprocess
 from contextlib import ExitStack
 from unittest import mock
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 from torch._dynamo.utils import counters
 
 import layerwatch
 from layerwatch._cli.demo.show import fill
+from tests.support.folders import serving
 from tests.support.servers import Server, require, shared_server
 from tests.support.wire import RawClient
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# With torch and the trainers imported, each full collection takes half a second.
+gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):
@@ -74,9 +81,16 @@ def server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def demo(tmp_path_factory):
     """A server with the demo's runs, and their `ids` by name."""
-    filled = Server(tmp_path_factory.mktemp("demo") / "data").start()
-    with mock.patch.dict(os.environ, LAYERWATCH_DIR=str(filled.data.parent)):
-        filled.ids = fill(filled.address)
+    base = tmp_path_factory.getbasetemp()
+    # One worker trains, and each gets a copy.
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "trained"
+    with FileLock(shared.with_suffix(".lock")):
+        if not (ids := shared.with_suffix(".json")).exists():
+            with serving(shared) as first, mock.patch.dict(os.environ, LAYERWATCH_DIR=str(base)):
+                ids.write_text(json.dumps(fill(first.address)))
+            assert "Traceback" not in first.log.read_text()
+    filled = Server(shutil.copytree(shared, tmp_path_factory.mktemp("demo") / "data")).start()
+    filled.ids = json.loads(ids.read_text())
     yield filled
     assert filled.stop() == 0
     assert "Traceback" not in filled.log.read_text()

@@ -156,6 +156,8 @@ def test_graph_breaks_in_the_model(watch, read):
     compare_with_eager(watch, read, model, compile, seven_steps)
 
 
+@pytest.mark.full
+@pytest.mark.newest
 def test_changing_shapes(watch, read):
     def loop(model, optimizer):
         return train(model, optimizer, 7, inputs=lambda step: batch(step, (2 + step, 8)))

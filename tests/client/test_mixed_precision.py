@@ -1,12 +1,11 @@
 import copy
 import gc
-from unittest import mock
 
 import pytest
 import torch
 
 from tests.support.reference import assert_matches, reference
-from tests.support.training import assert_training_unchanged, batch, mlp, sgd, steps_of
+from tests.support.training import assert_training_unchanged, batch, mlp, sgd, steps_of, train
 
 OVERFLOWS = (1, 4, 5, 7)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -108,6 +107,19 @@ def test_a_scaler_that_was_in_use_before_costs_one_listed_step(watch, read, clie
     assert client.run(run.id)["skipped"] == {"a GradScaler may have scaled it: pass `scaler=`": 3}
 
 
+def test_so_does_one_that_gc_freeze_hides(watch, read, client):
+    model, scaler = mlp(), new_scaler()
+    run = watch(model, optimizer := sgd(model), every=1)
+    gc.freeze()
+    try:
+        scaled_training(model, optimizer, scaler, overflows=[3])
+    finally:
+        gc.unfreeze()
+    assert_gradients_are_plain(read, run, [1, 2, 4, 5, 6, 7])
+    assert read(run, kind="grad_output", max_step=0) == []
+    assert client.run(run.id)["skipped"] == {"a GradScaler may have scaled it: pass `scaler=`": 3}
+
+
 def test_another_models_scaler_is_left_alone(watch, read, client):
     other, scaler = mlp(), new_scaler()
     scaled_training(other, sgd(other), scaler, overflows=())
@@ -186,13 +198,14 @@ def test_a_disabled_scaler_changes_nothing(watch, read, client, notices, is_give
     assert {step["loss_scale"] for step in client.steps(run.id)} == {None}
 
 
-def test_a_sweep_searches_the_heap_for_scalers_once(offline):
+def test_a_sweep_searches_the_heap_for_scalers_once(offline, monkeypatch):
     def trial():
         offline(model := mlp(), optimizer := sgd(model))
         train(model, optimizer, 1)
 
     gc.collect()
-    with mock.patch("gc.get_referrers", wraps=gc.get_referrers) as search:
-        for _ in range(3):
-            trial()
-    assert search.call_count <= 1
+    searches, search = [], gc.get_referrers
+    monkeypatch.setattr(gc, "get_referrers", lambda *kinds: searches.append(1) or search(*kinds))
+    for _ in range(3):
+        trial()
+    assert len(searches) <= 1

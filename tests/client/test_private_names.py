@@ -88,6 +88,8 @@ def assert_only_that_goes(whole, names, outcome):
         assert records.keys() == whole[how].keys() or purposes & may_lose, names
 
 
+@pytest.mark.full
+@pytest.mark.newest
 def test_without_the_compilers_names_and_without_any(whole):
     of_compiler = [name for name in whole["needed"] if "_dynamo" in name or "_library" in name]
     groups = [" ".join(of_compiler), " ".join(whole["needed"])]

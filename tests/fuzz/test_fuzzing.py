@@ -1,4 +1,4 @@
-"""The fuzzers, briefly by default and at length in the full suite."""
+"""The fuzzers, which only the full suite runs."""
 
 import re
 import subprocess
@@ -10,16 +10,14 @@ import pytest
 
 import layerwatch
 from layerwatch._transport import spool_format
-from tests.support.marks import full
 from tests.support.servers import Server, require
 from tests.support.training import ROOT, mlp, sgd, train
 
-pytestmark = pytest.mark.timeout(1500)
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1500)]
 
 
-@pytest.mark.parametrize("runs", [3000, *full(300_000)])
 @pytest.mark.parametrize("target", ["codec", "spool"])
-def test_atheris(watch, spool, tmp_path, target, runs):
+def test_atheris(watch, spool, tmp_path, target):
     require(find_spec("atheris"), "atheris")
     model = mlp()
     with watch(
@@ -32,7 +30,7 @@ def test_atheris(watch, spool, tmp_path, target, runs):
     for number, seed in enumerate(frames if target == "codec" else [path.read_bytes()]):
         (corpus / str(number)).write_bytes(seed)
     flags = [
-        f"-runs={runs}",
+        "-runs=300000",
         "-seed=1",
         "-timeout=10",
         "-max_total_time=240",
@@ -48,8 +46,7 @@ CHECKS = ["not_a_server_error"]
 CHECKS += [f"{each}_conformance" for each in ("status_code", "content_type", "response_schema")]
 
 
-@pytest.mark.parametrize("examples", [2, *full(60)])
-def test_schemathesis(watch, tmp_path, examples):
+def test_schemathesis(watch, tmp_path):
     server = Server(tmp_path / "data", flags=["--auth"]).configure(
         "[limits]\nrequests_per_second = 1e6"
     )
@@ -72,9 +69,9 @@ def test_schemathesis(watch, tmp_path, examples):
             f"{server.url}/openapi.json",
         ]
         command += ["--url", server.url, "--header", f"Authorization: Bearer {token}"]
-        command += ["--checks", ",".join(CHECKS), "--max-examples", str(examples), "--seed", "0"]
+        command += ["--checks", ",".join(CHECKS), "--max-examples", "60", "--seed", "0"]
         command += ["--exclude-path", "/api/v1/alerts/events", "--request-timeout", "60"]
-        command += ["--phases", "fuzzing" if examples < 10 else "examples,coverage,fuzzing"]
+        command += ["--phases", "examples,coverage,fuzzing"]
         result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
         assert result.returncode == 0, result.stdout[-8000:] + result.stderr
         assert int(re.search(r"Tested: (\d+)", result.stdout)[1]) > 30

@@ -43,6 +43,7 @@ class LossScale:
         self.may_search = may_search and scaler is None and optimizers.can_follow_scalers
         # A subscripted call would keep the class, which `live_scalers` takes for a new scaler.
         self._candidates: WeakKeyDictionary[GradScaler, _Candidate] = WeakKeyDictionary()
+        self._may_be_hidden = False
         self._thread = 0
         if scaler is not None and scaler.is_enabled():
             self._follow(scaler)
@@ -55,10 +56,12 @@ class LossScale:
         """Call as the first training pass begins, when the loop's scaler has been made."""
         if self.may_search:
             self.may_search, self._thread = False, threading.get_ident()
-            for each in optimizers.live_scalers():
+            scalers, is_complete = optimizers.live_scalers()
+            for each in scalers:
                 was_used = optimizers.scale_of(each) is not None
                 self._candidates[each] = _Candidate(was_used, optimizers.round_of(each))
-            self.is_possible |= bool(self._candidates)
+            self._may_be_hidden = not is_complete
+            self.is_possible |= bool(scalers) or not is_complete
 
     def note_update(self) -> None:
         """Call inside an optimizer's `step`, where the stack shows a scaler for certain."""
@@ -67,14 +70,14 @@ class LossScale:
 
     def end_search(self) -> None:
         """Call when a whole step has been taken."""
-        self.may_search = False
+        self.may_search = self._may_be_hidden = False
         if self._candidates:
             self._candidates.clear()
         self.is_possible = self.is_scaled
 
     def current(self) -> Scale | None:
         """Raises `UnknownScaleError`."""
-        if self._candidates:
+        if self._candidates or self._may_be_hidden:
             self._choose_candidate()
         if not self._scalers:
             return None
@@ -113,7 +116,8 @@ class LossScale:
     def _choose_candidate(self) -> None:
         self._follow_candidates()
         # One that was used before may be another model's. If it is ours, the loss is a product.
-        if not self._scalers and any(each.was_used for each in self._candidates.values()):
+        is_unsure = self._may_be_hidden or any(each.was_used for each in self._candidates.values())
+        if is_unsure and not self._scalers:
             roots = backward_roots(self._thread)
             if any(root is not None and root.name() == "MulBackward0" for root in roots):
                 raise UnknownScaleError("a GradScaler may have scaled it: pass `scaler=`")

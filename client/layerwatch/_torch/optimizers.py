@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
@@ -17,7 +17,17 @@ _stepped = find("torch.amp.grad_scaler:OptState.STEPPED", _SCALING)
 can_follow_scalers = has(GradScaler("cpu"), "_scale _per_optimizer_states", _SCALING) and bool(
     _stepped
 )
-_last_search: tuple[list[int], list[weakref.ref[GradScaler]]] = [], []
+
+
+class _Search(NamedTuple):
+    """What a search of the heap found, and the classes' reference counts at the time."""
+
+    counts: list[int]
+    scalers: list[weakref.ref[GradScaler]]
+    is_complete: bool
+
+
+_last_search = _Search([], [], is_complete=False)
 
 
 def runs_step_hooks(optimizer: Any) -> bool:
@@ -51,17 +61,23 @@ def calling_scaler() -> GradScaler | None:
     return None
 
 
-def live_scalers() -> list[GradScaler]:
-    """Every enabled scaler in the process. Torch keeps no list, so all objects are searched."""
+def live_scalers() -> tuple[list[GradScaler], bool]:
+    """The enabled scalers in the process, and whether those are all.
+
+    Torch keeps no list, so all objects are searched, but for those that `gc.freeze` has hidden.
+    """
     global _last_search
     classes: list[type] = [GradScaler]
     for kind in classes:
         classes += kind.__subclasses__()
     # An object holds a reference to its class, so a new scaler shows in these counts.
-    counts, (known_counts, known) = list(map(sys.getrefcount, classes)), _last_search
-    if counts != known_counts or any(reference() is None for reference in known):
+    counts = list(map(sys.getrefcount, classes))
+    if counts != _last_search.counts or any(each() is None for each in _last_search.scalers):
+        holders = gc.get_referrers(*classes)
         # `isinstance` would ask proxies for their class, which can have effects.
-        known = [weakref.ref(each) for each in gc.get_referrers(*classes) if type(each) in classes]
-        _last_search = counts, known
-    scalers = [each for reference in known if (each := reference()) is not None]
-    return [each for each in scalers if "_enabled" in vars(each) and each.is_enabled()]
+        found = [weakref.ref(each) for each in holders if type(each) in classes]
+        # The class is older than any scaler, so it would have been hidden too.
+        _last_search = _Search(counts, found, any(each is GradScaler.__mro__ for each in holders))
+    scalers = [each for reference in _last_search.scalers if (each := reference()) is not None]
+    enabled = [each for each in scalers if "_enabled" in vars(each) and each.is_enabled()]
+    return enabled, _last_search.is_complete
