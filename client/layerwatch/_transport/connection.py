@@ -50,8 +50,6 @@ class Connection:
         self.heard_at = time.monotonic()
         # By their streams' keys.
         self.receivers: dict[str, Receiver] = {}
-        # The token that the server has answered to, if it is the user's own private one.
-        self.owner_token: str | None = None
         self._has_token = token is not None
         self._credentials = Credentials(address, token)
         # Rounds in a row in which all credentials failed, and whether the server's kind differed.
@@ -60,6 +58,11 @@ class Connection:
         self._context = zmq.Context()
         self._open()
         self._connect()
+
+    @property
+    def owner_token(self) -> str | None:
+        """While a reply is read: the token that it answers to, if it is the user's private one."""
+        return None if self._credentials.is_given else self._credentials.token
 
     @property
     def awaited_events(self) -> int:
@@ -117,7 +120,6 @@ class Connection:
 
     def _on_handshake(self) -> None:
         self._credentials.note_success()
-        self.owner_token = None if self._credentials.is_given else self._credentials.token
         self.refusal, self._failed_rounds, self._is_mismatch = None, 0, False
         self.has_shaken_hands = self._is_connected = True
         self._reopen_at = math.inf
