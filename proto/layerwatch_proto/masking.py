@@ -21,9 +21,10 @@ _LONGEST_KEY = 200
 _SECRET_ENDINGS = (
     *("password", "passwd", "passphrase", "secret", "credential", "authorization", "cookie"),
     *("apikey", "accesskey", "secretkey", "privatekey", "apitoken", "authtoken", "accesstoken"),
+    "hftoken",
 )
 # These also occur inside other names, as in `pass_through`, so they count only as the last word.
-_SECRET_LAST_WORDS = {"auth", "bearer", "jwt", "pw", "sas"}
+_SECRET_LAST_WORDS = {"auth", "bearer", "creds", "jwt", "pw", "sas"}
 _LOGIN_WORDS = set(
     "admin db database ftp login mongo mysql pg postgres proxy redis smtp sql ssh user".split()  # noqa: SIM905
 )
@@ -34,6 +35,8 @@ _CREDENTIAL_WORDS = set(
     layerwatch license master mlflow neptune oauth openai private pypi refresh secret security
     service session signing slack ssh storage subscription telegram vault wandb webhook""".split()  # noqa: SIM905
 )
+# Their tokens and keys are credentials under any name, as in `hf_token_write`.
+_SERVICES = {"gh", "github", "gitlab", "hf", "huggingface", "openai", "wandb"}
 # A `token` that follows one of these is a tokenizer's.
 _VOCABULARY_WORDS = set(
     """audio begin blank boi bos class cls decoder delimiter end eod eoi eos eot fill image img
@@ -46,7 +49,7 @@ _DESCRIBING_WORDS = set(
     manager method mode name names path prefix provider rate ratio size source ttl type uri url var
     variable version weight""".split()  # noqa: SIM905
 )
-_PIECE_OF_TEXT = re.compile(r"<.{0,100}>|\[.{0,100}\]|.{0,5}", re.DOTALL)
+_PIECE_OF_TEXT = re.compile(r"<.{0,100}>|\[.{0,100}\]|.{0,5}|(/[\w.-]{1,30}){1,20}", re.DOTALL)
 _OPTION = re.compile(r"--?[\w.-]+")
 
 _KNOWN_FORMS = re.compile(
@@ -68,13 +71,15 @@ _KNOWN_FORMS = re.compile(
 )
 # People leave `@` and `/` unescaped in passwords. A port before a path is no password.
 _URL_PASSWORD = re.compile(
-    r"(://[^\s/:@\[]{0,200}+:)(?!\d+[/?#])[^\s'\"]{1,300}?@(?=[^\s@/]*+(?!@))"
+    r"(://[^\s/:\[]{0,200}+:)(?!\d+[/?#])[^\s'\"]{1,300}?@(?=[^\s@/]*+(?!@))"
 )
 # A token may stand in a user name's place, where a name is short.
 _URL_TOKEN = re.compile(r"(?<=://)[\w.~%-]{20,300}+(?=@)")
 _URL_PARAMETER = re.compile(
     r"([?&](?:key|sig|token|(?:x-(?:amz|goog)-)?signature)=)[^\s&#'\"]+", re.IGNORECASE
 )
+# As curl takes it. Docker's `-u 1000:1000` is no login.
+_LOGIN_OPTION = re.compile(r"((?<!\S)(?:-u|--user) [A-Za-z][\w.@-]{0,100}+:)[^\s'\"]+")
 # As in a command line, a connection string, an object's `repr` or JSON.
 _NAME = re.compile(r"(?<![\w.-])(?:(--[\w.-]++) +(?!-)|([\w.-]++)(?:['\"]? ?= ?|['\"]: ?|: ))")
 _VALUE = re.compile(r"""'[^']*'|"[^"]*"|(?:(?:Basic|Bearer|Token) )?[^\s,;&)}'"]+""")
@@ -97,13 +102,19 @@ def masked_text(text: str) -> str:
     if "://" in text:
         text = _URL_PASSWORD.sub(rf"\g<1>{MASK}@", text)
         text = _URL_PARAMETER.sub(rf"\g<1>{MASK}", _URL_TOKEN.sub(MASK, text))
+    text = _LOGIN_OPTION.sub(rf"\g<1>{MASK}", text)
     return "".join(_without_named_secrets(text))
 
 
 def _masked(value: Any, key: str, sense: _Sense) -> Any:
     if isinstance(value, dict):
+        # As in a container's environment: `{name: DB_PASSWORD, value: ...}`.
+        label = value.get("name", value.get("key"))
+        names = {"value": label} if isinstance(label, str) else {}
         return {
-            masked_text(name): _masked(member, name, _sense_within(sense, key, name))
+            masked_text(name): _masked(
+                member, name, _sense_within(sense, key, names.get(name) or name)
+            )
             for name, member in value.items()
         }
     if isinstance(value, list):
@@ -123,8 +134,13 @@ def _sense_within(outer: _Sense, outer_key: str, key: str) -> _Sense:
     if outer == "secret" and not _DESCRIBING_WORDS.intersection(_words(key)[-1:]):
         return outer
     # A bare word takes its meaning from its section, as in `wandb: {key: ...}`.
-    if key.lower() in ("key", "token", "pass", "pwd"):
-        return _sense(f"{outer_key[-_LONGEST_KEY:]}.{key}")
+    section = outer_key[-_LONGEST_KEY:].removesuffix("_options")
+    if key.lower() in ("key", "token", "pass", "pwd") and _sense(f"{section}.{key}") == "secret":
+        return "secret"
+    if key.lower() in _SERVICES and section.lower() in ("tokens", "keys"):
+        return "secret"
+    if key.lower() == "token":
+        return _sense(f"{section}.{key}")
     return _sense(key)
 
 
@@ -156,6 +172,10 @@ def _sense(key: str) -> _Sense:
         return "secret"
     if last in ("key", "keys", "token") and before in _CREDENTIAL_WORDS:
         return "secret"
+    if any(a in _SERVICES and b in ("token", "tokens", "key") for a, b in pairwise(words)):
+        return "token"
+    if words in (["pass"], ["pwd"]):
+        return "token"
     if before == "token" and last in _CREDENTIAL_WORDS:
         return "secret"
     return "token" if last == "token" and before not in _VOCABULARY_WORDS else "plain"

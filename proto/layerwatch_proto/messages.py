@@ -294,6 +294,8 @@ class Batch(_Message, frozen=True):
     first_seq: Seq | None = None
     # A copy, sent ahead of a backlog so that its records can be read. It comes again in its turn.
     early: bool = False
+    # The first step that was taken. The largest count means none yet.
+    first_taken: Count | None = None
     cost: Cost | None = None
 
 

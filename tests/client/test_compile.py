@@ -96,6 +96,17 @@ def traced(compile):
     return lambda model: compile(model, backend="aot_eager")
 
 
+@pytest.mark.parametrize("compile", [whole, *full(each_block)])
+def test_a_sweeps_trials_share_their_graphs(watch, read, compile):
+    graphs = []
+    for _ in range(3):
+        run = watch(model := Residual(), optimizer := sgd(model), every=2)
+        train(traced(compile)(model), optimizer, 5, inputs=with_gradient)
+        graphs.append(counters["stats"]["unique_graphs"])
+        assert steps_of(read(run, layer="blocks.1.fc", kind="grad_output")) == [0, 2, 4]
+    assert graphs == graphs[:1] * 3
+
+
 @pytest.mark.parametrize("compile", [whole, inside_a_function])
 def test_a_sequential_with_in_place_layers_and_all_kinds(watch, read, compile):
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace=True), nn.Linear(8, 2))

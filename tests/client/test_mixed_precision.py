@@ -4,6 +4,7 @@ import gc
 import pytest
 import torch
 
+from layerwatch._torch import optimizers
 from tests.support.reference import assert_matches, reference
 from tests.support.training import assert_training_unchanged, batch, mlp, sgd, steps_of, train
 
@@ -107,7 +108,9 @@ def test_a_scaler_that_was_in_use_before_costs_one_listed_step(watch, read, clie
     assert client.run(run.id)["skipped"] == {"a GradScaler may have scaled it: pass `scaler=`": 3}
 
 
-def test_so_does_one_that_gc_freeze_hides(watch, read, client):
+def test_so_does_one_that_gc_freeze_hides(watch, read, client, monkeypatch):
+    # Later tests must not inherit this one's search.
+    monkeypatch.setattr(optimizers, "_last_search", optimizers._Search([], [], is_complete=False))
     model, scaler = mlp(), new_scaler()
     run = watch(model, optimizer := sgd(model), every=1)
     gc.freeze()
@@ -135,14 +138,14 @@ def test_another_models_scaler_is_left_alone(watch, read, client):
 def two_networks(scalers, watch, **options):
     """Each has its own pass, step and update. Returns the true gradients of their outputs."""
     models = {"a": mlp(), "b": mlp()}
-    optimizers = {name: sgd(model) for name, model in models.items()}
-    run, expected = watch(models, list(optimizers.values()), every=1, **options), {}
+    steppers = {name: sgd(model) for name, model in models.items()}
+    run, expected = watch(models, list(steppers.values()), every=1, **options), {}
     for step in range(4):
         for (name, model), scaler in zip(models.items(), scalers, strict=True):
             output = model(batch(step))
             expected[step, name] = 2 * output.detach() / output.numel()
             scaler.scale(output.square().mean()).backward()
-            scaler.step(optimizers[name])
+            scaler.step(steppers[name])
             scaler.update()
             model.zero_grad()
     return run, expected
@@ -209,3 +212,49 @@ def test_a_sweep_searches_the_heap_for_scalers_once(offline, monkeypatch):
     for _ in range(3):
         trial()
     assert len(searches) <= 1
+
+
+def summed_step(model, optimizer, scaler):
+    """The gradient of each output is 1."""
+    loss = model(batch()).sum()
+    if scaler is None:
+        loss.backward(), optimizer.step()
+    else:
+        scaler.scale(loss).backward(), scaler.step(optimizer), scaler.update()
+    optimizer.zero_grad()
+
+
+def output_gradients(read, run):
+    return {r["step"]: r["mean"] for r in read(run, layer="2", kind="grad_output")}
+
+
+@pytest.mark.parametrize("is_made_early", [False, True])
+def test_scalers_that_come_and_go(watch, read, is_made_early):
+    model, scaler = mlp(), new_scaler() if is_made_early else None
+    run = watch(model, optimizer := torch.optim.SGD(model.parameters(), 1e-3), every=2)
+    for _ in range(4):
+        summed_step(model, optimizer, None)
+    for epoch in range(3):
+        scaler = scaler if is_made_early and not epoch else new_scaler()
+        for _ in range(3):
+            summed_step(model, optimizer, scaler)
+    assert output_gradients(read, run) == dict.fromkeys(range(0, 13, 2), 1.0)
+
+
+def test_a_scaler_for_each_step_gives_no_wrong_number_and_few_searches(watch, read):
+    run = watch(model := mlp(), optimizer := torch.optim.SGD(model.parameters(), 1e-3), every=1)
+    for _ in range(20):
+        summed_step(model, optimizer, new_scaler())
+    found = output_gradients(read, run)
+    assert (set(found.values()), len(found) <= 8) == ({1.0}, True)
+
+
+def test_a_backward_pass_without_the_scaler_is_not_divided(watch, read):
+    model, scaler = mlp(), new_scaler()
+    run = watch(
+        model, optimizer := torch.optim.SGD(model.parameters(), 1e-3), scaler=scaler, every=1
+    )
+    for step in range(4):
+        summed_step(model, optimizer, scaler if step < 2 else None)
+    (scaler.scale(model(batch()).sum() * 2) / 2).backward()
+    assert output_gradients(read, run) == dict.fromkeys(range(5), 1.0)

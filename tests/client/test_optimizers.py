@@ -46,12 +46,83 @@ def test_a_second_phase_that_trains_other_parameters(watch, read, old):
     assert moved == [3, 4, 5]
 
 
-def test_a_second_phase_beside_an_idle_optimizer_merges_two_steps_at_most(watch):
+def test_a_second_phase_beside_an_idle_optimizer_merges_two_steps_and_keeps_count(watch):
     model = mlp()
     run = watch(model, first := sgd(model[2]))
     train(model, first, 3)
     train(model, sgd(model[0]), 10)
-    assert run.step == 11
+    assert run.step == 12
+
+
+def gan_iteration(run, generator, critic, of_generator, of_critic):
+    """Says how far the generator's last weights moved."""
+    fake = generator(batch())
+    critic(fake.detach()).mean().backward()
+    of_critic.step(), critic.zero_grad()
+    critic(fake).mean().backward()
+    before = generator.weight.detach().clone()
+    of_generator.step(), generator.zero_grad(), critic.zero_grad()
+    run.log(loss=1.0)
+    return float((generator.weight.detach() - before).norm())
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("made_again_at", [None, 3])
+def test_a_gans_iterations_are_its_steps(watch, read, order, made_again_at):
+    models = {"g": nn.Linear(8, 8), "d": mlp()}
+    optimizers, moves = [sgd(each) for each in models.values()], []
+    run = watch(models, optimizers[::order], every=1)
+    for step in range(6):
+        if step == made_again_at:
+            optimizers = [sgd(each) for each in models.values()]
+        moves.append(gan_iteration(run, *models.values(), *optimizers))
+    updates = read(run, layer="g", kind="update", tensor="weight")
+    assert [r["l2"] for r in updates] == pytest.approx(moves, rel=1e-4)
+    for records in (updates, read(run, kind="metric"), read(run, layer="g", kind="grad_output")):
+        assert [r["step"] for r in records] == list(range(6))
+
+
+@pytest.mark.parametrize("is_listed_first", [True, False])
+def test_listed_optimizers_that_take_turns_on_one_model(watch, read, is_listed_first):
+    model = mlp()
+    first, second = sgd(model), torch.optim.Adam(model.parameters())
+    run = watch(model, [first, second] if is_listed_first else [second, first], every=5)
+    train(model, first, 8), train(model, second, 8)
+    assert (run.step, steps_of(read(run, kind="update"))[-3:]) == (15, [5, 10, 15])
+
+
+def test_a_generators_pretraining_counts_its_steps(watch, read):
+    models = {"g": nn.Linear(8, 8), "d": mlp()}
+    run = watch(models, optimizers := [sgd(each) for each in models.values()], every=5)
+    train(models["g"], optimizers[0], 11)
+    assert (run.step, steps_of(read(run, layer="g", kind="update"))) == (10, [0, 5, 10])
+
+
+def test_a_critics_several_updates_are_one_step(watch):
+    generator, critic = nn.Linear(8, 8), mlp()
+    run = watch({"g": generator, "d": critic}, optimizers := [sgd(critic), sgd(generator)])
+    for _ in range(3):
+        train(critic, optimizers[0], 4, inputs=lambda step: generator(batch(step)).detach())
+        train(lambda x: critic(generator(x)), optimizers[1], 1)
+    assert run.step == 2
+
+
+def test_an_optimizer_that_misses_every_sampled_step_is_listed(watch, client):
+    actor, critic = nn.Linear(8, 8), mlp()
+    run = watch({"a": actor, "c": critic}, optimizers := [sgd(actor), sgd(critic)], every=2)
+    for step in range(12):
+        train(critic, optimizers[1], 1)
+        train(actor, optimizers[0], 1 - step % 2)
+    assert run.flush()
+    (reason,) = client.run(run.id)["skipped"]
+    assert "only between the sampled steps" in reason
+
+
+def test_a_frozen_model_in_eval_mode_does_not_set_the_updates_phase(watch, read):
+    encoder, head = nn.Linear(8, 8).eval().requires_grad_(False), mlp()
+    run = watch({"encoder": encoder, "head": head}, optimizer := sgd(head))
+    train(lambda x: head(encoder(x)), optimizer, 1)
+    assert {r["phase"] for r in read(run, layer="head*")} == {"train"}
 
 
 @pytest.mark.parametrize("given", ["first", "second", "both in the other order"])
@@ -59,15 +130,18 @@ def test_two_optimizers_on_one_backward_pass_share_its_step(watch, read, client,
     model = mlp()
     first, second = sgd(model[0]), sgd(model[2])
     run = watch(model, {"first": first, "second": second}.get(given, [second, first]), every=1)
+    changes = []
     for step in range(4):
         before = model[2].weight.detach().clone()
         (loss := model(batch(step)).square().mean()).backward()
         first.step(), second.step(), model.zero_grad()
+        changes.append(model[2].weight.double() - before)
         run.log(loss=loss)
     assert_one_batch_a_step(read, run, 4)
     records = read(run, layer="2", kind="update", tensor="weight")
     assert [(r["step"], r["numel"]) for r in records] == [(step, 64) for step in range(4)]
-    assert_matches(records[-1], reference(model[2].weight.double() - before))
+    for record, change in zip(records, changes, strict=True):
+        assert_matches(record, reference(change))
 
 
 def test_a_critic_that_was_not_given_ends_no_step(watch):

@@ -40,9 +40,10 @@ def train(model, watch, is_compiled):
     return run
 
 
-def outcome(start, expected):
+def outcome(start):
     import layerwatch
 
+    train(expected := copy.deepcopy(start), lambda *args, **options: None, is_compiled=False)
     said, found = [], {}
     handler = logging.Handler()
     handler.emit = lambda record: said.append(handler.format(record))
@@ -50,7 +51,7 @@ def outcome(start, expected):
     for how in ("eager", "compiled"):
         with train(model := copy.deepcopy(start), layerwatch.watch, how == "compiled") as run:
             frame = run.dataframe()
-        torch.testing.assert_close(model.state_dict(), expected)
+        torch.testing.assert_close(model.state_dict(), expected.state_dict())
         found[how] = {f"{r.step} {r.layer} {r.kind} {r.tensor}": r.l2 for r in frame.itertuples()}
     return found | {"said": said, "needed": private.needed}
 
@@ -89,7 +90,9 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     start = Model()
-    train(trained := copy.deepcopy(start), lambda *args, **options: None, is_compiled=True)
+    # This loads the compiler once for all forks. Autograd, once used, may not survive a fork.
+    with torch.no_grad():
+        torch.compile(start, backend="aot_eager")(torch.ones(3, 4))
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     import numba, pandas  # noqa: E401, F401, I001
@@ -98,7 +101,7 @@ def main():
         if (child := os.fork()) == 0:
             hide(names.split())
             try:
-                print(json.dumps(outcome(start, trained.state_dict())), flush=True)
+                print(json.dumps(outcome(start)), flush=True)
             except BaseException:
                 print(json.dumps({"error": traceback.format_exc()}), flush=True)
             os._exit(0)

@@ -83,6 +83,42 @@ def test_a_resume_by_set_step_keeps_the_steps_before(job, trial, watch, client):
     assert values(client, job) == [1, 1, 1, 1, 2]
 
 
+@pytest.mark.parametrize("prelude", ["a metric", "a validation", "a first pass"])
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_what_comes_before_the_first_step_hides_nothing(
+    job, trial, watch, client, prelude, goes_on
+):
+    trial(6, 1)
+    with watch(model := mlp(), optimizer := sgd(model)) as run:
+        if prelude == "a metric":
+            run.log(parameters=212)
+        else:
+            with torch.set_grad_enabled(prelude == "a first pass"):
+                model.train(prelude == "a first pass")(batch())
+        if goes_on:
+            run.set_step(4)
+            train(model.train(), optimizer, 1)
+            run.log(value=2)
+    assert values(client, job) == ([1, 1, 1, 1, 2] if goes_on else [1] * 6)
+    hides = [(each["first_step"], each["last_step"]) for each in client.attempts(job)[1]["hides"]]
+    assert hides == [(4, 5)] * goes_on
+
+
+def test_trials_from_one_checkpoint_are_runs(job, trial, client):
+    ids = [trial(2, lr, config={"lr": lr}, start_step=50) for lr in (1, 2, 3)]
+    assert [values(client, each) for each in ids] == [[1, 1], [2, 2], [3, 3]]
+
+
+def test_of_two_equal_jobs_each_resumes_its_own_run(connect):
+    first, second, resumed = connect(), connect(), connect()
+    first.open(**hello_now())
+    first.store(part(0))
+    asked, own = first.run, second.open(**hello_now(run=first.run))["run"]
+    second.store(part(29)), second.finish()
+    first.store(part(99)), first.finish()
+    assert resumed.open(**hello_now(run=asked, start_step=30))["run"] == own
+
+
 def test_two_live_jobs_keep_their_records_and_alerts(job, watch, client, notices):
     models = mlp(), mlp()
     first = watch(models[0], optimizer := sgd(models[0]), every=1)

@@ -54,7 +54,7 @@ def test_trials_hold_no_thread_or_descriptor_each(server, client, keeps_models, 
             trial()
         assert all(run.flush() for run in runs)
         # Two more connections may be open, each with ZeroMQ's threads.
-        assert held()[0] - descriptors <= 32
+        wait_for(lambda: held()[0] - descriptors <= 24)
         assert held()[1] - threads <= 4
         if has_server:
             assert client.run(runs[0].id)["state"] == ("running" if keeps_models else "finished")

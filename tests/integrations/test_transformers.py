@@ -131,6 +131,18 @@ def test_an_evaluation_after_training_adds_to_the_finished_run(server, client, t
     assert client.run(callback.run.id)["state"] == "finished"
 
 
+def test_an_evaluation_of_another_checkpoint_leaves_the_last_steps_value(server, client, tmp_path):
+    trainer = trainer_of(tmp_path, [callback := LayerwatchCallback(server=server.address)])
+    trainer.train()
+    trainer.model.lm_head.weight.data.mul_(3)
+    trainer.evaluate()
+    *_, last, final = [e["eval_loss"] for e in trainer.state.log_history if "eval_loss" in e]
+    assert callback.run.flush()
+    records = client.records(callback.run.id, kind="metric", min_step=5)
+    stored = {r["tensor"]: r["mean"] for r in records}
+    assert stored["eval_loss"] == last != final == stored["final/eval_loss"]
+
+
 def test_each_trial_of_a_job_resumes_its_own_run(server, client, tmp_path, monkeypatch):
     monkeypatch.setenv("LAYERWATCH_RUN_ID", "trainer-sweep")
 

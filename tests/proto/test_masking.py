@@ -19,7 +19,8 @@ FORMS = [
 SECRET_KEYS = """hf_token HF_TOKEN hub_token token use_auth_token wandb_api_key apiKey APIKEY
     password db_password PGPASSWORD db_pass passwd secret client_secret aws_secret_access_key
     SECRET_KEY_BASE api_key_2 api_key_openai openai_key wandb_key private_key credentials auth
-    Authorization accessToken push_to_hub_token mycorp_token token_hf api-key passphrase""".split()  # noqa: SIM905
+    Authorization accessToken push_to_hub_token mycorp_token token_hf api-key passphrase
+    hf_token_write hf_tokens hftoken pwd pass creds""".split()  # noqa: SIM905
 HARMLESS = {
     "pad_token": "<|endoftext|>",
     "eos_token": "</s>",
@@ -64,6 +65,15 @@ def test_a_secret_is_masked_by_its_key(key):
         assert masked(config) == json.loads(json.dumps(config).replace("hunter2x", "***"))
 
 
+def test_a_secret_is_masked_by_its_surroundings():
+    config = {
+        "tokens": {"hf": "hunter2x", "pad": "padding"},
+        "storage_options": {"key": "hunter2x"},
+        "env": [{"name": "DB_PASSWORD", "value": "hunter2x"}, {"name": "LR", "value": "0.0001"}],
+    }
+    assert masked(config) == json.loads(json.dumps(config).replace("hunter2x", "***"))
+
+
 @pytest.mark.parametrize("form", FORMS, ids=lambda form: form[:8])
 def test_a_secret_is_masked_by_its_form(form):
     assert masked({form: 1, "x": [f"use {form} here"]}) == {"***": 1, "x": ["use *** here"]}
@@ -73,6 +83,8 @@ def test_a_secret_is_masked_by_its_form(form):
     "text",
     [
         "postgresql://me:{}@db.example.org:5432/runs",
+        "postgresql://me@example.org:{}@db/runs",
+        "curl -u me:{} https://example.org",
         "redis://:{}@cache",
         "https://example.org/data.tar?X-Amz-Signature={}&X-Amz-Date=1",
         "https://example.org/x?a=1&token={}",

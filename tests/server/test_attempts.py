@@ -24,7 +24,7 @@ def attempt(connect):
 
 @contextmanager
 def edited(server):
-    (server.data / "control.sqlite.sum").unlink()
+    (server.data / "sum.control").unlink()
     with closing(sqlite3.connect(server.data / "control.sqlite")) as database, database:
         yield database
 

@@ -61,7 +61,7 @@ def gaps(client, run):
 
 def test_after_a_clean_stop_the_databases_alone_are_the_whole_folder(past, stopped):
     assert [*stopped.glob("*wal"), *stopped.glob("*-shm")] == []
-    for extra in [*stopped.glob("*.sum"), stopped / "reserve"]:
+    for extra in [*stopped.glob("sum.*"), stopped / "reserve"]:
         extra.unlink()
     with serving(stopped) as server:
         assert [job.read(server.client) for job in past.jobs] == [job.sent for job in past.jobs]
@@ -69,11 +69,18 @@ def test_after_a_clean_stop_the_databases_alone_are_the_whole_folder(past, stopp
 
 @pytest.mark.parametrize("older", [None, "first stop", "before the last batches"])
 def test_a_catalogue_that_is_behind_is_refused_without_its_sum_too(past, stopped, older):
-    for path in stopped.glob("control.sqlite*"):
+    for path in stopped.glob("*control*"):
         path.unlink()
-    for path in (past.root / older / "data").glob("control.sqlite*") if older else ():
+    for path in (past.root / older / "data").glob("*control*") if older else ():
         shutil.copy(path, stopped)
     assert "control.sqlite has never seen" in refusal(stopped)
+
+
+@pytest.mark.parametrize("name", ["access", "control"])
+def test_an_older_database_is_refused_with_all_files_of_its_name(past, stopped, name):
+    for path in (past.root / "before the last batches" / "data").glob(f"{name}*"):
+        shutil.copy(path, stopped)
+    assert f"{name}.sqlite" in refusal_to_start(stopped)
 
 
 def test_copies_that_went_their_own_ways_do_not_mix(past, stopped, tmp_path):
@@ -101,7 +108,7 @@ def test_the_checksum_follows_commits_through_checkpoints_and_shrinking(tmp_path
                 killed = shutil.copytree(tmp_path, tmp_path.with_name(f"{tmp_path.name}-{turn}"))
                 SqliteDatabase(killed / path.name, schema, is_sole_writer=turn > 20).close()
     flip(path, path.stat().st_size // 2)
-    with pytest.raises(StartupError, match=r"a\.sqlite is damaged.*delete a\.sqlite\.sum"):
+    with pytest.raises(StartupError, match=r"a\.sqlite is damaged.*delete sum\.a"):
         SqliteDatabase(path, schema, is_sole_writer=True)
 
 
@@ -133,8 +140,8 @@ def test_no_kill_makes_a_sound_database_look_damaged(tmp_path):
 def test_an_edit_by_another_program_is_taken_once_its_sum_is_deleted(stopped):
     with closing(sqlite3.connect(stopped / "control.sqlite", isolation_level=None)) as control:
         control.execute("UPDATE runs SET project = 'other' WHERE id = 'a'")
-    assert "delete control.sqlite.sum" in refusal(stopped)
-    (stopped / "control.sqlite.sum").unlink()
+    assert "delete sum.control" in refusal(stopped)
+    (stopped / "sum.control").unlink()
     with open_folder(stopped) as stores:
         assert stores.control.runs.find("a").project == "other"
 
@@ -312,7 +319,7 @@ def test_a_repair_keeps_what_is_sound_and_leaves_true_gaps(past, stopped, tmp_pa
 
 
 def test_a_repair_does_not_trust_a_new_catalogue(stopped):
-    for path in [*stopped.glob("control.sqlite*"), stopped / "records.duckdb"]:
+    for path in [*stopped.glob("*control*"), stopped / "records.duckdb"]:
         path.unlink()
     assert "has never seen" in run_command("check", "--repair", "--data", stopped, code=1)
     assert len(list(stopped.glob("segments/*/*"))) == 2

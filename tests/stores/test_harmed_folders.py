@@ -15,7 +15,7 @@ from tests.support.folders import Job, Past, assert_right_or_named, flip, servin
 from tests.support.servers import Server
 
 HARMS = ["remove", "truncate", "flip", "older"]
-SQLITE = [f"{name}.sqlite{end}" for name in ("control", "access") for end in ("", ".sum")]
+SQLITE = ["control.sqlite", "sum.control", "access.sqlite", "sum.access"]
 LOGS = [f"{name}.sqlite{end}" for name in ("control", "access") for end in ("-wal", "-shm")]
 FILES = {
     "duckdb": [*SQLITE, *LOGS, "records.duckdb", "records.duckdb.wal", "segments/*/*", "reserve"],

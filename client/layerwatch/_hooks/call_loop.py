@@ -34,8 +34,8 @@ class CallLoop(Loop):
         moment, plan = super().begin_pass(entry, has_gradients, inputs)
         # A backward pass that raised has not cleared it.
         self._reached.clear()
-        if has_gradients and self.steps.loss_scale.may_search:
-            self.steps.loss_scale.search()
+        if has_gradients and plan.is_sampled and not self.steps.loss_scale.is_unsure:
+            self.steps.loss_scale.look()
         if plan.is_sampled and begun != self.steps.begun:
             hand_over("param", self._context.tree.weights(), plan, moment)
         return moment, plan
@@ -66,7 +66,7 @@ class CallLoop(Loop):
         self._reached.discard(moment.step)
         try:
             scale, plan = loss_scale.current(), self._schedule.for_moment(moment)
-            loss_scale.end_search()
+            loss_scale.end_look()
             scaling = Scaling(None if scale is None else scale.tensor)
             hand_over("param_grad", context.tree.weights(), plan, moment, scaling)
             self._pause()

@@ -11,7 +11,6 @@ from layerwatch._hooks.switches import Switches
 class GraphView:
     """The facts of one layer that its traced hooks read. A change would mean another graph."""
 
-    number: int
     token: Tensor
     switches: Switches
     is_root: bool

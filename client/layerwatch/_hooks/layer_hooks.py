@@ -35,7 +35,7 @@ class LayerHooks:
         everything = context.schedule.everything
         sides = (everything.inputs[layer], everything.outputs[layer])
         self._view = GraphView(
-            *graph_targets.register(self),
+            graph_targets.register(self),
             passes.loop.switches,
             layer.is_root,
             layer.has_pre_hook,
@@ -91,6 +91,8 @@ class LayerHooks:
         kind, _, reason = event.partition(": ")
         site = self._layer.sites[cast(RecordKind, "output" if kind == "skip" else kind)]
         try:
+            if not self._view.switches.traced:
+                self._view.switches.note_inherited()
             if kind == "skip":
                 self._layer.has_run = True
             elif kind == "input":
@@ -106,6 +108,9 @@ class LayerHooks:
         except Exception as error:
             self._context.fail(site, error)
         self._stopwatch.seconds += now() - started
+
+    def on_traced(self, switch: str, allows_two_graphs: bool) -> None:
+        self._view.switches.note_traced(switch, allows_two_graphs)
 
     def _enter(
         self,

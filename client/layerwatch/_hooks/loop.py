@@ -11,7 +11,7 @@ from layerwatch._hooks.switches import Switches
 from layerwatch._hooks.walk import Named
 from layerwatch._steps.moment import Moment
 from layerwatch._steps.tracker import StepTracker
-from layerwatch._torch.module_hooks import new_key
+from layerwatch._torch.module_hooks import free_key
 
 _ONE_GRAPH = "compiled once, and the program forbids the graph that reports"
 
@@ -26,7 +26,7 @@ class Loop:
         self.steps = steps
         self.thread = ThreadState()
         self.switches = Switches()
-        self.parking = Parking(new_key())
+        self.parking = Parking(free_key(layer.module() for layer in context.tree.layers))
         # Whether `settle` has anything to hand over that the program's next act could change.
         self.is_waiting = False
         # A trainer may run trials, which it then rolls back.

@@ -8,7 +8,7 @@ from layerwatch._hooks.layers import Layer
 from layerwatch._hooks.loop import Loop
 from layerwatch._hooks.passes import Passes
 from layerwatch._hooks.schedule import Memo
-from layerwatch._torch.module_hooks import ModuleHooks, Placed, move_last
+from layerwatch._torch.module_hooks import ModuleHooks, Placed, keys_on, move_last
 
 # Told the layers that have come and gone, before the new ones are hooked.
 OnChange = Callable[[list[Layer], list[Layer]], None]
@@ -46,6 +46,9 @@ class ModelHooks:
             return
         if layer.parent is not None and layer.parent.is_scripted:
             self._context.reporter.skip(layer.sites["output"], "", "inside a TorchScript module")
+            return
+        if self._key in keys_on(module):
+            self._context.reporter.skip(layer.sites["output"], "", "taken from another run's model")
             return
         layer.is_hooked, layer.has_pre_hook = True, self._needs_pre_hook(layer)
         hooks = LayerHooks(layer, self._context, self._passes)

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
@@ -30,6 +31,17 @@ class Member:
     found_at: int | None = None
     # Its update, if the weights before it were taken as the step began.
     early: list[FinishUpdate] | None = None
+    # Whether it has replaced one that held some of its parameters.
+    is_heir: bool = False
+    # Sampled steps in a row in which it did not step, though it did between them.
+    misses: int = 0
+
+    def __post_init__(self) -> None:
+        self._first_ids = self.parameter_ids()
+
+    def overlaps(self, ids: set[int]) -> bool:
+        """Even once its optimizer is gone."""
+        return not ids.isdisjoint(self.parameter_ids() or self._first_ids)
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -79,27 +91,15 @@ class Optimizers:
         if own.isdisjoint(id(weight.parameter) for weight in self._tree.weights()):
             self._strangers.add(optimizer)
             return None
-        replaced = [
-            each
-            for each in self.members
-            if each.optimizer() is None or not own.isdisjoint(each.parameter_ids())
-        ]
+        replaced = [each for each in self.members if each.overlaps(own)]
+        member.is_heir = bool(replaced)
+        replaced = replaced or [each for each in self.members if each.optimizer() is None]
         member.ends_step = any(each.ends_step for each in replaced)
         place = self.members.index(replaced[0]) if replaced else len(self.members)
         self.members = [each for each in self.members if each not in replaced]
         self.members.insert(place, member)
         self.by_id = {id(each.optimizer()): each for each in self.members}
         return member
-
-    def promote_if_alone(self, member: Member, steps_begun: int) -> None:
-        """Let an adopted one end steps once the one that did has stopped, as in a second phase."""
-        if member.ends_step or member.found_at is None:
-            return
-        enders = [each for each in self.members if each.ends_step]
-        has_stopped = member.stepped_at == steps_begun and all(
-            0 <= each.stepped_at < member.found_at for each in enders
-        )
-        member.ends_step = has_stopped or all(each.is_retired() for each in enders)
 
     def ids_that_end_no_step(self) -> set[int]:
         others = [member.optimizer() for member in self.members if not member.ends_step]
@@ -118,7 +118,8 @@ class Optimizers:
         weights = self._tree.weights()
         if len(self.members) == 1:
             return weights
-        owners = {key: each for each in self.members for key in each.parameter_ids()}
+        in_order = sorted(self.members, key=attrgetter("ends_step"))
+        owners = {key: each for each in in_order for key in each.parameter_ids()}
         rest = member if member.ends_step else None
         return [each for each in weights if owners.get(id(each.parameter), rest) is member]
 

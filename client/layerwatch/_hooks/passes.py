@@ -1,5 +1,6 @@
 """Begins and ends passes."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,20 +16,21 @@ from layerwatch._hooks.walk import MOST_TENSORS, Named
 from layerwatch._steps.moment import Moment
 from layerwatch._torch.autograd import are_gradients_enabled, is_in_backward
 from layerwatch._torch.modes import is_only_tracing
-from layerwatch._torch.module_hooks import Placed, new_key
+from layerwatch._torch.module_hooks import Placed
 
 _NO_MOMENT, _NO_PLAN = Moment(0, 0, "train", 0.0, is_repeat=True), Plan(())
-# Keys only grow. Hooks whose keys are below this see nothing.
-_first_heard_key = ContextVar("layerwatch_first_heard_key", default=0)
+_numbers = itertools.count()
+# Hooks that were numbered before this see nothing.
+_first_heard = ContextVar("layerwatch_first_heard", default=0)
 
 
 @contextmanager
 def earlier_hooks_muted() -> Iterator[None]:
-    token = _first_heard_key.set(new_key())
+    token = _first_heard.set(next(_numbers))
     try:
         yield
     finally:
-        _first_heard_key.reset(token)
+        _first_heard.reset(token)
 
 
 class Passes:
@@ -50,12 +52,12 @@ class Passes:
         self._hooks_inside = hooks_inside
         self._on_sampled_step = on_sampled_step
         self._methods: dict[Layer, MethodInputs] = {}
-        self._steps_begun = 0
+        self._steps_begun, self._number = 0, next(_numbers)
 
     def begin(self, entry: Layer, inputs: Named, has_gradients: bool | None) -> Pass:
         """Only a compiled graph says `has_gradients`, since it runs with them off."""
         loop = self.loop
-        if self.parking.key < _first_heard_key.get() or is_only_tracing() or loop.is_paused():
+        if self._number < _first_heard.get() or is_only_tracing() or loop.is_paused():
             moment, plan = _NO_MOMENT, _NO_PLAN
         elif is_in_backward():
             moment = loop.steps.moment(entry.phase)

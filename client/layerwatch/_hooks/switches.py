@@ -1,12 +1,6 @@
 """Chooses between the two graphs that `torch.compile` makes of a watched model."""
 
-import itertools
-import weakref
-
 from layerwatch._torch.compiler import may_recompile
-
-_by_number: weakref.WeakValueDictionary[int, "Switches"] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
 
 
 class Switches:
@@ -17,15 +11,16 @@ class Switches:
     graph has been traced.
     """
 
+    # As the process's latest graph was traced.
+    _last_allowed_two_graphs = True
+
     def __init__(self) -> None:
         self.training = self.validation = True
         # For a pass in training mode without gradients.
         self.without_gradients = True
-        self.number = next(_numbers)
         # The position of each when a graph last read it.
         self.traced: dict[str, bool] = {}
         self._allows_two_graphs = True
-        _by_number[self.number] = self
 
     def set(self, training: bool, validation: bool, without_gradients: bool) -> bool:
         """False if the program forbids another graph, and the one that it has does not report."""
@@ -36,8 +31,12 @@ class Switches:
         vars(self).update(self.traced)
         return self.training or not training
 
+    def note_traced(self, switch: str, allows_two_graphs: bool) -> None:
+        self.traced[switch] = getattr(self, switch)
+        self._allows_two_graphs &= allows_two_graphs
+        Switches._last_allowed_two_graphs = allows_two_graphs
 
-def note_traced(number: int, switch: str, allows_two_graphs: bool) -> None:
-    switches = _by_number[number]
-    switches.traced[switch] = getattr(switches, switch)
-    switches._allows_two_graphs &= allows_two_graphs
+    def note_inherited(self) -> None:
+        """A graph reports that was traced for an earlier run, as in a sweep."""
+        for switch in ("training", "validation", "without_gradients"):
+            self.note_traced(switch, self._last_allowed_two_graphs)

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from layerwatch._hooks import switches
 from layerwatch._hooks.graph_view import GraphView
 from layerwatch._hooks.walk import Named, is_plain_object, named_inputs, named_outputs
 from layerwatch._torch import graph_targets, graphs
@@ -15,7 +14,7 @@ from layerwatch._torch.autograd import is_in_transform
 def before(view: GraphView, module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> None:
     state = "transform" if is_in_transform() else graphs.prepare()
     if state == "control flow":
-        _note_control_flow(view.number)
+        _note_control_flow(view.token)
     if state != "ready":
         return
     is_sampled = _is_sampled(view, module)
@@ -44,7 +43,7 @@ def _is_sampled(view: GraphView, module: nn.Module) -> bool:
     switch = "training"
     if not torch.is_grad_enabled():
         switch = "without_gradients" if module.training else "validation"
-    _note_traced(view.switches.number, switch)
+    _note_traced(view.token, switch)
     is_on: bool = getattr(view.switches, switch)
     return is_on
 
@@ -61,13 +60,15 @@ def _report(view: GraphView, kind: str, tensors: Named, values: list[Any], gradi
     graphs.tap(view.token, event, names, [tensor for _, tensor in plain], gradients)
 
 
-# These two run while tracing, and leave nothing in the graph.
+# These two run while tracing, and leave nothing in the graph. They take the token, since a number
+# would be compiled in, and each trial of a sweep would need graphs of its own.
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _note_control_flow(number: int) -> None:
-    if (target := graph_targets.find(number)) is not None:
+def _note_control_flow(token: Tensor) -> None:
+    if (target := graph_targets.find(token)) is not None:
         target.on_graph_event("skip: inside compiled control flow, such as torch.cond", [], False)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _note_traced(number: int, switch: str) -> None:
-    switches.note_traced(number, switch, graphs.allows_two_graphs())
+def _note_traced(token: Tensor, switch: str) -> None:
+    if (target := graph_targets.find(token)) is not None:
+        target.on_traced(switch, graphs.allows_two_graphs())

@@ -1,4 +1,4 @@
-"""A loop with optimizers, whose steps end when the last one steps or its scaler skips it."""
+"""A loop with optimizers, whose steps end when the last of them steps or its scaler skips it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from layerwatch._hooks.layers import Layer
 from layerwatch._hooks.loop import Loop
 from layerwatch._hooks.optimizers import Member, Optimizers
 from layerwatch._hooks.schedule import Plan
+from layerwatch._hooks.step_ender import StepEnder
 from layerwatch._hooks.subscriptions import FinishUpdate, Scaling
 from layerwatch._hooks.updates import Updates
 from layerwatch._hooks.walk import Named
@@ -55,6 +56,7 @@ class UpdateLoop(Loop):
     def __init__(self, context: HookContext, steps: StepsByUpdates, optimizers: Optimizers) -> None:
         super().__init__(context, steps)
         self._optimizers = optimizers
+        self._ender = StepEnder(optimizers)
         self._updates = Updates(context, steps, optimizers)
         subscriptions = context.schedule.subscriptions
         self._step_ends = [(each, each.on_step_end) for each in subscriptions if each.on_step_end]
@@ -74,6 +76,8 @@ class UpdateLoop(Loop):
         if self.is_waiting or steps.loss_scale.is_possible:
             self.settle(entry.phase == "eval" and not has_gradients)
         moment = steps.begin_pass(entry, has_gradients, inputs)
+        if (entries := self._ender.entries) is not None:
+            entries[entry] = has_gradients or entries.get(entry, False)
         if moment.is_validation:
             plan = self._schedule.for_validation(moment.index)
         else:
@@ -129,8 +133,8 @@ class UpdateLoop(Loop):
 
     def _begin_step(self, plan: Plan) -> None:
         self._steps_begun = self.steps.begun
-        if self.steps.loss_scale.may_search:
-            self.steps.loss_scale.search()
+        if plan.is_sampled or self.steps.loss_scale.is_looking:
+            self.steps.loss_scale.look()
         if plan.is_sampled:
             self._updates.begin_step()
 
@@ -211,6 +215,7 @@ class UpdateLoop(Loop):
             if (
                 not (self.steps.is_open and member.ends_step)
                 or member.wrapper
+                or member.stepped_at < 0
                 or self.steps.loss_scale.is_possible
             ):
                 self._find_step(member, callable(closure))
@@ -233,9 +238,11 @@ class UpdateLoop(Loop):
         """Of an update that does more than end the step that is open."""
         steps = self.steps
         # A wrapper's other optimizers are part of the same update.
-        if member.wrapper is None or member.stepped_at == steps.begun:
+        is_new_update = member.wrapper is None or member.stepped_at == steps.begun
+        if is_new_update and not self._updates.is_found_late(member):
             self.settle()
-        self._optimizers.promote_if_alone(member, steps.begun)
+        if self._ender.before_update(member, steps.begun):
+            steps.count_twice()
         # One that follows the last, with no pass between them, shares its step.
         is_again = member.stepped_at == steps.begun and member.wrapper is None
         shares_step = steps.begun and steps.is_between_steps and not steps.may_have_trained
@@ -291,7 +298,7 @@ class UpdateLoop(Loop):
         for listener in self._update_listeners:
             listener()
         is_sampled = self._schedule.for_step(self.steps.index).is_sampled
-        if is_sampled or (loss_scale.is_possible and not loss_scale.is_scaled):
+        if is_sampled or (loss_scale.is_possible and loss_scale.is_unsure):
             loss_scale.note_update()
         if is_sampled:
             if call.finishers is None:
@@ -314,8 +321,8 @@ class UpdateLoop(Loop):
                     self.is_waiting = bool(self._updates.late)
             finally:
                 if member.ends_step:
-                    if loss_scale.is_possible or loss_scale.may_search:
-                        loss_scale.end_search()
+                    if loss_scale.is_possible or loss_scale.is_looking:
+                        loss_scale.end_look()
                         self._has_stepped = loss_scale.is_scaled
                     self._end_step()
         except Exception as error:

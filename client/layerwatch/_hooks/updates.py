@@ -12,6 +12,9 @@ from layerwatch._steps.moment import Moment
 from layerwatch._steps.tracker import StepTracker
 from layerwatch_proto.messages import LEARNING_RATE_PREFIX, SKIPPED
 
+_MOST_MISSES = 3
+_OUT_OF_PHASE = "an optimizer steps only between the sampled steps: choose another `every`"
+
 
 class Updates:
     """The parameters' side of a loop with optimizers.
@@ -26,25 +29,51 @@ class Updates:
         self._context = context
         self._steps = steps
         self._optimizers = optimizers
+        self._sampled_at = 0
 
     @property
     def is_sampled(self) -> bool:
         return self._plan().is_sampled
 
     def moment(self) -> Moment:
-        return self._steps.moment(self._context.tree.roots[0].phase)
+        """A frozen model in eval mode may be watched beside the one that trains."""
+        is_training = any(root.phase == "train" for root in self._context.tree.roots)
+        return self._steps.moment("train" if is_training else "eval")
+
+    def is_found_late(self, member: Member) -> bool:
+        """After the step's end, when its parameters were handed over as belonging to none."""
+        begun = self._steps.begun
+        return member.found_at == begun and any(
+            each.ends_step and each.stepped_at == begun and each is not member
+            for each in self._optimizers.members
+        )
 
     def begin_step(self) -> None:
+        """A sampled one."""
+        previous, self._sampled_at = self._sampled_at, self._steps.begun
         for member in self._optimizers.members:
+            member.misses += member.stepped_at > previous
+            if member.misses > _MOST_MISSES:
+                site = self._context.tree.roots[0].sites["update"]
+                self._context.reporter.skip(site, "", _OUT_OF_PHASE)
             member.early = None if member.wrapper is None else self.take_weights(member)
 
     def take_weights(self, member: Member) -> list[FinishUpdate]:
         """Hand over the parameters as they are before the update."""
+        member.misses = 0
         if not (weights := self._due_weights(member)):
             return []
         plan, moment = self._plan(), self.moment()
         hand_over("param", weights, plan, moment)
-        return hand_over("update", self._updated_here(weights, plan), plan, moment)
+        weights, held = self._updated_here(weights, plan), self._optimizers.group_numbers()
+        # An optimizer that is not known yet may update these next.
+        loose = [w for w in weights if id(w.parameter) not in held and _has_gradient(w)]
+        if not loose or member.wrapper is not None:
+            return hand_over("update", weights, plan, moment)
+        later = hand_over("update", loose, plan, moment)
+        own = [w for w in weights if id(w.parameter) in held or not _has_gradient(w)]
+        finishers = hand_over("update", own, plan, moment)
+        return [*finishers, lambda scaling: self.late.append((member, later, scaling))]
 
     def take_weights_unless_lazy(self, member: Member) -> list[FinishUpdate] | None:
         """None if they get their values only in the pass that is to come."""
@@ -98,8 +127,7 @@ class Updates:
     def _due_weights(self, member: Member) -> list[Weight]:
         if not self.is_sampled:
             return []
-        # Found after the step's end, when its parameters were handed over as belonging to none.
-        if member.found_at == self._steps.begun and self._steps.is_between_steps:
+        if self.is_found_late(member):
             return []
         return self._optimizers.weights_of(member)
 
@@ -121,3 +149,7 @@ class Updates:
             if plan.weights[site := layer.sites["update"]]:
                 self._context.reporter.skip(site, name, "the optimizer holds other tensors")
         return [w for w in weights if id(w.parameter) in optimized or not w.parameter.requires_grad]
+
+
+def _has_gradient(weight: Weight) -> bool:
+    return weight.parameter.is_leaf and weight.parameter.grad is not None

@@ -1,5 +1,6 @@
 """Requests, pages and streams, with the server's refusals as errors."""
 
+import json
 import random
 import time
 from collections.abc import Iterator
@@ -26,6 +27,7 @@ Json = dict[str, Any]
 # A busy server has done nothing with the request, so it is sent again.
 _BUSY_TRIES, _BUSY_SECONDS = 5, 1.0
 _PROBE_SECONDS = 5.0
+_JSON = {"Content-Type": "application/json"}
 
 
 class QueryError(Exception):
@@ -86,7 +88,11 @@ class Http:
         self, method: str, path: str, body: Json | None = None, /, **query: Any
     ) -> Iterator[httpx.Response]:
         given = {key: value for key, value in query.items() if value is not None}
-        request = self._client.build_request(method, path, params=given, json=body)
+        # httpx would refuse an infinity itself, where the server names the field that holds it.
+        content = None if body is None else json.dumps(body)
+        request = self._client.build_request(
+            method, path, params=given, content=content, headers=_JSON if content else None
+        )
         try:
             with closing(self._send(request)) as response:
                 if not response.is_success:

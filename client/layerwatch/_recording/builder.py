@@ -71,6 +71,7 @@ class BatchBuilder:
         return Draft(
             mark=mark,
             restart_at=buffers[0].restart_at if buffers else None,
+            first_taken=self._steps.first_taken,
             parts=parts,
             layers=self._description.take_changes(),
             gaps=gaps,

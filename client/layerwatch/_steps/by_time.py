@@ -16,6 +16,7 @@ class StepsByTime(StepTracker):
 
     def __init__(self, start_step: int, loss_scale: LossScale, seconds: float) -> None:
         super().__init__(start_step, loss_scale)
+        self.first_taken = start_step
         self._seconds = seconds
         self._started = time.monotonic()
         self._requests = itertools.count()

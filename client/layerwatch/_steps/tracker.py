@@ -28,7 +28,9 @@ class StepTracker(ABC):
         self.is_open, self.is_between_steps = False, True
         # Steps so far, by which anyone can tell that another has begun.
         self.begun = 0
-        self._step = start_step
+        # The lowest step that was taken, and not only begun or logged at.
+        self.first_taken: int | None = None
+        self._step, self._length = start_step, 1
         self._time = time.time()
         self._is_manual = self._rose_by_one = False
 
@@ -59,12 +61,23 @@ class StepTracker(ABC):
             self.is_open, self.is_between_steps, self.begun = True, False, self.begun + 1
 
     def end_step(self) -> None:
+        if self.is_open and self.first_taken is None:
+            self.first_taken = self._step
         if self.is_open and not self._is_manual:
-            self.is_open, self.is_between_steps, self.upcoming_index = False, True, self.index + 1
+            self.upcoming_index, self._length = self.index + self._length, 1
+            self.is_open, self.is_between_steps = False, True
+
+    def count_twice(self) -> None:
+        """The open step turns out to hold two of the program's. Later ones keep their numbers."""
+        self._length = 2
 
     def set_step(self, step: int) -> None:
         """From now on, only this call changes the step."""
         self.settle()
+        if self.first_taken is not None:
+            self.first_taken = min(self.first_taken, step)
+        elif self._is_manual and step > self._step:
+            self.first_taken = self._step
         is_first, self._is_manual = not self._is_manual and not self.begun, True
         self.is_between_steps, self.upcoming_index = False, self.index
         if step == self._step:

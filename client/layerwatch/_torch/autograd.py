@@ -1,5 +1,6 @@
 """What the autograd engine is doing, and the nodes of its graph."""
 
+import re
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -7,11 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from layerwatch._torch.private import find, has, is_called_from
 
 # The number of every node that accumulates a leaf's gradient.
 LEAF = 2**64 - 1
+# What a program may do to a loss after it has scaled it.
+_LOSS_ARITHMETIC = re.compile(
+    "(Add|Sub|Rsub|Mul|Div|Neg|Sum|Mean|Stack|Cat|Select|View|Squeeze|Unsqueeze|ToCopy|Clone)Back"
+)
+_MOST_LOSS_NODES = 64
 
 _graph_task = find("torch:_C._current_graph_task_id", "the quick test for recomputed calls")
 _is_forward_mode_on = find(
@@ -82,10 +89,37 @@ def base_of(view: Tensor) -> Tensor | None:
     return view._base if _has_bases else None
 
 
-def backward_roots(thread: int) -> list[Any]:
-    """The nodes at which the backward pass that this thread has called began."""
+def backward_number() -> int | None:
+    """Each backward pass has its own."""
+    return None if _graph_task is None else int(_graph_task())
+
+
+def begins_at_product(thread: int) -> bool | None:
+    """Whether the loss of that thread's backward pass was multiplied by a tensor or a number.
+
+    None if that cannot be told.
+    """
+    nodes = _backward_roots(thread)
+    for node in nodes:
+        if node is None or isinstance(node, BackwardCFunction) or len(nodes) > _MOST_LOSS_NODES:
+            return None
+        following = [each for each, _ in node.next_functions]
+        if node.name().startswith("MulBackward") and (None in following or len(following) == 1):
+            return True
+        if _LOSS_ARITHMETIC.match(node.name()):
+            nodes += filter(None, following)
+    return False if nodes else None
+
+
+def _backward_roots(thread: int) -> list[Any]:
+    """None are given for a pass that begins with gradients of the program's own."""
     frame: FrameType | None = sys._current_frames().get(thread)
-    while frame is not None and frame.f_code is not torch.autograd.backward.__code__:
+    call: dict[str, Any] = {}
+    # A reentrant checkpoint calls `backward` again, so the outermost call counts.
+    while frame is not None:
+        if frame.f_code in (torch.autograd.backward.__code__, torch.autograd.grad.__code__):
+            call = frame.f_locals
         frame = frame.f_back
-    roots = () if frame is None else frame.f_locals["tensors"]
-    return [getattr(each, "grad_fn", None) for each in roots]
+    if call.get("grad_tensors", call.get("grad_outputs")) is not None:
+        return []
+    return [getattr(each, "grad_fn", None) for each in call.get("tensors", call.get("outputs", ()))]

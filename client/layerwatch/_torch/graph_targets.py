@@ -17,18 +17,20 @@ class GraphTarget(Protocol):
         self, event: str, tensors: list[tuple[str, Tensor]], has_gradients: bool
     ) -> None: ...
 
+    def on_traced(self, switch: str, allows_two_graphs: bool) -> None: ...
+
 
 _targets: weakref.WeakValueDictionary[int, GraphTarget] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def register(target: GraphTarget) -> tuple[int, Tensor]:
-    """The target's number, and the same in a tensor, which a graph takes as an input."""
+def register(target: GraphTarget) -> Tensor:
+    """The target's number, in a tensor that a graph takes as an input."""
     number = next(_numbers)
     _targets[number] = target
     with torch.inference_mode(False), isolated():
-        return number, torch.tensor(number, device="cpu")
+        return torch.tensor(number, device="cpu")
 
 
-def find(number: int) -> GraphTarget | None:
-    return _targets.get(number)
+def find(token: Tensor) -> GraphTarget | None:
+    return _targets.get(int(token))

@@ -34,7 +34,7 @@ _WRITING = re.compile(r"[^_]_(\.|$)|^setitem$|^i(add|sub|mul|truediv|and|or)$")
 
 
 def _report(token: Tensor, event: str, names: str, tensors: list[Tensor], gradients: bool) -> None:
-    if (target := graph_targets.find(int(token))) is not None:
+    if (target := graph_targets.find(token)) is not None:
         named = list(zip(names.split(_SEPARATOR), tensors, strict=False))
         target.on_graph_event(event, named, gradients)
 

@@ -1,13 +1,13 @@
 """Puts hooks on a module so that they reach no copy, pickle or TorchScript version of it."""
 
+import itertools
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import call, itemgetter
 from typing import Any
 
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from layerwatch._torch.private import has
 
@@ -22,11 +22,21 @@ _our_keys: set[int] = set()
 _USERS = "layerwatch_keys"
 
 
-def new_key() -> int:
-    """One key for all of a run's hooks, which lets identical blocks share a compiled graph."""
-    key = RemovableHandle(OrderedDict()).id
+def free_key(modules: Iterable[nn.Module | None]) -> int:
+    """One key for all of a run's hooks, and where it can be, the same as the last run's.
+
+    A compiled graph holds the key, so identical blocks and a sweep's trials then share one.
+    Torch's own keys are never negative.
+    """
+    taken = set().union(*map(keys_on, modules))
+    key = next(each for each in itertools.count(-1, -1) if each not in taken)
     _our_keys.add(key)
     return key
+
+
+def keys_on(module: nn.Module | None) -> set[int]:
+    """Those of layerwatch's hooks, even while they are parked."""
+    return getattr(getattr(module, "_forward_hooks", None), _USERS, set())
 
 
 class ModuleHooks:

@@ -61,18 +61,19 @@ def calling_scaler() -> GradScaler | None:
     return None
 
 
+def have_scalers_changed() -> bool:
+    """Since the last search. An object holds its class, so a new scaler shows in the counts."""
+    return _counts() != _last_search.counts or any(each() is None for each in _last_search.scalers)
+
+
 def live_scalers() -> tuple[list[GradScaler], bool]:
     """The enabled scalers in the process, and whether those are all.
 
     Torch keeps no list, so all objects are searched, but for those that `gc.freeze` has hidden.
     """
     global _last_search
-    classes: list[type] = [GradScaler]
-    for kind in classes:
-        classes += kind.__subclasses__()
-    # An object holds a reference to its class, so a new scaler shows in these counts.
-    counts = list(map(sys.getrefcount, classes))
-    if counts != _last_search.counts or any(each() is None for each in _last_search.scalers):
+    if have_scalers_changed():
+        counts, classes = _counts(), _classes()
         holders = gc.get_referrers(*classes)
         # `isinstance` would ask proxies for their class, which can have effects.
         found = [weakref.ref(each) for each in holders if type(each) in classes]
@@ -81,3 +82,14 @@ def live_scalers() -> tuple[list[GradScaler], bool]:
     scalers = [each for reference in _last_search.scalers if (each := reference()) is not None]
     enabled = [each for each in scalers if "_enabled" in vars(each) and each.is_enabled()]
     return enabled, _last_search.is_complete
+
+
+def _classes() -> list[type]:
+    classes: list[type] = [GradScaler]
+    for kind in classes:
+        classes += kind.__subclasses__()
+    return classes
+
+
+def _counts() -> list[int]:
+    return list(map(sys.getrefcount, _classes()))

@@ -14,6 +14,7 @@ from layerwatch._transport.source import Draft
 from layerwatch._transport.spool_format import EntryKind, SpoolEntry
 from layerwatch_proto import codec
 from layerwatch_proto.columns import to_columns
+from layerwatch_proto.limits import LARGEST_COUNT
 from layerwatch_proto.messages import (
     Batch,
     CheckNote,
@@ -40,6 +41,7 @@ class Outbox:
         self._backlog = backlog
         self._on_drop = on_drop
         self._step: int | None = None
+        self._first_taken: int | None = None
         self._cost: Cost | None = None
         self._cost_before = self._total_cost = Cost(0.0, 0.0)
         self._all_layers: dict[str, LayerInfo] = {}
@@ -61,6 +63,7 @@ class Outbox:
     def add(self, draft: Draft) -> None:
         totals = zip(astuple(draft.cost), astuple(self._cost_before), strict=True)
         self._total_cost = draft.cost
+        self._first_taken = LARGEST_COUNT if draft.first_taken is None else draft.first_taken
         self._cost = Cost(*(max(total - before, 0.0) for total, before in totals))
         for layer in draft.layers:
             self._layers[layer.name] = self._all_layers[layer.name] = layer
@@ -149,6 +152,7 @@ class Outbox:
 
     def _append(self, span: tuple[int, int, int] = (0, 0, 0), **content: Any) -> None:
         seq = self._backlog.last_seq + 1
-        batch = Batch(self._backlog.stream, seq, step=self._step, cost=self._cost, **content)
+        content |= {"step": self._step, "first_taken": self._first_taken, "cost": self._cost}
+        batch = Batch(self._backlog.stream, seq, **content)
         kind = EntryKind.BATCH if batch.end is None else EntryKind.LAST_BATCH
         self._backlog.add(SpoolEntry(kind, codec.encode(batch), batch.seq, *span))

@@ -28,6 +28,7 @@ class Draft:
     mark: int = 0
     # The step to which the run went back, if this begins a new attempt.
     restart_at: int | None = None
+    first_taken: int | None = None
     layers: list[LayerInfo] = field(default_factory=list)
     gaps: list[Gap] = field(default_factory=list)
     skips: list[Skip] = field(default_factory=list)

@@ -1,7 +1,8 @@
 """What the callbacks have in common."""
 
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any, ParamSpec
 
@@ -53,3 +54,27 @@ def current_id(run: "layerwatch.Run") -> str:
 def is_time_to_agree(options: dict[str, Any], steps_taken: int) -> bool:
     """Asking the other ranks waits for the device, so it is done only if asked for, and seldom."""
     return "stop_on" in options and steps_taken % options.get("every", 10) == 0
+
+
+class TrainerMetrics:
+    """Logs a trainer's metrics, and keeps one from after training apart from the last step's own.
+
+    By then the model may be another, such as the best checkpoint's.
+    """
+
+    def __init__(self, run: "layerwatch.Run") -> None:
+        self._run, self._step = run, run.step
+        self._names: set[str] = set()
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        if self._step != self._run.step:
+            self._step, self._names = self._run.step, set()
+        if self._run._has_ended:
+            values = {self._unused(name): value for name, value in values.items()}
+        self._names.update(values)
+        self._run.log(values)
+
+    def _unused(self, name: str) -> str:
+        numbered = (f"final{number}/{name}" for number in itertools.count(2))
+        names = itertools.chain([name, f"final/{name}"], numbered)
+        return next(each for each in names if each not in self._names)

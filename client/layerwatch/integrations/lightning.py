@@ -62,6 +62,7 @@ class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
         if (loop := run._capture.loop) is not None:
             # A tuner takes the callbacks away for its trials, and then rolls those back.
             loop.is_paused = lambda: self not in trainer.callbacks
+        self._metrics = _shared.TrainerMetrics(run)
         self._steps, self._global_step = run.step, trainer.global_step
         self._is_fitting, self._logged = True, dict(trainer.callback_metrics)
 
@@ -123,7 +124,7 @@ class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
             means = {name for name in self._logged_by_step if f"{name}_step" not in fresh}
             fresh = {name: value for name, value in fresh.items() if name not in means}
         if fresh and not trainer.sanity_checking:
-            self.run.log(fresh)
+            self._metrics.log(fresh)
 
 
 def _is_new(value: object, known: object) -> bool:

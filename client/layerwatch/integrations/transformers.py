@@ -50,6 +50,7 @@ class LayerwatchCallback(TrainerCallback):
         }
         self.run = _shared.watch_training(model, context["optimizer"], found | self._options)
         state.stateful_callbacks[_STATE_KEY] = {"id": _shared.current_id(self.run)}
+        self._metrics = _shared.TrainerMetrics(self.run)
         self._offset = self.run.step - state.global_step
 
     @_shared.guarded
@@ -71,7 +72,7 @@ class LayerwatchCallback(TrainerCallback):
         # Every rank holds the same values, which the trainer has already reduced.
         if self.run is not None and not self.run._is_closed and state.is_world_process_zero:
             values = context.get("logs") or {}
-            self.run.log({name: v for name, v in values.items() if isinstance(v, Real)})
+            self._metrics.log({name: v for name, v in values.items() if isinstance(v, Real)})
 
     @_shared.guarded
     def on_train_end(self, args: Any, state: Any, control: Any, **context: Any) -> None:

@@ -22,7 +22,8 @@ class WebhookNotifier(HttpNotifier):
             self._signer = Webhook(secret)
         except ValueError:
             raise ValueError(
-                "`secret` must be 24 or more bytes in base64, as from `openssl rand -base64 32`"
+                "a webhook needs a `secret` of 24 or more bytes in base64, "
+                "as from `openssl rand -base64 32`"
             ) from None
 
     def send(self, notification: Notification) -> None:

@@ -57,6 +57,10 @@ class CommitGroup:
             self.sketches.append(
                 StoredSketches(stream.run, stream.number, batch.seq, accepted.sketches)
             )
+        if (taken := batch.first_taken) is not None:
+            stream.first_taken = (
+                taken if stream.first_taken is None else min(stream.first_taken, taken)
+            )
         gaps = [] if batch.early else _settle_losses(control, session, accepted)
         if len(rows):
             steps = rows["step"].copy()

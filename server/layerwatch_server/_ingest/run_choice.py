@@ -55,7 +55,7 @@ def choose(runs: Runs, newcomer: Newcomer, grant: Grant) -> KnownRun | NewRun:
         if not newcomer.runs_beside(latest):
             return run
     reason: IdReason = "running" if meant else "taken"
-    if not meant and hello.match == "trial" and own:
+    if not meant and hello.match != "id" and own:
         reason = "trial"
     run_id = next(each for each in _ids(newcomer, grant) if runs.find(each) is None)
     return NewRun(run_id, None if run_id == hello.run else reason)
@@ -71,12 +71,21 @@ def _meant(own: Sequence[KnownRun], newcomer: Newcomer) -> list[KnownRun]:
         # With a new config, it still means the run that has its id, or that stands in for that.
         named = [run for run in own if run.row.id == hello.run]
         return named or [run for run in own if run.row.id_reason != "running"][:1]
+    # Trials that set out from one checkpoint do not continue each other.
+    own = [run for run in own if run.streams[0].start_step < hello.start_step]
     if hello.match == "nearest" and not found and own:
         distances = [_distance(run.row, newcomer) for run in own]
         found = [run for run, each in zip(own, distances, strict=True) if each == min(distances)]
         # A sweep is cut short in its last trial.
         return [max(found, key=lambda run: max(each.number for each in run.streams))]
-    return sorted(found, key=lambda run: not any(map(newcomer.is_slurm_job_of, run.streams)))
+
+    def doubt(run: KnownRun) -> tuple[bool, int]:
+        """Of equal jobs, a checkpoint is likeliest of the one that stopped nearest to it."""
+        last = run.streams[-1].last_step or run.streams[-1].start_step
+        distance = abs(last + 1 - hello.start_step) if hello.start_step else 0
+        return not any(map(newcomer.is_slurm_job_of, run.streams)), distance
+
+    return sorted(found, key=doubt)
 
 
 def _distance(run: RunRow, newcomer: Newcomer) -> tuple[bool, int]:

@@ -60,15 +60,18 @@ def hidden_by_attempt(streams: Sequence[StreamRow]) -> dict[int, list[Stretch]]:
             for each in visible
             if each.first_step < start
         ]
-        if steps := span(own):
+        if (steps := span(own)) and start <= steps[1]:
+            visible.append(Stretch(number, start, steps[1]))
+        elif steps:
             visible.append(Stretch(number, *steps))
     return hidden
 
 
 def _replaces_from(streams: Sequence[StreamRow]) -> int:
-    """A service that starts again replaces nothing: its windows are new ones."""
-    steps = span(streams)
-    return NO_END if steps is None or all(each.step_offset for each in streams) else steps[0]
+    """What is logged before the first step replaces nothing. Nor do a service's new windows."""
+    firsts = [max(s.first_step, s.first_taken or 0) for s in streams if s.first_step is not None]
+    first = min(firsts, default=NO_END)
+    return NO_END if first >= limits.LARGEST_COUNT or all(s.step_offset for s in streams) else first
 
 
 def last_step(streams: Sequence[StreamRow]) -> int | None:

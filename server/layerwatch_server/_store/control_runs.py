@@ -15,6 +15,7 @@ _PROGRESS = (
     "last_seen",
     "seq",
     "first_step",
+    "first_taken",
     "last_step",
     "own_recorded",
     "skipped_steps",

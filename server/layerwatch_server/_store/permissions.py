@@ -7,6 +7,8 @@ from pathlib import Path
 _OWN = (
     "access.sqlite*",
     "control.sqlite*",
+    "sum.access",
+    "sum.control",
     "records.duckdb*",
     "segments",
     "scratch",

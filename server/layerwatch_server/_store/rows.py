@@ -50,6 +50,8 @@ class StreamRow(Struct):
     cost: str | None = None
     # The lowest step of its records, if it has any.
     first_step: int | None = None
+    # As its batches say.
+    first_taken: int | None = None
     # What is added to the steps that it sends. Each worker of a service counts its windows from 0.
     step_offset: int = 0
     # As in its hello.

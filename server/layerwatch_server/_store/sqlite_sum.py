@@ -1,4 +1,4 @@
-"""The file `NAME.sum` beside a SQLite database: its last commit, and its checksum at that commit.
+"""The file `sum.NAME` beside a SQLite database: its last commit, and its checksum at that commit.
 
 It is written after each commit and not synced, so it may lag behind the database, but never leads.
 """
@@ -27,10 +27,11 @@ class Summary(NamedTuple):
 
 
 class SumFile:
-    """Reads and writes one database's `.sum`, and holds the database against it."""
+    """Reads and writes one database's sum, and holds the database against it."""
 
     def __init__(self, database: Path) -> None:
-        self.path = Path(f"{database}.sum")
+        # Under another prefix, so that a copy of `access.sqlite*` brings no older sum along.
+        self.path = database.with_name(f"sum.{database.stem}")
         self._database = database
         self._log = Path(f"{database}-wal")
 

@@ -62,14 +62,16 @@ export function cost(run) {
 export function attempts(run) {
   const steps = (each) => `${count(each.first_step)} to ${count(each.last_step)}`;
   const rows = run.attempts.map((each, index) => [
-    each.attempt + 1,
+    each.attempt,
     when(each.started),
     each.first_step === null ? "none" : steps(each),
-    each.hides.map((hidden) => `${steps(hidden)} of attempt ${hidden.attempt + 1}`).join(", "),
+    each.hides.map((hidden) => `${steps(hidden)} of attempt ${hidden.attempt}`).join(", "),
     changes(run.attempts[index - 1]?.config, each.config).join(", "),
   ]);
   const headings = ["Attempt", "Began", "Steps", "Hides steps", "Changes in the config"];
-  return rows.length > 1 && card("Attempts", null, listed(headings, rows.toReversed()));
+  const section = card("Attempts", null, listed(headings, rows.toReversed()));
+  section.style.gridColumn = "1 / -1";
+  return rows.length > 1 && section;
 }
 
 function changes(before, after) {
@@ -86,10 +88,10 @@ export function processes(run) {
     (a, b) => b.attempt - a.attempt || isBroken(b) - isBroken(a),
   );
   const rows = streams.map((stream) => [
-    stream.attempt + 1,
+    stream.attempt,
     stream.rank,
     [stateBadge(stream), " ", stream.detail],
-    `${count(stream.start_step)} to ${count(stream.last_step)}`,
+    stream.last_step === null ? "none" : `${count(stream.start_step)} to ${count(stream.last_step)}`,
     stream.environment.host,
   ]);
   const { host, ...environment } = streams[0].environment;

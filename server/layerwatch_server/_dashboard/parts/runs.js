@@ -64,7 +64,7 @@ export function runHeader(run, current, steps) {
     run.owner,
     `${run.mode === "serve" ? "window" : "step"} ${count(run.last_step)}`,
     run.world_size > 1 && plural(run.world_size, "rank"),
-    run.attempt > 0 && `attempt ${run.attempt + 1}`,
+    run.attempt > 0 && `attempt ${run.attempt}`,
     `started ${when(run.created)}`,
   ];
   return h(

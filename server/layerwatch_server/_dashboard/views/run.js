@@ -80,7 +80,7 @@ export default function run(page, id) {
     const all = link(href("alerts", { run: id, state: "all" }), "See all alerts");
     const some = [alertTable(alerts.slice(0, MOST_ALERTS)), alerts.length > MOST_ALERTS && all];
     fill(incidents, alerts.length > 0 && h("section.card", { "aria-label": "Alerts" }, some));
-    fill(details, omissions(run), cost(run), attempts(run), processes(run), config(run));
+    fill(details, omissions(run), cost(run), processes(run), config(run), attempts(run));
     await map.show(get, run, names, alerts);
     const filters = { rank: page.count("rank"), ...steps.query };
     await Promise.all([

@@ -13,6 +13,7 @@ INSERT INTO configs
 
 -- `StreamRow` describes these.
 ALTER TABLE streams ADD COLUMN first_step INTEGER;
+ALTER TABLE streams ADD COLUMN first_taken INTEGER;
 ALTER TABLE streams ADD COLUMN step_offset INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE streams ADD COLUMN process TEXT;
 ALTER TABLE streams ADD COLUMN watch INTEGER;
