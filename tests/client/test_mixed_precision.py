@@ -256,5 +256,8 @@ def test_a_backward_pass_without_the_scaler_is_not_divided(watch, read):
     )
     for step in range(4):
         summed_step(model, optimizer, scaler if step < 2 else None)
+    # A product cannot be told from a scaled loss, so it is left out while the scaler is idle.
+    (model(batch()).sum() * 2).backward(), optimizer.step()
+    summed_step(model, optimizer, scaler)
     (scaler.scale(model(batch()).sum() * 2) / 2).backward()
-    assert output_gradients(read, run) == dict.fromkeys(range(5), 1.0)
+    assert output_gradients(read, run) == dict.fromkeys([0, 1, 2, 3, 6], 1.0)

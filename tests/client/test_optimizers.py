@@ -96,6 +96,10 @@ def test_a_generators_pretraining_counts_its_steps(watch, read):
     run = watch(models, optimizers := [sgd(each) for each in models.values()], every=5)
     train(models["g"], optimizers[0], 11)
     assert (run.step, steps_of(read(run, layer="g", kind="update"))) == (10, [0, 5, 10])
+    for _ in range(3):
+        train(lambda x: models["d"](models["g"](x)), optimizers[0], 1)
+        train(models["d"], optimizers[1], 1)
+    assert run.step == 13
 
 
 def test_a_critics_several_updates_are_one_step(watch):

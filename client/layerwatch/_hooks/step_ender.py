@@ -24,7 +24,10 @@ class StepEnder:
         enders = [each for each in self._optimizers.members if each.ends_step]
         if member.found_at is not None:
             return not member.ends_step and _takes_over(member, enders, is_again)
-        if member is not self._last_given:
+        if member is self._stand_in:
+            if entries is not None and not _is_absent(self._last_given, member, entries):
+                self._choose(self._last_given)
+        elif member is not self._last_given:
             is_alone = is_again and all(_is_absent(each, member, entries) for each in enders)
             if is_alone and not member.ends_step:
                 self._choose(member, is_stand_in=True)

@@ -215,7 +215,7 @@ class UpdateLoop(Loop):
             if (
                 not (self.steps.is_open and member.ends_step)
                 or member.wrapper
-                or member.stepped_at < 0
+                or self._ender.entries is not None
                 or self.steps.loss_scale.is_possible
             ):
                 self._find_step(member, callable(closure))
@@ -323,6 +323,7 @@ class UpdateLoop(Loop):
                 if member.ends_step:
                     if loss_scale.is_possible or loss_scale.is_looking:
                         loss_scale.end_look()
+                        loss_scale.is_idle = loss_scale.is_scaled
                         self._has_stepped = loss_scale.is_scaled
                     self._end_step()
         except Exception as error:

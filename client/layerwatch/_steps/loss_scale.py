@@ -42,6 +42,8 @@ class LossScale:
     def __init__(self, scaler: GradScaler | None = None, may_search: bool = False) -> None:
         # False while every gradient is known to be plain.
         self.is_possible = False
+        # Whether no scaler has updated since the last step ended, so the loop may have left it.
+        self.is_idle = False
         # Whether each step is to look for scalers, and not only the sampled ones.
         self.is_looking = self._may_search = may_search and optimizers.can_follow_scalers
         # Each scaler in use, with its round when last asked. A program may make one each epoch.
@@ -108,6 +110,8 @@ class LossScale:
             raise UnknownScaleError(_SEVERAL)
         if not optimizers.can_follow_scalers:
             raise UnknownScaleError("a GradScaler that cannot be followed in this torch")
+        if self.is_idle and optimizers.scale_of(scalers[0]) is not None:
+            raise UnknownScaleError("a GradScaler that no longer updates may have scaled it")
         if (tensor := optimizers.scale_of(scalers[0])) is None:
             return None
         latest = optimizers.round_of(scalers[0])
@@ -136,7 +140,7 @@ class LossScale:
                 continue
             else:
                 self._scalers[reference] = latest
-            stepped |= optimizers.stepped_in(known)
+            stepped, self.is_idle = stepped | optimizers.stepped_in(known), False
         return stepped
 
     def _alive(self) -> list[GradScaler]:
@@ -170,4 +174,4 @@ class LossScale:
         if ref(scaler) not in self._scalers:
             latest = optimizers.round_of(scaler) if optimizers.can_follow_scalers else {}
             self._scalers[ref(scaler)] = candidate.round if candidate else latest
-            self.is_possible = True
+            self.is_possible, self.is_idle = True, False
