@@ -81,7 +81,10 @@ def assert_only_that_goes(whole, names, outcome):
     assert not [line for line in outcome["said"] if "internal error" in line], names
     for how in ("eager", "compiled"):
         records = outcome[how]
-        assert records == pytest.approx({key: whole[how][key] for key in records}, rel=1e-4), names
+        # A model whose layers do not report counts as a leaf, and so has its output's gradient.
+        twins = {key: key.replace("  grad_output", " head grad_output") for key in records}
+        expected = {key: whole[how][twin] for key, twin in twins.items()}
+        assert records == pytest.approx(expected, rel=1e-4), names
         assert "2 head update weight" in records, names
         may_lose = {"layers' inputs, outputs and their gradients", "following a GradScaler"}
         may_lose |= {"records from inside compiled graphs"} if how == "compiled" else set()

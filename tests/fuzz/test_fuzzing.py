@@ -32,6 +32,9 @@ def test_atheris(watch, spool, tmp_path, target):
     flags = [
         "-runs=300000",
         "-seed=1",
+        # The peak that it would compare is inherited from pytest's process.
+        "-rss_limit_mb=0",
+        "-malloc_limit_mb=2048",
         "-timeout=10",
         "-max_total_time=240",
         f"-artifact_prefix={tmp_path}/",

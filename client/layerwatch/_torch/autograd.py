@@ -97,17 +97,17 @@ def backward_number() -> int | None:
 def begins_at_product(thread: int) -> bool | None:
     """Whether the loss of that thread's backward pass was multiplied by a tensor or a number.
 
-    None if that cannot be told.
+    None if that cannot be told, as where only a term of it was.
     """
-    nodes = _backward_roots(thread)
-    for node in nodes:
+    nodes = [(root, True) for root in _backward_roots(thread)]
+    for node, is_whole in nodes:
         if node is None or isinstance(node, BackwardCFunction) or len(nodes) > _MOST_LOSS_NODES:
             return None
-        following = [each for each, _ in node.next_functions]
-        if node.name().startswith("MulBackward") and (None in following or len(following) == 1):
-            return True
-        if _LOSS_ARITHMETIC.match(node.name()):
-            nodes += filter(None, following)
+        name, following = node.name(), [each for each, _ in node.next_functions]
+        if name.startswith("MulBackward") and (None in following or len(following) == 1):
+            return is_whole or None
+        if _LOSS_ARITHMETIC.match(name):
+            nodes += [(each, is_whole and name.startswith("Div")) for each in following if each]
     return False if nodes else None
 
 

@@ -112,6 +112,15 @@ class OwnSpool(Spool):
             for file in self.files[-2:]:
                 with file.path.open("r+b") as opened:
                     os.fsync(opened.fileno())
+        self._unlock()
+
+    def release(self, seq: int) -> None:
+        super().release(seq)
+        # A lock takes a descriptor, and a sweep may have hundreds of open runs.
+        if not self.files:
+            self._unlock()
+
+    def _unlock(self) -> None:
         if self._lock.is_locked:
             with suppress(OSError):
                 self._lock.release()
