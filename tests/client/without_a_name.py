@@ -99,6 +99,8 @@ def main():
 
     for names in sys.argv[1:] or [""]:
         if (child := os.fork()) == 0:
+            # Torch remakes its thread pool after a fork. Left to autograd's threads, that races.
+            torch.set_num_threads(1)
             hide(names.split())
             try:
                 print(json.dumps(outcome(start)), flush=True)
