@@ -5,7 +5,8 @@ BIN := $(VENV)/bin
 PARALLEL := -n 3 --dist worksteal
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL)
 
-OTHER_TORCH := $(PARALLEL) -m "not full or newest"
+ON_OLDEST := $(PARALLEL) -m "not full or newest"
+ON_NEWEST := $(PARALLEL) -m "(not full or newest) and not torchscript"
 OLDEST_TORCH := 2.11.*
 # The client's tests: all of them, and a short choice that leans on what changes between torches.
 CLIENT_TESTS := tests/client tests/checks tests/local tests/compat tests/integrations \
@@ -31,11 +32,11 @@ test-quick: bytecode
 		tests/server/test_ingest.py tests/server/test_queries.py
 
 test-newest: bytecode newest-torch
-	OMP_NUM_THREADS=1 $(VENV)-newest/bin/pytest $(OTHER_TORCH) $(SHORT_TESTS)
+	OMP_NUM_THREADS=1 $(VENV)-newest/bin/pytest $(ON_NEWEST) $(SHORT_TESTS)
 
 test-torch: bytecode newest-torch $(VENV)-oldest/.dev
-	OMP_NUM_THREADS=1 $(VENV)-oldest/bin/pytest $(OTHER_TORCH) $(CLIENT_TESTS)
-	OMP_NUM_THREADS=1 $(VENV)-newest/bin/pytest $(OTHER_TORCH) $(CLIENT_TESTS)
+	OMP_NUM_THREADS=1 $(VENV)-oldest/bin/pytest $(ON_OLDEST) $(CLIENT_TESTS)
+	OMP_NUM_THREADS=1 $(VENV)-newest/bin/pytest $(ON_NEWEST) $(CLIENT_TESTS)
 
 # Adds the soaks and the large matrices.
 test-full: bytecode

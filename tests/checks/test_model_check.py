@@ -181,7 +181,7 @@ def zero_start():
             (3, 8, 9),
             {},
         ),
-        (lambda: torch.jit.script(mlp()), (6, 8), {}),
+        pytest.param(lambda: torch.jit.script(mlp()), (6, 8), {}, marks=pytest.mark.torchscript),
         (lambda: torch.compile(mlp()), (6, 8), {}),
     ],
 )

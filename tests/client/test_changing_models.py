@@ -6,7 +6,6 @@ from peft import LoraConfig, inject_adapter_in_model
 from stable_baselines3 import PPO
 from torch import nn
 from torch.nn import functional
-from torch_geometric.data import Batch, Data, HeteroData
 
 import layerwatch
 from tests.support.reference import assert_matches, reference
@@ -114,11 +113,15 @@ class Slotted:
 
 
 def two_graphs(x):
+    from torch_geometric.data import Batch, Data
+
     edges = torch.tensor([[0, 1], [1, 2]])
     return Batch.from_data_list([Data(half, edges) for half in x.chunk(2)])
 
 
 def mixed_graph(x):
+    from torch_geometric.data import HeteroData
+
     graph = HeteroData()
     graph["paper"].x = x
     return graph
@@ -129,8 +132,11 @@ def mixed_graph(x):
     [
         (Plain, {"x.x"}),
         (Slotted, {"x.x"}),
-        (two_graphs, {"x.x", "x.edge_index", "x.batch", "x.ptr"}),
-        (mixed_graph, {"x.paper.x"}),
+        # PyTorch Geometric cannot be imported without TorchScript.
+        pytest.param(
+            two_graphs, {"x.x", "x.edge_index", "x.batch", "x.ptr"}, marks=pytest.mark.torchscript
+        ),
+        pytest.param(mixed_graph, {"x.paper.x"}, marks=pytest.mark.torchscript),
         (lambda x: torch.distributions.Normal(x, 1.0), {"x.loc", "x.scale"}),
     ],
 )

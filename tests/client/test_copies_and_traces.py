@@ -10,7 +10,6 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from layerwatch._kernels.cpu import NumbaKernel
-from tests.support.marks import needs_torchscript
 from tests.support.training import (
     Residual,
     assert_training_unchanged,
@@ -64,8 +63,8 @@ def exported(model, strict):
 @pytest.mark.parametrize(
     "convert",
     [
-        pytest.param(lambda model: torch.jit.trace(model, batch()), marks=needs_torchscript),
-        pytest.param(lambda model: torch.jit.script(model), marks=needs_torchscript),
+        pytest.param(lambda model: torch.jit.trace(model, batch()), marks=pytest.mark.torchscript),
+        pytest.param(lambda model: torch.jit.script(model), marks=pytest.mark.torchscript),
         lambda model: exported(model, strict=False),
         lambda model: exported(model, strict=True),
     ],
@@ -84,7 +83,7 @@ def test_tracing_and_exporting(watch, read, convert):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@needs_torchscript
+@pytest.mark.torchscript
 @pytest.mark.parametrize("how", ["script", "trace", "trace and load"])
 def test_a_torchscript_model_gives_its_ends_and_its_parameters(watch, read, client, how):
     def build():

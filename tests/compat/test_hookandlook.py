@@ -11,7 +11,6 @@ from torch import nn
 
 from layerwatch.compat.hookandlook import Wrapper, WrapperError, hooks
 from layerwatch.compat.hookandlook.watch import EmptyInputsHookWarning
-from tests.support.marks import needs_torchscript
 from tests.support.training import assert_training_unchanged, batch, mlp, sgd, train
 
 
@@ -130,7 +129,7 @@ def test_detaching_removes_only_its_own_hooks():
     assert (len(model._forward_hooks), len(wrapped.watcher.input_df)) == (1, 4)
 
 
-@needs_torchscript
+@pytest.mark.torchscript
 def test_what_cannot_be_wrapped():
     scripted = torch.jit.script(mlp())
     with pytest.raises(WrapperError, match="ScriptModule"):

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 
 def full(*cases):
@@ -14,8 +13,3 @@ def full_rows(*rows):
 
 def full_except(quick, cases):
     return [*quick, *full(*(case for case in cases if case not in quick))]
-
-
-needs_torchscript = pytest.mark.skipif(
-    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
-)
