@@ -28,8 +28,7 @@ test: bytecode
 
 # For use while editing.
 test-quick: bytecode
-	$(PARALLEL_PYTEST) -q $(CORE_TESTS) tests/proto tests/checks/test_nan_guard.py tests/local \
-		tests/server/test_ingest.py tests/server/test_queries.py
+	$(PARALLEL_PYTEST) -q $(CORE_TESTS) tests/proto tests/checks/test_nan_guard.py
 
 test-newest: bytecode newest-torch
 	OMP_NUM_THREADS=1 $(VENV)-newest/bin/pytest $(ON_NEWEST) $(SHORT_TESTS)
