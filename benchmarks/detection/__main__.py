@@ -14,7 +14,7 @@ import torch
 from rich.progress import track
 
 import layerwatch
-from benchmarks.detection import report, serving, thresholds
+from benchmarks.detection import one_step, report, serving, thresholds
 from benchmarks.detection.cases import OTHER_TASKS, Case, cases
 from benchmarks.detection.subjects import HELD_OUT, TUNING
 from layerwatch._transport import local_server
@@ -30,6 +30,8 @@ def main() -> None:
     parser.add_argument("--plain", action="store_true", help="only each fault's first size")
     parser.add_argument("--healthy", action="store_true", help="no faults, for false alarms")
     parser.add_argument("--requests", type=int, default=3_000_000, help="0 leaves serving out")
+    parser.add_argument("--one-step", type=int, default=3, help="runs of each such fault, or 0")
+    parser.add_argument("--eager", action="store_true", help="no compiled one-step faults")
     parser.add_argument("--text", type=Path, help="to train on, instead of Python's help pages")
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--keep", type=Path, help="a folder for the server's data, to backtest on")
@@ -44,6 +46,8 @@ def main() -> None:
             runs = {name: _train(name, server.ingest, options) for name in options.sets}
             (folder / "runs.pickle").write_bytes(pickle.dumps(runs))
             ours = {name: _alarms(client, own) for name, own in runs.items()}
+            if options.one_step:
+                _one_step_faults(server.ingest, client, options)
             if options.requests:
                 _serve(serving.Service(server.ingest, client, options.seed), options.requests)
             assert not client.health()["rule_errors"], client.health()
@@ -78,6 +82,17 @@ def _train(name: str, server: str, options: argparse.Namespace) -> dict[Case, st
         runs = pool.map(partial(Case.train, server=server, text=options.text), chosen)
         done = zip(chosen, track(runs, name, len(chosen)), strict=True)
         return {case: run for case, run in done if run is not None}
+
+
+def _one_step_faults(server: str, client: layerwatch.Client, options: argparse.Namespace) -> None:
+    compiled = [False] if options.eager else [False, True]
+    chosen = list(one_step.cases(options.seed, options.one_step, compiled))
+    chosen = [case for case in chosen if case.fault is None or not options.healthy]
+    with ProcessPoolExecutor(options.processes, multiprocessing.get_context("fork")) as pool:
+        runs = pool.map(partial(one_step.OneStep.train, server=server, text=options.text), chosen)
+        done = zip(chosen, track(runs, "one step", len(chosen)), strict=True)
+        outcomes = {c: one_step.outcome(client.alerts(run[0]), *run[1:]) for c, run in done if run}
+    print(*one_step.summary(outcomes, report.share), "", sep="\n", flush=True)
 
 
 def _alarms(client: layerwatch.Client, runs: dict[Case, str]) -> report.Results:

@@ -55,16 +55,16 @@ def _scores(results: Results) -> dict[str, str]:
     healthy = [bool(alarms) for case, alarms in results.items() if case.onset is None]
     early = [bool(case.false_alarms(alarms)) for case, alarms in results.items() if case.onset]
     return {
-        "faults caught within 100 steps": _share([bool(each) for each in plain.values()]),
-        "the same, with the smaller sizes": _share([bool(each) for each in faulty.values()]),
-        "right origin, where there is one": _share(placed),
-        "caught with one alert": _share([len(each) == 1 for each in plain.values() if each]),
-        "healthy runs with a warning": _share(healthy),
-        "warnings before a fault began": _share(early),
+        "faults caught within 100 steps": share([bool(each) for each in plain.values()]),
+        "the same, with the smaller sizes": share([bool(each) for each in faulty.values()]),
+        "right origin, where there is one": share(placed),
+        "caught with one alert": share([len(each) == 1 for each in plain.values() if each]),
+        "healthy runs with a warning": share(healthy),
+        "warnings before a fault began": share(early),
     }
 
 
-def _share(outcomes: Sequence[bool]) -> str:
+def share(outcomes: Sequence[bool]) -> str:
     count = sum(outcomes)
     return f"{count / len(outcomes):.0%} ({count} of {len(outcomes)})" if outcomes else ""
 

@@ -10,6 +10,7 @@ if _TYPE_CHECKING:
     from layerwatch._checks.error import CheckError
     from layerwatch._checks.model.check import check_model
     from layerwatch._checks.statistic import Statistic
+    from layerwatch._flight.replay import Replay, replay
     from layerwatch._query.client import Client
     from layerwatch._query.http import QueryError
     from layerwatch._run.alerts import Alert
@@ -21,10 +22,12 @@ __all__ = [
     "CheckError",
     "Client",
     "QueryError",
+    "Replay",
     "Run",
     "Statistic",
     "check_model",
     "checks",
+    "replay",
     "watch",
 ]
 
@@ -34,10 +37,12 @@ _HOMES = {
     "CheckError": "_checks.error",
     "Client": "_query.client",
     "QueryError": "_query.http",
+    "Replay": "_flight.replay",
     "Run": "_run.run",
     "Statistic": "_checks.statistic",
     "check_model": "_checks.model.check",
     "checks": "checks",
+    "replay": "_flight.replay",
     "watch": "_run.watch",
 }
 _WITHOUT_TORCH = ("_run.alerts", "_checks.error", "_query.client", "_query.http")

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, get_args
 from msgspec import Meta, Struct
 
 from layerwatch_proto import limits
+from layerwatch_proto.boundaries import MOST_ODD_ROWS, NONFINITE_SCORE
 
 Phase = Literal["train", "eval"]
 RecordKind = Literal[
@@ -46,6 +47,9 @@ ROUTINE_REFUSALS: tuple[RefusalCode, ...] = ("unknown_stream", "out_of_order")
 LEARNING_RATE_PREFIX = "lr."
 LOSS_SCALE = "loss_scale"
 SKIPPED = "skipped"
+# What `skip_bad_steps` made of a step. It was skipped, unless too many had been before it.
+BAD_STEP = "bad_step"
+SKIPPED_SPIKE, SKIPPED_NONFINITE, ALLOWED_SPIKE = 1, 2, 3
 FINITE_INPUTS = "finite_inputs"
 DEAD_UNITS = "dead_units"
 DETACHED = "detached"
@@ -127,6 +131,7 @@ class LayerInfo(Struct, frozen=True):
     outputs: list[TensorInfo] = []
     parameters: list[ParameterInfo] = []
     role: Name = ""
+    boundary: bool = False
 
 
 class Gap(Struct, frozen=True):
@@ -180,6 +185,28 @@ class Sketch(Struct, frozen=True, omit_defaults=True):
     validation: bool = False
 
 
+class Row(Struct, frozen=True, array_like=True):
+    """One item of a step's batch. Its score is how many times it differs from the median row."""
+
+    index: Count
+    label: Name | None
+    score: Annotated[float, Meta(ge=0, le=NONFINITE_SCORE)]
+
+
+class OddRows(Struct, frozen=True):
+    """The rows that stand out in one micro-batch, at the boundary where they do so most."""
+
+    series: Count
+    step: Count
+    # How far the first stands out, in robust standard deviations.
+    deviations: Annotated[float, Meta(ge=0, le=NONFINITE_SCORE)]
+    rows: Annotated[list[Row], Meta(min_length=1, max_length=MOST_ODD_ROWS)]
+
+
+# What travels and is stored beside a step's parts.
+Detail = Sketch | OddRows
+
+
 class Baseline(Struct, frozen=True):
     """What a reference run knows of one of the model's inputs or outputs."""
 
@@ -210,6 +237,8 @@ class AlertNote(Struct, frozen=True):
     step: int
     layer: str | None
     message: str
+    rows: list[Row] = []
+    rank: int | None = None
 
 
 class End(Struct, frozen=True):
@@ -287,6 +316,7 @@ class Batch(_Message, frozen=True):
     skips: list[Skip] = []
     calls: list[OddCall] = []
     sketches: list[Sketch] = []
+    odd_rows: list[OddRows] = []
     checks: list[CheckNote] = []
     step: Count | None = None
     end: End | None = None

@@ -102,4 +102,17 @@ def intervals(value: object) -> dict[str, int]:
 def folder(argument: str, value: object) -> Path | None:
     if not isinstance(value, str | os.PathLike | None) or value == "":
         raise TypeError(f"`{argument}` must be a folder's path, not {value!r}")
-    return None if value is None else Path(value)
+    return None if value is None else Path(value).expanduser().absolute()
+
+
+def flag(argument: str, value: object) -> bool:
+    """The text "false", as from a config file, would otherwise turn it on."""
+    if not isinstance(value, bool):
+        raise TypeError(f"`{argument}` must be True or False, not {value!r}")
+    return value
+
+
+def column(argument: str, value: object) -> str | None:
+    if isinstance(value, bool) or not isinstance(value, str | int | None):
+        raise TypeError(f"`{argument}` must be a name or a position, not {value!r}")
+    return None if value is None else str(value)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from layerwatch._base.notices import Notices, deliberate
+from layerwatch._checks.check import Check, taps_for
 from layerwatch._checks.tap import Host, Seen, Tap
 from layerwatch._checks.target import CALL_KINDS, TENSOR_KINDS, Target, Where
 from layerwatch._hooks.call_loop import CallLoop
@@ -51,6 +52,11 @@ class Attachment:
         where = Where.checked(CALL_KINDS, kinds="forward", layers=layers)
         tap = _Announcer(self._host, Target(self.layers, where), function)
         self._subscriptions.append(tap.subscription(every))
+
+    def check(self, check: Check) -> None:
+        """One that raises, since there is no run to alert."""
+        for tap, every in taps_for(check, self._host, lambda note: None).items():
+            self._subscriptions.append(tap.subscription(every))
 
     def attach(self, first_step: int = 0) -> None:
         host, schedule = self._host, Schedule(self._subscriptions)

@@ -79,7 +79,8 @@ class NanGuard(Tap):
         while outer is not None and self not in outer.notes:
             outer = outer.parent
         whole, parent = (_Trail(call.moment), None) if outer is None else outer.notes[self]
-        frame = Frame(call.layer, parent, None if self._folder is None else replay.taken(call))
+        saved = replay.taken(call.args, call.kwargs, call.inputs) if self._folder else None
+        frame = Frame(call.layer, parent, saved)
         call.notes[self] = whole, frame
         whole.hand_to(frame)
         self._inspect(whole, frame, partial(whole.provenance.enter, frame, call.inputs))

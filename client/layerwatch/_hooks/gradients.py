@@ -44,13 +44,15 @@ class GradientHooks:
         for name, tensor in tensors:
             if (node := tensor.grad_fn) is not None:
                 node.register_prehook(partial(self._deliver, side, name, moment, tensor.output_nr))
-                if name not in side.gradient_site.checked_views:
+                if side.is_sampled and name not in side.gradient_site.checked_views:
                     self._check_view(side.gradient_site, name, tensor)
                 is_on_graph = True
             elif tensor.requires_grad:
                 self._attach_to_leaf(side, name, tensor, moment)
                 is_on_graph = True
-        if not (is_on_graph and self._was_on_graph) and side.gradient_site.kind == "grad_output":
+        if (is_on_graph and self._was_on_graph) or not side.is_sampled:
+            return
+        if side.gradient_site.kind == "grad_output":
             layer = side.site.layer
             if not is_on_graph and (self._was_on_graph or _is_trainable(layer)):
                 self._context.reporter.fact(DETACHED, 1.0, moment, layer)
@@ -65,15 +67,15 @@ class GradientHooks:
             if gradient is None or not self.is_on or (is_grad_enabled() and is_inner_derivative()):
                 return
             if is_in_transform():
-                self._context.reporter.skip(side.gradient_site, name, IN_TRANSFORM)
+                self._skip(side, name, IN_TRANSFORM)
                 return
-            if self._on_gradient is not None:
+            if self._on_gradient is not None and side.is_sampled:
                 self._on_gradient(moment)
             scale = loss_scale.current() if loss_scale.is_possible else None
             for handler in side.gradient_handlers:
                 handler([(name, gradient)], moment, scale)
         except UnknownScaleError as error:
-            self._context.reporter.skip(side.gradient_site, name, str(error))
+            self._skip(side, name, str(error))
         except Exception as error:
             self._context.fail(side.gradient_site, error)
         finally:
@@ -83,6 +85,10 @@ class GradientHooks:
         """A leaf outlives the graph, so its hook has to be taken off."""
         while self.on_leaves:
             self.on_leaves.pop().remove()
+
+    def _skip(self, side: Side, name: str, reason: str) -> None:
+        if side.is_sampled:
+            self._context.reporter.skip(side.gradient_site, name, reason)
 
     def _attach_to_leaf(self, side: Side, name: str, leaf: Tensor, moment: Moment) -> None:
         is_pending = True

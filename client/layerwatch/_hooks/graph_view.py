@@ -14,6 +14,7 @@ class GraphView:
     token: Tensor
     switches: Switches
     is_root: bool
+    is_boundary: bool
     has_pre_hook: bool
     argument_names: tuple[str, ...]
     rest_name: str

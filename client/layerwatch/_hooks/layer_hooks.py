@@ -38,6 +38,7 @@ class LayerHooks:
             graph_targets.register(self),
             passes.loop.switches,
             layer.is_root,
+            layer.is_boundary,
             layer.has_pre_hook,
             layer.argument_names,
             layer.rest_name,
@@ -73,12 +74,13 @@ class LayerHooks:
             traced.after(self._view, module, args, kwargs, output)
             return
         active, layer = self._thread.active, self._layer
-        if active is not None and not active.plan.is_sampled and active.entry is not layer:
+        is_inner = active is not None and not active.plan.is_sampled and active.entry is not layer
+        if is_inner and not layer.is_boundary:
             return
         started = now()
         try:
             if active is None and not layer.has_pre_hook:
-                active = self._passes.begin(layer, layer.inputs(args, kwargs), None)
+                active = self._passes.begin(layer, layer.inputs(args, kwargs), (args, kwargs), None)
             if active is not None:
                 self._leave(active, (args, kwargs), output)
         except Exception as error:
@@ -89,7 +91,7 @@ class LayerHooks:
         """What a compiled graph reports as it runs."""
         started, active = now(), self._thread.active
         kind, _, reason = event.partition(": ")
-        site = self._layer.sites[cast(RecordKind, "output" if kind == "skip" else kind)]
+        site = self._layer.sites.get(cast(RecordKind, kind)) or self._layer.sites["output"]
         try:
             if not self._view.switches.traced:
                 self._view.switches.note_inherited()
@@ -101,6 +103,8 @@ class LayerHooks:
                 )
             elif kind == "output" and active is not None:
                 self._leave(active, None, dict(tensors))
+            elif kind == "rows":
+                self._deliver_rows(active, tensors, has_gradients)
             elif kind.startswith("grad"):
                 self._deliver_gradient(kind, *tensors[0])
             if reason and (kind == "skip" or (active is not None and active.plan.is_sampled)):
@@ -122,7 +126,7 @@ class LayerHooks:
         layer = self._layer
         inputs = layer.inputs(args, kwargs)
         if active is None:
-            active = self._passes.begin(layer, inputs, has_gradients)
+            active = self._passes.begin(layer, inputs, (args, kwargs), has_gradients)
         side = active.plan.inputs[layer]
         if side is None or not self._can_hand_over(side, inputs):
             return active
@@ -172,18 +176,32 @@ class LayerHooks:
     def _can_hand_over(self, side: Side, tensors: Named) -> bool:
         """It also cuts the list down to the limit."""
         if is_in_transform():
-            self._context.reporter.skip(side.site, "", IN_TRANSFORM)
+            if side.is_sampled:
+                self._context.reporter.skip(side.site, "", IN_TRANSFORM)
             return False
-        if len(tensors) > MOST_TENSORS:
+        if len(tensors) > MOST_TENSORS and side.is_sampled:
             reason = f"more than {MOST_TENSORS} tensors in one call"
             self._context.reporter.skip(side.site, "", reason)
             del tensors[MOST_TENSORS:]
         return True
 
+    def _deliver_rows(self, active: Pass | None, tensors: Named, has_gradients: bool) -> None:
+        """Of a boundary in an unsampled graph, which has shrunk each output to its rows' sizes."""
+        layer = self._layer
+        own = active or self._passes.begin(layer, tensors, None, has_gradients)
+        if (side := self._context.schedule.boundaries.outputs[layer]) is not None:
+            named = [(layer.output_name(name), tensor) for name, tensor in tensors]
+            for handler in () if own.moment.is_repeat else side.handlers:
+                handler(named, own.moment, None)
+        if own.entry is layer and not layer.is_root:
+            self._passes.end(own, None, is_traced=True)
+
     def _deliver_gradient(self, kind: str, name: str, gradient: Tensor) -> None:
         if (latest := self._passes.latest_with_gradients) is None:
             return
         (moment, plan), layer = latest, self._layer
+        if kind == "grad_rows":
+            plan = self._context.schedule.boundaries
         side = plan.inputs[layer] if kind == "grad_input" else plan.outputs[layer]
         if side is not None:
             name = name if kind == "grad_input" else layer.output_name(name)

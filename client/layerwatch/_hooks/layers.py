@@ -64,6 +64,10 @@ class Layer:
         # Whether it never calls its children. None until its first call shows that.
         self.is_atomic: bool | None = None
         self.is_hooked = self.has_pre_hook = self.has_run = False
+        # Whether its output is measured in every training pass.
+        self.is_boundary = False
+        # Of a root: the input that labels the rows, and is no data.
+        self.label_column: str | None = None
         # Of a root: whether another method than `forward` has given its inputs.
         self.has_shown_inputs = False
         self.output_names: dict[str, str] = {}
@@ -78,7 +82,11 @@ class Layer:
         return issubclass(self.module_type, modules.ScriptModule)
 
     def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Named:
-        return named_inputs(self.argument_names, self.rest_name, args, kwargs)
+        found = named_inputs(self.argument_names, self.rest_name, args, kwargs)
+        return found if self.label_column is None else self.without_labels(found)
+
+    def without_labels(self, inputs: Named) -> Named:
+        return [each for each in inputs if each[0].rpartition(".")[2] != self.label_column]
 
     def outputs(self, output: Any) -> Named:
         found = named_outputs(output)

@@ -6,7 +6,7 @@ from layerwatch._hooks.context import HookContext
 from layerwatch._hooks.layer_hooks import LayerHooks
 from layerwatch._hooks.layers import Layer
 from layerwatch._hooks.loop import Loop
-from layerwatch._hooks.passes import Passes
+from layerwatch._hooks.passes import IdleHooks, Passes
 from layerwatch._hooks.schedule import Memo
 from layerwatch._torch.module_hooks import ModuleHooks, Placed, keys_on, move_last
 
@@ -23,7 +23,8 @@ class ModelHooks:
         self._key = loop.parking.key
         self._hooks: dict[Layer, ModuleHooks] = {}
         self._inside = Memo(self._hooks_inside)
-        self._passes = Passes(context, loop, self._inside, self._follow_model)
+        self._idle = Memo(self._idle_hooks)
+        self._passes = Passes(context, loop, self._idle, self._follow_model)
         for layer in context.tree.layers:
             self._hook(layer)
         context.schedule.refresh()
@@ -32,8 +33,14 @@ class ModelHooks:
         self._passes.close()
         hooks, self._hooks = self._hooks, {}
         self._inside.clear()
+        self._idle.clear()
         for each in hooks.values():
             each.remove()
+
+    def refresh(self) -> None:
+        """Ask the subscriptions again what they want."""
+        self._context.schedule.refresh()
+        self._idle.clear()
 
     def after_fork(self) -> None:
         self._passes.parking.after_fork()
@@ -69,6 +76,13 @@ class ModelHooks:
         inner = [self._hooks[layer] for layer in entry.descendants() if layer in self._hooks]
         return [hook for each in inner for hook in each.hooks]
 
+    def _idle_hooks(self, key: tuple[Layer, bool]) -> IdleHooks:
+        entry, is_training = key
+        layers = [each for each in entry.descendants() if each.is_boundary and is_training]
+        busy = [hook for x in layers if x in self._hooks for hook in self._hooks[x].hooks[-1:]]
+        kept = set(map(id, busy))
+        return [hook for hook in self._inside[entry] if id(hook) not in kept], busy
+
     def _follow_model(self) -> None:
         """A sampled step begins."""
         added, removed = self._context.tree.refresh() if self._hooks else ([], [])
@@ -84,7 +98,7 @@ class ModelHooks:
             for layer in self._context.tree.layers:
                 if layer not in self._hooks:
                     self._hook(layer)
-            self._context.schedule.refresh()
+            self.refresh()
         for root in self._context.tree.roots if self._hooks else ():
             own = self._hooks[root].hooks if root in self._hooks else []
             move_last([*own, *self._inside[root]], self._key)

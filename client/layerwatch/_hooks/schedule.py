@@ -41,6 +41,8 @@ class Side:
     followers: tuple[CallHandler, ...]
     # The inputs' side of a leaf without a pre-hook, which is served along with its outputs.
     late: "Side | None" = None
+    # False where only the flight recorder wants it, which lists nothing as skipped or detached.
+    is_sampled: bool = True
 
 
 class Plan:
@@ -70,12 +72,13 @@ class Plan:
         handlers = () if self._is_repeat else _present(s.activations(site) for s in self.due)
         of_gradients = _present(each.gradients(gradient_site) for each in self.due)
         followers = _present(each.calls(site.layer) for each in self.due)
-        is_wanted = handlers or of_gradients or followers or late
-        return (
-            Side(site, handlers, gradient_site, of_gradients, followers, late)
-            if is_wanted
-            else None
+        if not (handlers or of_gradients or followers or late):
+            return None
+        others = [each for each in self.due if not each.is_of_boundaries]
+        is_sampled = bool(followers or late) or any(
+            each.activations(site) or each.gradients(gradient_site) for each in others
         )
+        return Side(site, handlers, gradient_site, of_gradients, followers, late, is_sampled)
 
     def _weights_handlers(self, site: Site) -> tuple[WeightsHandler, ...]:
         return _present(each.weights(site) for each in self.due)
@@ -94,6 +97,8 @@ class Schedule:
         self._dense = range(0)
         self.dense_steps_wanted = 0
         self.everything = self._plan(subscriptions, False)
+        # For a graph that reports only the sizes of rows.
+        self.boundaries = self._plan([s for s in subscriptions if s.is_of_boundaries], False)
         self._latest = -1, self.everything
 
     def for_moment(self, moment: Moment) -> Plan:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from layerwatch._hooks.calls import Call
 from layerwatch._hooks.layers import Layer, Site, Weight
@@ -44,6 +45,19 @@ class CallHandler(Protocol):
 
     def call_ended(self, call: Call) -> None:
         """It has returned something other than None."""
+
+
+class UpdateGate(Protocol):
+    """Stands before each update, and may keep it from happening."""
+
+    def before(self, optimizer: Optimizer, scaling: Scaling, moment: Moment) -> Tensor | None:
+        """A flag that is set if the update will not happen, or None if it surely will."""
+
+    def after(self) -> None:
+        """The optimizer has returned."""
+
+    def overflowed(self) -> None:
+        """A loss scaler has skipped a step without calling the optimizer."""
 
 
 class Reporter(Protocol):
@@ -86,9 +100,14 @@ class Subscription:
     needs_inputs_first: bool = True
     # Whether it is due at each of the steps that follow an alert.
     follows_alerts: bool = False
-    # These come whether it is due or not. A pass, a backward pass or a step is over.
+    # Whether it wants the boundaries in every training pass, and of them only their rows' sizes.
+    is_of_boundaries: bool = False
+    # These come whether it is due or not. A training pass begins, or a checkpoint repeats a call.
+    on_training_pass: Callable[[Layer, Named, Arguments, Moment], None] | None = None
+    # A pass, a backward pass or a step is over.
     on_pause: Callable[[], None] | None = None
     # An optimizer is about to update.
     on_update: Callable[[], None] | None = None
+    gate: UpdateGate | None = None
     # A step is over, and the next one is sampled, or that one was. True if this is due at the next.
     on_step_end: Callable[[bool], None] | None = None

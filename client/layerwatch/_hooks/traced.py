@@ -6,7 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from layerwatch._hooks.graph_view import GraphView
-from layerwatch._hooks.walk import Named, is_plain_object, named_inputs, named_outputs
+from layerwatch._hooks.walk import (
+    Named,
+    boundary_tensors,
+    is_plain_object,
+    named_inputs,
+    named_outputs,
+)
 from layerwatch._torch import graph_targets, graphs
 from layerwatch._torch.autograd import is_in_transform
 
@@ -35,7 +41,13 @@ def after(
     if _is_sampled(view, module):
         gradients = "grad_output" if view.wants_grad_output else ""
         _report(view, "output", named_outputs(output), [output], gradients)
-    elif view.is_root:
+        return
+    if view.is_boundary and torch.is_grad_enabled():
+        outputs = [(n, t) for n, t in named_outputs(output) if type(t) is Tensor]
+        if chosen := boundary_tensors(outputs, view.is_root):
+            names = graphs.joined([name for name, _ in chosen])
+            graphs.tap(view.token, graphs.ROWS, names, [t for _, t in chosen], graphs.GRADIENT_ROWS)
+    if view.is_root:
         _report(view, "output", [], [], "")
 
 

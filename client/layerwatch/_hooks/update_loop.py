@@ -61,6 +61,7 @@ class UpdateLoop(Loop):
         subscriptions = context.schedule.subscriptions
         self._step_ends = [(each, each.on_step_end) for each in subscriptions if each.on_step_end]
         self._update_listeners = [each.on_update for each in subscriptions if each.on_update]
+        self._gate = next((each.gate for each in subscriptions if each.gate), None)
         # Any optimizer that steps inside it, as SAM's base does, is part of it.
         self._call: _StepCall | None = None
         self._passes = self._steps_begun = 0
@@ -130,6 +131,8 @@ class UpdateLoop(Loop):
         # A `step` that is not in its closure here was cut short by an exception.
         if self._call is not None and not self._call.is_in_closure:
             self._call = None
+            if self._gate is not None:
+                self._gate.after()
 
     def _begin_step(self, plan: Plan) -> None:
         self._steps_begun = self.steps.begun
@@ -145,6 +148,8 @@ class UpdateLoop(Loop):
             if was_skipped:
                 self._updates.note_overflow()
                 self._end_step()
+                if self._gate is not None:
+                    self._gate.overflowed()
 
     def _end_step(self) -> None:
         steps = self.steps
@@ -300,10 +305,17 @@ class UpdateLoop(Loop):
         is_sampled = self._schedule.for_step(self.steps.index).is_sampled
         if is_sampled or (loss_scale.is_possible and loss_scale.is_unsure):
             loss_scale.note_update()
-        if is_sampled:
-            if call.finishers is None:
-                call.finishers = updates.take_weights(member)
-            updates.hand_over_gradients(member, call.scaling)
+        try:
+            if is_sampled:
+                if call.finishers is None:
+                    call.finishers = updates.take_weights(member)
+                updates.hand_over_gradients(member, call.scaling)
+        except Exception as error:
+            self._fail(error)
+        # Even after an error, since the other ranks wait for this one's verdict.
+        gate = self._gate
+        if gate and (flag := gate.before(optimizer, call.scaling, updates.moment())) is not None:
+            call.scaling = call.scaling._replace(found_inf=flag)
 
     def after_any_step(self, optimizer: Optimizer) -> None:
         call = self._call
@@ -316,6 +328,8 @@ class UpdateLoop(Loop):
         member.stepped_at = self.steps.begun
         try:
             try:
+                if self._gate is not None:
+                    self._gate.after()
                 if call.finishers:
                     self._updates.finish(member, call.finishers, call.scaling)
                     self.is_waiting = bool(self._updates.late)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.optim import Optimizer
@@ -16,6 +17,8 @@ from layerwatch._torch.compiler import is_tracing
 Named = list[tuple[str, Tensor]]
 
 MOST_TENSORS = 256
+BOUNDARY_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_MOST_OF_MODEL = 4
 _DEEPEST = 8
 # Of one call, since an object may lead to all of a program's state.
 _MOST_OBJECTS = 64
@@ -44,6 +47,19 @@ def named_outputs(output: Any, joint: str = ".") -> Named:
     walk = _Walk(joint)
     walk.visit(output, "", 0)
     return walk.found
+
+
+def boundary_tensors(tensors: Named, is_root: bool) -> Named:
+    """Those of a layer's outputs, or of the model's inputs, that are measured at every step.
+
+    A block may carry two streams of one form. What else it returns, such as attention weights or a
+    mask, is large, and shows in the next block.
+    """
+    found = [(n, t) for n, t in tensors if t.dtype in BOUNDARY_DTYPES]
+    if is_root or len(found) < 2:
+        return found[:_MOST_OF_MODEL]
+    is_stream = found[1][1].ndim == found[0][1].ndim and found[1][1] is not found[0][1]
+    return found[: 1 + is_stream]
 
 
 def is_plain_object(value: Any) -> bool:

@@ -119,6 +119,22 @@ class Kernel(ABC):
         with isolated():
             return tensor.as_strided((positions.span,), (1,)).index_select(0, index).float()
 
+    def row_sizes(self, tensor: Tensor, axis: int, rows: int) -> Values:
+        """The root mean square of each of that many equal slices along the axis.
+
+        A slice that holds NaN gives NaN, and one that holds an infinity gives that. So does one
+        whose squares overflow, past 1e19 in float32.
+        """
+        with isolated():
+            values = tensor.detach().movedim(axis, 0) if tensor.ndim else tensor.detach()[None]
+            slices = values.unflatten(0, (rows, -1))
+            wide = torch.float64 if tensor.dtype is torch.float64 else torch.float32
+            norms: Tensor = torch.linalg.vector_norm(
+                slices, dim=tuple(range(1, slices.ndim)), dtype=wide
+            )
+            self.found_nonfinite = not (self.is_deferred or norms.isfinite().all())
+            return norms.mul_((rows / tensor.numel()) ** 0.5)
+
     @abstractmethod
     def collect(self) -> Collected:
         """Hand over the rows so far. Numbering starts again."""

@@ -17,6 +17,7 @@ from layerwatch._kernels.base import (
     Collected,
     Kernel,
     Positions,
+    Values,
     is_dense,
     sample_dtype,
     sample_positions,
@@ -30,7 +31,10 @@ from layerwatch_proto.parts import Array
 _pool = (ctypes.c_void_p * 2)(parallel_for_address(), cpu_loops.scan_share.address)
 _POOL = ctypes.addressof(_pool)
 # These skip numba's choice among signatures, and with it its check of the arguments' types.
-_scan, _pick = (each.get_overload(each.signatures[0]) for each in (cpu_loops.scan, cpu_loops.pick))
+_scan, _pick, _row_sizes = (
+    each.get_overload(each.signatures[0])
+    for each in (cpu_loops.scan, cpu_loops.pick, cpu_loops.row_sizes)
+)
 
 
 class NumbaKernel(Kernel):
@@ -103,6 +107,18 @@ class NumbaKernel(Kernel):
         picked = np.empty(len(positions.offsets), np.float32)
         _pick(tensor.data_ptr(), CODES[tensor.dtype], positions.offsets, picked)
         return picked
+
+    def row_sizes(self, tensor: Tensor, axis: int, rows: int) -> Values:
+        numel = tensor.numel()
+        if axis or not tensor.is_contiguous():
+            # The rows must lie one after the other, as they also do with channels last.
+            is_outermost = rows == 1 or tensor.stride(axis) * tensor.shape[axis] == numel
+            if not (is_outermost and is_dense(tensor)):
+                return super().row_sizes(tensor, axis, rows)
+        sizes = np.empty(rows)
+        address, code = tensor.data_ptr(), CODES[tensor.dtype]
+        self.found_nonfinite = not _row_sizes(address, numel // rows, code, sizes, _POOL)
+        return sizes
 
     def collect(self) -> Collected:
         rows = self._rows[: self._used].copy()

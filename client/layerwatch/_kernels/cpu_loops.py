@@ -33,6 +33,8 @@ _BLOCK = 4096
 _FLOAT32 = CODES[torch.float32]
 # A chunk repays waking a thread. Chunks of huge tensors grow instead, which bounds their table.
 _CHUNK, _MOST_CHUNKS = 1 << 16, 4096
+# The rows of a tensor up to this size are read by one thread.
+_SHARED_ELEMENTS = 1 << 20
 # Between these magnitudes, squares and their sum over a block keep their precision.
 _FLOAT32_RANGE, _FLOAT64_RANGE = (1e-11, 1e17), (1e-130, 1e150)
 # How much of a sum of squares may cancel before the variance misses its accuracy.
@@ -223,6 +225,41 @@ def scan(address: int, numel: int, code: int, target: int, pool: int) -> bool:
     span = np.empty((1, 3), np.int64)
     span[0, 0], span[0, 1], span[0, 2] = address, numel, code
     return bool(scan_spans(span, target, pool))
+
+
+@_inlined
+def _sum_of_squares(address: int, numel: int, code: int) -> float:
+    squares = 0.0
+    while numel >= LANES:
+        vectors = min(_BLOCK, numel) // LANES
+        squares += vector_pass(address, vectors, 0.0, code)[2]
+        address, numel = address + vectors * LANES * ITEM_BYTES[code], numel - vectors * LANES
+    for offset in range(numel):
+        squares += value_at(address, offset, code) ** 2
+    return squares
+
+
+@njit(
+    "boolean(int64, int64, int64, float64[::1], int64)", cache=True, nogil=True, error_model="numpy"
+)
+def row_sizes(address: int, length: int, code: int, sizes: Any, pool: int) -> bool:
+    """The root mean square of each of the consecutive rows. True if all of them are finite."""
+    if length * len(sizes) <= _SHARED_ELEMENTS:
+        for row in range(len(sizes)):
+            start = address + row * length * ITEM_BYTES[code]
+            sizes[row] = math.sqrt(_sum_of_squares(start, length, code) / length)
+        if sizes.sum() < np.inf:
+            return True
+    # This way has threads, and tells an infinite value from an infinite square.
+    spans, found = np.empty((len(sizes), 3), np.int64), np.empty((len(sizes), len(_NOTHING)))
+    for row in range(len(sizes)):
+        spans[row, 0] = address + row * length * ITEM_BYTES[code]
+        spans[row, 1], spans[row, 2] = length, code
+    is_finite = scan_spans(spans, found.ctypes.data, pool)
+    for row in range(len(sizes)):
+        size = math.hypot(found[row, 4], found[row, 5])
+        sizes[row] = np.nan if found[row, 2] else np.inf if found[row, 3] else size
+    return bool(is_finite)
 
 
 @njit("void(int64[:, ::1], int64[::1], uint8[::1], boolean)", cache=True, nogil=True)

@@ -11,11 +11,20 @@ import torch
 from torch import Tensor
 
 from layerwatch._kernels import choice, layouts, pieces
-from layerwatch._kernels.base import FIELDS, Kernel, KernelError, Positions, Values, sample_size
+from layerwatch._kernels.base import (
+    FIELDS,
+    LARGEST_OFFSET,
+    Kernel,
+    KernelError,
+    Positions,
+    Values,
+    sample_size,
+)
 from layerwatch._kernels.layouts import PLAIN_TYPES
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._kernels.queue import ROW_BITS, KernelQueue, QueueResults
 from layerwatch._torch.devices import current_stream
+from layerwatch._torch.modes import isolated
 from layerwatch_proto.parts import Array
 
 _ROW_MASK = (1 << ROW_BITS) - 1
@@ -143,10 +152,25 @@ class Reducer:
         queue = self._queue_for(tensor)
         if tensor.dtype not in queue.kernel.dtypes or tensor.is_neg():
             return None
-        values = queue.kernel.pick(tensor, positions)
-        queue.picks.append(values)
-        self.sampled_values += len(values)
-        return queue.base + len(queue.picks) - 1
+        return self._keep_pick(queue, queue.kernel.pick(tensor, positions))
+
+    def row_sizes(self, tensor: Tensor, axis: int, rows: int) -> tuple[int, Values]:
+        """Those of a plain tensor that has elements, with their id among the picks."""
+        queue = (tensor.is_cpu and self._host) or self._queue_on(tensor.device)
+        kernel = queue.kernel
+        if tensor.is_neg() or tensor.data_ptr() <= LARGEST_OFFSET:
+            raise UnmeasurableError("tensor without storage")
+        sizes = kernel.row_sizes(tensor, axis, rows)
+        self.found_nonfinite = kernel.found_nonfinite
+        if kernel.is_deferred:
+            self.device_bytes += tensor.nbytes
+        return self._keep_pick(queue, sizes), sizes
+
+    def copy(self, integers: Tensor) -> int:
+        """The id of a pick that holds all of them."""
+        with isolated():
+            values = integers.detach().to(torch.int64, copy=True).contiguous()
+        return self._keep_pick(self._queue_for(integers), values)
 
     def number(self, value: float) -> int:
         if math.isfinite(value):
@@ -204,6 +228,11 @@ class Reducer:
         if with_sample:
             self._keep_sample(queue, kernel.gather(tensors), rows, list(map(sample_size, tensors)))
         return [queue.base + row for row in rows]
+
+    def _keep_pick(self, queue: KernelQueue, values: Values) -> int:
+        queue.picks.append(values)
+        self.sampled_values += len(values)
+        return queue.base + len(queue.picks) - 1
 
     def _keep_sample(
         self, queue: KernelQueue, values: Values, rows: Sequence[int], sizes: list[int]

@@ -200,6 +200,19 @@ class Client:
         """Learning rates and the loss scale at sampled steps, and the steps that were skipped."""
         return list(self._http.items(run_path(run_id, "/steps"), rank=rank, attempt=attempt))
 
+    def boundaries(
+        self,
+        run_id: str,
+        *,
+        min_step: int | None = None,
+        max_step: int | None = None,
+        rank: int | None = None,
+        attempt: int | None = None,
+    ) -> list[Json]:
+        """Every step at the boundaries of the model's blocks, with the rows that stood out."""
+        steps = {"min_step": min_step, "max_step": max_step, "rank": rank, "attempt": attempt}
+        return list(self._http.items(run_path(run_id, "/boundaries"), **steps))
+
     def calls(
         self,
         run_id: str,

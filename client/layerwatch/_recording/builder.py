@@ -59,6 +59,8 @@ class BatchBuilder:
     def build(self, is_flush: bool) -> Draft:
         self._built_at = self._steps.step
         buffers, mark = self._buffers.take()
+        for signal in self._signals if buffers and buffers[0].restart_at is not None else ():
+            signal.restart()
         converted = self._convert(buffers, is_flush)
         for signal in self._signals:
             signal.finish(converted)
@@ -77,7 +79,7 @@ class BatchBuilder:
             gaps=gaps,
             skips=skips,
             calls=converted.calls,
-            sketches=converted.sketches,
+            details=[*converted.sketches, *converted.odd_rows],
             checks=checks,
             cost=self._stopwatch.cost(self._buffers.reducer.device_bytes),
         )

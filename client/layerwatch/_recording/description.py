@@ -75,7 +75,7 @@ class ModelDescription:
         """A layer that has gone stays in the description, for its records, with nothing to come."""
         with self._lock:
             for layer in removed:
-                info = replace(self._infos.pop(layer), kinds=[], parameters=[])
+                info = replace(self._infos.pop(layer), kinds=[], parameters=[], boundary=False)
                 self._changed[info.name] = info
             for layer in added:
                 name, kind = as_name(layer.name), as_name(layer.module_type.__name__)
@@ -84,6 +84,11 @@ class ModelDescription:
                 self._change(layer, index=index)
         self._describe_calls_again()
         self._describe_parameters()
+
+    def note_boundaries(self) -> None:
+        for layer in self._tree.layers:
+            if layer.is_boundary != self._infos[layer].boundary:
+                self._change(layer)
 
     def take_changes(self) -> list[LayerInfo]:
         with self._lock:
@@ -178,7 +183,9 @@ class ModelDescription:
                 for kind, site in layer.sites.items()
                 if site in self._selection and (info.parameters or kind not in PARAMETER_KINDS)
             ]
-            self._infos[layer] = self._changed[info.name] = replace(info, kinds=kinds)
+            self._infos[layer] = self._changed[info.name] = replace(
+                info, kinds=kinds, boundary=layer.is_boundary
+            )
 
     def _sources(self, layer: Layer, tensors: Named) -> list[str] | None:
         """The layers that made these inputs, unless code between layers made one of them."""

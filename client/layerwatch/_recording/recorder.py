@@ -11,7 +11,7 @@ from layerwatch._recording.download_timing import DownloadTiming
 from layerwatch._recording.series import SeriesRegistry
 from layerwatch._steps.loss_scale import Scale
 from layerwatch._steps.moment import Moment, Request
-from layerwatch_proto.messages import LOSS_SCALE, SKIPPED, Kind
+from layerwatch_proto.messages import BAD_STEP, LOSS_SCALE, SKIPPED, Kind
 
 
 class Recorder:
@@ -59,7 +59,7 @@ class Recorder:
     ) -> None:
         with self.buffers.lock:
             rows = self.write(layer.name if layer else "", "state", name, value, moment)
-            if name == SKIPPED:
+            if name in (SKIPPED, BAD_STEP):
                 self.buffers.open.if_set += rows
 
     def skip(self, site: Site, name: str, reason: str) -> None:
@@ -67,13 +67,17 @@ class Recorder:
 
     def note_scaled(self, rows: list[int], scale: Scale, moment: Moment) -> None:
         """These rows are to be divided by the scale. A step's first scale also becomes a fact."""
-        known, buffer = self._scale, self.buffers.open
         if self._scale_entered_at != moment.step:
             self._scale_entered_at = moment.step
             self.fact(LOSS_SCALE, scale.tensor, moment)
+        self.buffers.open.scaled += [(row, self.scale_row(scale)) for row in rows]
+
+    def scale_row(self, scale: Scale) -> int:
+        """The id of its row in the open buffer."""
+        known, buffer = self._scale, self.buffers.open
         if known is None or known[0] is not scale or known[1] is not buffer:
             known = self._scale = scale, buffer, self.measure(scale.tensor)[0]
-        buffer.scaled += [(row, known[2]) for row in rows]
+        return known[2]
 
     def finish_request(self, request: Request) -> None:
         with self.buffers.lock:

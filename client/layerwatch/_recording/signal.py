@@ -9,7 +9,7 @@ from torch import Tensor
 from layerwatch._hooks.layers import Site
 from layerwatch._recording.buffer import RowTable
 from layerwatch._steps.moment import Moment, Request
-from layerwatch_proto.messages import Baseline, OddCall, Sketch
+from layerwatch_proto.messages import Baseline, OddCall, OddRows, Sketch
 from layerwatch_proto.parts import Array, Parts
 
 # Gets a tensor that has just been measured, with its name, its series and the ids of its rows.
@@ -28,6 +28,7 @@ class Converted:
     is_flush: bool
     sketches: list[Sketch] = field(default_factory=list)
     calls: list[OddCall] = field(default_factory=list)
+    odd_rows: list[OddRows] = field(default_factory=list)
 
 
 class Signal:
@@ -39,6 +40,9 @@ class Signal:
 
     def derive(self, notes: list[Any], table: RowTable) -> None:
         """One buffer's notes, with its results, before those become parts."""
+
+    def restart(self) -> None:
+        """The run has gone back to an earlier step."""
 
     def finish(self, converted: Converted) -> None:
         """After all buffers that were ready."""

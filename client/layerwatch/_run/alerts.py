@@ -1,8 +1,11 @@
 """Alerts that come back from the server to the watched process."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
+
+from msgspec.structs import asdict
 
 from layerwatch._base.notices import logger, one_line
 from layerwatch._base.worker import Worker
@@ -23,6 +26,8 @@ class Alert:
     step: int
     layer: str | None
     message: str
+    # Each has the `index`, `label` and `score` of a row of the batch that stands out.
+    rows: list[dict[str, Any]] = field(default_factory=list, hash=False)
 
 
 class Inbox:
@@ -34,12 +39,14 @@ class Inbox:
         callbacks: Sequence[Callable[[Alert], object]],
         stop_on: Severity,
         on_warning: Callable[[], None],
+        on_finding: Callable[[AlertNote], None] | None,
     ) -> None:
         self.should_stop = False
         self._run_id = run_id
         self._callbacks = callbacks
         self._stop_level = SEVERITIES.index(stop_on)
         self._on_warning = on_warning
+        self._on_finding = on_finding
         # By alert, and by the rule and step of each of its findings.
         self._levels: dict[int, int] = {}
         self._findings: dict[tuple[int, str, int], tuple[int, bool]] = {}
@@ -67,9 +74,11 @@ class Inbox:
         if is_firing and level > self._levels.get(note.id, 0):
             self._levels[note.id] = level
             self._on_warning()
+        if self._on_finding is not None and level:
+            self._on_finding(note)
         if self._callbacks:
             facts = (note.rule, note.severity, note.step, note.layer, note.message)
-            alert = Alert(note.id, self._run_id.current, *facts)
+            alert = Alert(note.id, self._run_id.current, *facts, list(map(asdict, note.rows)))
             self._worker.submit(partial(self._call_back, alert), 1)
 
     def wait_for_callbacks(self, deadline: float | None) -> None:

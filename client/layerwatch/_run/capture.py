@@ -12,6 +12,7 @@ from layerwatch._base.notices import Notices, one_line
 from layerwatch._base.stopwatch import Stopwatch, now
 from layerwatch._checks import check, statistic
 from layerwatch._checks.tap import Host
+from layerwatch._flight.flight import Flight, FlightOptions
 from layerwatch._hooks.call_loop import CallLoop
 from layerwatch._hooks.context import HookContext
 from layerwatch._hooks.granularity import Granularity
@@ -52,6 +53,7 @@ class CaptureOptions:
     tree: LayerTree
     granularity: Granularity
     selection: Selection
+    flight: FlightOptions
     optimizers: Optimizers
     scaler: GradScaler | None
     start_step: int
@@ -81,6 +83,8 @@ class Capture:
         self._recorder = recorder = Recorder(self.buffers, registry, is_serving)
         self._options = options
         self._notices = notices
+        parts = (tree, options.optimizers, self.steps, recorder, identity.rank)
+        self.flight = Flight(options.flight, *parts, notices, stopwatch, self._follow_boundaries)
         self._description = ModelDescription(
             tree, options.selection, options.optimizers.group_numbers, self._refresh_schedule
         )
@@ -89,6 +93,7 @@ class Capture:
             if is_serving
             else [Sketches(self.buffers), DeadUnits(recorder)]
         )
+        signals += self.flight.signals
         host = Host(tree, self.steps.loss_scale, notices, stopwatch)
         # Checks come last, so that the tensor on which one raises has been recorded.
         self._taps = statistic.taps_for(options.statistics, host, recorder, options.every)
@@ -169,6 +174,12 @@ class Capture:
             self._notices.internal_error(error)
             return self.buffers.sealed
 
+    def save_alerted_steps(self, is_last: bool) -> None:
+        if (kept := self.flight.kept) is not None:
+            kept.save_wanted()
+            if is_last:
+                kept.release()
+
     def unhook(self) -> None:
         self._settle()
         hooked, self._hooked = self._hooked, None
@@ -176,6 +187,7 @@ class Capture:
             hooked[1].remove()
             for tap in self._taps:
                 tap.closed()
+            self.flight.close()
 
     def after_fork(self) -> None:
         """Locks may be held by threads that are gone."""
@@ -183,6 +195,7 @@ class Capture:
         hooked, self._hooked = self._hooked, None
         if hooked is not None:
             hooked[1].after_fork()
+            self.flight.close()
 
     def _own_subscriptions(self, signals: list[Signal]) -> list[Subscription]:
         options, recorder = self._options, self._recorder
@@ -190,6 +203,7 @@ class Capture:
         every, inputs_every = (1, 1) if options.window else (options.every, options.inputs_every)
         found = records.subscribe(recorder, signals, selection, every, inputs_every, kinds_every)
         found.append(self._description.subscription(every))
+        found += self.flight.subscriptions()
         if not options.window:
             found.append(UnseenLayers(selection, recorder, self._notices).subscription(every))
         if options.optimizers.members:
@@ -210,7 +224,13 @@ class Capture:
 
     def _follow_model(self, added: list[Layer], removed: list[Layer]) -> None:
         self._options.granularity.apply(self.tree.layers)
+        self.flight.follow_model()
         self._description.follow(added, removed)
+
+    def _follow_boundaries(self) -> None:
+        self._description.note_boundaries()
+        if self._hooked is not None:
+            self._hooked[1].refresh()
 
 
 def _tracker(options: CaptureOptions) -> StepTracker:

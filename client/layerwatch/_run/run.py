@@ -4,7 +4,9 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import Token
 from functools import partial
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,7 +18,8 @@ from layerwatch._run.alerts import Inbox
 from layerwatch._run.capture import Capture
 from layerwatch._run.notebook import View
 from layerwatch._run.run_id import RunId
-from layerwatch._steps.by_time import current_label
+from layerwatch._steps.by_time import StepsByTime
+from layerwatch._steps.labels import Labels, current_labels
 from layerwatch._torch.compiler import outside_graphs
 from layerwatch._transport.sender import Flush, Sender
 from layerwatch_proto.messages import End
@@ -75,6 +78,12 @@ class Run:
         """Whether an alert of the severity `stop_on` or worse has reached this process."""
         return self._inbox.should_stop
 
+    @property
+    def saved_steps(self) -> dict[int, Path]:
+        """The files that `replay_folder` has received so far, by their steps."""
+        kept = self._capture.flight.kept
+        return {} if kept is None else dict(kept.saved)
+
     @outside_graphs
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Record numbers or tensors at the current step. A tensor is not waited for.
@@ -109,12 +118,16 @@ class Run:
 
     @contextmanager
     def label(self, text: object, /) -> Iterator[None]:
-        """In serving, label the calls made inside the block, with a request id for example."""
-        token = current_label.set(None if text is None else str(text))
+        """Label the calls made inside the block, so that alerts can name them.
+
+        In serving, that is a request's id, for example. In training, a list, tuple, array or tensor
+        gives one label for each row of the step or the micro-batch.
+        """
+        token = self._set_labels(text)
         try:
             yield
         finally:
-            current_label.reset(token)
+            self._reset_labels(token)
 
     def dataframe(self, layer: str | None = None, kind: str | None = None) -> "DataFrame":
         """This process's records of a uniform sample of at most `kept_steps` steps, one a row.
@@ -152,6 +165,7 @@ class Run:
         is_stored = self._sender.wait(self._sender.ask(Flush(self._capture.seal())), timeout)
         self._readers.wait(deadline)
         self._inbox.wait_for_callbacks(deadline)
+        self._capture.save_alerted_steps(is_last=False)
         return is_stored
 
     def close(self, timeout: float = _CLOSE_SECONDS) -> None:
@@ -180,6 +194,17 @@ class Run:
         """And pickled: the run loads as None, which needs no layerwatch."""
         return type(None), ()
 
+    @outside_graphs
+    def _set_labels(self, given: object) -> Token[Labels | None]:
+        if given is None:
+            return current_labels.set(None)
+        is_serving = isinstance(self._capture.steps, StepsByTime)
+        return current_labels.set(Labels(str(given)) if is_serving else Labels.of_rows(given))
+
+    @outside_graphs
+    def _reset_labels(self, token: Token[Labels | None]) -> None:
+        current_labels.reset(token)
+
     def _close(
         self,
         error: BaseException | None,
@@ -206,6 +231,7 @@ class Run:
             if timeout:
                 self._readers.wait(deadline)
                 self._inbox.wait_for_callbacks(deadline)
+            self._capture.save_alerted_steps(is_last=True)
             self._capture.buffers.release_devices()
         finally:
             lifecycle.unregister(self, by_the_program=end is None)
@@ -243,6 +269,7 @@ class Run:
             self._sender.stop()
         if not self._is_stored:
             self._sender.say_what_is_left()
+        self._capture.save_alerted_steps(is_last=True)
         self._capture.buffers.discard()
         self._capture.buffers.release_devices()
         self._readers.close(deadline)

@@ -18,6 +18,8 @@ from layerwatch._base.stopwatch import Stopwatch
 from layerwatch._base.text import as_name
 from layerwatch._checks.check import Check
 from layerwatch._checks.statistic import Statistic
+from layerwatch._flight.flight import FlightOptions
+from layerwatch._hooks.boundaries import BoundaryChoice
 from layerwatch._hooks.granularity import Granularity, OutputNames
 from layerwatch._hooks.layers import LayerTree
 from layerwatch._hooks.optimizers import Optimizers, checked_scaler
@@ -81,6 +83,11 @@ def watch(
     tensorboard: str | os.PathLike[str] | None = None,
     kept_steps: int = 1000,
     spool_bytes: int = 1 << 30,
+    boundaries: Patterns | bool = True,
+    label_column: str | int | None = None,
+    skip_bad_steps: bool = False,
+    replay_folder: str | os.PathLike[str] | None = None,
+    replay_bytes: int = 256 << 20,
 ) -> Run:
     """Record a model's per-layer statistics, and stream them to a layerwatch server.
 
@@ -130,6 +137,15 @@ def watch(
         kept_steps: The most steps that `run.dataframe()` holds.
         spool_bytes: The most that waits on disk for the server, or 0 for no spool. Past it,
             records are dropped and counted.
+        boundaries: The layers whose outputs and gradients are measured at every step, in the same
+            forms as `layers`. By default they are found, and False turns that off.
+        label_column: The input of the model, or under a callback the column of the batch, that
+            holds each row's id. It labels the rows that alerts name, and is not recorded.
+        skip_bad_steps: Leave the model and the optimizer as they were before a step whose
+            gradients are not finite or spike. Every rank must ask for it.
+        replay_folder: Where to save a bad step's inputs, random states and weights, for
+            `layerwatch.replay`.
+        replay_bytes: The most memory for the latest steps' inputs, with `replay_folder`.
 
     Raises:
         TypeError, ValueError: For a wrong argument. Nothing is hooked then.
@@ -147,10 +163,26 @@ def watch(
         layers, kinds = [root.name for root in tree.roots], ("input", "output")
     every, window = arguments.whole_number("every", every, 1), arguments.seconds("window", window)
     histograms_every = 10 * every if histograms_every is None else histograms_every
+    choice = None
+    if boundaries is not False and mode == "train":
+        choice = BoundaryChoice(tree.layers, None if boundaries is True else boundaries, exclude)
+    flight = FlightOptions(
+        choice,
+        arguments.flag("skip_bad_steps", skip_bad_steps),
+        arguments.folder("replay_folder", replay_folder),
+        arguments.whole_number("replay_bytes", replay_bytes, 1),
+    )
+    if flight.skips_bad_steps and not optimizers.members:
+        raise ValueError("`skip_bad_steps` needs the `optimizer`")
+    if flight.replay_folder is not None and mode == "serve":
+        raise ValueError('mode="serve" takes no `replay_folder`')
+    for root in tree.roots:
+        root.label_column = arguments.column("label_column", label_column)
     options = CaptureOptions(
         tree=tree,
         granularity=Granularity(tree.layers, units, output_names),
         selection=Selection(tree.layers, layers, exclude, kinds),
+        flight=flight,
         optimizers=optimizers,
         scaler=checked_scaler(scaler, optimizer),
         start_step=arguments.whole_number("start_step", start_step, 0),
@@ -220,7 +252,8 @@ def watch(
         )
         destination = Destination(given, address, token, queue_bytes, spool_bytes, hello)
     on_warning = partial(capture.schedule.sample_densely, dense_steps)
-    inbox = Inbox(run_id, callbacks, stop_on, on_warning)
+    kept = capture.flight.kept
+    inbox = Inbox(run_id, callbacks, stop_on, on_warning, kept.note_alert if kept else None)
     sizes = (kept_steps, identity.rank, queue_bytes)
     readers = Readers(
         capture.builder.series, partial(_names, tree), listeners, board, *sizes, notices

@@ -2,13 +2,11 @@
 
 import itertools
 import time
-from contextvars import ContextVar
 
+from layerwatch._steps.labels import current_labels
 from layerwatch._steps.loss_scale import LossScale
 from layerwatch._steps.moment import Entry, Moment, Request
 from layerwatch._steps.tracker import Inputs, StepTracker
-
-current_label: ContextVar[str | None] = ContextVar("layerwatch_label", default=None)
 
 
 class StepsByTime(StepTracker):
@@ -29,5 +27,6 @@ class StepsByTime(StepTracker):
         raise ValueError('`set_step` does not apply to mode="serve", whose steps are time windows')
 
     def begin_pass(self, entry: Entry, has_gradients: bool, inputs: Inputs) -> Moment:
-        request = Request(next(self._requests), current_label.get())
+        labels = current_labels.get()
+        request = Request(next(self._requests), labels.text if labels else None)
         return Moment(self.step, request.number, entry.phase, time.time(), request=request)

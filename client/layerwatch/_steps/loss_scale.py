@@ -84,6 +84,11 @@ class LossScale:
                 self._candidates[each] = _Candidate(was_used, optimizers.round_of(each))
         self.is_possible |= self.is_unsure
 
+    def look_if_changed(self) -> None:
+        """For steps that are not sampled, in which a program may make its scaler too."""
+        if self._may_search and not self.is_unsure and optimizers.have_scalers_changed():
+            self.look()
+
     def note_update(self) -> None:
         """Call inside an optimizer's `step`, where the stack shows a scaler for certain."""
         if optimizers.can_follow_scalers and (scaler := optimizers.calling_scaler()):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from layerwatch._steps.labels import RowLabels
 from layerwatch_proto.messages import Phase
 
 
@@ -11,6 +12,19 @@ class Request(NamedTuple):
 
     number: int
     label: str | None
+
+
+@dataclass(eq=False, slots=True)
+class MicroBatch:
+    """The rows that go through the model together in training. A step has one or several."""
+
+    step: int
+    # Its first row's index in the step, and its number of rows, or 0 where it shows none.
+    first_row: int
+    rows: int
+    labels: RowLabels | None
+    # Of its first input. A loss is usually a mean over about as many terms.
+    elements: int
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +43,8 @@ class Moment:
     is_repeat: bool = False
     # Until this monotonic time, the next pass may yet show that `step` is the following one.
     held_until: float = 0.0
+    # Of a training pass, if the flight recorder follows it.
+    batch: MicroBatch | None = None
 
 
 class Entry(Protocol):

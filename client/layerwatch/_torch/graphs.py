@@ -16,6 +16,8 @@ from torch import Tensor, fx
 from layerwatch._torch import graph_targets
 from layerwatch._torch.private import find, missing, note_changed
 
+# These events carry, in place of each tensor, a small one whose rows have the same sizes.
+ROWS, GRADIENT_ROWS = "rows", "grad_rows"
 _SEPARATOR = "\n"
 _UNUSED = "unused in its compiled graph"
 _REPORTING, _ALLOWING = "records from inside compiled graphs", "a cheaper graph for unsampled steps"
@@ -67,7 +69,7 @@ def tap(token: Tensor, event: str, names: str, tensors: list[Tensor], gradient_e
     Dynamo leaves this whole, and AOTAutograd traces the tensor hooks into the backward graph.
     """
     assert _event is not None
-    _event(token, event, names, [tensor.detach() for tensor in tensors], torch.is_grad_enabled())
+    _event(token, event, names, [_shown(event, each) for each in tensors], torch.is_grad_enabled())
     for name, tensor in zip(names.split(_SEPARATOR), tensors, strict=False):
         if gradient_event and tensor.grad_fn is not None:
             tensor.register_hook(_gradient_hook(token, gradient_event, name))
@@ -77,10 +79,23 @@ def joined(names: list[str]) -> str:
     return _SEPARATOR.join(names)
 
 
+def _shown(event: str, tensor: Tensor) -> Tensor:
+    """The compiler fuses this reduction with the code that makes the tensor, which is not stored.
+
+    Either of the first two dimensions may be the batch's, so both stay where there are more.
+    """
+    values = tensor.detach()
+    if not event.startswith((ROWS, GRADIENT_ROWS)) or values.ndim < 2:
+        return values
+    wide = values if values.dtype is torch.float64 else values.float()
+    inner = tuple(range(min(2, values.ndim - 1), values.ndim))
+    return (wide * wide).mean(inner, keepdim=True).sqrt()
+
+
 def _gradient_hook(token: Tensor, event: str, name: str) -> Callable[[Tensor | None], None]:
     def hook(gradient: Tensor | None) -> None:
         if gradient is not None and _event is not None:
-            _event(token, event, name, [gradient.detach()], False)
+            _event(token, event, name, [_shown(event, gradient)], False)
 
     return hook
 

@@ -14,6 +14,7 @@ _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _FLAT_MARKS = frozenset({"_fsdp_flattened", "ds_id"})
 
 _has_tables = has(nn.Module(), "_modules _parameters", "the quick way to list a module's members")
+_marks_caches = has(nn.Module(), "_non_persistent_buffers_set", "telling caches from statistics")
 _NORMS = "knowing batch norm's subclasses"
 BatchNorm: Any = find("torch.nn.modules.batchnorm:_BatchNorm", _NORMS, nn.BatchNorm2d)
 # Batch norm and instance norm, which may keep running statistics.
@@ -30,6 +31,12 @@ parameters: Callable[[nn.Module], Mapping[str, Tensor | None]] = (
     if _has_tables
     else lambda module: dict(module.named_parameters(recurse=False))
 )
+
+
+def persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Its own. The others are caches, which belong with attributes that are no tensors."""
+    caches = module._non_persistent_buffers_set if _marks_caches else ()
+    return [each for each in module.named_buffers(recurse=False) if each[0] not in caches]
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:

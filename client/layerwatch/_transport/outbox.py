@@ -19,9 +19,11 @@ from layerwatch_proto.messages import (
     Batch,
     CheckNote,
     Cost,
+    Detail,
     End,
     Gap,
     LayerInfo,
+    OddRows,
     RecordKind,
     Sketch,
     Skip,
@@ -78,24 +80,24 @@ class Outbox:
             self._checks[note.check, note.state] = note
         if self._has_room():
             self._number_notes()
-        sketches = sorted(draft.sketches, key=_step_of)
+        details = sorted(draft.details, key=_step_of)
         for parts in in_batches(draft.parts):
             steps = parts.rows["step"]
             span = (int(steps.min()), int(steps.max()), len(parts))
             self._step = int(steps[-1])
-            # Sketches travel with their step's parts, so that the alerts see both in order.
-            due = bisect_right(sketches, span[1], key=_step_of)
-            beside, sketches = sketches[:due], sketches[due:]
+            # They travel with their step's parts, so that the alerts see both in order.
+            due = bisect_right(details, span[1], key=_step_of)
+            beside, details = details[:due], details[due:]
             if self._has_room():
                 first, *others = list(in_messages(beside)) or [[]]
-                self._append(span, parts=to_columns(parts), sketches=first)
-                sketches = [sketch for message in others for sketch in message] + sketches
+                self._append(span, parts=to_columns(parts), **_by_field(first))
+                details = [detail for message in others for detail in message] + details
             else:
                 self._drop(*span)
                 self._drop_sketches(beside)
-        for message in in_messages(sketches):
+        for message in in_messages(details):
             if self._has_room():
-                self._append(sketches=message)
+                self._append(**_by_field(message))
             else:
                 self._drop_sketches(message)
         for calls in in_messages(draft.calls):
@@ -120,9 +122,9 @@ class Outbox:
     def _drop(self, first_step: int, last_step: int, records: int) -> None:
         self._note(Gap(self._backlog.shortage() or "queue full", first_step, last_step, records))
 
-    def _drop_sketches(self, sketches: list[Sketch]) -> None:
+    def _drop_sketches(self, details: list[Detail]) -> None:
         """They are no records, and are counted apart."""
-        if sketches:
+        if sketches := [each for each in details if isinstance(each, Sketch)]:
             reason = f"sketches: {self._backlog.shortage() or 'queue full'}"
             self._merge(Gap(reason, sketches[0].step, sketches[-1].step, len(sketches)))
 
@@ -156,3 +158,10 @@ class Outbox:
         batch = Batch(self._backlog.stream, seq, **content)
         kind = EntryKind.BATCH if batch.end is None else EntryKind.LAST_BATCH
         self._backlog.add(SpoolEntry(kind, codec.encode(batch), batch.seq, *span))
+
+
+def _by_field(details: list[Detail]) -> dict[str, Any]:
+    return {
+        "sketches": [each for each in details if isinstance(each, Sketch)],
+        "odd_rows": [each for each in details if isinstance(each, OddRows)],
+    }

@@ -8,11 +8,11 @@ from layerwatch_proto.messages import (
     Baseline,
     CheckNote,
     Cost,
+    Detail,
     Gap,
     LayerInfo,
     OddCall,
     Series,
-    Sketch,
     Skip,
 )
 from layerwatch_proto.parts import Parts
@@ -33,7 +33,7 @@ class Draft:
     gaps: list[Gap] = field(default_factory=list)
     skips: list[Skip] = field(default_factory=list)
     calls: list[OddCall] = field(default_factory=list)
-    sketches: list[Sketch] = field(default_factory=list)
+    details: list[Detail] = field(default_factory=list)
     checks: list[CheckNote] = field(default_factory=list)
 
 

@@ -1,11 +1,13 @@
 """layerwatch for Lightning, under either of its names."""
 
 from collections import ChainMap
+from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
 
 import layerwatch
+from layerwatch._base.notices import one_line
 from layerwatch.integrations import _lightning, _shared
 
 __all__ = ["LayerwatchCallback"]
@@ -31,6 +33,7 @@ class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
         self._steps = self._global_step = 0
         self._logged: dict[str, object] = {}
         self._logged_by_step: set[str] = set()
+        self._labelling = ExitStack()
 
     def state_dict(self) -> dict[str, Any]:
         run_id = _shared.current_id(self.run) if self.run and self._is_fitting else self._id
@@ -71,13 +74,15 @@ class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
         self._log(trainer)
 
     @_shared.guarded
-    def on_train_batch_start(self, trainer: Any, module: Any, *batch: Any) -> None:
+    def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, *place: Any) -> None:
         self._log(trainer)
         self._global_step = trainer.global_step
         if self.run is not None and self._is_fitting:
             self.run.set_step(self._steps)
+            self._label(self.run, batch)
 
     def on_train_batch_end(self, trainer: Any, module: Any, *batch: Any) -> None:
+        self._labelling.close()
         self._log(trainer, is_of_batch=True)
         if self.run is None or self._global_step == trainer.global_step:
             return
@@ -104,10 +109,23 @@ class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
 
     @_shared.guarded
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        self._labelling.close()
         was_fitting, self._is_fitting = self._is_fitting, False
         if self.run is not None and was_fitting:
             self.run._close(exception)
             self._id = _shared.current_id(self.run)
+
+    def _label(self, run: layerwatch.Run, batch: Any) -> None:
+        self._labelling.close()
+        if (column := self._options.get("label_column")) is None:
+            return
+        try:
+            labels = batch[column]
+        except (LookupError, TypeError):
+            said = f"`label_column`: the batch has no {column!r}, so rows have no labels"
+            run._notices.warn("labels", one_line(said), about=str(column))
+        else:
+            self._labelling.enter_context(run.label(labels))
 
     @_shared.guarded
     def _log(self, trainer: Any, is_of_batch: bool = False) -> None:

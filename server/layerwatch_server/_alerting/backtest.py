@@ -74,11 +74,11 @@ def _replay(
 ) -> Iterator[tuple[int, StreamRow, list[Change]]]:
     """The records' own times stand in for those of their arrival."""
     now, last = stream.started, None
-    for seq, last, sketches in stores.records.replay(stream.run, stream.number, 0, rows):
+    for seq, last, details in stores.records.replay(stream.run, stream.number, 0, rows):
         if len(times := last.parts.rows["time"]):
             monitor.tick(float(times.min()), float(times.min()), now)
             now = float(times.max())
-        monitor.feed(seq, last, sketches, None)
+        monitor.feed(seq, last, details, None)
         monitor.tick(now, now, now)
         yield monitor.step, stream, monitor.take_changes()
     if stream.outcome is not None:

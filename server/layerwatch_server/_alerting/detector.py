@@ -14,6 +14,7 @@ from layerwatch_server._alerting.finding import Change, Finding, Plot
 from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.layout import Layout
+from layerwatch_server._alerting.odd_rows import RecentOddRows
 from layerwatch_server._alerting.peers import Peers
 from layerwatch_server._alerting.progress import Progress
 from layerwatch_server._alerting.steps import Step
@@ -50,6 +51,7 @@ class Context:
     rank: int = 0
     world_size: int = 1
     progress: Progress = field(default_factory=Progress)
+    odd_rows: RecentOddRows = field(default_factory=RecentOddRows)
     changes: list[Change] = field(default_factory=list)
 
     @property

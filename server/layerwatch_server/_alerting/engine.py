@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
-from layerwatch_proto.messages import AlertNote, Baseline, Batch, Sketch
+from layerwatch_proto.messages import AlertNote, Baseline, Batch, Detail
 from layerwatch_server._alerting.attempt import AttemptAlerts
 from layerwatch_server._alerting.detector import Context
 from layerwatch_server._alerting.detectors.run_lost import RunLost
@@ -176,7 +176,7 @@ class StreamAlerts:
         self,
         batch: Batch,
         stored: StoredParts,
-        sketches: Sequence[Sketch],
+        details: Sequence[Detail],
         is_new: bool,
         now: float,
     ) -> None:
@@ -191,7 +191,7 @@ class StreamAlerts:
         self._follow_policy(now)
         if is_new:
             self._reconcile(now)
-        self._monitor.feed(batch.seq, stored, sketches, batch.end)
+        self._monitor.feed(batch.seq, stored, details, batch.end)
         self._monitor.take_notes(batch)
         self._progressed_at = now if len(stored.parts) else self._progressed_at
         if not is_new:
@@ -251,8 +251,8 @@ class StreamAlerts:
             self._load_reference()
             if not self._has_ended:
                 place = (self._stream.run, self._stream.number, self._monitor.seq)
-                for seq, stored, sketches in self._engine.stores.records.replay(*place):
-                    self._monitor.feed(seq, stored, sketches, None)
+                for seq, stored, details in self._engine.stores.records.replay(*place):
+                    self._monitor.feed(seq, stored, details, None)
         except OutageError:
             raise
         except StoreError as error:

@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 from layerwatch_proto.fields import FieldName
-from layerwatch_proto.messages import SEVERITIES, Phase, RecordKind, Severity
+from layerwatch_proto.messages import SEVERITIES, Phase, RecordKind, Row, Severity
 from layerwatch_server._store.rows import SeriesName
 
 
@@ -46,6 +46,10 @@ class Finding(Struct, frozen=True, kw_only=True):
     expected: float | None = None
     # Of the request, in serving.
     label: str | None = None
+    # Those of the batch that stand out, worst first.
+    rows: list[Row] = []
+    # It shows the very step and place of a passing fault, so what is seen later is its effect.
+    is_exact: bool = False
     plot: Plot | None = None
     # The detector's own severity, where a setting has replaced it.
     untuned: Severity | None = None

@@ -98,6 +98,8 @@ class Incident(Struct, eq=False):
         """Of the findings that nothing preceded, the most basic. The others are its effects."""
         onset = min(tracked.finding.since for tracked in self.findings)
         first = [each for each in self.findings if each.finding.earliest <= onset + _AT_ONCE_STEPS]
+        if exact := [each.finding.since for each in first if each.finding.is_exact]:
+            first = [each for each in first if each.finding.since <= min(exact)]
         return min(
             first,
             key=lambda each: (
@@ -126,6 +128,7 @@ class Incident(Struct, eq=False):
     def add(self, new: TrackedFinding) -> None:
         new.is_late, level = not self.is_firing, SEVERITIES.index(self.severity)
         self.findings.append(new)
+        self._note_rank(new)
         self.resolution = "recovered"
         # A milder cause that is found later only explains what is known.
         is_new_lead = new is self.lead and new.finding.level >= level
@@ -149,6 +152,7 @@ class Incident(Struct, eq=False):
         if is_edit or is_correction or finding.level > known.level or (is_better and not is_past):
             tracked.finding, tracked.source, tracked.rank = finding, new.source, new.rank
             self.has_news |= finding.level > known.level and not is_edit
+            self._note_rank(new)
         if is_edit:
             self._retire(
                 [each for each in self.findings if each.finding.condition != finding.condition]
@@ -181,6 +185,11 @@ class Incident(Struct, eq=False):
                 tracked.end(step)
         if not self.is_firing:
             self.resolution = resolution
+
+    def _note_rank(self, new: TrackedFinding) -> None:
+        """The rank on which a fault began may be heard after those to which it has spread."""
+        if new.rank is not None and new.finding.step < self.step:
+            self.step, self.has_news = new.finding.step, True
 
     def _retire(self, past: list[TrackedFinding]) -> None:
         self.earlier += past

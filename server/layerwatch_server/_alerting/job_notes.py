@@ -1,6 +1,6 @@
 """The alerts that go back to the job, in the acknowledgements of its batches."""
 
-from layerwatch_proto.messages import AlertNote
+from layerwatch_proto.messages import AlertNote, Row
 from layerwatch_server._alerting import wording
 from layerwatch_server._alerting.wording import Json
 
@@ -42,7 +42,13 @@ class JobNotes:
 
 def _note(alert: Json, finding: Json) -> AlertNote:
     shown = wording.about(alert, [finding])
-    facts = (shown["step"], shown["layer"], shown["message"])
+    facts = (
+        shown["step"],
+        shown["layer"],
+        shown["message"],
+        [Row(**r) for r in shown["rows"]],
+        shown["rank"],
+    )
     return AlertNote(alert["id"], shown["rule"], shown["severity"], finding["state"], *facts)
 
 

@@ -7,10 +7,13 @@ and its update. Columns are only ever appended, so a detector's state stays alig
 import math
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
 
 from layerwatch_proto import messages
+from layerwatch_proto.boundaries import BACKWARD, SIDES, Side, measured_by
 from layerwatch_proto.messages import LayerInfo
 from layerwatch_proto.parts import Array
 from layerwatch_server._store.rows import SeriesName
@@ -23,7 +26,7 @@ class Slot(IntEnum):
     PARAM, PARAM_GRAD, UPDATE, NO_GRADIENT, UNOPTIMIZED = range(4, 9)
     # Numbers about a whole step.
     METRIC, FACT, INPUT = range(9, 12)
-    NONE = 12
+    NONE, BOUNDARY = 12, 13
 
 
 _SITE_KINDS = {"output": Slot.OUTPUT, "grad_output": Slot.GRADIENT}
@@ -33,6 +36,15 @@ _WEIGHT_FACTS = {
     messages.NO_GRADIENT_PREFIX: Slot.NO_GRADIENT,
     messages.UNOPTIMIZED_PREFIX: Slot.UNOPTIMIZED,
 }
+
+
+class Point(NamedTuple):
+    """A tensor that the flight recorder measures at every step."""
+
+    series: int
+    layer: str
+    side: Side
+    tensor: str
 
 
 class Columns:
@@ -78,6 +90,7 @@ class Layout:
         self.series = series
         self.layers = layers
         self.sites, self.weights = Columns(), Columns()
+        self.points: list[Point] = []
         # By series.
         self.slot: Array = np.zeros(0, np.int8)
         self.column: Array = np.zeros(0, np.int64)
@@ -90,13 +103,16 @@ class Layout:
 
     def refresh(self) -> None:
         if new := self.series[len(self.slot) :]:
-            slots, columns = zip(*map(self._place, new), strict=True)
+            slots, columns = zip(*map(self._place, count(len(self.slot)), new), strict=True)
             self.slot = np.concatenate([self.slot, slots], dtype=np.int8, casting="unsafe")
             self.column = np.concatenate([self.column, columns])
             self.is_eval = np.concatenate([self.is_eval, [name.phase == "eval" for name in new]])
         if new or self._is_stale:
             self._is_stale = False
             self._describe()
+
+    def point(self, series: int) -> Point | None:
+        return self.points[self.column[series]] if self.slot[series] == Slot.BOUNDARY else None
 
     def origin(self, layer: str) -> str | None:
         """The empty name is kept for the model's input."""
@@ -106,8 +122,11 @@ class Layout:
         """The innermost layer that holds all of these, unless that is the whole model."""
         return next((a for a in lineage(names[0]) if a and all(holds(a, n) for n in names)), None)
 
-    def _place(self, name: SeriesName) -> tuple[Slot, int]:
+    def _place(self, series: int, name: SeriesName) -> tuple[Slot, int]:
         _, layer, kind, tensor = name
+        if measured := measured_by(kind, tensor):
+            self.points.append(Point(series, layer, *measured))
+            return Slot.BOUNDARY, len(self.points) - 1
         if kind in _SITE_KINDS:
             return _SITE_KINDS[kind], self.sites.number(layer, tensor)
         if kind in WEIGHT_KINDS:
@@ -129,6 +148,10 @@ class Layout:
         ends, starts = orders(layers)
         self.sites.describe(layers, ends)
         self.weights.describe(layers, starts)
+        places = [place_in_step(point, ends) for point in self.points]
+        # Each point's rank in the order of a step, and whether it is a gradient's.
+        self.point_order = np.argsort(sorted(range(len(places)), key=places.__getitem__))
+        self.is_backward = np.array([point.side in BACKWARD for point in self.points], bool)
 
         described = {(name, p.name): p for name, a in layers.items() for p in a.parameters}
         infos = [described.get(name) for name in self.weights.names]
@@ -157,6 +180,12 @@ def orders(layers: Mapping[str, LayerInfo]) -> tuple[dict[str, float], dict[str,
         if parent in ends and starts[parent] == ends[parent]:
             starts[name] = ends[parent]
     return ends, starts
+
+
+def place_in_step(point: Point, ends: Mapping[str, float]) -> tuple[int, float, int]:
+    """A key that sorts points as a step passes them, or else as they were first measured."""
+    order = ends.get(point.layer, 0.0)
+    return SIDES.index(point.side), -order if point.side in BACKWARD else order, point.series
 
 
 def lineage(layer: str) -> list[str]:

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from layerwatch_proto import limits
-from layerwatch_proto.messages import Baseline, Batch, End, Sketch
+from layerwatch_proto.messages import Baseline, Batch, Detail, End, OddRows, Sketch
 from layerwatch_server._alerting import state_codec
 from layerwatch_server._alerting.detector import Clock, Context, Detector, Settings
 from layerwatch_server._alerting.detectors import DETECTORS
@@ -110,11 +110,13 @@ class Monitor:
         ]
 
     def feed(
-        self, seq: int, stored: StoredParts, sketches: Sequence[Sketch], end: End | None
+        self, seq: int, stored: StoredParts, details: Sequence[Detail], end: End | None
     ) -> None:
         """Steps and sketches are seen in the order of their steps, however they were batched."""
         rows, state = stored.parts.rows, self._state
         state.seq = seq
+        sketches = [each for each in details if isinstance(each, Sketch)]
+        self._context.odd_rows.add((d for d in details if isinstance(d, OddRows)), state.step)
         waiting = sorted(sketches, key=attrgetter("step"))[::-1]
         with self._guarded():
             self._context.layout.refresh()

@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from layerwatch_proto.boundaries import FROM_ITSELF
 from layerwatch_proto.messages import LayerInfo
-from layerwatch_server._alerting.layout import holds
+from layerwatch_server._alerting.boundary_origin import LOSS, locate
+from layerwatch_server._alerting.layout import Point, holds
 from layerwatch_server._store.rows import SeriesName
 
 Layers = Mapping[str, LayerInfo]
@@ -25,6 +27,8 @@ class Observation(NamedTuple):
     infs: int
     # The series has had such values from its first record.
     is_usual: bool
+    # If it is the flight recorder's, whose counts are of rows.
+    point: Point | None = None
 
     @property
     def is_fault(self) -> bool:
@@ -41,6 +45,10 @@ class Evidence:
     # For layers with a non-finite output: whether the client found inputs and parameters finite.
     had_finite_inputs: Mapping[str, bool]
     follows_clean_gradients: bool
+    # For boundaries with a non-finite output: where the client found that it came from.
+    sources: Mapping[str, float]
+    # Other processes' gradients have entered its weights.
+    has_peers: bool
 
     def of(self, *kinds: str) -> list[Observation]:
         return [each for each in self.observations if each.name.kind in kinds]
@@ -50,12 +58,16 @@ class Evidence:
 
 
 def diagnose(evidence: Evidence, layers: Layers, first_step: int) -> Diagnosis:
+    explain = None
     for explain in (_from_input, _in_forward, _in_parameters, _in_backward, _in_update):
         if diagnosis := explain(evidence, layers):
             break
-    else:
-        diagnosis = _in_metric(evidence)
-    layer, summary, advice = diagnosis
+    # A sample may name the very layer. Otherwise the boundaries may name its block.
+    is_open = diagnosis is None or (diagnosis[0] is None and not evidence.faults("param"))
+    coarse = _at_boundaries(evidence, layers) if is_open else None
+    if coarse and (coarse[0] or not diagnosis or coarse[1].endswith(f"{LOSS.account}.")):
+        diagnosis, explain = coarse, None
+    layer, summary, advice = diagnosis or _in_metric(evidence)
     if evidence.step == first_step:
         return layer, f"At step {first_step}, {summary}", advice
     # Later on, only a layer that makes such values anew is evidence of the incident's origin.
@@ -76,7 +88,8 @@ def _from_input(evidence: Evidence, layers: Layers) -> Diagnosis | None:
     is_unexplained = (
         faults and not any(evidence.had_finite_inputs.values()) and not evidence.faults("param")
     )
-    if is_unexplained or (not faults and evidence.faults("metric") and not evidence.of("output")):
+    is_unsampled = not evidence.of("output") and FROM_ITSELF not in evidence.sources.values()
+    if is_unexplained or (not faults and evidence.faults("metric", "state") and is_unsampled):
         faults = [each for each in forward if _is_model_input(each, layers)][:1] or faults
     if not faults or not _is_model_input(faults[0], layers):
         return None
@@ -180,14 +193,28 @@ def _in_update(evidence: Evidence, layers: Layers) -> Diagnosis | None:
     return first.name.layer if is_shown else None, summary, advice
 
 
+def _at_boundaries(evidence: Evidence, layers: Layers) -> Diagnosis | None:
+    first = next((each for each in evidence.faults() if each.point), None)
+    if first is None or first.point is None:
+        return None
+    points = list(dict.fromkeys(each.point for each in evidence.observations if each.point))
+    source = evidence.sources.get(first.point.layer)
+    layer, account, advice = locate(points, first.point, layers, source)
+    is_earliest = first.point == next((each for each in points if each.side == "output"), None)
+    if is_earliest and source is None and evidence.has_peers:
+        # Its weights are the first to show what another rank's gradient did a step before.
+        layer, account = None, account.replace("began in", "first showed in")
+    return layer, f"{'NaN' if first.nans else 'infinite'} values {account}.", advice
+
+
 def _in_metric(evidence: Evidence) -> Diagnosis:
     fault = max(evidence.faults("metric"), key=lambda each: is_loss(each.name))
     value = "NaN" if fault.nans else "infinite"
-    if evidence.of("output"):
+    if evidence.of("output", "state"):
         summary = f"`{fault.name.tensor}` was {value}, though every watched output was finite."
         return None, summary, "Check how it is computed."
     summary = f"`{fault.name.tensor}` was {value}. Layers were not sampled at that step."
-    return None, summary, "Check that step's batch."
+    return None, summary, "With `boundaries` on, every step shows where such values begin."
 
 
 def _made_it(layer: str, evidence: Evidence, layers: Layers) -> bool:

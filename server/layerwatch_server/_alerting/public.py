@@ -2,6 +2,7 @@
 
 import msgspec
 
+from layerwatch_proto.messages import Row
 from layerwatch_server._alerting import wording
 from layerwatch_server._alerting.incident import Incident, TrackedFinding
 from layerwatch_server._alerting.wording import Json
@@ -15,6 +16,12 @@ def of_incident(incident: Incident) -> Json:
     lead, separate, is_firing = incident.lead, incident.separate(), incident.is_firing
     cause = _finding(lead, is_firing, False)
     onsets = (each.finding.since for each in (lead, *incident.earlier[:1]))
+    # Findings of one step on one rank are about the same batch.
+    at_onset = (
+        each.finding.rows
+        for each in (lead, *incident.findings)
+        if (each.finding.since, each.rank) == (lead.finding.since, lead.rank)
+    )
     alert = {name: value for name, value in cause.items() if name != "separate"} | {
         "severity": incident.severity,
         "state": "firing" if is_firing else "resolved",
@@ -22,6 +29,7 @@ def of_incident(incident: Incident) -> Json:
         "step": incident.step,
         "since": min(onsets),
         "resolved_step": incident.ended,
+        "rows": _rows(next((rows for rows in at_onset if rows), [])),
         "cause": cause,
         "effects": [
             _finding(each, is_firing, each in separate)
@@ -44,7 +52,7 @@ def of_row(row: AlertRow, run: RunRow) -> Json:
         "note": next((each["note"] for each in reversed(remarks) if each["note"]), ""),
         "closed": row.closed and msgspec.json.decode(row.closed),
     }
-    return names | {"attempt": row.attempt} | shown | times | people
+    return names | {"attempt": row.attempt, "rows": []} | shown | times | people
 
 
 def _finding(tracked: TrackedFinding, may_fire: bool, is_separate: bool) -> Json:
@@ -56,6 +64,11 @@ def _finding(tracked: TrackedFinding, may_fire: bool, is_separate: bool) -> Json
         "message": finding.summary,
         "advice": finding.advice,
         "rank": tracked.rank,
+        "rows": _rows(finding.rows),
         "plot": msgspec.to_builtins(finding.plot),
         "separate": is_separate,
     }
+
+
+def _rows(rows: list[Row]) -> list[Json]:
+    return list(map(msgspec.structs.asdict, rows))

@@ -15,6 +15,7 @@ from layerwatch_server._alerting.layout import Layout, Slot
 REMEMBERED_EVERY = 10
 # NumPy would widen a whole array to compare it with an enum.
 _PARAM, _METRIC, _NONE = int(Slot.PARAM), int(Slot.METRIC), int(Slot.NONE)
+_BOUNDARY = int(Slot.BOUNDARY)
 _SCALARS = ["series", "numel", "mean", "spread", "min"]
 
 
@@ -25,6 +26,10 @@ class Step:
     number: int
     # One merged row for each series.
     rows: Array
+    # The flight recorder's points, as columns of the layout, and the largest row at each. That is
+    # NaN where any row is not finite.
+    points: Array
+    largest_rows: Array
     # The finite ones of the logged values, and the `state` series of the whole model.
     metrics: dict[str, float] = field(default_factory=dict)
     facts: dict[str, float] = field(default_factory=dict)
@@ -76,8 +81,13 @@ class StepCutter(Struct):
         edges = np.searchsorted(of_step, [*starts, len(rows)]).tolist()
         has_layers = np.logical_or.reduceat(slots < _METRIC, starts).tolist()
         bounds = [*starts.tolist(), len(rows)]
+        recorded = np.flatnonzero((slots == _BOUNDARY) & (rows["numel"] > 0))
+        at_points, cuts = rows.take(recorded), recorded.searchsorted(bounds).tolist()
+        points = layout.column.take(at_points["series"])
+        largest = np.where(at_points["nans"] + at_points["infs"] > 0, np.nan, at_points["max"])
         for index, number in enumerate(rows["step"][starts].tolist()):
-            step = Step(number, rows[bounds[index] : bounds[index + 1]])
+            own = slice(cuts[index], cuts[index + 1])
+            step = Step(number, rows[bounds[index] : bounds[index + 1]], points[own], largest[own])
             if has_layers[index]:
                 step.sample = self._sample(step, layout)
             step.trains_in_eval_mode = self.is_eval

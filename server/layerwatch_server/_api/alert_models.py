@@ -9,6 +9,7 @@ from layerwatch_proto.messages import Phase, RecordKind, Severity
 from layerwatch_server._alerting.incident import Resolution
 from layerwatch_server._alerting.rule import Name, Rule
 from layerwatch_server._alerting.user_input import UserInput
+from layerwatch_server._api.models import Row
 
 AlertState = Literal["firing", "resolved"]
 _YEAR_SECONDS = 366 * 86_400
@@ -42,6 +43,9 @@ class _Finding(BaseModel):
     expected: float | None
     label: str | None = Field(description="In serving, that of the first request concerned.")
     rank: int | None = Field(description="Whose evidence this is. Null with one process.")
+    rows: list[Row] = Field(
+        default=[], description="Those that stand out in the batch, worst first."
+    )
     plot: Plot | None = Field(default=None, description="The records that show it, if any do.")
 
 

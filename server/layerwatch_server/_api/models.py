@@ -5,6 +5,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from layerwatch_proto import limits
+from layerwatch_proto.boundaries import Side
 from layerwatch_proto.messages import IdReason, Mode, Phase, RecordKind, Severity
 from layerwatch_server._reading.history import State
 from layerwatch_server._store.access import Role
@@ -216,6 +217,7 @@ class Layer(BaseModel):
     type: str
     root: bool
     kinds: list[RecordKind] = Field(description="What is recorded of it.")
+    boundary: bool = Field(description="Whether its output is also measured at every step.")
     order: int | None = Field(
         description="Its place among the layers' first returns. Null if it is not hooked, or "
         "has not run in a sampled step."
@@ -275,7 +277,7 @@ class Record(Statistics, _Place):
 
 
 class Step(BaseModel):
-    """One step's learning rates and loss scale, and whether a loss scaler skipped it."""
+    """One step's learning rates and loss scale, and whether its update was skipped."""
 
     step: int
     time: float
@@ -283,6 +285,47 @@ class Step(BaseModel):
     learning_rates: list[float | None] = Field(description="One for each parameter group.")
     loss_scale: float | None
     skipped: bool
+
+
+class Row(BaseModel):
+    """A row of the batch that stands out."""
+
+    index: int = Field(description="Counted on through the step's micro-batches.")
+    label: str | None = Field(description="As `run.label` gave it.")
+    score: float = Field(description="Times the median row. 1e300 if it is not finite.")
+
+
+class _BoundaryTensor(BaseModel):
+    """One of the tensors that are measured at every step."""
+
+    layer: str
+    kind: Side
+    tensor: str
+
+
+class BoundarySizes(_BoundaryTensor):
+    """The root mean squares of one tensor's rows, to three digits. Null without a finite row."""
+
+    rows: int = Field(description="A tensor without the batch's dimension is one row.")
+    nan_rows: int
+    inf_rows: int
+    mean: float | None
+    min: float | None
+    max: float | None
+
+
+class BoundaryRow(Row, _BoundaryTensor):
+    """A row that stands out, and the tensor in which it does."""
+
+    rank: int
+
+
+class BoundaryStep(_Place):
+    """One step, as the flight recorder saw it."""
+
+    skipped: bool
+    tensors: list[BoundarySizes] = Field(description="In the order in which the step passed them.")
+    rows: list[BoundaryRow]
 
 
 class Call(_Place):

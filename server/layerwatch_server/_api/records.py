@@ -1,5 +1,6 @@
 """Routes that read a run's numbers."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import msgpack
@@ -20,12 +21,15 @@ from layerwatch_server._api.parameters import (
     TheStores,
     as_json,
 )
+from layerwatch_server._reading.boundaries import boundary_steps
 from layerwatch_server._reading.records import RunReader, RunSlice
 from layerwatch_server._store.rows import CallRow
 
 router = APIRouter(tags=["records"], dependencies=[COSTLY])
 
 CallReason = Literal["non-finite", "odd", "extreme"]
+# A step may have hundreds of tensors.
+_MOST_STEPS = 1000
 
 
 @router.get("/runs/{id}/records", response_model=models.Page[models.Record])
@@ -48,12 +52,23 @@ def list_records(
 def list_steps(
     run: TheRun, stores: TheStores, paging: ThePaging, rank: Count = None, attempt: Count = None
 ) -> Any:
-    """The learning rates and loss scale of sampled steps, and every step that a scaler skipped."""
+    """The learning rates and loss scale of sampled steps, and every step that was skipped."""
     (first,) = paging.position(0)
     items, following = RunReader(stores, run.number).steps(
         RunSlice(rank, attempt), first, paging.limit
     )
     return {"items": items, "next": None if following is None else str(following)}
+
+
+@router.get("/runs/{id}/boundaries", response_model=models.Page[models.BoundaryStep])
+def list_boundaries(
+    run: TheRun, stores: TheStores, paging: ThePaging, run_slice: TheRunSlice
+) -> Response:
+    """Every step at the boundaries of the model's blocks, and the rows that stood out in it."""
+    (first,) = paging.position(0)
+    run_slice = replace(run_slice, min_step=max(run_slice.min_step, first))
+    items, following = boundary_steps(stores, run.number, run_slice, min(paging.limit, _MOST_STEPS))
+    return as_json({"items": items, "next": None if following is None else str(following)})
 
 
 @router.get("/runs/{id}/calls", response_model=models.Page[models.Call])

@@ -55,7 +55,7 @@ class CommitGroup:
         if accepted.has_new_records:
             self.stored.append(accepted.stored)
             self.sketches.append(
-                StoredSketches(stream.run, stream.number, batch.seq, accepted.sketches)
+                StoredSketches(stream.run, stream.number, batch.seq, accepted.details)
             )
         if (taken := batch.first_taken) is not None:
             stream.first_taken = (
@@ -77,7 +77,7 @@ class CommitGroup:
                     control.batches.add(stream.number, batch.seq, first, last, len(rows))
                 control.notes.add_gaps(stream.number, gaps)
                 _note(control, session, accepted)
-            session.alerts.evaluate(batch, accepted.stored, accepted.sketches, is_new, now)
+            session.alerts.evaluate(batch, accepted.stored, accepted.details, is_new, now)
 
     def append_to(self, records: RecordStore, position: Position | None = None) -> int:
         """Says how many parts it stored. `position` is the control store's, after its commit."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from layerwatch_proto import limits, sketches
 from layerwatch_proto.columns import from_columns
 from layerwatch_proto.errors import ProtocolError
-from layerwatch_proto.messages import Batch, Declare, RefusalCode, Series, Sketch
+from layerwatch_proto.messages import Batch, Declare, Detail, RefusalCode, Series
 from layerwatch_proto.parts import Array, Parts
 from layerwatch_server._alerting.engine import StreamAlerts
 from layerwatch_server._alerting.layout import WEIGHT_KINDS
@@ -30,7 +30,7 @@ class AcceptedBatch:
     batch: Batch
     stored: StoredParts
     calls: list[Parts]
-    sketches: list[Sketch]
+    details: list[Detail]
     # False in the turn of a batch that came early.
     has_new_records: bool
 
@@ -106,7 +106,10 @@ class Session:
         calls = [self._renumbered(call.parts)[0] for call in batch.calls]
         if not all(map(len, calls)):
             raise ProtocolError("malformed", "a call has no parts")
-        sketched = list(map(self._renumbered_sketch, batch.sketches))
+        for sketch in batch.sketches:
+            sketches.check(sketch)
+        sent: list[Detail] = [*batch.sketches, *batch.odd_rows]
+        details = list(map(self._renumbered_detail, sent))
         if batch.early:
             self.watermark = Watermark(last, _with(early, batch.seq))
         else:
@@ -118,7 +121,7 @@ class Session:
         for name in ("shard", "shards", "may_be_split"):
             origins[name] = declared[name]
         batch = _shifted(batch, self.stream.step_offset)
-        return AcceptedBatch(batch, StoredParts(parts, origins), calls, sketched, not came_early)
+        return AcceptedBatch(batch, StoredParts(parts, origins), calls, details, not came_early)
 
     def _renumbered(self, columns: dict[str, bytes]) -> tuple[Parts, Array]:
         parts = from_columns(columns)
@@ -131,11 +134,10 @@ class Session:
             parts.rows["step"] += self.stream.step_offset
         return parts, declared
 
-    def _renumbered_sketch(self, sketch: Sketch) -> Sketch:
-        sketches.check(sketch)
-        self._require_declared(sketch.series)
-        series = int(self.declared["number"][sketch.series])
-        return replace(sketch, series=series, step=sketch.step + self.stream.step_offset)
+    def _renumbered_detail(self, detail: Detail) -> Detail:
+        self._require_declared(detail.series)
+        series = int(self.declared["number"][detail.series])
+        return replace(detail, series=series, step=detail.step + self.stream.step_offset)
 
     def _require_declared(self, series: int) -> None:
         if series >= len(self.declared):

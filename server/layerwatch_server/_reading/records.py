@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from layerwatch_proto.fields import public_fields
-from layerwatch_proto.messages import LEARNING_RATE_PREFIX, LOSS_SCALE, SKIPPED
+from layerwatch_proto.messages import LEARNING_RATE_PREFIX, LOSS_SCALE, SKIPPED, LayerInfo
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.layout import WEIGHT_KINDS, orders
 from layerwatch_server._reading import history
@@ -72,13 +72,17 @@ class RunReader:
             and wanted.phase in (None, name.phase)
         ]
 
-    def execution_order(self) -> Callable[[int], float]:
-        """For a series, its layer's place in the forward pass. Infinite if that is unknown."""
-        layers = {
+    def layers(self) -> dict[str, LayerInfo]:
+        """Those of all attempts, each as its latest described it."""
+        return {
             layer.name: layer
             for attempt in sorted({stream.attempt for stream in self.streams})
             for layer in self._stores.control.structure.layers(self._run, attempt)
         }
+
+    def execution_order(self) -> Callable[[int], float]:
+        """For a series, its layer's place in the forward pass. Infinite if that is unknown."""
+        layers = self.layers()
         ends, starts = orders(layers)
 
         def place(series: int) -> float:

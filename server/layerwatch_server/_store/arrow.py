@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from layerwatch_proto.merge import run_starts
-from layerwatch_proto.messages import Sketch
+from layerwatch_proto.messages import Detail, OddRows, Row, Sketch
 from layerwatch_proto.parts import BUCKET, PART, Array, Parts
 from layerwatch_server._store.records import ORIGIN, StoredParts, StoredSketches, Table
 
@@ -27,7 +27,8 @@ SKETCHES = pa.schema(
         ("sketch", pa.large_binary()),
     ]
 )
-_decode_sketch = msgspec.msgpack.Decoder(Sketch).decode
+# A sketch is a map. Odd rows are an array, without the series and the step that stand beside it.
+_decode_detail = msgspec.msgpack.Decoder(Sketch | tuple[float, list[Row]]).decode
 
 
 def to_tables(stored: StoredParts, sketches: Sequence[StoredSketches]) -> dict[Table, pa.Table]:
@@ -46,15 +47,28 @@ def to_table(stored: StoredParts) -> pa.Table:
 
 def _of_sketches(batches: Sequence[StoredSketches]) -> pa.Table:
     rows = [
-        (*batch[:3], position, sketch.series, sketch.step, msgspec.msgpack.encode(sketch))
+        (*batch[:3], position, sketch.series, sketch.step, _encoded(sketch))
         for batch in batches
         for position, sketch in enumerate(batch.sketches)
     ]
     return pa.table(list(zip(*rows, strict=True)) or [()] * len(SKETCHES), schema=SKETCHES)
 
 
+def _encoded(detail: Detail) -> bytes:
+    is_sketch = isinstance(detail, Sketch)
+    return msgspec.msgpack.encode(detail if is_sketch else msgspec.structs.astuple(detail)[2:])
+
+
+def to_details(table: pa.Table) -> list[Detail]:
+    series, steps, encoded = (table[name].to_pylist() for name in ("series", "step", "sketch"))
+    return [
+        each if isinstance(each, Sketch) else OddRows(number, step, *each)
+        for number, step, each in zip(series, steps, map(_decode_detail, encoded), strict=True)
+    ]
+
+
 def to_sketches(table: pa.Table) -> list[Sketch]:
-    return list(map(_decode_sketch, table["sketch"].to_pylist()))
+    return [each for each in to_details(table) if isinstance(each, Sketch)]
 
 
 def order(table: pa.Table, *names: str) -> Array:

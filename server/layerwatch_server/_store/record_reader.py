@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from layerwatch_proto import limits
-from layerwatch_proto.messages import Sketch
+from layerwatch_proto.messages import Detail, OddRows, Sketch
 from layerwatch_proto.parts import Array, Parts
 from layerwatch_server._store import arrow
 from layerwatch_server._store.records import MOST_ROWS_AT_ONCE, Scan, StoredParts, Watermark
@@ -53,7 +53,7 @@ class RecordReader(ABC):
 
     def replay(
         self, run: int, stream: int, after_seq: int, rows: int = MOST_ROWS_AT_ONCE
-    ) -> Iterator[tuple[int, StoredParts, list[Sketch]]]:
+    ) -> Iterator[tuple[int, StoredParts, list[Detail]]]:
         bounds = (after_seq + 1, self.watermark(stream).seq + 1)
         parts = RowRange(("parts", run), [stream], "seq", *bounds, arrow.WITHOUT_HISTOGRAMS)
         sketches = replace(parts, run_table=("sketches", run), columns=arrow.SKETCHES.names)
@@ -64,27 +64,27 @@ class RecordReader(ABC):
             stored = arrow.from_table(self._as_sent(replace(parts, start=start, end=end)))
             sketched = self._as_sent(replace(sketches, start=start, end=end))
             seqs, sketch_seqs = stored.origins["seq"].copy(), sketched["seq"].to_numpy()
-            decoded = arrow.to_sketches(sketched)
+            decoded = arrow.to_details(sketched)
             for seq in np.union1d(seqs, sketch_seqs).tolist():
                 own = slice(*seqs.searchsorted([seq, seq + 1]))
                 batch = StoredParts(Parts(stored.parts.rows[own]), stored.origins[own])
                 yield seq, batch, decoded[slice(*sketch_seqs.searchsorted([seq, seq + 1]))]
 
     def sketches(self, run: int, stream: int, first_step: int, end: int) -> Iterator[list[Sketch]]:
-        names = arrow.SKETCHES.names
-        whole = RowRange(("sketches", run), [stream], "step", first_step, end, names)
-        spans = self.spans(whole.run_table)
-        for start, end in whole.stretches(spans, _SKETCHES_AT_ONCE, most_rows=_SKETCHES_AT_ONCE):
-            yield arrow.to_sketches(self._as_sent(replace(whole, start=start, end=end)))
+        return map(arrow.to_sketches, self._details(run, stream, first_step, end))
+
+    def odd_rows(self, run: int, stream: int, first_step: int, end: int) -> Iterator[OddRows]:
+        for table in self._details(run, stream, first_step, end):
+            yield from (each for each in arrow.to_details(table) if isinstance(each, OddRows))
 
     def latest_sketches(self, run: int, stream: int, limit: int) -> list[Sketch]:
         whole = RowRange(("sketches", run), [stream], "seq", 0, NO_END, arrow.SKETCHES.names)
-        spans, found = self.spans(whole.run_table), arrow.SKETCHES.empty_table()
+        spans, found = self.spans(whole.run_table), list[Sketch]()
         for start, end in reversed(list(whole.stretches(spans, limit, most_rows=limit))):
-            found = pa.concat_tables([self.select(replace(whole, start=start, end=end)), found])
+            found[:0] = arrow.to_sketches(self._as_sent(replace(whole, start=start, end=end)))
             if len(found) >= limit:
                 break
-        return arrow.to_sketches(_in_sending_order(found)[-limit:])
+        return found[-limit:]
 
     def all_of(self, run_table: RunTable) -> Iterator[RowRange]:
         """Stretches of steps that hold all of a run's rows in one table, with all columns."""
@@ -95,9 +95,13 @@ class RecordReader(ABC):
         for start, end in whole.stretches(spans, rows, most_rows=rows):
             yield replace(whole, start=start, end=end)
 
+    def _details(self, run: int, stream: int, first_step: int, end: int) -> Iterator[pa.Table]:
+        names = arrow.SKETCHES.names
+        whole = RowRange(("sketches", run), [stream], "step", first_step, end, names)
+        spans = self.spans(whole.run_table)
+        for start, end in whole.stretches(spans, _SKETCHES_AT_ONCE, most_rows=_SKETCHES_AT_ONCE):
+            yield self._as_sent(replace(whole, start=start, end=end))
+
     def _as_sent(self, row_range: RowRange) -> pa.Table:
-        return _in_sending_order(self.select(row_range))
-
-
-def _in_sending_order(rows: pa.Table) -> pa.Table:
-    return rows.take(arrow.order(rows, "seq", "position"))
+        rows = self.select(row_range)
+        return rows.take(arrow.order(rows, "seq", "position"))

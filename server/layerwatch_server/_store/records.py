@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from layerwatch_proto.messages import Sketch
+from layerwatch_proto.messages import Detail, OddRows, Sketch
 from layerwatch_proto.parts import Array, Parts
 from layerwatch_server._store.position import Position
 
@@ -97,12 +97,12 @@ class Scan:
 
 
 class StoredSketches(NamedTuple):
-    """One batch's sketches, with their run's series numbers."""
+    """One batch's sketches, and its odd rows, which share their table. The series are the run's."""
 
     run: int
     stream: int
     seq: int
-    sketches: list[Sketch]
+    sketches: list[Detail]
 
 
 class Watermark(NamedTuple):
@@ -191,14 +191,16 @@ class RecordStore(Protocol):
 
     def replay(
         self, run: int, stream: int, after_seq: int, rows: int = MOST_ROWS_AT_ONCE
-    ) -> Iterator[tuple[int, StoredParts, list[Sketch]]]:
-        """Each later batch's number, parts and sketches, as they were sent, without histograms.
+    ) -> Iterator[tuple[int, StoredParts, list[Detail]]]:
+        """Each later batch's number, parts and details, as they were sent, without histograms.
 
         It holds about so many rows at a time.
         """
 
     def sketches(self, run: int, stream: int, first_step: int, end: int) -> Iterator[list[Sketch]]:
         """Consecutive stretches of whole steps, each as it was sent."""
+
+    def odd_rows(self, run: int, stream: int, first_step: int, end: int) -> Iterator[OddRows]: ...
 
     def latest_sketches(self, run: int, stream: int, limit: int) -> list[Sketch]:
         """Oldest first."""

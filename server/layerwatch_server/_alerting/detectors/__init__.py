@@ -9,6 +9,7 @@ from layerwatch_server._alerting.detectors.check_failed import CheckFailed
 from layerwatch_server._alerting.detectors.dead_units import DeadUnits
 from layerwatch_server._alerting.detectors.eval_mode import EvalMode
 from layerwatch_server._alerting.detectors.exploding_gradients import ExplodingGradients
+from layerwatch_server._alerting.detectors.explosion import Explosion
 from layerwatch_server._alerting.detectors.gradient_spike import GradientSpike
 from layerwatch_server._alerting.detectors.input_drift import InputDrift
 from layerwatch_server._alerting.detectors.input_form import InputForm
@@ -29,6 +30,7 @@ from layerwatch_server._alerting.detectors.run_failed import RunFailed
 from layerwatch_server._alerting.detectors.run_lost import RunLost
 from layerwatch_server._alerting.detectors.run_stalled import RunStalled
 from layerwatch_server._alerting.detectors.saturated_units import SaturatedUnits
+from layerwatch_server._alerting.detectors.skipped_step import SkippedStep
 from layerwatch_server._alerting.detectors.stalled_loss import StalledLoss
 from layerwatch_server._alerting.detectors.stuck_parameters import StuckParameters
 from layerwatch_server._alerting.detectors.unoptimized_parameters import UnoptimizedParameters
@@ -65,12 +67,14 @@ DETECTORS: dict[str, type[Detector[Any]]] = {
         MissingGradients,
         VanishingGradients,
         ExplodingGradients,
+        Explosion,
         ActivationGrowth,
         LossScaleCollapse,
         StuckParameters,
         GradientSpike,
         LossDivergence,
         LossSpike,
+        SkippedStep,
         StalledLoss,
         Overfitting,
         RunFailed,

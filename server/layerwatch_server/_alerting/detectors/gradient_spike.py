@@ -105,7 +105,7 @@ def _spike(what: str, step: int, since: int, value: float, highest: float) -> Fi
         since=since,
         summary=f"{what} was {number(value)} at step {since}, {times(value / highest)} than "
         "ever before.",
-        advice="Check that step's batch and targets, and how the loss is scaled.",
+        advice="Check how the loss is scaled, and how the targets are made.",
         measure="gradient norm",
         observed=value,
         expected=highest,

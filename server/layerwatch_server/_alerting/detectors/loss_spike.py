@@ -10,6 +10,7 @@ from pydantic import Field
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, number
 from layerwatch_server._alerting.losses import Loss
+from layerwatch_server._alerting.odd_rows import with_rows
 from layerwatch_server._alerting.steps import Step
 
 # With fewer values, the level and the noise are not known.
@@ -49,6 +50,7 @@ class LossSpike(Detector[LossSpikeSettings]):
     can_lag = True
 
     spiked_at: dict[str, int] = {}
+    logged_before: list[str] = []
 
     def on_step(self, step: Step) -> None:
         for name, value in self.progress.current_losses.items():
@@ -60,9 +62,15 @@ class LossSpike(Detector[LossSpikeSettings]):
             ):
                 self.spiked_at[name] = step.number
                 if name not in self.findings:
-                    self.report(_finding(loss, value, step.number), name)
+                    self.report(self._with_rows(_finding(loss, value, step.number), name), name)
             elif name in self.findings and step.number - self.spiked_at[name] > _QUIET_STEPS:
                 self.clear(step.number, name)
+        self.logged_before = list(self.progress.current_losses)
+
+    def _with_rows(self, finding: Finding, name: str) -> Finding:
+        """A loss that is logged only now and then may be a mean over many steps' batches."""
+        odd = self.context.odd_rows.clearest(finding.step) if name in self.logged_before else None
+        return with_rows(finding, odd, self.layout)
 
     def _is_spike(self, loss: Loss, value: float, step: Step) -> bool:
         progress = self.progress
@@ -90,7 +98,7 @@ def _finding(loss: Loss, value: float, step: int) -> Finding:
         since=step,
         summary=f"`{loss.name}` leapt to {number(value)} at step {step}, from about "
         f"{number(loss.level)}.",
-        advice="Check that step's batch and targets, and the learning rate.",
+        advice="Check the learning rate, and how the targets are made.",
         plot=Plot.of_metric(loss.name),
         measure=loss.name,
         observed=value,

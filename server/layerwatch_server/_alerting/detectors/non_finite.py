@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from layerwatch_proto.boundaries import BACKWARD, FAULT_SOURCE, measured_by
 from layerwatch_proto.merge import run_starts
 from layerwatch_proto.messages import FINITE_INPUTS, LOSS_SCALE, OddCall, Severity
 from layerwatch_proto.parts import PART, Array, is_nonfinite
@@ -18,12 +19,13 @@ from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.nonfinite_origin import Evidence, Observation, diagnose, is_loss
+from layerwatch_server._alerting.odd_rows import with_rows
 from layerwatch_server._store.rows import SeriesName
 
 _GRADIENT_KINDS = ("grad_input", "grad_output", "param_grad")
 _BLOW_UPS = (
     "weight_growth", "activation_growth", "update_ratio", "piling_gradients",
-    "exploding_gradients", "loss_divergence",
+    "exploding_gradients", "explosion", "loss_divergence",
 )  # fmt: skip
 # Evidence is gathered for this many rows of a step, which bounds its memory.
 _MOST_ROWS = 200_000
@@ -167,8 +169,9 @@ class NonFinite(Detector[Settings]):
 
     def _finding(self, evidence: Evidence, since: int) -> Finding:
         layer, summary, advice = diagnose(evidence, self.layout.layers, since)
-        first = min(evidence.faults(), key=lambda fault: _is_side_metric(fault.name))
-        return Finding(
+        faults = evidence.faults()
+        first = min(faults, key=lambda fault: (_is_side_metric(fault.name), bool(fault.point)))
+        finding = Finding(
             step=evidence.step,
             since=since,
             uncertainty=_HALVING_STEPS if self._has_scale_collapsed() else 0,
@@ -176,11 +179,18 @@ class NonFinite(Detector[Settings]):
             layer=layer,
             summary=summary,
             advice=advice,
-            measure="non-finite values",
+            measure="non-finite rows" if first.point else "non-finite values",
             observed=first.nans + first.infs,
             expected=0.0,
             plot=Plot.of_series(self.layout.series[first.series], "rms"),
         )
+        # Missing values that an input has always had may be what came in this time.
+        concerned = [
+            each.series
+            for each in evidence.observations
+            if each.point and (each.is_fault or (layer == "" and each.point.side == "input"))
+        ]
+        return with_rows(finding, self.context.odd_rows.nonfinite(since, concerned), self.layout)
 
     def _has_scale_collapsed(self) -> bool:
         rows = self._current
@@ -201,18 +211,23 @@ class NonFinite(Detector[Settings]):
         for name, number, nans, infs, is_bad in zip(
             names, *(c.tolist() for c in columns), strict=True
         ):
-            if name.kind in ("state", "statistic") or (is_scaled and name.kind in _GRADIENT_KINDS):
+            point = self.layout.point(number) if name.kind == "state" else None
+            is_measured = point or name.kind not in ("state", "statistic")
+            if not is_measured or (is_scaled and name.kind in _GRADIENT_KINDS):
                 continue
             is_usual = number * 2 + 1 in usual or (not nans and number * 2 in usual)
-            observations.append(Observation(number, name, nans, infs * is_bad, is_bad and is_usual))
+            counts = (nans, infs * is_bad)
+            observations.append(Observation(number, name, *counts, is_bad and is_usual, point))
         step = int(rows["step"][0])
         return Evidence(
             step,
-            observations,
+            _without_masks(observations),
             had_finite_inputs={
                 layer: was > 0 for (layer, fact), was in facts.items() if fact == FINITE_INPUTS
             },
             follows_clean_gradients=step == self.context.start_step or self._was_clean(step - 1),
+            sources={layer: was for (layer, fact), was in facts.items() if fact == FAULT_SOURCE},
+            has_peers=self.context.world_size > 1,
         )
 
     def _was_clean(self, step: int) -> bool:
@@ -222,10 +237,34 @@ class NonFinite(Detector[Settings]):
         return any(self.layout.series[n].kind == "param_grad" for n in rows["series"].tolist())
 
     def _may_be_usual(self, name: SeriesName, has_nans: bool) -> bool:
+        kind = measured.side if (measured := measured_by(*name[2:])) else name.kind
         if has_nans:
             layer = self.layout.layers.get(name.layer)
-            return name.kind == "input" and (layer.root if layer else not name.layer)
-        return name.kind in ("input", "output", "param") or _is_side_metric(name)
+            return kind == "input" and (layer.root if layer else not name.layer)
+        return kind in ("input", "output", "param") or _is_side_metric(name)
+
+
+def _without_masks(observations: list[Observation]) -> list[Observation]:
+    """Rows' sizes do not show whether infinities are a mask.
+
+    At the model's two ends, where masks come in and go out, they count only beside other harm.
+    """
+    last = next(
+        (e.point for e in reversed(observations) if e.point and e.point.side == "output"), None
+    )
+
+    def may_be_mask(each: Observation) -> bool:
+        is_at_end = each.point and (each.point.side == "input" or each.point == last)
+        return bool(is_at_end and not each.nans and "loss" not in each.name.tensor)
+
+    is_harmed = any(each.is_fault and not may_be_mask(each) for each in observations)
+    has_input = any(each.is_fault and each.name.kind == "input" for each in observations)
+
+    def counts(each: Observation) -> bool:
+        is_input = each.point is not None and each.point.side == "input"
+        return not may_be_mask(each) or (has_input if is_input else is_harmed)
+
+    return [each if counts(each) else each._replace(infs=0) for each in observations]
 
 
 def _is_side_metric(name: SeriesName) -> bool:
@@ -237,6 +276,9 @@ def _severity(evidence: Evidence) -> Severity:
     for fault in evidence.faults():
         if fault.name.kind == "metric":
             if is_loss(fault.name):
+                return "critical"
+        elif fault.point is not None:
+            if fault.nans or fault.point.side in BACKWARD:
                 return "critical"
         elif fault.nans or fault.name.kind not in ("input", "output"):
             return "critical"

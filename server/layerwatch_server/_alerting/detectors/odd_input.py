@@ -9,6 +9,7 @@ from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.inputs.explanation import Explanation, explain_difference, subject
 from layerwatch_server._alerting.inputs.tracker import ScoredSketch
+from layerwatch_server._alerting.odd_rows import with_rows
 
 _QUIET_STRETCHES = 10
 _MOST_NAMED = 5
@@ -74,7 +75,7 @@ class OddInput(Detector[OddInputSettings]):
         if explanation is not None:
             self.clear(mark.step, key)
             self.others[key] = []
-            self.firsts[key] = Finding(
+            finding = Finding(
                 step=mark.step,
                 since=mark.step,
                 layer="",
@@ -85,6 +86,10 @@ class OddInput(Detector[OddInputSettings]):
                 observed=explanation.observed,
                 expected=explanation.expected,
             )
+            odd = self.context.odd_rows.clearest(mark.step)
+            point = None if odd is None else self.layout.point(odd.series)
+            is_of_input = point is not None and point.side == "input"
+            self.firsts[key] = with_rows(finding, odd if is_of_input else None, self.layout)
         elif len(self.others[key]) <= _MOST_NAMED:
             self.others[key].append(str(mark))
         first, others = self.firsts[key], self.others[key]

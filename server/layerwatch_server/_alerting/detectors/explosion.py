@@ -1,0 +1,191 @@
+"""A boundary's largest row that leaps far beyond all before it, in any one step.
+
+There are three kinds, in the order in which a step would show them:
+- an output against the highest that it has ever been;
+- the gradient at the model's output likewise, if the layers' gradients have leapt with it;
+- a boundary's gain, which is its gradient over that at the output, against its recent highs. A
+  gradient varies by orders of magnitude from batch to batch, but its gain is steady.
+A series that ranges widely, as one with heavy tails does, must go that much farther.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct, field
+from msgspec.structs import replace
+from pydantic import Field
+
+from layerwatch_proto.boundaries import BACKWARD
+from layerwatch_proto.parts import Array
+from layerwatch_server._alerting.boundary_origin import Origin, locate
+from layerwatch_server._alerting.columns import widened
+from layerwatch_server._alerting.detector import Detector, Settings
+from layerwatch_server._alerting.finding import Finding, Plot, number
+from layerwatch_server._alerting.odd_rows import with_rows
+from layerwatch_server._alerting.steps import Step
+
+_FEWEST_STEPS = 10
+# In a step, a recent high fades by this share, and the typical size moves by that one.
+_FADING, _SMOOTHING = 0.01, 0.05
+# This far above its recent high, a boundary has a part in an explosion, and may be its origin.
+_ORIGIN_FACTOR = 3
+# A parameter's gradient also varies with its layer's input, and with how its rows cancel.
+_PARAMETER_FACTOR = 3
+# If an output had grown this much in the step before, the weights are blowing up everywhere.
+_GROWING_FACTOR = 2
+# One that goes on for this many steps is a new state, in which samples can find the very layer.
+_LASTING_STEPS = 3
+# Until this many calm steps have passed, further leaps are the first one's aftermath.
+_CALM_STEPS = 20
+# After this long, the new sizes are taken for the normal ones.
+_ADAPT_STEPS = 300
+
+_EVERYWHERE = Origin(
+    None,
+    "grew over several steps, so no one layer is its origin",
+    "Check the learning rate, and the weight decay.",
+)
+
+
+class ExplosionSettings(Settings):
+    """The settings of `explosion`."""
+
+    factor: float = Field(default=10.0, gt=1, description="How many times the highest before.")
+
+
+class _Levels(Struct):
+    """How high each point has been: ever, of late, and typically, with its number of steps."""
+
+    state: Array = field(default_factory=lambda: np.zeros((4, 0)))
+
+    def excesses(self, points: Array, values: Array, width: int) -> tuple[Array, Array, Array]:
+        """Over the highest and over the recent high, or NaN if unknown, and each one's slack."""
+        self.state = widened(self.state, width, 0)
+        highest, recent, typical, steps = self.state[:, points]
+        known = np.where(steps >= _FEWEST_STEPS, values, np.nan)
+        return known / highest, known / recent, np.sqrt(np.fmax(recent / np.exp(typical), 1))
+
+    def learn(self, points: Array, values: Array) -> None:
+        is_seen = (values > 0) & (values < np.inf)
+        points, values = points[is_seen], values[is_seen]
+        highest, recent, typical, steps = self.state[:, points]
+        typical += (np.log(values) - typical) * np.maximum(1 / (steps + 1), _SMOOTHING)
+        highs = np.maximum(highest, values), np.maximum(recent * (1 - _FADING), values)
+        self.state[:, points] = *highs, typical, steps + 1
+
+
+class _Leap(NamedTuple):
+    """An explosion in one step: the position of its first point, and its size there."""
+
+    position: int
+    factor: float
+
+
+class Explosion(Detector[ExplosionSettings]):
+    """An activation or a gradient has exploded at the boundary of a block, in any one step."""
+
+    name = "explosion"
+    defaults = ExplosionSettings()
+    worsens = True
+
+    sizes: _Levels = field(default_factory=_Levels)
+    gains: _Levels = field(default_factory=_Levels)
+    # Of the latest finding: its key and first point, and the steps since it began.
+    key: str = ""
+    point: int = -1
+    steps: int = 0
+    calm_steps: int = 0
+    was_growing: bool = False
+
+    def on_step(self, step: Step) -> None:
+        if not len(step.points):
+            return
+        layout, share = self.layout, self.progress.batch_share
+        order = layout.point_order[step.points].argsort()
+        points, sizes = step.points[order], step.largest_rows[order]
+        is_backward = layout.is_backward[points]
+        top = int(is_backward.argmax())
+        # A mean over fewer rows has larger gradients, and noisier ones.
+        sizes = np.where(is_backward, sizes * share, sizes)
+        gains = np.where(is_backward, sizes / sizes[top] * share, np.nan)
+        ever, lately, slack = self.sizes.excesses(points, sizes, len(layout.points))
+        _, gained, gain_slack = self.gains.excesses(points, gains, len(layout.points))
+        leap = None
+        if (lately > _ORIGIN_FACTOR).any():
+            leap = self._leap(points, ever / slack, lately, slack, gained / gain_slack)
+        if leap is not None:
+            self._note(step, points, sizes, leap)
+        else:
+            self.calm_steps += 1
+            if self.calm_steps == _CALM_STEPS:
+                self.clear(step.number, self.key)
+        self.steps += 1
+        self.was_growing = bool((ever[~is_backward] > _GROWING_FACTOR).any())
+        if leap is None or self.steps > _ADAPT_STEPS:
+            self.sizes.learn(points, sizes)
+            self.gains.learn(points, gains)
+
+    def _leap(
+        self, points: Array, ever: Array, lately: Array, slack: Array, gained: Array
+    ) -> _Leap | None:
+        sides = np.array([self.layout.points[each].side for each in points.tolist()])
+        factor, is_backward = self.settings.factor, np.isin(sides, BACKWARD)
+        is_raised = lately > _ORIGIN_FACTOR * slack
+        gained = np.where(sides == "param_grad", gained / _PARAMETER_FACTOR, gained)
+        at_outputs = np.flatnonzero(sides == "grad_output")
+        if (ever[sides == "output"] > factor).any():
+            shown = is_raised & ~is_backward
+        elif (
+            len(at_outputs)
+            and ever[at_outputs[0]] > factor
+            # The gradient of probabilities is 1/p, which their softmax takes back.
+            and is_raised[at_outputs].mean() > 1 / 2
+        ):
+            shown = is_backward
+        elif (is_raised & (gained > factor)).any():
+            shown = is_raised & (gained > _ORIGIN_FACTOR)
+        else:
+            return None
+        first = int(shown.argmax())
+        return _Leap(first, float(lately[first])) if shown.any() else None
+
+    def _note(self, step: Step, points: Array, sizes: Array, leap: _Leap) -> None:
+        known, point = self.findings.get(self.key), int(points[leap.position])
+        is_unbroken, self.calm_steps = not self.calm_steps and point == self.point, 0
+        if known is None:
+            finding = self._finding(step, points, float(sizes[leap.position]), leap)
+            self.key, self.point, self.steps = finding.layer or "", point, 0
+            self.report(finding, self.key)
+        elif not is_unbroken:
+            self.point = -1
+        elif self.steps + 1 == _LASTING_STEPS:
+            self.report(replace(known, is_exact=False), self.key)
+
+    def _finding(self, step: Step, points: Array, size: float, leap: _Leap) -> Finding:
+        layout = self.layout
+        passed = [layout.points[each] for each in points.tolist()]
+        first = passed[leap.position]
+        is_backward = first.side in BACKWARD
+        is_gradual = self.was_growing and first.side == "output"
+        origin = _EVERYWHERE if is_gradual else locate(passed, first, layout.layers, None)
+        what = "gradient" if is_backward else "input" if first.side == "input" else "activation"
+        finding = Finding(
+            step=step.number,
+            since=step.number,
+            layer=origin.layer,
+            summary=f"At step {step.number}, an explosion {origin.account}: the {what} was "
+            f"{number(leap.factor)} times its recent high.",
+            advice=origin.advice,
+            measure=f"largest row of the {what}",
+            observed=size,
+            expected=size / leap.factor,
+            plot=Plot("grad_output", "l2") if is_backward else Plot("output"),
+            is_exact=not is_gradual,
+        )
+        # Rows are named only if they account for it.
+        odd = self.context.odd_rows.clearest(step.number)
+        if odd is None or odd.rows[0].score < leap.factor / _ORIGIN_FACTOR:
+            return finding
+        place = layout.point(odd.series)
+        is_same_way = place is not None and (place.side in BACKWARD) == is_backward
+        return with_rows(finding, odd if is_same_way else None, layout)
