@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -106,7 +107,7 @@ def _unet(text: Path | None) -> Training:
 def _mlp(text: Path | None) -> Training:
     sizes = (64, 96, 96, 48, 10)
     layers = [nn.Flatten()]
-    for inputs, outputs in zip(sizes, sizes[1:], strict=False):
+    for inputs, outputs in pairwise(sizes):
         layers += [nn.Linear(inputs, outputs), nn.ReLU()]
     sites = dict.fromkeys(("1", "3", "5", "7"), "")
     return Training(

@@ -150,7 +150,8 @@ def outcome(alerts: list[dict], step: int, origin: str | None, label: str | None
 
 def summary(outcomes: dict[OneStep, Outcome], share: Callable[[list[bool]], str]) -> Iterator[str]:
     """One row with wrong targets seldom moves the loss enough to be a fault, so it stands apart."""
-    yield "| one-step faults | exact step and block | right row first | one alert |\n|---|---|---|---|"
+    yield "| one-step faults | exact step and block | right row first | one alert |"
+    yield "|---|---|---|---|"
     faulty = {c: o for c, o in outcomes.items() if c.fault not in (None, "wrong targets")}
     groups = {"all": faulty}
     for case, each in faulty.items():
@@ -160,7 +161,7 @@ def summary(outcomes: dict[OneStep, Outcome], share: Callable[[list[bool]], str]
         c: o for c, o in outcomes.items() if c.fault == "wrong targets" and o.alerts
     }
     order = ["all", "eager", "compiled", *ARCHITECTURES, *FAULTS]
-    for group in sorted(groups, key=lambda name: (order + [name]).index(name)):
+    for group in sorted(groups, key=lambda name: [*order, name].index(name)):
         own = groups[group].values()
         rows = [each.has_row_first for each in own if each.has_row_first is not None]
         cells = ([e.is_placed for e in own], rows, [e.alerts == 1 for e in own])

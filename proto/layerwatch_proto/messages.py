@@ -194,7 +194,7 @@ class Row(Struct, frozen=True, array_like=True):
 
 
 class OddRows(Struct, frozen=True):
-    """The rows that stand out in one micro-batch, at the boundary where they do so most."""
+    """The rows that stand out in one step, at the boundary where they do so most."""
 
     series: Count
     step: Count

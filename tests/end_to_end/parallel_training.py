@@ -2,9 +2,12 @@
 
 import copy
 import json
+import logging
 import sys
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -15,6 +18,7 @@ from torch.distributed.tensor import DTensor, Partial
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import layerwatch
+from tests.support import faults
 
 STEPS = 3
 CHECKS = [layerwatch.checks.nan_guard(), layerwatch.checks.finite(), layerwatch.checks.in_range(-9)]
@@ -57,6 +61,57 @@ def collectives(function):
     return sorted(event.name for event in profile.events() if event.name.startswith("c10d::"))
 
 
+def with_one_bad_rank(rank, wrap, where, factor, **options):
+    """The run's id, and whether the bad step left every rank's model as it was."""
+    torch.manual_seed(0)
+    model = faults.Model(norm=nn.BatchNorm1d)
+    forward, optimizer = wrap(model), faults.adam(model)
+    with layerwatch.watch(model, optimizer, **options) as run:
+        train = partial(faults.train, model, optimizer, run, forward=forward)
+        train(None, None, steps=faults.STEP)
+        before = copy.deepcopy(model.state_dict())
+        train(where if rank else None, faults.factors(factor), steps=1, at=[0])
+        pairs = zip(before.values(), model.state_dict().values(), strict=True)
+        is_kept = torch.tensor(all(torch.equal(*map(local, pair)) for pair in pairs))
+        train(None, None, steps=3)
+        # The rank on which it began is heard last.
+        for turn in range(2):
+            if turn == rank:
+                run.flush()
+            dist.barrier()
+    dist.all_reduce(is_kept, dist.ReduceOp.MIN)
+    return run.id, bool(is_kept)
+
+
+def local(tensor):
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def bad_ranks(rank, mesh):
+    ddp = partial(nn.parallel.DistributedDataParallel, broadcast_buffers=False)
+    skipping = {"skip_bad_steps": True}
+
+    def fsdp(model):
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=mesh)
+        return model
+
+    return {
+        "a NaN on one rank": with_one_bad_rank(rank, ddp, "backward", faults.NAN),
+        "an explosion on one rank": with_one_bad_rank(rank, ddp, "forward", 1e3),
+        "a skipped spike": with_one_bad_rank(rank, ddp, "backward", 1e5, **skipping),
+        "a skipped NaN, sharded": with_one_bad_rank(rank, fsdp, "forward", faults.NAN, **skipping),
+    }
+
+
+def alone_in_skipping(rank):
+    """Whether it trained, and did not hang."""
+    with mock.patch("layerwatch._flight.ranks._PATIENCE_SECONDS", 0.2):
+        model = nn.parallel.DistributedDataParallel(build())
+        train(model, rank, 2, server=False, skip_bad_steps=rank == 0)
+    return not torch.equal(model.module[0].weight, build()[0].weight)
+
+
 def two_ranks(rank):
     mesh = init_device_mesh("cpu", (2,))
     odd_one = build()
@@ -80,7 +135,8 @@ def two_ranks(rank):
     found["compiled ddp"] = train(torch.compile(compiled, backend="aot_eager"), rank, 2)
     model = sharded(build(), mesh)
     found["one shard"] = train(model, rank, 2, server=None if rank == 0 else False)
-    return found
+    logging.getLogger("layerwatch").setLevel("ERROR")
+    return found | bad_ranks(rank, mesh) | {"alone in skipping": alone_in_skipping(rank)}
 
 
 def four_ranks(rank):

@@ -9,10 +9,11 @@ import sys
 import pytest
 
 from tests.end_to_end import parallel_training
+from tests.support.faults import told
 from tests.support.ports import free_port
 from tests.support.reference import assert_matches
 from tests.support.servers import wait_for
-from tests.support.training import finish, script
+from tests.support.training import ROOT, finish, script
 
 FIELDS = ("numel", "zeros", "mean", "std", "min", "max", "abs_mean", "l2")
 
@@ -22,10 +23,11 @@ def launched(server, ranks):
     command += [
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
-        parallel_training.__file__,
+        "--module",
+        parallel_training.__name__,
     ]
     environment = os.environ | {"LAYERWATCH_SERVER": server.address}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
     output, errors = finish(subprocess.Popen(command, env=environment, **pipes))
     assert "layerwatch:" not in errors
     return json.loads(output[output.index("{") :])
@@ -125,3 +127,24 @@ def test_a_preempted_and_requeued_job_is_one_run(server, client):
     finish(script(source, server.address, 3, env=environment))
     assert [r["mean"] for r in client.records("requeued", kind="metric")] == [0] * 3 + [3] * 5
     assert [s["state"] for s in client.run("requeued")["streams"]] == ["preempted", "finished"]
+
+
+@pytest.mark.parametrize(
+    ("case", "rule", "is_skipped"),
+    [
+        ("a NaN on one rank", "non_finite", False),
+        ("an explosion on one rank", "explosion", False),
+        ("a skipped spike", "explosion", True),
+        ("a skipped NaN, sharded", "non_finite", True),
+    ],
+)
+def test_a_fault_on_one_rank_names_it_and_all_skip_alike(client, runs, case, rule, is_skipped):
+    run, is_kept = runs[case]
+    alerts = [each for each in client.alerts(run) if each["rule"] != "rank_difference"]
+    (alert,) = [each for each in alerts if each["severity"] != "info"]
+    assert (*told(alert), alert["rank"]) == (rule, 23, "blocks.1", ["0/5"], 1)
+    assert is_kept == is_skipped == client.run(run)["skipped_steps"]
+
+
+def test_skipping_on_one_rank_alone_does_not_hang_the_job(runs):
+    assert runs["alone in skipping"]

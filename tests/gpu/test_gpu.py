@@ -2,7 +2,7 @@
 
 import threading
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -11,6 +11,7 @@ from torch import nn
 
 import layerwatch
 from layerwatch._kernels import choice, transfer
+from tests.support import faults
 from tests.support.reference import assert_matches, reference
 from tests.support.servers import wait_for
 from tests.support.training import (
@@ -246,3 +247,23 @@ def test_checks_statistics_and_frames(offline, kernel):
     with pytest.raises(layerwatch.CheckError, match="the backward pass of `2`"):
         model(on_gpu(0)).sum().backward()
     assert run.dataframe("0", "statistic")["mean"].item() == model[0](on_gpu(0)).median().item()
+
+
+@pytest.mark.parametrize(("where", "factor"), [("forward", faults.NAN), ("backward", 1e5)])
+def test_a_bad_step_is_found_and_skipped_without_a_wait(watch, client, kernel, where, factor):
+    model = faults.Model(norm=nn.BatchNorm1d).cuda()
+    run = watch(model, optimizer := faults.adam(model, fused=True), skip_bad_steps=True)
+    (x, y), ids = (each.cuda() for each in faults.pairs(0)), torch.arange(faults.ROWS).cuda()
+    fault, by = model.blocks[1].fault, faults.factors(factor).cuda()
+    buffer = fault.going_forward if where == "forward" else fault.going_back
+    for step in range(faults.STEP + 1):
+        before = [each.clone() for each in model.state_dict().values()]
+        # The first update makes the optimizer's state.
+        with no_waiting() if step else nullcontext(), run.label(ids):
+            if step == faults.STEP:
+                buffer.copy_(by)
+            optimizer.zero_grad()
+            (model(x) - y).square().mean().backward()
+            optimizer.step()
+    torch.testing.assert_close(list(model.state_dict().values()), before, rtol=0, atol=0)
+    assert faults.told(*faults.warnings_of(client, run))[1:] == (23, "blocks.1", ["5"])

@@ -268,3 +268,30 @@ def test_an_alert_on_one_rank_stops_all_at_the_same_step(server, client):
     finish(script(source, server.address, env=os.environ | ports | {"OMP_NUM_THREADS": "1"}))
     for rank in (0, 1):
         assert steps_of(client.records("stopped", tensor="loss", rank=rank))[-1] == 9
+
+
+def test_a_column_labels_the_rows_and_a_bad_step_is_skipped(server, client):
+    class Module(lightning.pytorch.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp()
+
+        def training_step(self, batch):
+            return self.net(batch["x"]).square().mean()
+
+        def configure_optimizers(self):
+            return sgd(self)
+
+    items = [
+        {"x": x * torch.nan if at == 14 else x, "id": f"item-{at}"} for at, x in enumerate(DATA)
+    ]
+    callback = LayerwatchCallback(server=server.address, label_column="id", skip_bad_steps=True)
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    trainer = lightning.pytorch.Trainer(
+        accelerator="cpu", callbacks=[callback], max_epochs=1, accumulate_grad_batches=2, **quiet
+    )
+    trainer.fit(module := Module(), DataLoader(items, 4))
+    (alert,) = client.alerts(callback.run.id)
+    assert (alert["step"], alert["layer"]) == (1, "")
+    assert [(row["index"], row["label"]) for row in alert["rows"]] == [(6, "item-14")]
+    assert all(each.isfinite().all() for each in module.parameters())

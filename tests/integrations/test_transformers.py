@@ -155,3 +155,28 @@ def test_each_trial_of_a_job_resumes_its_own_run(server, client, tmp_path, monke
     assert train("a", str(tmp_path / "a" / "checkpoint-4")) == first != second
     assert train("moved", str(tmp_path / "b" / "checkpoint-4")) == second
     assert [client.run(each)["attempt"] for each in (first, second)] == [1, 1]
+
+
+@pytest.mark.parametrize("keeps_columns", [True, False])
+def test_a_column_labels_the_rows_and_a_bad_step_is_skipped(
+    server, client, tmp_path, notices, keeps_columns
+):
+    callback = LayerwatchCallback(server=server.address, label_column="id", skip_bad_steps=True)
+    trainer = trainer_of(tmp_path, [callback])
+    trainer.args.remove_unused_columns, seen = not keeps_columns, []
+    trainer.train_dataset = [each | {"id": 100 + at} for at, each in enumerate(EXAMPLES[4:])]
+    trainer.model.register_forward_pre_hook(
+        lambda _, args, kwargs: seen.append(kwargs.get("id")), with_kwargs=True
+    )
+    # The second row of the second micro-batch of step 1.
+    factors = torch.tensor([1, torch.nan]).view(2, 1, 1)
+    trainer.model.transformer.h[0].mlp.register_forward_hook(
+        lambda _, inputs, output: output * (factors if len(seen) == 4 else 1)
+    )
+    trainer.train()
+    (alert,) = client.alerts(callback.run.id)
+    assert (alert["step"], alert["layer"]) == (1, "transformer.h.0")
+    label = str(int(seen[3][1])) if keeps_columns else None
+    assert [(row["index"], row["label"]) for row in alert["rows"]] == [(3, label)]
+    assert keeps_columns != any("remove_unused_columns=False" in each for each in notices.warnings)
+    assert all(each.isfinite().all() for each in trainer.model.parameters())

@@ -235,3 +235,39 @@ def test_any_float32_tensor(kernel, device, size, exponent, offset, planted, see
     values = ((noise(size, seed=seed) + offset) * 10.0**exponent).float()
     values[torch.randint(size, (len(planted),), generator=seeded(seed))] = torch.tensor(planted)
     check(kernel, values.to(device))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("layout", "axis", "rows"),
+    [
+        (lambda x: x, 0, 6),
+        (lambda x: x, 0, 2),
+        (lambda x: x, 1, 5),
+        (lambda x: x.contiguous(memory_format=torch.channels_last), 0, 6),
+        (lambda x: x.transpose(0, 1), 1, 6),
+        (lambda x: x[:, :, ::2], 0, 6),
+        (lambda x: x[:1].expand(6, -1, -1, -1), 0, 6),
+        (lambda x: x[:, 0, 0, 0], 0, 6),
+        (lambda x: x[0, 0, 0, 0], 0, 1),
+        (lambda x: x.repeat(1, 60, 1, 20), 0, 6),
+    ],
+)
+def test_the_sizes_of_rows(kernel, device, dtype, layout, axis, rows):
+    tensor = layout((100 * noise(6, 5, 7, 23)).to(device, dtype))
+    slices = torch.atleast_1d(tensor.double().cpu()).movedim(axis, 0).reshape(rows, -1)
+    sizes = torch.as_tensor(kernel.row_sizes(tensor, axis, rows)).cpu().double()
+    torch.testing.assert_close(sizes, slices.square().mean(1).sqrt(), rtol=1e-4, atol=0)
+
+
+def test_each_row_shows_its_own_nan_or_infinity(kernel, device):
+    tensor = torch.ones(4, 50, device=device)
+    tensor[1, 49], tensor[2, 0], tensor[3, :2] = (
+        math.nan,
+        -math.inf,
+        torch.tensor([math.inf, math.nan]),
+    )
+    sizes = torch.as_tensor(kernel.row_sizes(tensor, 0, 4)).cpu().float()
+    torch.testing.assert_close(
+        sizes, torch.tensor([1, math.nan, math.inf, math.nan]), equal_nan=True
+    )

@@ -18,6 +18,8 @@ _WARM_STEPS, _TIMED_STEPS = 2, 7
 _HOOK_SECONDS, _HOOK_SHARE = 30e-6, 0.01
 # Bytes read in a second, and the share of a step for reading: on a CPU, and on a device.
 _SPEEDS, _READING_SHARES = (10e9, 2e12), (0.005, 0.01)
+# So many lie in a cache, and take no longer than their hooks.
+_FREE_BYTES = 2 << 20
 
 
 class Budget:
@@ -36,10 +38,13 @@ class Budget:
     def affordable(
         self, parts: Sequence[Part], bytes_read: Mapping[Layer, int], is_on_device: bool
     ) -> set[Layer]:
-        """`bytes_read` covers all steps so far. A part that has not run costs nothing."""
+        """`bytes_read` covers all steps so far. A part that it lacks costs nothing."""
         seconds = median(b - a for a, b in pairwise(self._starts[_WARM_STEPS:]))
         steps = len(self._starts) - 1
-        room = _READING_SHARES[is_on_device] * seconds * _SPEEDS[is_on_device] * steps
+        room = (
+            max(_READING_SHARES[is_on_device] * seconds * _SPEEDS[is_on_device], _FREE_BYTES)
+            * steps
+        )
         further = int(_HOOK_SHARE * seconds / _HOOK_SECONDS)
         kept = {part.layer for part in parts if part.layer not in bytes_read}
         for part, is_sure in by_priority([each for each in parts if each.layer in bytes_read]):

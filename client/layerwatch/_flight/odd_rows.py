@@ -1,7 +1,7 @@
 """Finds the rows of a step that stand out. Runs on the sender's thread.
 
 A row is compared with the median row at the same boundary, in logarithms, against the spread of the
-batch there. It can stand out in three ways, of which the clearest is reported:
+batch there. It can stand out in three ways. Of each, the clearest place is reported:
 - by its input or activation;
 - by how much its gradient has grown since the model's output;
 - by its gradient at the model's output, as a row with a wrong target does.
@@ -24,6 +24,8 @@ from layerwatch_proto.parts import Array
 _DEVIATIONS = 1.48
 # Inside the model, a row must differ by this factor, and by this many deviations.
 _LEAST_FACTOR, _LEAST_DEVIATIONS = 2.0, 6.0
+# Going back, batch norm mixes a row into all others, so that it stands out less from more noise.
+_MIXED_FACTOR, _MIXED_DEVIATIONS = 3.0, 2.5
 # Nearly equal rows, as after a norm, would make any difference look large.
 _LEAST_SPREAD, _LEAST_OUTPUT_SPREAD = 0.1, 0.02
 # A blank or padded row is infinitely small, and must not outrank one that has exploded.
@@ -105,6 +107,7 @@ def _compare(places: tuple[Place, ...], units: list[_Unit]) -> Iterator[OddRows]
     farthest = distances.max(axis=2)
     deviations = farthest / spreads[:, :, 0].clip(min=_LEAST_SPREAD)
     is_odd = (farthest > math.log(_LEAST_FACTOR)) & (deviations > _LEAST_DEVIATIONS)
+    is_odd |= is_backward & (farthest > math.log(_MIXED_FACTOR)) & (deviations > _MIXED_DEVIATIONS)
     excess = sizes[:, top] - (middle := _median(sizes[:, top]))
     if is_backward.any():
         deviations[:, top] = farthest[:, top] / spreads[:, top, 0].clip(min=_LEAST_OUTPUT_SPREAD)
@@ -112,20 +115,32 @@ def _compare(places: tuple[Place, ...], units: list[_Unit]) -> Iterator[OddRows]
         is_odd[:, top] = excess.max(axis=1) > _OUTPUT_DEVIATIONS * spread[:, 0]
     deviations = np.where(is_odd & is_sound, deviations, 0)
 
-    steps, chosen = np.arange(len(units)), deviations.argmax(axis=1)
-    distances, deviations = distances[steps, chosen], deviations[steps, chosen]
-    measures = np.where(is_backward[top] & (chosen == top)[:, None], excess, distances)
+    measures = distances.copy()
+    if is_backward.any():
+        measures[:, top] = excess
+    # A row that explodes on its way forward often has the largest gradient too.
+    is_top = is_backward & (np.arange(len(places)) == top)
+    for is_way in (~is_backward, is_backward & ~is_top, is_top):
+        chosen = (deviations * is_way).argmax(axis=1)
+        steps = np.flatnonzero((deviations * is_way).any(axis=1))
+        at = steps, chosen[steps]
+        own = [units[step] for step in steps.tolist()]
+        series = [places[place].series for place in at[1].tolist()]
+        yield from _listed(own, series, deviations[at], measures[at], distances[at])
+
+
+def _listed(
+    units: list[_Unit], series: list[int], deviations: Array, measures: Array, distances: Array
+) -> Iterator[OddRows]:
+    """In each unit, the rows whose measure is over half of the worst one's."""
     counts = (measures > measures.max(axis=1, keepdims=True) / 2).sum(axis=1)
     worst = np.argsort(-measures, axis=1)[:, :MOST_ODD_ROWS]
     scores = np.exp(np.take_along_axis(distances, worst, 1).astype(np.float64))
-    is_reported = (deviations > 0) & (counts <= max(_MOST_SHARE * sizes.shape[2], 1))
-    columns = (steps, chosen, deviations, counts, worst, scores)
-    for at, place, deviation, count, rows, factors in zip(
-        *(column[is_reported].tolist() for column in columns), strict=True
-    ):
-        unit = units[at]
-        listed = [_row(unit, *pair) for pair in zip(rows[:count], factors, strict=False)]
-        yield OddRows(places[place].series, unit.step, _rounded(deviation), listed)
+    columns = (each.tolist() for each in (deviations, counts, worst, scores))
+    for unit, number, deviation, count, rows, factors in zip(units, series, *columns, strict=True):
+        if 0 < count <= max(_MOST_SHARE * measures.shape[1], 1):
+            listed = [_row(unit, *pair) for pair in zip(rows[:count], factors, strict=False)]
+            yield OddRows(number, unit.step, _rounded(deviation), listed)
 
 
 def _nonfinite(places: tuple[Place, ...], unit: _Unit) -> Iterator[OddRows]:

@@ -140,9 +140,9 @@ class FlightRecorder:
         self._steps.loss_scale.look_if_changed()
         # Other boundaries would mean other graphs, and a compiled one reads next to nothing.
         if self._budget.note_step() and not self._shared.is_compiled:
-            read = {layer: each.bytes_read for layer, each in self._writers.items()}
             is_on_device = self._shared.recorder.buffers.reducer.device_bytes > 0
-            ran = {layer: size for layer, size in read.items() if size}
+            own = [each for each in self._writers.items() if not each[1].is_models_output]
+            ran = {layer: each.bytes_read for layer, each in own if each.bytes_read}
             kept = self._budget.affordable(self._parts, ran, is_on_device)
             if len(kept) < len(self._parts) and not self._choice.is_users:
                 self._use([part for part in self._parts if part.layer in kept])

@@ -35,8 +35,8 @@ class Shared:
     readings: Readings
     batches: MicroBatches
     on_gradient: GradientListener | None
-    # The latest output of a boundary, with its version. The model often returns that very tensor.
-    latest: tuple[weakref.ref[Tensor], object] | None = None
+    # The latest output of a boundary, its version and its writer. The model often returns it.
+    latest: tuple[weakref.ref[Tensor], object, "BoundaryWriter"] | None = None
     # The latest step whose first non-finite output has been looked into.
     explained_step: int | None = None
     is_compiled: bool = False
@@ -47,6 +47,8 @@ class BoundaryWriter:
 
     def __init__(self, layer: Layer, is_block: bool, shared: Shared) -> None:
         self.bytes_read = 0
+        # If so, it would be read in any case.
+        self.is_models_output = False
         self._layer = layer
         self._shared = shared
         self._buffers = shared.recorder.buffers
@@ -71,6 +73,7 @@ class BoundaryWriter:
             latest = shared.latest if is_root else None
             if latest and latest[0]() is tensor and latest[1] == version(tensor):
                 self._followed.discard(name)
+                latest[2].is_models_output = True
                 continue
             if self._is_sequence_first and tensor.ndim > 2:
                 shared.batches.note_sequence_first(tensor)
@@ -81,7 +84,7 @@ class BoundaryWriter:
             if not is_root:
                 # `swap_tensors` refuses a parameter that has a weak reference.
                 is_plain = type(tensor) is Tensor
-                shared.latest = (weakref.ref(tensor), version(tensor)) if is_plain else None
+                shared.latest = (weakref.ref(tensor), version(tensor), self) if is_plain else None
                 if self._reducer.found_nonfinite:
                     self._explain(tensor, moment, call)
 

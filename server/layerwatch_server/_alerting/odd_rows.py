@@ -1,6 +1,6 @@
 """The rows that stood out in a stream's latest steps, for the findings that name them."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from msgspec.structs import replace
 
@@ -34,8 +34,12 @@ class RecentOddRows:
         own = {e.series: e for e in reversed(self._by_step.get(step, ())) if _is_nonfinite(e)}
         return next((own[number] for number in series if number in own), None)
 
-    def clearest(self, step: int) -> OddRows | None:
-        finite = [each for each in self._by_step.get(step, ()) if not _is_nonfinite(each)]
+    def clearest(self, step: int, series: Container[int] | None = None) -> OddRows | None:
+        """At any boundary, or at one of these."""
+        own = [
+            each for each in self._by_step.get(step, ()) if series is None or each.series in series
+        ]
+        finite = [each for each in own if not _is_nonfinite(each)]
         return max(finite, key=lambda each: each.deviations, default=None)
 
 

@@ -16,11 +16,13 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from layerwatch_proto.boundaries import BACKWARD
+from layerwatch_proto.messages import OddRows
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.boundary_origin import Origin, locate
 from layerwatch_server._alerting.columns import widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, number
+from layerwatch_server._alerting.layout import Point
 from layerwatch_server._alerting.odd_rows import with_rows
 from layerwatch_server._alerting.steps import Step
 
@@ -182,10 +184,18 @@ class Explosion(Detector[ExplosionSettings]):
             plot=Plot("grad_output", "l2") if is_backward else Plot("output"),
             is_exact=not is_gradual,
         )
-        # Rows are named only if they account for it.
-        odd = self.context.odd_rows.clearest(step.number)
-        if odd is None or odd.rows[0].score < leap.factor / _ORIGIN_FACTOR:
-            return finding
-        place = layout.point(odd.series)
-        is_same_way = place is not None and (place.side in BACKWARD) == is_backward
-        return with_rows(finding, odd if is_same_way else None, layout)
+        return with_rows(finding, self._odd_rows(step.number, passed, leap), layout)
+
+    def _odd_rows(self, step: int, passed: list[Point], leap: _Leap) -> OddRows | None:
+        """Those that stand out where it began or after, in the same pass."""
+        is_backward = passed[leap.position].side in BACKWARD
+        own = [each for each in passed if (each.side in BACKWARD) == is_backward]
+        reached = own[own.index(passed[leap.position]) :]
+        odd = self.context.odd_rows.clearest(step, {each.series for each in reached})
+        # At the model's output some always do, so there they must account for it.
+        is_at_output = is_backward and odd is not None and odd.series == own[0].series
+        return (
+            None
+            if odd and is_at_output and odd.rows[0].score < leap.factor / _ORIGIN_FACTOR
+            else odd
+        )

@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 from pydantic import Field
 
+from layerwatch_proto.boundaries import BACKWARD
 from layerwatch_proto.parts import Array
 from layerwatch_proto.sketches import Summary
 from layerwatch_server._alerting.detector import Detector, Settings
@@ -86,10 +87,9 @@ class OddInput(Detector[OddInputSettings]):
                 observed=explanation.observed,
                 expected=explanation.expected,
             )
-            odd = self.context.odd_rows.clearest(mark.step)
-            point = None if odd is None else self.layout.point(odd.series)
-            is_of_input = point is not None and point.side == "input"
-            self.firsts[key] = with_rows(finding, odd if is_of_input else None, self.layout)
+            forward = {each.series for each in self.layout.points if each.side not in BACKWARD}
+            odd = self.context.odd_rows.clearest(mark.step, forward)
+            self.firsts[key] = with_rows(finding, odd, self.layout)
         elif len(self.others[key]) <= _MOST_NAMED:
             self.others[key].append(str(mark))
         first, others = self.firsts[key], self.others[key]
