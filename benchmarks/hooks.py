@@ -60,7 +60,10 @@ def main() -> None:
     torch.set_num_threads(1)
     random.seed(0)
     workload, results = chain(), {}
-    arms = {name: partial(watched, dense_steps=0, **settings) for name, settings in _ARMS.items()}
+    arms = {
+        name: partial(watched, dense_steps=0, boundaries=False, **settings)
+        for name, settings in _ARMS.items()
+    }
     for name, start in ({_EMPTY: with_empty_hooks} | arms).items():
         begin_pass = (lambda *_: None) if name == _UNPARKED else Parking.begin_pass
         with mock.patch.object(Parking, "begin_pass", begin_pass), start(workload) as tool:

@@ -42,6 +42,22 @@ def test_the_examples_of_a_page_run(page, server, monkeypatch, tmp_path, capsys)
     assert "blocks.1.fc" in capsys.readouterr().out
 
 
+def test_the_examples_of_the_flight_recorder_run(server, monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LAYERWATCH_SERVER", server.address)
+    monkeypatch.setattr(layerwatch, "Client", lambda: server.client)
+    loader = [(range(6), batch(step), batch()[:, :4]) for step in range(5)]
+    loader[3][1][2, 0] = float("nan")
+    names = {"layerwatch": layerwatch, "model": (model := Residual()), "optimizer": sgd(model)}
+    names |= {"loader": loader, "loss_fn": lambda output, y: (output - y).square().mean()}
+    page = (ROOT / "docs/flight-recorder.md").read_text()
+    for example in re.findall(r"```python(.*?)```", page, re.DOTALL):
+        exec(example, names)
+    printed = capsys.readouterr().out
+    assert "In the replay of step 3, the input `x`" in printed
+    assert re.search(r"^3 \[\('', 'input', [\d.]+, 1\)", printed, re.MULTILINE)
+
+
 def test_every_flag_and_variable_is_documented():
     options = typer.main.get_command(app).commands["serve"].params
     names = {name for option in options for name in (*option.opts, option.envvar)}

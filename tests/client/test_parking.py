@@ -26,7 +26,7 @@ def interrupted_by(action):
 def test_the_layers_hooks_are_on_only_in_sampled_passes(watch, read):
     seen = []
     model = interrupted_by(lambda model: seen.append(hooks_on(model[2])))
-    run = watch(model, optimizer := sgd(model), every=2)
+    run = watch(model, optimizer := sgd(model), every=2, boundaries="0")
     train(model, optimizer, 5)
     assert seen == [(0, 1), (0, 0), (0, 1), (0, 0), (0, 1)]
     assert hooks_on(model[2]) == (0, 1)
@@ -109,3 +109,14 @@ def test_blocks_that_are_first_compiled_in_an_unsampled_pass_report(watch, read)
     gc.collect()
     run.close()
     assert callback_handler.start_callbacks == callback_handler.end_callbacks == []
+
+
+def test_a_boundarys_hook_stays_on_in_training_and_not_in_validation(watch):
+    seen = []
+    model = interrupted_by(lambda model: seen.append(hooks_on(model[2])))
+    watch(model, optimizer := sgd(model))
+    train(model, optimizer, 2)
+    with torch.no_grad():
+        for _ in range(2):
+            model.eval()(batch())
+    assert seen == [(0, 1), (0, 1), (0, 1), (0, 0)]

@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from layerwatch._cli.demo.runs import FAULT_STEP, STEPS
+from layerwatch._cli.demo.runs import FAULT_STEP, NAN_STEP, STEPS
 
 HEATMAP = "Layers against steps"
 
@@ -72,9 +72,9 @@ def test_the_heatmaps_numbers_are_the_records(tab, demo):
 
 def test_values_that_are_not_finite_stand_out(tab, demo):
     broken = tab.open(demo, f"runs/{demo.ids['faulty']}").heatmap(trace=1)
-    assert next(label for label, row in broken.items() if row[FAULT_STEP]) == "compress"
-    assert not any(row[FAULT_STEP - 5] for row in broken.values())
-    assert min(tab.lines("Metrics")["NaN or infinite"]) == FAULT_STEP
+    assert broken["compress"][NAN_STEP + 2]
+    assert not any(row[NAN_STEP - 3] for row in broken.values())
+    assert min(tab.lines("Metrics")["NaN or infinite"]) == NAN_STEP
 
 
 def test_dragging_and_keys_zoom_all_plots_together(tab, demo):
@@ -153,7 +153,7 @@ def test_runs_are_compared(tab, demo):
     ("name", "title", "line"),
     [
         ("jolted", "root mean square of weights", "blocks.1.up.weight in healthy"),
-        ("faulty", "root mean square of outputs", "compress in healthy"),
+        ("faulty", "largest row of outputs, at every step", "compress (0)"),
         ("misfed", "standard deviation of (input)", "baseline"),
     ],
 )

@@ -64,7 +64,7 @@ def collectives(function):
 def with_one_bad_rank(rank, wrap, where, factor, **options):
     """The run's id, and whether the bad step left every rank's model as it was."""
     torch.manual_seed(0)
-    model = faults.Model(norm=nn.BatchNorm1d)
+    model = faults.Model(norm=nn.BatchNorm1d if options else nn.LayerNorm)
     forward, optimizer = wrap(model), faults.adam(model)
     with layerwatch.watch(model, optimizer, **options) as run:
         train = partial(faults.train, model, optimizer, run, forward=forward)

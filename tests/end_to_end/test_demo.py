@@ -27,4 +27,4 @@ def test_eager_and_compiled(server, client):
         run = client.run(id)
         assert (run["streams"][0]["environment"]["kernel"], run["skipped"]) == ("numba", {})
         alerts = [(each["rule"], each["step"], each["layer"]) for each in client.alerts(id)]
-        assert alerts == [("non_finite", runs.FAULT_STEP, "compress")]
+        assert alerts == [("non_finite", runs.NAN_STEP, "compress")]

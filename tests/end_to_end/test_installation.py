@@ -39,7 +39,7 @@ def assert_is_the_demo(output):
     assert "In the healthy run, nothing goes wrong. No alerts." in text
     assert re.search(r"blocks\.1\.up [▁-▃]+█+ 1\d\b", text)
     assert len(re.findall(r"#\d+ ", text)) == 5
-    assert "non_finite in demo/faulty, step 350, layer compress" in text
+    assert "non_finite in demo/faulty, step 353, layer compress" in text
     assert re.search(r"input_shift .* 1[56][.\d]* times larger .* since step 350", text)
 
 

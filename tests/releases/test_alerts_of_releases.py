@@ -52,8 +52,8 @@ def test_alerts_carry_on(folder, connect):
     try:
         client = server.start().client
         for name in ("rules", "detectors"):
-            settings = [each.get("settings", each) for each in then[name]]
-            assert [each.get("settings", each) for each in getattr(client, name)()] == settings
+            now = {each["name"]: each.get("settings", each) for each in getattr(client, name)()}
+            assert now.items() >= {e["name"]: e.get("settings", e) for e in then[name]}.items()
         # A day after it was recorded, the failed run's alerts end too.
         for run in ("live", "trained", "served", "finished"):
             own = [alert | {"resolved": None} for alert in then["alerts"] if alert["run_id"] == run]

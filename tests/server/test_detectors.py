@@ -46,7 +46,7 @@ FAULT_CASES = [
     (MLP, "labels shuffled", 0, "stalled_loss", None, "what guessing gives"),
     (MLP, "labels shuffled", 213, "loss_divergence", None, "`loss` has risen"),
     (MLP, "wrong labels in one batch", 213, "loss_spike", None, "at step 213"),
-    (MLP, "loss rescaled", 213, "gradient_spike", None, "than ever before"),
+    (MLP, "loss rescaled", 213, "explosion", None, "came from the loss"),
     (MLP, "one blank batch", 213, "odd_input", "", "blank at step 213"),
     (MLP, "one batch repeated", 213, "repeated_input", "", "a repeat"),
     (MLP, "inputs upside down", 213, "input_shift", "", "arranged differently"),

@@ -56,12 +56,14 @@ def test_a_layer_that_makes_them_is_named(alerts_of, fault):
     assert "At step 20, `1` turned finite inputs and parameters into" in alert["message"]
 
 
-def test_off_the_sampling_grid_no_layer_is_blamed(alerts_of):
+def test_off_the_sampling_grid_only_a_boundary_is_blamed(alerts_of):
     model = nn.Sequential(nn.Linear(8, 8), Apply(torch.tanh), nn.Linear(8, 2))
     plant = from_step(13, lambda: setattr(model[1], "function", lambda x: x * math.nan))
-    assert origins(alerts_of(model, plant)) == [(13, None)]
+    assert origins(alerts_of(model, plant, logs=False)) == [(13, "1")]
     model = nn.Sequential(nn.Linear(8, 8), Apply(torch.tanh), nn.Linear(8, 2))
-    (alert,) = alerts_of(model, plant, logs=False)
+    assert origins(alerts_of(model, plant, boundaries=False)) == [(13, None)]
+    model = nn.Sequential(nn.Linear(8, 8), Apply(torch.tanh), nn.Linear(8, 2))
+    (alert,) = alerts_of(model, plant, logs=False, boundaries=False)
     assert (alert["step"], alert["layer"]) == (20, None)
     assert "already non-finite" in alert["message"]
 
@@ -123,7 +125,9 @@ def test_a_backward_pass_that_makes_them_is_named(alerts_of):
 def test_the_one_layer_that_an_unseen_bad_gradient_ruined_is_not_blamed(alerts_of):
     model = nn.Sequential(nn.Linear(8, 8), Apply(torch.tanh), nn.Linear(8, 2))
     plant = from_step(19, lambda: setattr(model[1], "function", root_at_zero))
-    assert origins(alerts_of(model, plant)) == [(20, None)]
+    assert origins(alerts_of(model, plant, boundaries=False)) == [(20, None)]
+    model = nn.Sequential(nn.Linear(8, 8), Apply(torch.tanh), nn.Linear(8, 2))
+    assert origins(alerts_of(model, plant)) == [(19, "1")]
 
 
 def test_an_optimizer_that_makes_them(alerts_of):
@@ -140,7 +144,7 @@ def test_an_optimizer_that_makes_them(alerts_of):
 
 def test_later_evidence_fills_in_the_layer_and_the_alert_resolves(watch, client):
     model = nn.Sequential(nn.Linear(8, 8), Apply(torch.tanh))
-    run, seen = watch(model, dense_steps=0), []
+    run, seen = watch(model, dense_steps=0, boundaries=False), []
     for step in range(41):
         model[1].function = torch.log if 13 <= step < 25 else torch.tanh
         run.log(loss=model(batch()).sum())
@@ -229,4 +233,4 @@ def test_gradients_that_no_loss_scale_makes_finite(watch, client):
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
-    assert origins(client.alerts(run.id)) == [(20, "1")]
+    assert origins(client.alerts(run.id)) == [(17, "1")]

@@ -42,10 +42,15 @@ def show(
             shown = field or _USUAL_FIELDS.get(kind, "rms")
             panels.append(_panel(client, run_id, shown, columns, kind=kind, layer=layer, rank=rank))
         alerts = client.alerts(run_id)
+        boundaries = [each["name"] for each in client.layers(run_id) if each.get("boundary")]
     if is_json:
-        output.print_json({"run": run, "metrics": metrics, "layers": panels, "alerts": alerts})
+        shown = {"run": run, "metrics": metrics, "layers": panels, "alerts": alerts}
+        output.print_json(shown | {"boundaries": boundaries})
         return
     _print_header(run)
+    if boundaries:
+        names = ", ".join(name or "the model" for name in boundaries)
+        output.say(output.styled(f"Measured at every step: {names}.", "dim"))
     _print_panels("metric", [metrics])
     for start in range(0, len(panels), abreast):
         _print_panels("layer", panels[start : start + abreast])
@@ -98,6 +103,8 @@ def _print_header(run: Json) -> None:
     for name, noun in (("dropped", "records"), ("skipped", "tensors")):
         for reason, count in run[name].items():
             output.say(output.styled(f"{count or 'Some'} {noun} {name}: {reason}", "yellow"))
+    if count := run["skipped_steps"]:
+        output.say(output.styled(f"Steps whose update was skipped: {count}", "yellow"))
     if (cost := run["cost"]) and cost["hook_share"] is not None:
         spent = "Hooks took {hook_share:.1%} of the time, and sending {sender_share:.1%}."
         output.say(output.styled(spent.format(**cost), "dim"))

@@ -24,8 +24,8 @@ from layerwatch_proto.parts import Array
 _DEVIATIONS = 1.48
 # Inside the model, a row must differ by this factor, and by this many deviations.
 _LEAST_FACTOR, _LEAST_DEVIATIONS = 2.0, 6.0
-# Going back, batch norm mixes a row into all others, so that it stands out less from more noise.
-_MIXED_FACTOR, _MIXED_DEVIATIONS = 3.0, 2.5
+# Going back, batch norm leaves a row less far ahead.
+_MIXED_DEVIATIONS = 3.0
 # Nearly equal rows, as after a norm, would make any difference look large.
 _LEAST_SPREAD, _LEAST_OUTPUT_SPREAD = 0.1, 0.02
 # A blank or padded row is infinitely small, and must not outrank one that has exploded.
@@ -98,16 +98,19 @@ def _compare(places: tuple[Place, ...], units: list[_Unit]) -> Iterator[OddRows]
     top = int(is_backward.argmax())
     inner = np.flatnonzero(is_backward)[1:]
     if len(inner):
-        gains = logs[:, inner] - logs[:, top, None]
+        own, gains = distances[:, inner], logs[:, inner] - logs[:, top, None]
+        gains -= _median(gains)
+        # Batch norm mixes an exploded row into all others, which then forget their own gradients.
+        is_mixed = _median(np.abs(own)) < _median(np.abs(gains))
         # A row whose gradient is small or absent does no harm by its gain.
-        distances[:, inner] = np.minimum(gains - _median(gains), distances[:, inner])
+        distances[:, inner] = np.where(is_mixed, own, np.minimum(gains, own))
     spreads = _DEVIATIONS * _median(np.abs(distances))
     forward = distances[:, ~is_backward]
     distances[:, ~is_backward] = np.abs(forward.clip(min=-math.log(_MOST_SMALL_FACTOR)))
     farthest = distances.max(axis=2)
     deviations = farthest / spreads[:, :, 0].clip(min=_LEAST_SPREAD)
-    is_odd = (farthest > math.log(_LEAST_FACTOR)) & (deviations > _LEAST_DEVIATIONS)
-    is_odd |= is_backward & (farthest > math.log(_MIXED_FACTOR)) & (deviations > _MIXED_DEVIATIONS)
+    least = np.where(is_backward, _MIXED_DEVIATIONS, _LEAST_DEVIATIONS)
+    is_odd = (farthest > math.log(_LEAST_FACTOR)) & (deviations > least)
     excess = sizes[:, top] - (middle := _median(sizes[:, top]))
     if is_backward.any():
         deviations[:, top] = farthest[:, top] / spreads[:, top, 0].clip(min=_LEAST_OUTPUT_SPREAD)

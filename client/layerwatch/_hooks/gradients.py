@@ -44,13 +44,13 @@ class GradientHooks:
         for name, tensor in tensors:
             if (node := tensor.grad_fn) is not None:
                 node.register_prehook(partial(self._deliver, side, name, moment, tensor.output_nr))
-                if side.is_sampled and name not in side.gradient_site.checked_views:
+                if side.are_gradients_sampled and name not in side.gradient_site.checked_views:
                     self._check_view(side.gradient_site, name, tensor)
                 is_on_graph = True
             elif tensor.requires_grad:
                 self._attach_to_leaf(side, name, tensor, moment)
                 is_on_graph = True
-        if (is_on_graph and self._was_on_graph) or not side.is_sampled:
+        if (is_on_graph and self._was_on_graph) or not side.are_gradients_sampled:
             return
         if side.gradient_site.kind == "grad_output":
             layer = side.site.layer
@@ -69,7 +69,7 @@ class GradientHooks:
             if is_in_transform():
                 self._skip(side, name, IN_TRANSFORM)
                 return
-            if self._on_gradient is not None and side.is_sampled:
+            if self._on_gradient is not None and side.are_gradients_sampled:
                 self._on_gradient(moment)
             scale = loss_scale.current() if loss_scale.is_possible else None
             for handler in side.gradient_handlers:
@@ -87,7 +87,7 @@ class GradientHooks:
             self.on_leaves.pop().remove()
 
     def _skip(self, side: Side, name: str, reason: str) -> None:
-        if side.is_sampled:
+        if side.are_gradients_sampled:
             self._context.reporter.skip(side.gradient_site, name, reason)
 
     def _attach_to_leaf(self, side: Side, name: str, leaf: Tensor, moment: Moment) -> None:

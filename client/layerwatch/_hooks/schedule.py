@@ -41,8 +41,9 @@ class Side:
     followers: tuple[CallHandler, ...]
     # The inputs' side of a leaf without a pre-hook, which is served along with its outputs.
     late: "Side | None" = None
-    # False where only the flight recorder wants it, which lists nothing as skipped or detached.
+    # False where only the flight recorder wants them, which lists nothing as skipped or detached.
     is_sampled: bool = True
+    are_gradients_sampled: bool = True
 
 
 class Plan:
@@ -75,10 +76,10 @@ class Plan:
         if not (handlers or of_gradients or followers or late):
             return None
         others = [each for each in self.due if not each.is_of_boundaries]
-        is_sampled = bool(followers or late) or any(
-            each.activations(site) or each.gradients(gradient_site) for each in others
-        )
-        return Side(site, handlers, gradient_site, of_gradients, followers, late, is_sampled)
+        has_gradients = any(each.gradients(gradient_site) for each in others)
+        has_values = bool(followers or late) or any(each.activations(site) for each in others)
+        sampled = (has_values or has_gradients, has_gradients)
+        return Side(site, handlers, gradient_site, of_gradients, followers, late, *sampled)
 
     def _weights_handlers(self, site: Site) -> tuple[WeightsHandler, ...]:
         return _present(each.weights(site) for each in self.due)

@@ -13,11 +13,11 @@ from torch import Tensor
 from layerwatch._kernels import choice, layouts, pieces
 from layerwatch._kernels.base import (
     FIELDS,
-    LARGEST_OFFSET,
     Kernel,
     KernelError,
     Positions,
     Values,
+    has_data,
     sample_size,
 )
 from layerwatch._kernels.layouts import PLAIN_TYPES
@@ -158,7 +158,7 @@ class Reducer:
         """Those of a plain tensor that has elements, with their id among the picks."""
         queue = (tensor.is_cpu and self._host) or self._queue_on(tensor.device)
         kernel = queue.kernel
-        if tensor.is_neg() or tensor.data_ptr() <= LARGEST_OFFSET:
+        if tensor.is_neg() or not has_data(tensor):
             raise UnmeasurableError("tensor without storage")
         sizes = kernel.row_sizes(tensor, axis, rows)
         self.found_nonfinite = kernel.found_nonfinite

@@ -39,6 +39,10 @@ class Listeners:
     def add(self, parts: Parts, is_flush: bool) -> None:
         if not self._listeners or not len(parts := self._whole.add(parts, also_open=is_flush)):
             return
+        numbers, owners = np.unique(parts.rows["series"], return_inverse=True)
+        is_record = np.array([self._series[each].kind != "state" for each in numbers.tolist()])
+        if not len(parts := parts.take(np.flatnonzero(is_record[owners]))):
+            return
         size = parts.rows.nbytes + parts.buckets.nbytes
         if not self._worker.submit(partial(self._deliver, parts), size):
             self._dropped += len(parts)
@@ -66,9 +70,8 @@ class Listeners:
             records = [
                 record | {"rank": self._rank}
                 for record in public_fields(parts.take(index), self._series)
-                if record["kind"] != "state"
             ]
-            for number, listener in enumerate(self._listeners if records else ()):
+            for number, listener in enumerate(self._listeners):
                 # Each has copies, which it may keep and change.
                 self._guarded(number, listener, [dict(record) for record in records])
 

@@ -39,7 +39,7 @@ class Inbox:
         callbacks: Sequence[Callable[[Alert], object]],
         stop_on: Severity,
         on_warning: Callable[[], None],
-        on_finding: Callable[[AlertNote], None] | None,
+        on_finding: Callable[[AlertNote], None] | None = None,
     ) -> None:
         self.should_stop = False
         self._run_id = run_id

@@ -52,7 +52,7 @@ def of_row(row: AlertRow, run: RunRow) -> Json:
         "note": next((each["note"] for each in reversed(remarks) if each["note"]), ""),
         "closed": row.closed and msgspec.json.decode(row.closed),
     }
-    return names | {"attempt": row.attempt, "rows": []} | shown | times | people
+    return names | {"attempt": row.attempt} | shown | times | people
 
 
 def _finding(tracked: TrackedFinding, may_fire: bool, is_separate: bool) -> Json:

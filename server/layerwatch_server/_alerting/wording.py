@@ -57,8 +57,7 @@ def about(alert: Json, findings: Sequence[Json]) -> Json:
     advice = first["advice"] or alert["advice"]
     own = {name: first[name] for name in ("rule", "severity", *_EVIDENCE)}
     own |= {"step": (first if is_later else alert)["step"], "advice": advice}
-    # What an earlier version stored has no rows.
-    own["rows"] = (first if first["separate"] else alert).get("rows", [])
+    own["rows"] = (first if first["separate"] else alert)["rows"]
     return headed_by(alert, findings) | own | {"message": _message(alert, findings, advice)}
 
 

@@ -43,9 +43,7 @@ class _Finding(BaseModel):
     expected: float | None
     label: str | None = Field(description="In serving, that of the first request concerned.")
     rank: int | None = Field(description="Whose evidence this is. Null with one process.")
-    rows: list[Row] = Field(
-        default=[], description="Those that stand out in the batch, worst first."
-    )
+    rows: list[Row] = Field(description="Those that stand out in the batch, worst first.")
     plot: Plot | None = Field(default=None, description="The records that show it, if any do.")
 
 

@@ -119,7 +119,7 @@ class Run(BaseModel):
     world_size: int
     dropped: dict[str, int] = Field(description="Records measured but lost, by reason.")
     skipped: dict[str, int] = Field(description="Tensors that could not be measured, by reason.")
-    skipped_steps: int = Field(description="Steps that a loss scaler skipped.")
+    skipped_steps: int = Field(description="Steps whose update was skipped.")
     firing: dict[Severity, int] = Field(description="Alerts that have not resolved, by severity.")
     firing_at_end: dict[Severity, int] = Field(description="Those that fired until the run ended.")
     raised: dict[Severity, int] = Field(description="All of its alerts.")

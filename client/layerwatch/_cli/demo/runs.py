@@ -11,13 +11,14 @@ import layerwatch
 from layerwatch._cli.demo.network import digits, network
 
 STEPS = 600
-FAULT_STEP = 350
-# Each run's name, and what goes wrong in it.
+# Layers are sampled at every fifth step, and the NaN comes between two of those.
+FAULT_STEP, NAN_STEP = 350, 353
+# Each run's name, what goes wrong in it, and when.
 TRAININGS = {
-    "healthy": None,
-    "faulty": "`compress` loses its offset",
-    "misfed": "the loader stops dividing its pixels by 16",
-    "jolted": "`blocks.1.up` is rescaled by mistake",
+    "healthy": ("nothing goes wrong", None),
+    "faulty": ("`compress` loses its offset between two samples,", NAN_STEP),
+    "misfed": ("the loader stops dividing its pixels by 16", FAULT_STEP),
+    "jolted": ("`blocks.1.up` is rescaled by mistake", FAULT_STEP),
 }
 REQUESTS = 600
 ODD_REQUESTS = {310: "is not divided by 16", 470: "is blank"}
@@ -38,12 +39,12 @@ def train(name: str, server: str, on_step: Callable[[], None], is_compiled: bool
     (images, labels), model = digits(), network()
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-4)
     forward = torch.compile(model, fullgraph=True) if is_compiled else model
-    config = {"lr": 3e-4, "batch": _BATCH, "fault_step": FAULT_STEP if TRAININGS[name] else None}
+    config = {"lr": 3e-4, "batch": _BATCH, "fault_step": TRAININGS[name][1]}
     with layerwatch.watch(
         model, optimizer, name=name, project="demo", server=server, config=config, every=5
     ) as run:
         for step in range(STEPS):
-            if step == FAULT_STEP:
+            if step == config["fault_step"]:
                 _break(name, model)
             scale = 16 if name == "misfed" and step >= FAULT_STEP else 1
             batch = torch.randint(_HELD_OUT, len(images), (_BATCH,))

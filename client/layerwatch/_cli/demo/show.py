@@ -53,8 +53,8 @@ def fill(address: str, is_compiled: bool = False) -> dict[str, str]:
 
 def _report(client: Client, ids: dict[str, str]) -> None:
     stories = {
-        name: f"{fault} at step {runs.FAULT_STEP}" if fault else "nothing goes wrong"
-        for name, fault in runs.TRAININGS.items()
+        name: story if step is None else f"{story} at step {step}"
+        for name, (story, step) in runs.TRAININGS.items()
     }
     stories["service"] = " and ".join(f"request {n} {how}" for n, how in runs.ODD_REQUESTS.items())
     for name in ("jolted", *(each for each in stories if each != "jolted")):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from layerwatch_proto.boundaries import BACKWARD, FAULT_SOURCE, measured_by
 from layerwatch_proto.merge import run_starts
-from layerwatch_proto.messages import FINITE_INPUTS, LOSS_SCALE, OddCall, Severity
+from layerwatch_proto.messages import FINITE_INPUTS, LOSS_SCALE, SKIPPED, OddCall, Severity
 from layerwatch_proto.parts import PART, Array, is_nonfinite
 from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
@@ -182,7 +182,7 @@ class NonFinite(Detector[Settings]):
             measure="non-finite rows" if first.point else "non-finite values",
             observed=first.nans + first.infs,
             expected=0.0,
-            plot=Plot.of_series(self.layout.series[first.series], "rms"),
+            plot=Plot(first.point.side) if first.point else Plot.of_series(first.name, "rms"),
         )
         # Missing values that an input has always had may be what came in this time.
         concerned = [
@@ -195,7 +195,10 @@ class NonFinite(Detector[Settings]):
     def _has_scale_collapsed(self) -> bool:
         rows = self._current
         low = [] if rows is None else rows["series"][rows["max"] < 1].tolist()
-        return any(self.layout.series[n][1:] == ("", "state", LOSS_SCALE) for n in low)
+        # Between samples the scale is not sent, but the steps that were skipped in vain are.
+        before = [] if self._previous is None else self._previous["series"].tolist()
+        facts = ((low, LOSS_SCALE), (before, SKIPPED))
+        return any(self.layout.series[n][1:] == ("", "state", f) for own, f in facts for n in own)
 
     def _evidence(self, rows: Array) -> Evidence:
         usual = self.usual

@@ -13,7 +13,7 @@ export function omissions(run) {
       ([why, n]) => `${n ? plural(n, "record") : "Records"} dropped: ${why}.`,
     ),
     ...Object.entries(run.skipped).map(([why, n]) => `${plural(n, "tensor")} skipped: ${why}.`),
-    run.skipped_steps > 0 && `The loss scaler skipped ${plural(run.skipped_steps, "step")}.`,
+    run.skipped_steps > 0 && `The update was skipped in ${plural(run.skipped_steps, "step")}.`,
     run.thinned !== null && `Retention thinned the records ${when(run.thinned)}.`,
   ].filter(Boolean);
   const gaps = run.gaps.map((gap) => [

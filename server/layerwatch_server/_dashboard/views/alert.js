@@ -18,6 +18,7 @@ import {
   summaryOf,
   titleOf,
 } from "../parts/alerts.js";
+import { drawBoundaries, isAtBoundaries, stepsAround } from "../parts/boundaries.js";
 import { choice } from "../parts/controls.js";
 import { drawFeature } from "../parts/input-feature.js";
 import { LayerMap } from "../parts/layer-map.js";
@@ -65,6 +66,12 @@ export default function alertView(page, id) {
     fill(title, `Evidence: the ${FIELDS[feature] ?? alert.measure} of ${seriesName(input)}`);
     if (evidence.isStale(answer, feature))
       await drawFeature(evidence, input, feature, { height: 240 });
+  }
+
+  async function showBoundaries(get, run) {
+    const answer = await get(runPath(run.id, "boundaries"), stepsAround(alert), versionOf(run));
+    fill(title, `Evidence: the largest row of ${KINDS[alert.plot.kind]}, at every step`);
+    if (evidence.isStale(answer)) await drawBoundaries(evidence, answer.items, alert);
   }
 
   async function showSeries(get, run, other, names) {
@@ -151,10 +158,9 @@ export default function alertView(page, id) {
     const { kind, field, phase } = alert.plot ?? {};
     const isOfInputs = kind === "input" && alert.plot.layer === null;
     const usual = kind === "input" || kind === "metric" ? {} : { kind, field, phase };
+    const show = isAtBoundaries(alert) ? showBoundaries : isOfInputs ? showInput : showSeries;
     await Promise.all([
-      evidence.guarded(() =>
-        isOfInputs ? showInput(get, run) : showSeries(get, run, other, names),
-      ),
+      evidence.guarded(() => show(get, run, other, names)),
       map.show(get, run, names, [alert], { other, rank: String(alert.rank), ...usual }),
     ]);
   };
@@ -188,6 +194,7 @@ function seriesOf({ plot, layer: origin }, names) {
 function storyOf(alert) {
   const hasValues = alert.measure !== null && alert.observed !== null;
   const against = alert.expected === null ? "" : `, against ${number(alert.expected)}`;
+  const rows = alert.rows.map(({ index, label }) => (label ? `${index} (${label})` : index));
   return [
     h("p.lead", prose(summaryOf(alert))),
     alert.advice && h("p", prose(alert.advice)),
@@ -199,6 +206,7 @@ function storyOf(alert) {
       [alert.measure, hasValues && number(alert.observed) + against],
       ["request", alert.label],
       ["rank", alert.rank],
+      ["rows", rows.join(", ")],
     ]),
     remarksOf(alert),
   ];
