@@ -109,7 +109,7 @@ def test_gradients_are_stored_without_the_loss_scale(watch, client):
     assert found[0] == found[1]
 
 
-@pytest.mark.parametrize(("seconds", "count"), [(1e-4, 8), (0.012, 12), (1.0, 20)])
+@pytest.mark.parametrize(("seconds", "count"), [(1e-4, 8), (0.08, 12), (1.0, 20)])
 def test_eight_blocks_are_sure_and_the_budget_decides_on_more(
     watch, client, monkeypatch, seconds, count
 ):

@@ -14,8 +14,9 @@ MOST_BOUNDARIES, _SURE_BLOCKS = 128, 8
 _SURE_OTHERS = 4
 # The first steps compile and allocate, so they are not timed.
 _WARM_STEPS, _TIMED_STEPS = 2, 7
-# What a boundary and its gradient take in Python, and the share of a step for further ones.
-_HOOK_SECONDS, _HOOK_SHARE = 30e-6, 0.01
+# What a boundary and its gradient take in Python, with cold caches, and the share of a step for
+# further ones.
+_HOOK_SECONDS, _HOOK_SHARE = 200e-6, 0.01
 # Bytes read in a second, and the share of a step for reading: on a CPU, and on a device.
 _SPEEDS, _READING_SHARES = (10e9, 2e12), (0.005, 0.01)
 # So many lie in a cache, and take no longer than their hooks.

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, count
 
 import numpy as np
 import torch
@@ -35,6 +35,7 @@ _scan, _pick, _row_sizes = (
     each.get_overload(each.signatures[0])
     for each in (cpu_loops.scan, cpu_loops.pick, cpu_loops.row_sizes)
 )
+_SPARE_ARRAYS, _MOST_SPARE_LENGTHS = 64, 4
 
 
 class NumbaKernel(Kernel):
@@ -47,6 +48,8 @@ class NumbaKernel(Kernel):
         super().__init__(torch.device("cpu"))
         self._rows = np.empty((0, len(FIELDS)))
         self._address = self._used = self._room = 0
+        # Arrays for the sizes of so many rows, each with its address.
+        self._spare: dict[int, list[tuple[Array, int]]] = {}
 
     def scan(self, tensor: Tensor) -> int:
         return self.scan_many([tensor])[0]
@@ -115,9 +118,9 @@ class NumbaKernel(Kernel):
             is_outermost = rows == 1 or tensor.stride(axis) * tensor.shape[axis] == numel
             if not (is_outermost and is_dense(tensor)):
                 return super().row_sizes(tensor, axis, rows)
-        sizes = np.empty(rows)
+        sizes, target = (self._spare.get(rows) or self._make_spare(rows)).pop()
         address, code = tensor.data_ptr(), CODES[tensor.dtype]
-        self.found_nonfinite = not _row_sizes(address, numel // rows, code, sizes, _POOL)
+        self.found_nonfinite = not _row_sizes(address, rows, numel // rows, code, target, _POOL)
         return sizes
 
     def collect(self) -> Collected:
@@ -133,6 +136,15 @@ class NumbaKernel(Kernel):
         self.found_nonfinite = not cpu_loops.scan_spans(spans, target, _POOL)
         self._used = rows.stop
         return rows
+
+    def _make_spare(self, rows: int) -> list[tuple[Array, int]]:
+        """Many at once: in a hook, whose caches are cold, making one takes longer than the scan."""
+        if len(self._spare) > _MOST_SPARE_LENGTHS:
+            self._spare.clear()
+        block = np.empty((_SPARE_ARRAYS, rows))
+        addresses = count(block.ctypes.data, block.strides[0])
+        self._spare[rows] = list(zip(block, addresses, strict=False))
+        return self._spare[rows]
 
     def _grow(self, least: int) -> None:
         grown = np.resize(self._rows, (max(2 * least, 1024), len(FIELDS)))

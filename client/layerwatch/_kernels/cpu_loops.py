@@ -240,25 +240,27 @@ def _sum_of_squares(address: int, numel: int, code: int) -> float:
 
 
 @njit(
-    "boolean(int64, int64, int64, float64[::1], int64)", cache=True, nogil=True, error_model="numpy"
+    "boolean(int64, int64, int64, int64, int64, int64)", cache=True, nogil=True, error_model="numpy"
 )
-def row_sizes(address: int, length: int, code: int, sizes: Any, pool: int) -> bool:
-    """The root mean square of each of the consecutive rows. True if all of them are finite."""
-    if length * len(sizes) <= _SHARED_ELEMENTS:
-        for row in range(len(sizes)):
-            start = address + row * length * ITEM_BYTES[code]
-            sizes[row] = math.sqrt(_sum_of_squares(start, length, code) / length)
-        if sizes.sum() < np.inf:
+def row_sizes(address: int, rows: int, length: int, code: int, target: int, pool: int) -> bool:
+    """Store the root mean square of each of the consecutive rows. True if all are finite."""
+    if length * rows <= _SHARED_ELEMENTS:
+        total = 0.0
+        for row in range(rows):
+            squares = _sum_of_squares(address + row * length * ITEM_BYTES[code], length, code)
+            store(target, row, math.sqrt(squares / length))
+            total += squares
+        if total < np.inf:
             return True
     # This way has threads, and tells an infinite value from an infinite square.
-    spans, found = np.empty((len(sizes), 3), np.int64), np.empty((len(sizes), len(_NOTHING)))
-    for row in range(len(sizes)):
+    spans, found = np.empty((rows, 3), np.int64), np.empty((rows, len(_NOTHING)))
+    for row in range(rows):
         spans[row, 0] = address + row * length * ITEM_BYTES[code]
         spans[row, 1], spans[row, 2] = length, code
     is_finite = scan_spans(spans, found.ctypes.data, pool)
-    for row in range(len(sizes)):
+    for row in range(rows):
         size = math.hypot(found[row, 4], found[row, 5])
-        sizes[row] = np.nan if found[row, 2] else np.inf if found[row, 3] else size
+        store(target, row, np.nan if found[row, 2] else np.inf if found[row, 3] else size)
     return bool(is_finite)
 
 

@@ -170,7 +170,10 @@ class NonFinite(Detector[Settings]):
     def _finding(self, evidence: Evidence, since: int) -> Finding:
         layer, summary, advice = diagnose(evidence, self.layout.layers, since)
         faults = evidence.faults()
-        first = min(faults, key=lambda fault: (_is_side_metric(fault.name), bool(fault.point)))
+        # A sample shows the most, and a metric the least.
+        first = min(
+            faults, key=lambda f: (_is_side_metric(f.name), f.name.kind == "metric", bool(f.point))
+        )
         finding = Finding(
             step=evidence.step,
             since=since,
