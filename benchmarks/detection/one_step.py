@@ -4,6 +4,7 @@ import random
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import torch
@@ -93,7 +94,7 @@ class OneStep:
         factors[slice(None) if row is None else row] = factor
         model, optimizer = training.model, training.optimizer
         if self.is_compiled:
-            torch.compiler.reset()
+            _forget_other_graphs(self.architecture)
         forward = torch.compile(model) if self.is_compiled else model
         name = f"{self.architecture}: {self.fault or 'healthy'}"
         with layerwatch.watch(model, optimizer, server=server, name=name) as run:
@@ -118,6 +119,12 @@ class OneStep:
                 run.log(loss=loss)
         origin = {"input": "", "loss": None, "targets": None}.get(side, block)
         return run.id, step, origin, None if row is None else f"{step}/{row}"
+
+
+@lru_cache(maxsize=1)
+def _forget_other_graphs(architecture: str) -> None:
+    """The cases of one architecture share their graphs, as a sweep's trials do."""
+    torch.compiler.reset()
 
 
 def _plant(training: Training, block: str, site: str) -> _Fault:

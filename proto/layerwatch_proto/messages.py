@@ -132,6 +132,7 @@ class LayerInfo(Struct, frozen=True):
     parameters: list[ParameterInfo] = []
     role: Name = ""
     boundary: bool = False
+    upstream: list[Name] | None = None
 
 
 class Gap(Struct, frozen=True):

@@ -12,6 +12,7 @@ from tests.support.faults import (
     NAN,
     ROWS,
     STEP,
+    Fault,
     Model,
     adam,
     factors,
@@ -233,3 +234,61 @@ def test_a_last_batch_of_one_row_is_no_explosion(watch, client):
         (model(x) - y).square().mean().backward()
         optimizer.step()
     assert warnings_of(client, run) == []
+
+
+class Branching(Model):
+    """`wire` joins the stem's output, a second stem's, and the blocks."""
+
+    def __init__(self, wire):
+        super().__init__()
+        self.other, self.wire = nn.Sequential(nn.Linear(4, 16)), wire
+
+    def forward(self, x):
+        return self.head(self.wire(self.stem(x), self.other(x.flip(1)), *self.blocks))
+
+
+@pytest.mark.parametrize(("where", "factor", "rule"), FAULTS[3:])
+@pytest.mark.parametrize(
+    ("wire", "block", "layer"),
+    [
+        (lambda x, y, a, b, c: c(b(a(x)) + y), 0, "blocks.0"),
+        (lambda x, y, a, b, c: c(b(skip := a(x + y)) + skip), 1, "blocks.1"),
+        (lambda x, y, a, b, c: a(x) + b(x) + c(x) + y, 2, None),
+    ],
+    ids=["encoder and decoder", "skip connection", "experts"],
+)
+def test_going_back_the_origin_takes_the_output(alert_of, wire, block, layer, where, factor, rule):
+    alert = alert_of(Branching(wire), where, factors(factor), block=block)
+    assert told(alert) == (rule, STEP, layer, [f"{STEP}/5"])
+    assert layer or "one of the 3 layers from `blocks.0` to `blocks.2`" in alert["message"]
+
+
+def test_under_a_scaler_a_nan_loss_has_its_row(watch, client):
+    model, scaler = Model(), torch.amp.GradScaler("cpu", 256.0)
+    run = watch(model, optimizer := adam(model))
+    for step in range(STEP + 4):
+        loss = loss_of(model, step, "loss" if step == STEP else None, factors(NAN))
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        run.log(loss=loss)
+    (alert,) = warnings_of(client, run)
+    assert (alert["step"], [row["index"] for row in alert["rows"]]) == (STEP, [5])
+    assert "Its update was skipped." in alert["message"]
+
+
+def test_a_jump_at_one_block_shows_among_gradients_that_swing_widely(watch, client):
+    model = Model(depth=5)
+    for block in model.blocks:
+        block.swing = Fault()
+        block.register_forward_hook(lambda block, args, output: block.swing(output))
+    run = watch(model, optimizer := adam(model))
+    for step in range(STEP + 4):
+        for block in model.blocks:
+            block.swing.going_back.copy_(factors(3.0 if step % 4 == 1 else 1.0, row=0))
+        optimizer.zero_grad()
+        loss_of(model, step, "backward" if step == STEP else None, factors(1e4)).backward()
+        optimizer.step()
+    (alert,) = warnings_of(client, run)
+    assert told(alert)[:3] == ("explosion", STEP, "blocks.1")

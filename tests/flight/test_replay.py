@@ -59,7 +59,8 @@ def test_the_very_module_is_named_with_the_weights_of_that_step(offline, tmp_pat
     run = offline(model := Flawed(flaw), optimizer := adam(model), replay_folder=tmp_path / "steps")
     train(model, optimizer)
     assert list(run.saved_steps) == [STEP]
-    assert [*(tmp_path / "steps").iterdir()] == [path := run.saved_steps[STEP]]
+    assert [*(tmp_path / "steps").iterdir()] == [run.saved_steps[STEP]]
+    path = run.saved_steps[STEP]
     assert str(path) in notices.warnings[0]
 
     fresh = Flawed(flaw).eval()
@@ -111,7 +112,7 @@ def test_what_is_kept_stays_within_its_bound(offline, tmp_path, notices):
     run = offline(model, optimizer, replay_folder=tmp_path, replay_bytes=100)
     train(model, optimizer)
     assert run.saved_steps == {}
-    assert "over `replay_bytes`" in notices.warnings[0]
+    assert "and `replay_bytes` is" in notices.warnings[0]
 
 
 def test_keeping_changes_no_bit(watch, tmp_path):
@@ -119,9 +120,9 @@ def test_keeping_changes_no_bit(watch, tmp_path):
 
 
 def test_a_folder_that_cannot_be_written_does_not_stop_training(offline, tmp_path, notices):
-    (tmp_path / "file").touch()
     model = Flawed(FLAWS["a NaN"])
     offline(model, optimizer := adam(model), replay_folder=tmp_path / "file" / "steps")
+    (tmp_path / "file").touch()
     train(model, optimizer)
     assert "step 23 could not be saved" in notices.warnings[0]
 
@@ -134,3 +135,9 @@ def test_another_model_or_file_is_refused(offline, tmp_path):
     torch.save(model.state_dict(), tmp_path / "weights.pt")
     with pytest.raises(ValueError, match="is not a step"):
         layerwatch.replay(tmp_path / "weights.pt", model)
+    for contents in (b"", b"step 23\n", run.saved_steps[STEP].read_bytes()[:500]):
+        (tmp_path / "other").write_bytes(contents)
+        with pytest.raises(ValueError, match="is not a whole step"):
+            layerwatch.replay(tmp_path / "other", model)
+    with pytest.raises(ValueError, match=r"`replay_folder`: .*other is a file"):
+        offline(model, replay_folder=tmp_path / "other" / "steps")

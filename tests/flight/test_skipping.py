@@ -125,7 +125,20 @@ def test_under_a_scaler_only_a_forward_nan_restores_the_statistics(watch, client
     assert len(skipped(client, run)) > 5
     assert warnings_of(client, run) == []
     watch(model := normed(), optimizer := optimizer(model), skip_bad_steps=True)
-    assert all(each.isfinite().all() for each in loop(model, optimizer, STEP)[0].values())
+    # No hook comes after the last step.
+    assert all(each.isfinite().all() for each in loop(model, optimizer, 29)[0].values())
+
+
+def test_an_explosion_that_batch_norm_hides_is_skipped_and_the_alert_says_so(watch, client):
+    model = normed()
+    model.stem = nn.Sequential(nn.BatchNorm1d(4), model.stem)
+    run = watch(model, optimizer := adam(model), skip_bad_steps=True)
+    train(model, optimizer, run, "input", factors(1e4))
+    assert model.stem[0].running_var.max() < 3
+    assert skipped(client, run) == [STEP]
+    (alert,) = warnings_of(client, run)
+    assert alert["step"] == STEP
+    assert "was skipped" in alert["message"]
 
 
 def test_the_optimizers_of_one_backward_pass_skip_together(watch, client):

@@ -102,7 +102,12 @@ def intervals(value: object) -> dict[str, int]:
 def folder(argument: str, value: object) -> Path | None:
     if not isinstance(value, str | os.PathLike | None) or value == "":
         raise TypeError(f"`{argument}` must be a folder's path, not {value!r}")
-    return None if value is None else Path(value).expanduser().absolute()
+    if value is None:
+        return None
+    path = Path(value).expanduser().absolute()
+    if file := next((each for each in (path, *path.parents) if each.is_file()), None):
+        raise ValueError(f"`{argument}`: {file} is a file, not a folder")
+    return path
 
 
 def flag(argument: str, value: object) -> bool:

@@ -44,13 +44,13 @@ def show(
         alerts = client.alerts(run_id)
         boundaries = [each["name"] for each in client.layers(run_id) if each.get("boundary")]
     if is_json:
-        shown = {"run": run, "metrics": metrics, "layers": panels, "alerts": alerts}
-        output.print_json(shown | {"boundaries": boundaries})
+        series = {"metrics": metrics, "layers": panels}
+        output.print_json({"run": run, **series, "alerts": alerts, "boundaries": boundaries})
         return
     _print_header(run)
     if boundaries:
-        names = ", ".join(name or "the model" for name in boundaries)
-        output.say(output.styled(f"Measured at every step: {names}.", "dim"))
+        listed = ", ".join(name or "the model" for name in boundaries)
+        output.say(output.styled(f"Measured at every step: {listed}.", "dim"))
     _print_panels("metric", [metrics])
     for start in range(0, len(panels), abreast):
         _print_panels("layer", panels[start : start + abreast])

@@ -73,8 +73,8 @@ class BadSteps:
             is_skipped = self._decide(optimizer, code, moment)
             is_void = is_skipped if overflow is None else is_skipped | overflow.to(code.device)
             self.judge.learn(~is_void)
-            if overflow is not None and (spoilt := self._statistics.are_spoilt()) is not None:
-                self._statistics.restore(spoilt)
+            if overflow is not None:
+                self._statistics.restore_if_spoilt()
             if len(self._optimizers.members) == 1 and skipping.takes_flag(optimizer):
                 flag = is_void.float()
                 self._undo = skipping.set_flag(optimizer, flag)
@@ -91,13 +91,17 @@ class BadSteps:
         if undo is not None:
             undo()
 
+    def after_scaled_pass(self) -> None:
+        """The program may save a checkpoint before any hook learns that the step was skipped."""
+        if self._has_saved:
+            with unobtrusive():
+                self._statistics.restore_if_spoilt()
+
     def overflowed(self) -> None:
-        """That is routine, unless the forward pass has spoilt the running statistics."""
+        """A checkpointed or compiled pass may have changed the buffers after its end."""
+        self.after_scaled_pass()
         self.judge.forget_step()
         self._has_saved = False
-        with unobtrusive():
-            if (spoilt := self._statistics.are_spoilt()) is not None:
-                self._statistics.restore(spoilt)
 
     def close(self) -> None:
         self.after()
@@ -118,7 +122,8 @@ class BadSteps:
         unique = {id(each): each.grad for each in parameters if each.grad is not None}
         try:
             if unique:
-                return self.judge.judge(id(optimizer), list(unique.values()), scaling.loss_scale)
+                gradients, variances = list(unique.values()), self._statistics.variances()
+                return self.judge.judge(id(optimizer), gradients, scaling.loss_scale, variances)
         except Exception as error:
             self._notices.internal_error(error)
         # The other ranks still wait for this one's.

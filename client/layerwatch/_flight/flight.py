@@ -42,9 +42,8 @@ class Flight:
         rank: int,
         notices: Notices,
         stopwatch: Stopwatch,
-        on_change: Callable[[], None],
+        on_change: Callable[[bool], None],
     ) -> None:
-        """`on_change` is called when the budget has taken boundaries away."""
         folder, skips = options.replay_folder, options.skips_bad_steps
         self.kept = KeptSteps(tree, folder, options.replay_bytes, rank, notices) if folder else None
         self._gate = None

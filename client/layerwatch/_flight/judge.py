@@ -2,6 +2,7 @@
 
 Three sizes are followed: the norm of the parameters' gradients, and two that clipping cannot hide,
 which are the largest row of the deepest boundary's gradient and the first layer's own gradient.
+So are the running variances, since batch norm hides from all three an explosion that ruins those.
 """
 
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
 from layerwatch._kernels import layouts
 from layerwatch._kernels.base import Values
@@ -65,11 +67,17 @@ class GradientJudge:
     def forget_step(self) -> None:
         self._noted = {}
 
-    def judge(self, optimizer: int, gradients: Sequence[Tensor], scale: Tensor | None) -> Verdict:
+    def judge(
+        self,
+        optimizer: int,
+        gradients: Sequence[Tensor],
+        scale: Tensor | None,
+        variances: Sequence[Tensor],
+    ) -> Verdict:
         """`scale` is the loss scale that the gradients still carry."""
         noted, self._noted = self._noted, {}
         pieces = [piece for each in gradients for piece in layouts.plain_elements(each)[0]]
-        norm = torch.nn.utils.get_total_norm(pieces).float()
+        norm = get_total_norm(pieces).float()
         norm = norm if scale is None else norm / scale.to(norm.device, non_blocking=True)
         deepest = [
             _largest([own for key, own in noted.items() if key[1] == side], norm)
@@ -78,11 +86,15 @@ class GradientJudge:
         history = self._histories.get(optimizer)
         # Layers that have just been unfrozen, or moved, have no history.
         if not history or len(pieces) > history.gradients or history.recent.device != norm.device:
-            nothing = norm.new_zeros(1 + len(deepest))
+            nothing = norm.new_zeros(2 + len(deepest))
             history = self._histories[optimizer] = _History(nothing, nothing, len(pieces))
         share = _share_of_usual(history, sum(b.elements for b in {batch for batch, _ in noted}))
         # A mean over fewer rows has larger gradients, and noisier ones.
-        sizes = torch.stack([norm * share**0.5, deepest[0] * share, deepest[1] * share**0.5])
+        own = [norm * share**0.5, deepest[0] * share, deepest[1] * share**0.5]
+        variance = (
+            get_total_norm(variances, torch.inf).to(norm) if variances else norm.new_zeros(())
+        )
+        sizes = torch.stack([*own, variance.nan_to_num()])
         limit = torch.maximum(_RECENT_FACTOR * history.recent, _EVER_FACTOR * history.highest)
         is_spike = (sizes > limit) & (limit > 0) & (history.steps >= _FEWEST_STEPS)
         is_finite = sizes.isfinite()

@@ -99,7 +99,8 @@ class KeptSteps:
         else:
             step.is_whole = False
             said = (
-                f"a step's inputs are over `replay_bytes`, {self._most_bytes:,}, and are not kept"
+                f"a step is not kept: its inputs and random states take {step.size + size:,} bytes "
+                f"or more, and `replay_bytes` is {self._most_bytes:,}"
             )
             self._notices.warn("replay", said)
 
@@ -109,7 +110,11 @@ class KeptSteps:
             return
         kept = {step.number: step.calls for step in self._steps if step.is_whole}
         if number not in kept or len(self.saved) >= MOST_FILES:
-            cause = "is no longer kept" if number not in kept else f"follows {MOST_FILES} that are"
+            cause = (
+                "is not among the kept ones"
+                if number not in kept
+                else f"follows {MOST_FILES} that are"
+            )
             self._notices.warn("replay", f"step {number} is not saved, as it {cause}", cause)
             return
         modules = [(x.name, m) for x in self._tree.layers if (m := x.module()) is not None]

@@ -66,6 +66,9 @@ class RowComparison:
         held[0].append(place)
         held[1].append(sizes)
 
+    def has_gradient(self, batch: MicroBatch) -> bool:
+        return batch in self._held and self._held[batch][0][-1].side == "grad_output"
+
     def forget(self) -> None:
         self._held = {}
 
@@ -127,9 +130,9 @@ def _compare(places: tuple[Place, ...], units: list[_Unit]) -> Iterator[OddRows]
         chosen = (deviations * is_way).argmax(axis=1)
         steps = np.flatnonzero((deviations * is_way).any(axis=1))
         at = steps, chosen[steps]
-        own = [units[step] for step in steps.tolist()]
+        odd = [units[step] for step in steps.tolist()]
         series = [places[place].series for place in at[1].tolist()]
-        yield from _listed(own, series, deviations[at], measures[at], distances[at])
+        yield from _listed(odd, series, deviations[at], measures[at], distances[at])
 
 
 def _listed(

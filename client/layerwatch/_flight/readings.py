@@ -60,7 +60,8 @@ class Readings(Signal):
         for place, batch, own, is_void in zip(
             places, batches, sizes, is_routine.tolist(), strict=True
         ):
-            if batch is not None and not is_void:
+            # Where the loss itself is NaN, the first gradient shows its rows.
+            if batch is not None and not (is_void and self._comparison.has_gradient(batch)):
                 add(batch, place, own)
 
     def restart(self) -> None:

@@ -11,6 +11,7 @@ from layerwatch._base.stopwatch import Stopwatch, now
 from layerwatch._flight.budget import MOST_BOUNDARIES, Budget, by_priority
 from layerwatch._flight.micro_batches import MicroBatches
 from layerwatch._flight.readings import DeviceLabels, Readings
+from layerwatch._flight.wiring import Wiring
 from layerwatch._flight.writer import BoundaryWriter, GradientListener, Shared
 from layerwatch._hooks.boundaries import BoundaryChoice, Part
 from layerwatch._hooks.layers import Layer, LayerTree, Site
@@ -51,9 +52,9 @@ class FlightRecorder:
         notices: Notices,
         stopwatch: Stopwatch,
         on_gradient: GradientListener | None,
-        on_change: Callable[[], None],
+        on_change: Callable[[bool], None],
     ) -> None:
-        """`on_change` is called when the budget has taken boundaries away."""
+        """`on_change` follows a change of the wiring, or with True, of the boundaries."""
         self.readings = Readings()
         self.batches = MicroBatches(steps, notices)
         self._tree = tree
@@ -99,9 +100,9 @@ class FlightRecorder:
         self._parts = parts
         roots = [Part(root, False) for root in self._choice.roots(self._tree)]
         self._writers = {p.layer: BoundaryWriter(*p, self._shared) for p in (*parts, *roots)}
-        self._holders = set()
+        self._holders, self._shared.wiring = set(), Wiring()
         for layer in self._tree.layers:
-            layer.is_boundary = layer in self._writers
+            layer.is_boundary, layer.upstream = layer in self._writers, None
             holder = layer if layer.is_boundary else None
             while holder is not None:
                 self._holders.add(holder)
@@ -146,7 +147,9 @@ class FlightRecorder:
             kept = self._budget.affordable(self._parts, ran, is_on_device)
             if len(kept) < len(self._parts) and not self._choice.is_users:
                 self._use([part for part in self._parts if part.layer in kept])
-                self._on_change()
+                self._on_change(True)
+        if self._shared.wiring.begin_step():
+            self._on_change(False)
         if is_first or self._steps_begun % _PROBE_EVERY == 0:
             self._place_probe()
 

@@ -1,6 +1,7 @@
 """Runs a saved step again with every layer watched, to name the very module of its fault."""
 
 import os
+import pickle
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -67,7 +68,12 @@ def replay(path: str | os.PathLike[str], model: nn.Module | Mapping[str, nn.Modu
     whole = nn.ModuleDict(model) if isinstance(model, Mapping) else model
     first = next(iter(LayerTree(whole).weights()), None)
     device = "cpu" if first is None else first.parameter.device
-    saved = torch.load(Path(path).expanduser(), "cpu", weights_only=False)
+    try:
+        saved = torch.load(Path(path).expanduser(), "cpu", weights_only=False)
+    except (pickle.UnpicklingError, EOFError, LookupError, RuntimeError) as error:
+        raise ValueError(
+            f"{path} is not a whole step that `replay_folder` saved: {error}"
+        ) from error
     if not isinstance(saved, dict) or "calls" not in saved:
         raise ValueError(f"{path} is not a step that `replay_folder` saved")
     calls, earlier = (
@@ -140,10 +146,13 @@ def _set_random_states(call: dict[str, Any]) -> None:
 def _nonfinite(model: nn.Module, calls: Calls) -> tuple[str | None, str] | None:
     attachment = Attachment(model)
     attachment.check(nan_guard())
-    try:
-        _run(attachment, calls)
-    except CheckError as error:
-        return "" if error.kind == "input" else error.layer, str(error).partition(": ")[2]
+    for number, call in enumerate(calls, 1):
+        try:
+            _run(attachment, [call])
+        except CheckError as error:
+            which = f"in call {number} of {len(calls)}, " * (len(calls) > 1)
+            layer = "" if error.kind == "input" else error.layer
+            return layer, which + str(error).partition(": ")[2]
     return None
 
 
@@ -160,7 +169,7 @@ def _explosion(model: nn.Module, calls: Calls, earlier: Calls) -> tuple[str | No
     now, before = _sizes(model, calls), _sizes(model, earlier)
     for layer, given, made in _against(now.forward, before.forward):
         if made > _EXPLOSION_FACTOR:
-            said = f"{made:.3g} times as large as in the step before"
+            said = f"{made:,.0f} times as large as in the step before"
             if given <= _SOUND_FACTOR:
                 return layer.name, f"the output of {quoted(layer.name)} was {said}."
             around = layer.parent
@@ -172,7 +181,7 @@ def _explosion(model: nn.Module, calls: Calls, earlier: Calls) -> tuple[str | No
             return around.name or None, f"{where} made an output {said}."
     for layer, given, made in _against(now.backward, before.backward):
         if made > _EXPLOSION_FACTOR * max(given, 1):
-            said = f"made a gradient {made:.3g} times as large as in the step before"
+            said = f"made a gradient {made:,.0f} times as large as in the step before"
             return layer.name, f"the backward pass of {quoted(layer.name)} {said}."
     return None
 

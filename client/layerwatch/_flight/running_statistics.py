@@ -1,5 +1,7 @@
 """Puts a model's buffers back as they were when a step began."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -29,14 +31,15 @@ class RunningStatistics:
             else:
                 torch.where(flag.to(buffer.device, non_blocking=True), copy, buffer, out=buffer)
 
-    def are_spoilt(self) -> Tensor | None:
-        """Whether any has gained a NaN or an infinity. None if there is none that could."""
-        spoilt = [
-            (copy.isfinite() & ~buffer.isfinite()).any()
-            for buffer, copy in self._pairs()
-            if buffer.is_floating_point()
-        ]
-        return torch.stack([each.to(spoilt[0].device) for each in spoilt]).any() if spoilt else None
+    def restore_if_spoilt(self) -> None:
+        """If any was finite, and no longer is. Nothing is read."""
+        pairs = [pair for pair in self._pairs() if pair[0].is_floating_point() and pair[0].numel()]
+        if pairs:
+            now, before = (_are_finite(each) for each in zip(*pairs, strict=True))
+            self.restore((before & ~now).any())
+
+    def variances(self) -> list[Tensor]:
+        return [each for (_, name), each in self._present().items() if name == "running_var"]
 
     def release(self) -> None:
         self._copies = {}
@@ -57,3 +60,8 @@ class RunningStatistics:
             for name, buffer in persistent_buffers(module)
             if layouts.is_plain(buffer) and buffer.numel() < _LARGEST and not buffer.is_meta
         }
+
+
+def _are_finite(tensors: Sequence[Tensor]) -> Tensor:
+    device = tensors[0].device
+    return torch.stack([each.sum(dtype=torch.float32).to(device) for each in tensors]).isfinite()

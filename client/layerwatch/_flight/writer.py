@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -10,6 +10,7 @@ from layerwatch._flight.fault_source import fault_source
 from layerwatch._flight.micro_batches import MicroBatches, row_axis, takes_sequence_first
 from layerwatch._flight.odd_rows import Place
 from layerwatch._flight.readings import UNSCALED, Readings
+from layerwatch._flight.wiring import Wiring
 from layerwatch._hooks.layers import Layer
 from layerwatch._hooks.subscriptions import Arguments
 from layerwatch._hooks.walk import BOUNDARY_DTYPES, Named, boundary_tensors
@@ -35,6 +36,7 @@ class Shared:
     readings: Readings
     batches: MicroBatches
     on_gradient: GradientListener | None
+    wiring: Wiring = field(default_factory=Wiring)
     # The latest output of a boundary, its version and its writer. The model often returns it.
     latest: tuple[weakref.ref[Tensor], object, "BoundaryWriter"] | None = None
     # The latest step whose first non-finite output has been looked into.
@@ -81,6 +83,8 @@ class BoundaryWriter:
                 continue
             if tensor.ndim:
                 self._followed.add(name)
+                if shared.wiring.is_on:
+                    shared.wiring.note_output(self._layer, tensor)
             if not is_root:
                 # `swap_tensors` refuses a parameter that has a weak reference.
                 is_plain = type(tensor) is Tensor

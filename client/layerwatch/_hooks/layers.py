@@ -66,6 +66,8 @@ class Layer:
         self.is_hooked = self.has_pre_hook = self.has_run = False
         # Whether its output is measured in every training pass.
         self.is_boundary = False
+        # Of a boundary: those whose outputs reach its own through no other. None if unknown.
+        self.upstream: set[Layer] | None = None
         # Of a root: the input that labels the rows, and is no data.
         self.label_column: str | None = None
         # Of a root: whether another method than `forward` has given its inputs.

@@ -56,6 +56,9 @@ class UpdateGate(Protocol):
     def after(self) -> None:
         """The optimizer has returned."""
 
+    def after_scaled_pass(self) -> None:
+        """A forward pass is over, whose step a loss scaler may skip without calling any hook."""
+
     def overflowed(self) -> None:
         """A loss scaler has skipped a step without calling the optimizer."""
 

@@ -94,6 +94,8 @@ class UpdateLoop(Loop):
     ) -> None:
         if is_traced:
             self._switch_for_next_pass(entry)
+        if self._gate and self.steps.loss_scale.is_possible and not moment.is_validation:
+            self._gate.after_scaled_pass()
         if moment.is_validation and plan.is_sampled and entry.is_root:
             self._pause()
 

@@ -87,7 +87,8 @@ class ModelDescription:
 
     def note_boundaries(self) -> None:
         for layer in self._tree.layers:
-            if layer.is_boundary != self._infos[layer].boundary:
+            info = self._infos[layer]
+            if (layer.is_boundary, _upstream(layer)) != (info.boundary, info.upstream):
                 self._change(layer)
 
     def take_changes(self) -> list[LayerInfo]:
@@ -184,7 +185,7 @@ class ModelDescription:
                 if site in self._selection and (info.parameters or kind not in PARAMETER_KINDS)
             ]
             self._infos[layer] = self._changed[info.name] = replace(
-                info, kinds=kinds, boundary=layer.is_boundary
+                info, kinds=kinds, boundary=layer.is_boundary, upstream=_upstream(layer)
             )
 
     def _sources(self, layer: Layer, tensors: Named) -> list[str] | None:
@@ -209,3 +210,7 @@ def _describe(name: str, tensor: Tensor) -> TensorInfo:
     has_shape = not (tensor.is_nested or is_lazy(tensor))
     shape = [int(size) for size in tensor.shape] if has_shape else None
     return TensorInfo(as_name(name), str(tensor.dtype).removeprefix("torch."), shape)
+
+
+def _upstream(layer: Layer) -> list[str] | None:
+    return None if layer.upstream is None else sorted(as_name(x.name) for x in layer.upstream)

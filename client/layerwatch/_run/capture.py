@@ -227,9 +227,9 @@ class Capture:
         self.flight.follow_model()
         self._description.follow(added, removed)
 
-    def _follow_boundaries(self) -> None:
+    def _follow_boundaries(self, are_others: bool) -> None:
         self._description.note_boundaries()
-        if self._hooked is not None:
+        if are_others and self._hooked is not None:
             self._hooked[1].refresh()
 
 

@@ -1,10 +1,11 @@
 """Names where a fault began, from the first of a step's boundaries that shows it.
 
-Going forward, it began in that boundary's own layer. Going back, it began in the layer after it,
-whose own output's gradient was still sound. Either holds only if no other layer lies between.
+Going forward, it began in that boundary's own layer. Going back, it began in a layer that takes
+that output, and whose own output's gradient was still sound. Either holds only if no other layer
+lies between.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from layerwatch_proto import boundaries
@@ -16,7 +17,7 @@ Layers = Mapping[str, LayerInfo]
 
 _OF_LAYER = "Check its code and weights, and the code just before it."
 _OF_BACKWARD = "Check it for a root, norm, power or division near zero, and any hook."
-_NARROW_DOWN = "Name those layers in `boundaries=`, or replay the step, to tell which."
+_NARROW_DOWN = "To tell which, replay the step, or name more layers in `boundaries=`."
 
 
 class Origin(NamedTuple):
@@ -45,7 +46,11 @@ def locate(points: Sequence[Point], first: Point, layers: Layers, source: float 
     earlier = [each for each in points[: points.index(first)] if each.side == first.side]
     previous = next((each.layer for each in reversed(earlier) if each.layer != first.layer), None)
     if first.side == "grad_output":
-        return _going_back(first.layer, previous, layers)
+        if previous is None or _is_root(first.layer, layers):
+            return LOSS
+        sound = {each.layer for each in earlier} - {first.layer}
+        takers = _takers(first.layer, previous, {each.layer for each in points}, sound, layers)
+        return _going_back(first.layer, takers, layers)
     if _is_root(first.layer, layers) and "loss" in first.tensor.lower():
         return LOSS
     return _going_forward(previous, first.layer, layers, source)
@@ -75,12 +80,22 @@ def _going_forward(
     return Origin(None, f"began in one of {_span(suspects)}", _NARROW_DOWN)
 
 
-def _going_back(layer: str, following: str | None, layers: Layers) -> Origin:
-    if following is None or _is_root(layer, layers):
-        return LOSS
-    suspects = _between(layer, following, layers)
-    if not (_is_root(following, layers) or _begins_branch(following, layers)):
-        suspects.append(following)
+def _takers(
+    layer: str, following: str, ran: Set[str], sound: Set[str], layers: Layers
+) -> list[str]:
+    """The boundaries that may have sent it the fault: without wiring, the one called after it."""
+    wiring = {n: set(each.upstream) for n, each in layers.items() if each.upstream is not None}
+    takers = [name for name, upstream in wiring.items() if layer in upstream and name in ran]
+    if following not in wiring or not takers:
+        return [following]
+    # One that has sent a sound gradient to another boundary is cleared, as at a skip connection.
+    return [name for name in takers if not wiring[name] & sound] or takers
+
+
+def _going_back(layer: str, takers: Sequence[str], layers: Layers) -> Origin:
+    found = {name for taker in takers for name in _between(layer, taker, layers)}
+    found |= {n for n in takers if not (_is_root(n, layers) or _begins_branch(n, layers))}
+    suspects = sorted(found, key=lambda name: layers[name].index if name in layers else -1)
     if len(suspects) == 1:
         return _in_backward_of(suspects[0])
     if suspects:

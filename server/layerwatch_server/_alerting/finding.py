@@ -50,6 +50,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     rows: list[Row] = []
     # It shows the very step and place of a passing fault, so what is seen later is its effect.
     is_exact: bool = False
+    # The step in which it began left the weights as they were.
+    was_skipped: bool = False
     plot: Plot | None = None
     # The detector's own severity, where a setting has replaced it.
     untuned: Severity | None = None

@@ -49,6 +49,7 @@ class Evidence:
     sources: Mapping[str, float]
     # Other processes' gradients have entered its weights.
     has_peers: bool
+    was_skipped: bool
 
     def of(self, *kinds: str) -> list[Observation]:
         return [each for each in self.observations if each.name.kind in kinds]

@@ -52,7 +52,7 @@ def with_rows(finding: Finding, odd: OddRows | None, layout: Layout) -> Finding:
     named += " and more" * (len(odd.rows) > _MOST_NAMED)
     is_one, way = len(odd.rows) == 1, _WAYS.get(point.side, "gradient")
     if _is_nonfinite(odd):
-        said = f"They began in row{'s' * (not is_one)} {named} of the batch."
+        said = f"It shows first in row{'s' * (not is_one)} {named} of the batch."
     elif is_one:
         said = f"Row {named} of the batch stands out by its {way}."
     else:

@@ -15,6 +15,9 @@ __all__ = ["Json", "of_incident", "of_row"]
 def of_incident(incident: Incident) -> Json:
     lead, separate, is_firing = incident.lead, incident.separate(), incident.is_firing
     cause = _finding(lead, is_firing, False)
+    skipped = {each.finding.since for each in incident.findings if each.finding.was_skipped}
+    if lead.finding.since in skipped and lead.rule != "skipped_step":
+        cause["message"] += " Its update was skipped."
     onsets = (each.finding.since for each in (lead, *incident.earlier[:1]))
     # Findings of one step on one rank are about the same batch.
     at_onset = (

@@ -218,6 +218,9 @@ class Layer(BaseModel):
     root: bool
     kinds: list[RecordKind] = Field(description="What is recorded of it.")
     boundary: bool = Field(description="Whether its output is also measured at every step.")
+    upstream: list[str] | None = Field(
+        description="Of a boundary: those whose outputs reach its own through no other."
+    )
     order: int | None = Field(
         description="Its place among the layers' first returns. Null if it is not hooked, or "
         "has not run in a sampled step."

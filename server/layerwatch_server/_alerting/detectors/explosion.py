@@ -1,10 +1,12 @@
 """A boundary's largest row that leaps far beyond all before it, in any one step.
 
-There are three kinds, in the order in which a step would show them:
+There are four kinds, in the order in which a step would show them:
 - an output against the highest that it has ever been;
 - the gradient at the model's output likewise, if the layers' gradients have leapt with it;
 - a boundary's gain, which is its gradient over that at the output, against its recent highs. A
-  gradient varies by orders of magnitude from batch to batch, but its gain is steady.
+  gradient varies by orders of magnitude from batch to batch, but its gain is steadier;
+- likewise its jump, which is its gradient over the largest before it. That stays steady even where
+  the gains build up from block to block in some healthy steps.
 A series that ranges widely, as one with heavy tails does, must go that much farther.
 """
 
@@ -91,6 +93,7 @@ class Explosion(Detector[ExplosionSettings]):
     worsens = True
 
     sizes: _Levels = field(default_factory=_Levels)
+    jumps: _Levels = field(default_factory=_Levels)
     gains: _Levels = field(default_factory=_Levels)
     # Of the latest finding: its key and first point, and the steps since it began.
     key: str = ""
@@ -110,11 +113,14 @@ class Explosion(Detector[ExplosionSettings]):
         # A mean over fewer rows has larger gradients, and noisier ones.
         sizes = np.where(is_backward, sizes * share, sizes)
         gains = np.where(is_backward, sizes / sizes[top] * share, np.nan)
+        jumps = gains * share / np.fmax.accumulate(np.append(np.nan, gains[:-1]))
         ever, lately, slack = self.sizes.excesses(points, sizes, len(layout.points))
+        _, jumped, jump_slack = self.jumps.excesses(points, jumps, len(layout.points))
         _, gained, gain_slack = self.gains.excesses(points, gains, len(layout.points))
         leap = None
         if (lately > _ORIGIN_FACTOR).any():
-            leap = self._leap(points, ever / slack, lately, slack, gained / gain_slack)
+            ratios = np.stack([jumped / jump_slack, gained / gain_slack])
+            leap = self._leap(points, ever / slack, lately, slack, ratios)
         if leap is not None:
             self._note(step, points, sizes, leap)
         else:
@@ -125,15 +131,17 @@ class Explosion(Detector[ExplosionSettings]):
         self.was_growing = bool((ever[~is_backward] > _GROWING_FACTOR).any())
         if leap is None or self.steps > _ADAPT_STEPS:
             self.sizes.learn(points, sizes)
+            self.jumps.learn(points, jumps)
             self.gains.learn(points, gains)
 
     def _leap(
-        self, points: Array, ever: Array, lately: Array, slack: Array, gained: Array
+        self, points: Array, ever: Array, lately: Array, slack: Array, ratios: Array
     ) -> _Leap | None:
         sides = np.array([self.layout.points[each].side for each in points.tolist()])
         factor, is_backward = self.settings.factor, np.isin(sides, BACKWARD)
         is_raised = lately > _ORIGIN_FACTOR * slack
-        gained = np.where(sides == "param_grad", gained / _PARAMETER_FACTOR, gained)
+        jumped, gained = np.where(sides == "param_grad", ratios / _PARAMETER_FACTOR, ratios)
+        has_jumped = (jumped > factor) & (lately > 1)
         at_outputs = np.flatnonzero(sides == "grad_output")
         if (ever[sides == "output"] > factor).any():
             shown = is_raised & ~is_backward
@@ -145,9 +153,9 @@ class Explosion(Detector[ExplosionSettings]):
         ):
             shown = is_backward
         elif (is_raised & (gained > factor)).any():
-            shown = is_raised & (gained > _ORIGIN_FACTOR)
+            shown = (is_raised & (gained > _ORIGIN_FACTOR)) | has_jumped
         else:
-            return None
+            shown = has_jumped
         first = int(shown.argmax())
         return _Leap(first, float(lately[first])) if shown.any() else None
 

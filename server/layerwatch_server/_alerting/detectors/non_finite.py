@@ -185,13 +185,16 @@ class NonFinite(Detector[Settings]):
             measure="non-finite rows" if first.point else "non-finite values",
             observed=first.nans + first.infs,
             expected=0.0,
+            was_skipped=evidence.was_skipped and evidence.step == since,
             plot=Plot(first.point.side) if first.point else Plot.of_series(first.name, "rms"),
         )
         # Missing values that an input has always had may be what came in this time.
+        # Under a loss scaler, no gradient counts as a fault, but a NaN loss has its rows there.
+        side = {"": "input", None: "grad_output"}.get(layer)
         concerned = [
             each.series
             for each in evidence.observations
-            if each.point and (each.is_fault or (layer == "" and each.point.side == "input"))
+            if each.point and (each.is_fault or each.point.side == side)
         ]
         return with_rows(finding, self.context.odd_rows.nonfinite(since, concerned), self.layout)
 
@@ -234,6 +237,7 @@ class NonFinite(Detector[Settings]):
             follows_clean_gradients=step == self.context.start_step or self._was_clean(step - 1),
             sources={layer: was for (layer, fact), was in facts.items() if fact == FAULT_SOURCE},
             has_peers=self.context.world_size > 1,
+            was_skipped=facts.get(("", SKIPPED), 0) > 0,
         )
 
     def _was_clean(self, step: int) -> bool:

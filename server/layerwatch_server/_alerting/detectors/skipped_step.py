@@ -36,12 +36,13 @@ class SkippedStep(Detector[Settings]):
         elif verdict and verdict != ALLOWED_SPIKE:
             is_nonfinite, known = verdict == SKIPPED_NONFINITE, self.findings.get("")
             if known is None or (is_nonfinite and known.own_severity == "warning"):
-                cause = "were not finite" if is_nonfinite else "spiked"
+                cause = "were not finite" if is_nonfinite else "or running variances spiked"
                 finding = Finding(
                     step=at,
                     since=at,
                     severity="critical" if is_nonfinite else "warning",
                     summary=f"The update of step {at} was skipped, since its gradients {cause}.",
                     advice="The model is as it was before that step, but the cause remains.",
+                    was_skipped=True,
                 )
                 self.report(finding)
