@@ -1,6 +1,7 @@
 """`torch.compile`, with the real inductor backend unless a test is only about tracing."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -380,3 +381,23 @@ def test_a_pass_without_gradients_stays_in_the_step_just_taken(watch, read):
         return output
 
     compare_with_eager(watch, read, Residual(), traced(inside_a_function), loop)
+
+
+@pytest.mark.parametrize("is_model_compiled", [True, False])
+def test_a_backward_pass_inside_a_compiled_function_compiles_no_hook(watch, is_model_compiled):
+    model = mlp()
+    watch(model, optimizer := sgd(model), every=2)
+    forward = model if is_model_compiled else torch.compiler.disable(lambda x: model(x))
+
+    @torch.compile(backend="eager")
+    def step(x):
+        forward(x.requires_grad_()).square().mean().backward()
+
+    frames = torch._dynamo.convert_frame
+    with mock.patch.object(frames, "_compile", wraps=frames._compile) as spy:
+        for number in range(3):
+            step(batch(number))
+            optimizer.step()
+    traced_files = {call.args[0].co_filename for call in spy.call_args_list}
+    assert __file__ in traced_files
+    assert not [name for name in traced_files if "/layerwatch/_" in name]

@@ -21,6 +21,7 @@ from layerwatch._hooks.walk import MOST_TENSORS, Named
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._steps.loss_scale import LossScale, Scale, UnknownScaleError
 from layerwatch._steps.moment import Moment
+from layerwatch._torch.compiler import never_compile_alone
 from layerwatch._torch.modes import unobtrusive
 from layerwatch._torch.modules import is_flat
 
@@ -100,6 +101,7 @@ class Tap:
             said = f"{self.title} saw no tensor that matches its `tensors`{hint}"
             self.host.notices.warn(f"{self.title} idle", one_line(said))
 
+    @never_compile_alone
     def guarded(self, function: Callable[..., None], *arguments: Any) -> None:
         """For hooks on the graph, which nothing else guards."""
         started = now()

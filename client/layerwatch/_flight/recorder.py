@@ -27,6 +27,7 @@ from layerwatch._steps.loss_scale import UnknownScaleError
 from layerwatch._steps.moment import Moment
 from layerwatch._steps.tracker import StepTracker
 from layerwatch._torch.autograd import is_in_transform, is_inner_derivative
+from layerwatch._torch.compiler import outside_graphs
 from layerwatch._torch.modules import is_flat
 from layerwatch_proto.messages import EMBEDDING
 
@@ -165,6 +166,7 @@ class FlightRecorder:
                         self._probe = own[name].register_hook(unserializable_hook(hook))
                     return
 
+    @outside_graphs
     def _on_probe(self, writer: BoundaryWriter, name: str, gradient: Tensor | None) -> None:
         """It comes before clipping, and before the other ranks' gradients are added."""
         started, loss_scale, moment = now(), self._steps.loss_scale, self._moment

@@ -19,6 +19,7 @@ from layerwatch._torch.autograd import (
     next_node_number,
     node_number,
 )
+from layerwatch._torch.compiler import never_compile_alone
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -85,10 +86,12 @@ class BothSides:
         self._outputs: list[Tensor | None] = [None] * self._widths[1]
         self._fired = 0
 
+    @never_compile_alone
     def _on_output(self, position: int, index: int, arriving: Gradients) -> None:
         self._outputs[position] = arriving[index]
         self._add([], ())
 
+    @never_compile_alone
     def _on_inputs(self, edges: list[tuple[int, int]], leaving: Gradients, _: Gradients) -> None:
         self._add(edges, leaving)
 
@@ -106,6 +109,7 @@ class BothSides:
             # An output that the loss does not use never reports.
             call_after_backward(self._finish)
 
+    @never_compile_alone
     def _finish(self) -> None:
         terms, outputs = self._inputs, tuple(self._outputs)
         self._reset()

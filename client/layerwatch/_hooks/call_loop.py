@@ -16,6 +16,7 @@ from layerwatch._steps.by_calls import StepsByCalls
 from layerwatch._steps.loss_scale import UnknownScaleError
 from layerwatch._steps.moment import Moment
 from layerwatch._torch.autograd import call_after_backward, fills_grad
+from layerwatch._torch.compiler import never_compile_alone
 
 
 class CallLoop(Loop):
@@ -54,12 +55,14 @@ class CallLoop(Loop):
         if entry.is_root:
             self._pause()
 
+    @never_compile_alone
     def _note_backward(self, moment: Moment, gradients: object = None) -> None:
         if moment.step not in self._reached and fills_grad():
             self._reached.add(moment.step)
             # Queued twice, so as to follow the callbacks in which DDP and FSDP finish reducing.
-            call_after_backward(lambda: call_after_backward(partial(self._after_backward, moment)))
+            call_after_backward(partial(call_after_backward, partial(self._after_backward, moment)))
 
+    @never_compile_alone
     def _after_backward(self, moment: Moment) -> None:
         started, context, loss_scale = now(), self._context, self.steps.loss_scale
         site = context.tree.roots[0].sites["param_grad"]

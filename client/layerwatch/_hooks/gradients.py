@@ -14,6 +14,7 @@ from layerwatch._hooks.walk import Named
 from layerwatch._steps.loss_scale import LossScale, UnknownScaleError
 from layerwatch._steps.moment import Moment
 from layerwatch._torch.autograd import base_of, is_in_transform, is_inner_derivative
+from layerwatch._torch.compiler import never_compile_alone
 from layerwatch_proto.messages import DETACHED
 
 IN_TRANSFORM = "inside a torch.func transform"
@@ -58,6 +59,7 @@ class GradientHooks:
                 self._context.reporter.fact(DETACHED, 1.0, moment, layer)
             self._was_on_graph = is_on_graph
 
+    @never_compile_alone
     def deliver(
         self, side: Side, name: str, moment: Moment, index: int, gradients: tuple[Tensor, ...]
     ) -> None:
@@ -93,6 +95,7 @@ class GradientHooks:
     def _attach_to_leaf(self, side: Side, name: str, leaf: Tensor, moment: Moment) -> None:
         is_pending = True
 
+        @never_compile_alone
         def once(gradient: Tensor) -> None:
             nonlocal is_pending
             if is_pending and not is_inner_derivative():
@@ -108,8 +111,10 @@ class GradientHooks:
         if base is None or base.grad_fn is None or view.grad_fn is None:
             return
         reached: list[bool] = []
-        view.grad_fn.register_prehook(lambda _: reached.append(True))
-        base.grad_fn.register_prehook(lambda _: None if reached else skip(site, name, _LOST_VIEW))
+        view.grad_fn.register_prehook(never_compile_alone(lambda _: reached.append(True)))
+        base.grad_fn.register_prehook(
+            never_compile_alone(lambda _: None if reached else skip(site, name, _LOST_VIEW))
+        )
 
 
 def _is_trainable(layer: Layer) -> bool:

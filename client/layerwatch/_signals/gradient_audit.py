@@ -14,6 +14,7 @@ from layerwatch._hooks.selection import Selection
 from layerwatch._hooks.subscriptions import Reporter, Scaling, Subscription, WeightsHandler
 from layerwatch._steps.moment import Moment
 from layerwatch._steps.tracker import StepTracker
+from layerwatch._torch.compiler import never_compile_alone
 from layerwatch._torch.modes import isolated
 from layerwatch._torch.modules import is_flat
 from layerwatch_proto.messages import (
@@ -94,6 +95,7 @@ class GradientAudit:
                 hook = partial(self._on_gradient, f"{CARRIED_GRADIENT_PREFIX}{number}", probe)
                 self._handles.append(probe.register_hook(unserializable_hook(hook)))
 
+    @never_compile_alone
     def _on_gradient(self, fact: str, parameter: Tensor, arriving: Tensor) -> None:
         try:
             held, moment = parameter.grad, self._steps.moment(self._root.phase)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from layerwatch._torch.compiler import never_compile_alone
 from layerwatch._torch.private import find, has, is_called_from
 
 # The number of every node that accumulates a leaf's gradient.
@@ -69,6 +70,7 @@ def is_inner_derivative() -> bool:
     return torch.is_grad_enabled() and not _fills_grad()
 
 
+@never_compile_alone
 def call_after_backward(function: Callable[[], None]) -> None:
     """Call inside a backward pass."""
     if _queue_callback is not None:

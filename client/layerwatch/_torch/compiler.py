@@ -32,7 +32,10 @@ class _Dynamo(NamedTuple):
 
 
 def never_compile_alone(function: _Function) -> _Function:
-    """It may be inlined into a graph. Between graphs it runs as it is, and adds none."""
+    """It may be inlined into a graph. Between graphs it runs as it is, and adds none.
+
+    Every hook needs this: autograd's too, since a compiled function may call `backward`.
+    """
     if None not in (_set_strategy, _strategy, _skip):
         _set_strategy(function.__code__, _strategy(_skip, _skip))
     return function

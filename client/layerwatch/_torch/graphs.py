@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from layerwatch._torch import graph_targets
+from layerwatch._torch.compiler import never_compile_alone
 from layerwatch._torch.private import find, missing, note_changed
 
 # These events carry, in place of each tensor, a small one whose rows have the same sizes.
@@ -35,6 +36,7 @@ _RANDOM = re.compile(r"drop|rand|bernoulli|normal(?!i)|uniform|multinomial|rrelu
 _WRITING = re.compile(r"[^_]_(\.|$)|^setitem$|^i(add|sub|mul|truediv|and|or)$")
 
 
+@never_compile_alone
 def _report(token: Tensor, event: str, names: str, tensors: list[Tensor], gradients: bool) -> None:
     if (target := graph_targets.find(token)) is not None:
         named = list(zip(names.split(_SEPARATOR), tensors, strict=False))
@@ -93,6 +95,7 @@ def _shown(event: str, tensor: Tensor) -> Tensor:
 
 
 def _gradient_hook(token: Tensor, event: str, name: str) -> Callable[[Tensor | None], None]:
+    @never_compile_alone
     def hook(gradient: Tensor | None) -> None:
         if gradient is not None and _event is not None:
             _event(token, event, name, [_shown(event, gradient)], False)
