@@ -102,4 +102,5 @@ def test_records_from_before_a_late_verdict_are_dropped(watch, read, client, mon
     assert read(run) == []
     model(x)
     assert_matches(*read(run, kind="output"), reference(x))
-    assert client.run(run.id)["dropped"] == {"the kernel failed its self-check": 2}
+    # An input and an output, each sampled and measured by the flight recorder.
+    assert client.run(run.id)["dropped"] == {"the kernel failed its self-check": 4}

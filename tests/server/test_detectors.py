@@ -266,6 +266,6 @@ def test_a_run_that_fails(watch, client, error, count):
 @pytest.mark.full
 def test_the_benchmark_runs():
     source = "from benchmarks.detection.__main__ import main; main()"
-    output, _ = finish(script(source, "--sets", "--requests", 20_000))
+    output, _ = finish(script(source, "--sets", "--one-step", 0, "--requests", 20_000))
     assert "| 255 times larger | names request +0 | names request +0 |" in output
     assert "0 false alarms in 20,000" in output

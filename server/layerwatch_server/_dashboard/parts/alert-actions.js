@@ -52,9 +52,12 @@ export class AlertActions {
         h("button", "Silence"),
       ),
     );
+    // There is nothing to act on until the alert has loaded.
+    this.element.hidden = true;
   }
 
   show(alert, caller) {
+    this.element.hidden = false;
     this.#alert = alert;
     this.#name.hidden = caller.user !== null || caller.token !== null;
     this.#close.hidden = !hasLasted(alert);
