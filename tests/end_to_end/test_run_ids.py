@@ -147,8 +147,14 @@ def test_a_resume_waits_to_hear_whether_the_last_job_lives(connect):
     first.store(part(0))
     resume = hello_now(run=first.run, name="x", start_step=1)
     assert second.ask("hello", **resume)["code"] == "too_fast"
-    first.store(part(1))
-    welcome = second.ask("hello", **resume | {"sent": time.time()})
+
+    # A sign of life counts only if it is later than the start by more than a hello takes to arrive.
+    def greet_again():
+        first.store(part(1))
+        answer = second.ask("hello", **resume | {"sent": time.time()})
+        return answer.get("code") != "too_fast" and answer
+
+    welcome = wait_for(greet_again)
     assert (welcome["id_reason"], welcome["attempt"]) == ("running", 0)
 
 
