@@ -43,6 +43,7 @@ class RowCleaner:
         ledger = holder(self._connections, "ledger")
         listed = ", ".join(map(str, streams))
         self._connections.command(f"DELETE FROM {ledger} WHERE stream IN ({listed}) {_LATER}")
+        self._masked_at = self._masked_at or time.monotonic()
 
     def stored_runs(self) -> set[int]:
         """Also those whose rows have never counted."""
@@ -61,7 +62,7 @@ class RowCleaner:
             at_once or time.monotonic() > masked_at + _REWRITE_AFTER_SECONDS
         ):
             return
-        for table in SCHEMAS:
+        for table in (*SCHEMAS, "ledger"):
             self._connections.command(
                 f"ALTER TABLE {holder(self._connections, table)} APPLY DELETED MASK "
                 + ("SETTINGS mutations_sync = 2" if at_once else _LATER)
