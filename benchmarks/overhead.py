@@ -29,6 +29,8 @@ _SETTINGS = {
     DEFAULTS: {},
     EVERY_STEP: {"every": 1},
     UNPARKED: {},
+    "without boundaries": {"boundaries": False},
+    "skipping": {"skip_bad_steps": True},
     "finite check": {"checks": checks.finite()},
     "NaN guard": {"checks": checks.nan_guard()},
 }

@@ -1,6 +1,6 @@
 """Puts a model's buffers back as they were when a step began."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ class RunningStatistics:
         self._copies: dict[tuple[Layer, str], Tensor] = {}
 
     def save(self) -> None:
-        self._copies = {key: buffer.clone() for key, buffer in self._present().items()}
+        self._copies = {key: each.clone() for key, each in _buffers(self._tree.layers).items()}
 
     def restore(self, flag: Tensor | None = None) -> None:
         """If the flag is set, which is not read. Without one, in any case."""
@@ -39,27 +39,32 @@ class RunningStatistics:
             self.restore((before & ~now).any())
 
     def variances(self) -> list[Tensor]:
-        return [each for (_, name), each in self._present().items() if name == "running_var"]
+        present = _buffers(self._saved_layers() or self._tree.layers)
+        return [each for (_, name), each in present.items() if name == "running_var"]
 
     def release(self) -> None:
         self._copies = {}
 
+    def _saved_layers(self) -> list[Layer]:
+        return list(dict.fromkeys(layer for layer, _ in self._copies))
+
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        present = self._present() if self._copies else {}
+        present = _buffers(self._saved_layers())
         pairs = [(present[key], copy) for key, copy in self._copies.items() if key in present]
         return [
             (a, b) for a, b in pairs if (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
         ]
 
-    def _present(self) -> dict[tuple[Layer, str], Tensor]:
-        """By `data`, so that a write does not void a graph that awaits its backward pass."""
-        return {
-            (layer, name): buffer.data
-            for layer in self._tree.layers
-            if (module := layer.module()) is not None
-            for name, buffer in persistent_buffers(module)
-            if layouts.is_plain(buffer) and buffer.numel() < _LARGEST and not buffer.is_meta
-        }
+
+def _buffers(layers: Iterable[Layer]) -> dict[tuple[Layer, str], Tensor]:
+    """By `data`, so that a write does not void a graph that awaits its backward pass."""
+    return {
+        (layer, name): buffer.data
+        for layer in layers
+        if (module := layer.module()) is not None
+        for name, buffer in persistent_buffers(module)
+        if layouts.is_plain(buffer) and buffer.numel() < _LARGEST and not buffer.is_meta
+    }
 
 
 def _are_finite(tensors: Sequence[Tensor]) -> Tensor:

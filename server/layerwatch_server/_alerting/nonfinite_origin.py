@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from layerwatch_proto.boundaries import FROM_ITSELF
 from layerwatch_proto.messages import LayerInfo
-from layerwatch_server._alerting.boundary_origin import LOSS, locate
+from layerwatch_server._alerting.boundary_origin import LOSS, Origin, locate
+from layerwatch_server._alerting.finding import quoted
 from layerwatch_server._alerting.layout import Point, holds
 from layerwatch_server._store.rows import SeriesName
 
@@ -65,9 +66,12 @@ def diagnose(evidence: Evidence, layers: Layers, first_step: int) -> Diagnosis:
             break
     # A sample may name the very layer. Otherwise the boundaries may name its block.
     is_open = diagnosis is None or (diagnosis[0] is None and not evidence.faults("param"))
-    coarse = _at_boundaries(evidence, layers) if is_open else None
-    if coarse and (coarse[0] or not diagnosis or coarse[1].endswith(f"{LOSS.account}.")):
-        diagnosis, explain = coarse, None
+    first = next((each for each in evidence.faults() if each.point), None)
+    if is_open and first and first.point:
+        origin = _at_boundaries(first.point, evidence, layers)
+        if origin.layer or origin is LOSS or not diagnosis:
+            said = f"{'NaN' if first.nans else 'infinite'} values {origin.account}."
+            diagnosis, explain = (origin.layer, said, origin.advice), None
     layer, summary, advice = diagnosis or _in_metric(evidence)
     if evidence.step == first_step:
         return layer, f"At step {first_step}, {summary}", advice
@@ -194,18 +198,15 @@ def _in_update(evidence: Evidence, layers: Layers) -> Diagnosis | None:
     return first.name.layer if is_shown else None, summary, advice
 
 
-def _at_boundaries(evidence: Evidence, layers: Layers) -> Diagnosis | None:
-    first = next((each for each in evidence.faults() if each.point), None)
-    if first is None or first.point is None:
-        return None
+def _at_boundaries(first: Point, evidence: Evidence, layers: Layers) -> Origin:
     points = list(dict.fromkeys(each.point for each in evidence.observations if each.point))
-    source = evidence.sources.get(first.point.layer)
-    layer, account, advice = locate(points, first.point, layers, source)
-    is_earliest = first.point == next((each for each in points if each.side == "output"), None)
+    source = evidence.sources.get(first.layer)
+    origin = locate(points, first, layers, source)
+    is_earliest = first == next((each for each in points if each.side == "output"), None)
     if is_earliest and source is None and evidence.has_peers:
         # Its weights are the first to show what another rank's gradient did a step before.
-        layer, account = None, account.replace("began in", "first showed in")
-    return layer, f"{'NaN' if first.nans else 'infinite'} values {account}.", advice
+        return Origin(None, f"first showed in {quoted(first.layer)}", origin.advice)
+    return origin
 
 
 def _in_metric(evidence: Evidence) -> Diagnosis:

@@ -138,7 +138,7 @@ class Explosion(Detector[ExplosionSettings]):
         self, points: Array, ever: Array, lately: Array, slack: Array, ratios: Array
     ) -> _Leap | None:
         sides = np.array([self.layout.points[each].side for each in points.tolist()])
-        factor, is_backward = self.settings.factor, np.isin(sides, BACKWARD)
+        factor, is_backward = self.settings.factor, self.layout.is_backward[points]
         is_raised = lately > _ORIGIN_FACTOR * slack
         jumped, gained = np.where(sides == "param_grad", ratios / _PARAMETER_FACTOR, ratios)
         has_jumped = (jumped > factor) & (lately > 1)
