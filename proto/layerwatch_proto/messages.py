@@ -10,11 +10,13 @@ from layerwatch_proto.boundaries import MOST_ODD_ROWS, NONFINITE_SCORE
 Phase = Literal["train", "eval"]
 RecordKind = Literal[
     "input", "output", "grad_input", "grad_output", "param", "param_grad", "update",
-    "metric", "statistic",
+    "metric", "statistic", "signal",
 ]  # fmt: skip
 # A `state` series is a fact about a step. It travels and is stored like a record.
 Kind = Literal[RecordKind, "state"]
 RECORD_KINDS: tuple[RecordKind, ...] = get_args(RecordKind)
+# Their records are of numbers that were worked out, and not of a model's own tensors.
+VALUE_KINDS: tuple[RecordKind, ...] = ("metric", "statistic", "signal")
 Mode = Literal["train", "serve"]
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = get_args(Severity)

@@ -11,9 +11,15 @@ from typing import Any, SupportsIndex
 
 from layerwatch._base.text import as_name, require_among
 from layerwatch_proto import limits
-from layerwatch_proto.messages import RECORD_KINDS, RUN_ID_PATTERN, SEVERITIES, Severity
+from layerwatch_proto.messages import (
+    RECORD_KINDS,
+    RUN_ID_PATTERN,
+    SEVERITIES,
+    VALUE_KINDS,
+    Severity,
+)
 
-_SAMPLED_KINDS = [kind for kind in RECORD_KINDS if kind not in ("metric", "statistic")]
+_SAMPLED_KINDS = [kind for kind in RECORD_KINDS if kind not in VALUE_KINDS]
 
 
 def whole_number(argument: str, value: object, least: int) -> int:

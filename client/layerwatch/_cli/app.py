@@ -246,6 +246,9 @@ def print_token(url: _Url = None, token: _Token = None) -> None:
 
 @app.command()
 def doctor(
+    run: Annotated[
+        str | None, Argument(help="Whose coverage to give. By default, the newest run's.")
+    ] = None,
     server: Annotated[
         str | None, Option(envvar="LAYERWATCH_SERVER", help="The ingest address that jobs use.")
     ] = None,
@@ -253,12 +256,12 @@ def doctor(
     url: _Url = None,
     token: _Token = None,
 ) -> None:
-    """Check the server, the token, the kernel and the spool. A problem exits with 1."""
+    """Check the server, the token, the kernel, the spool and a run. A problem exits with 1."""
     from layerwatch._base import places
     from layerwatch._cli.doctor import doctor
 
     with _in_one_line():
-        is_well = doctor(url, places.token(token), server and server.strip(), json)
+        is_well = doctor(url, places.token(token), server and server.strip(), run, json)
     raise typer.Exit(0 if is_well else 1)
 
 

@@ -4,11 +4,14 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from importlib.util import find_spec
+from itertools import islice
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from layerwatch._base import places
 from layerwatch._cli import output
+from layerwatch._cli.runs import find_run
+from layerwatch._cli.show import coverage_lines
 from layerwatch._query.client import Client
 from layerwatch._query.http import Json, QueryError
 from layerwatch._transport import leftovers, local_server
@@ -26,13 +29,15 @@ class Finding(NamedTuple):
     detail: str
 
 
-def doctor(url: str | None, token: str | None, server: str | None, is_json: bool) -> bool:
+def doctor(
+    url: str | None, token: str | None, server: str | None, run: str | None, is_json: bool
+) -> bool:
     """Whether it found no problem."""
     address = places.server(server) if server else None
     if address == places.LOCAL and (local := local_server.find_shared()):
         url, address, token = url or local.url, local.ingest, None
     with output.waiting("Checking"):
-        found = [*_of_server(url, token, address), *_of_kernels(), _of_spool()]
+        found = [*_of_server(url, token, address, run), *_of_kernels(), _of_spool()]
     if is_json:
         output.print_json([each._asdict() for each in found])
     for check, status, detail in () if is_json else found:
@@ -40,7 +45,9 @@ def doctor(url: str | None, token: str | None, server: str | None, is_json: bool
     return all(each.status != "problem" for each in found)
 
 
-def _of_server(url: str | None, token: str | None, address: str | None) -> Iterator[Finding]:
+def _of_server(
+    url: str | None, token: str | None, address: str | None, run: str | None
+) -> Iterator[Finding]:
     if address == places.LOCAL or (address == places.OFFLINE and not url):
         does = "starts a local server" if address == places.LOCAL else "only writes to the spool"
         yield Finding("server", "note", f"none is in use: a job {does}")
@@ -51,6 +58,7 @@ def _of_server(url: str | None, token: str | None, address: str | None) -> Itera
             health = client.health()
             yield _of_health(client.url, health)
             yield _of_token(client, health)
+            yield from _of_coverage(client, run)
     except (QueryError, ValueError) as error:
         yield Finding("token" if health else "server", "problem", str(error))
     if address == places.OFFLINE:
@@ -87,6 +95,18 @@ def _of_token(client: Client, health: Json) -> Finding:
     if me["role"] == "read":
         return Finding("token", "note", f"{detail}: a job needs the role write")
     return Finding("token", "ok", detail)
+
+
+def _of_coverage(client: Client, wanted: str | None) -> Iterator[Finding]:
+    """Of that run, or else of the newest."""
+    try:
+        runs = [find_run(client, wanted, None)] if wanted else islice(client._runs(limit=1), 1)
+        lines = [(run, line) for run in runs for line in coverage_lines(client.coverage(run["id"]))]
+    except (QueryError, output.CommandError) as error:
+        yield Finding("run", "problem" if wanted else "note", str(error))
+        return
+    for run, (is_working, line) in lines:
+        yield Finding("run", "ok" if is_working else "note", f"{run['name']}: {line}")
 
 
 def _of_ingest(address: str, token: str | None) -> Finding:

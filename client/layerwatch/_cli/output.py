@@ -116,7 +116,7 @@ def ago(moment: float) -> str:
 
 
 def series_name(layer: str, kind: str, tensor: str) -> str:
-    if kind == "metric":
+    if kind == "metric" or (kind == "signal" and not layer):
         return tensor
     root = "(input)" if kind == "input" else "(model)"
     if tensor == "0" or (tensor == kind and not layer):

@@ -12,7 +12,7 @@ from layerwatch._cli.sparklines import sparkline
 from layerwatch._query.client import Client
 from layerwatch._query.http import Json
 
-_USUAL_FIELDS = {"update": "ratio", "statistic": "mean"}
+_USUAL_FIELDS = {"update": "ratio", "statistic": "mean", "signal": "mean"}
 _USUAL_FIELDS |= dict.fromkeys(("grad_output", "grad_input", "param_grad"), "l2")
 _USUAL_KINDS = ("output", "grad_output")
 _NAME_WIDTH, _NUMBER_WIDTH, _PANEL_WIDTH, _FEWEST_COLUMNS, _MOST_COLUMNS = 22, 13, 27, 8, 50
@@ -32,7 +32,9 @@ def show(
         task = bar.add_task("Reading", total=None)
         run, names = client.run(run_id), client.names(run_id)
         require_records(client, run, layer, rank)
-        present = list(dict.fromkeys(n["kind"] for n in names if n["kind"] != "metric"))
+        present = list(
+            dict.fromkeys(n["kind"] for n in names if n["kind"] not in ("metric", "signal"))
+        )
         kinds = kinds or [kind for kind in _USUAL_KINDS if kind in present] or present[:2]
         abreast = max(min(len(kinds), room // _PANEL_WIDTH), 1)
         columns = min(max(room // abreast - _NUMBER_WIDTH, _FEWEST_COLUMNS), _MOST_COLUMNS)
@@ -41,25 +43,40 @@ def show(
         for kind in bar.track(kinds, task_id=task):
             shown = field or _USUAL_FIELDS.get(kind, "rms")
             panels.append(_panel(client, run_id, shown, columns, kind=kind, layer=layer, rank=rank))
-        alerts = client.alerts(run_id)
+        own = _panel(client, run_id, "mean", columns, kind="signal", layer="", rank=rank)
+        alerts, coverage = client.alerts(run_id), client.coverage(run_id)
         boundaries = [each["name"] for each in client.layers(run_id) if each.get("boundary")]
     if is_json:
-        series = {"metrics": metrics, "layers": panels}
-        output.print_json({"run": run, **series, "alerts": alerts, "boundaries": boundaries})
+        series = {"metrics": metrics, "signals": own, "layers": panels}
+        facts = {"alerts": alerts, "boundaries": boundaries, "coverage": coverage}
+        output.print_json({"run": run, **series, **facts})
         return
     _print_header(run)
     if boundaries:
         listed = ", ".join(name or "the model" for name in boundaries)
         output.say(output.styled(f"Measured at every step: {listed}.", "dim"))
     _print_panels("metric", [metrics])
+    if "signal" not in kinds:
+        _print_panels("signal", [own])
     for start in range(0, len(panels), abreast):
         _print_panels("layer", panels[start : start + abreast])
     output.say()
+    for _, line in coverage_lines(coverage):
+        output.say(output.styled(line, "dim"))
     for alert in alerts:
         print_alert(alert)
     if not alerts:
         output.say("No alerts.")
     output.say(output.styled(dashboard.link(client, run_id), "dim"))
+
+
+def coverage_lines(coverage: Sequence[Json]) -> Iterator[tuple[bool, str]]:
+    """Each with whether it is of detectors that are working."""
+    if working := [each["group"] for each in coverage if each["status"] == "working"]:
+        yield True, f"Detectors at work: {', '.join(working)}."
+    for each in coverage:
+        if each["status"] != "working":
+            yield False, f"No data for the detectors of {each['group']}. {each['remedy']}"
 
 
 def _panel(client: Client, run_id: str, field: str, columns: int, **filters: object) -> Json:
@@ -116,7 +133,7 @@ def _print_panels(heading: str, panels: Sequence[Json]) -> None:
         return
     headings: list[Cell | Column] = [heading]
     for panel in panels:
-        title = "" if panel["kind"] == "metric" else f"{panel['kind']} {panel['field']}"
+        title = "" if heading != "layer" else f"{panel['kind']} {panel['field']}"
         headings += [Column(title, no_wrap=True), output.numbers("last")]
     output.say()
     rows = ([name, *(c for each in cells for c in each.get(name, ("", "")))] for name in names)

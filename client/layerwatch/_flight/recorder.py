@@ -83,6 +83,7 @@ class FlightRecorder:
             self._gradients_of,
             reaches_layers=False,
             is_of_boundaries=True,
+            is_silent=True,
             on_training_pass=self._on_training_pass,
         )
 

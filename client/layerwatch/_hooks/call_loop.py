@@ -15,7 +15,7 @@ from layerwatch._hooks.weights import hand_over
 from layerwatch._steps.by_calls import StepsByCalls
 from layerwatch._steps.loss_scale import UnknownScaleError
 from layerwatch._steps.moment import Moment
-from layerwatch._torch.autograd import call_after_backward, fills_grad
+from layerwatch._torch.autograd import call_after_reduction, fills_grad
 from layerwatch._torch.compiler import never_compile_alone
 
 
@@ -29,6 +29,8 @@ class CallLoop(Loop):
         self.on_gradient = self._note_backward
         # The steps that the backward pass under way has reached.
         self._reached: set[int] = set()
+        # Of the step that is open. Only the next one's beginning shows that it is over.
+        self._open: Moment | None = None
 
     def begin_pass(self, entry: Layer, has_gradients: bool, inputs: Named) -> tuple[Moment, Plan]:
         begun = self.steps.begun
@@ -37,9 +39,19 @@ class CallLoop(Loop):
         self._reached.clear()
         if has_gradients and plan.is_sampled and not self.steps.loss_scale.is_unsure:
             self.steps.loss_scale.look()
-        if plan.is_sampled and begun != self.steps.begun:
-            hand_over("param", self._context.tree.weights(), plan, moment)
+        if begun != self.steps.begun:
+            self._end_step()
+            self._open = moment
+            if plan.is_sampled:
+                hand_over("param", self._context.tree.weights(), plan, moment)
         return moment, plan
+
+    def close(self) -> None:
+        self._end_step()
+
+    def _end_step(self) -> None:
+        if self._open is not None:
+            self.listeners.step_ended(self._open)
 
     def end_pass(
         self, entry: Layer, moment: Moment, plan: Plan, output: object, is_traced: bool
@@ -59,8 +71,7 @@ class CallLoop(Loop):
     def _note_backward(self, moment: Moment, gradients: object = None) -> None:
         if moment.step not in self._reached and fills_grad():
             self._reached.add(moment.step)
-            # Queued twice, so as to follow the callbacks in which DDP and FSDP finish reducing.
-            call_after_backward(partial(call_after_backward, partial(self._after_backward, moment)))
+            call_after_reduction(partial(self._after_backward, moment))
 
     @never_compile_alone
     def _after_backward(self, moment: Moment) -> None:

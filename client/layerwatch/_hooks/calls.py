@@ -1,5 +1,6 @@
 """One call of a layer as a whole, for subscribers that need both of its sides."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,3 +26,5 @@ class Call:
     outputs: Named = field(default_factory=list)
     # What each follower wants to remember until the call ends.
     notes: dict[object, Any] = field(default_factory=dict)
+    # Called last to first as it returns or raises, before any handler sees its outputs.
+    exits: list[Callable[[], None]] = field(default_factory=list)

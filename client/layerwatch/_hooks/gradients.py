@@ -1,6 +1,5 @@
 """Catches the gradients of a layer's inputs and outputs, without touching the graph's shape."""
 
-from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor, is_grad_enabled
@@ -9,9 +8,10 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from layerwatch._base.stopwatch import now
 from layerwatch._hooks.context import HookContext
 from layerwatch._hooks.layers import Layer, Site
+from layerwatch._hooks.loop import Loop
 from layerwatch._hooks.schedule import Side
 from layerwatch._hooks.walk import Named
-from layerwatch._steps.loss_scale import LossScale, UnknownScaleError
+from layerwatch._steps.loss_scale import UnknownScaleError
 from layerwatch._steps.moment import Moment
 from layerwatch._torch.autograd import base_of, is_in_transform, is_inner_derivative
 from layerwatch._torch.compiler import never_compile_alone
@@ -24,17 +24,13 @@ _LOST_VIEW = "view that was changed in place, which hides its gradient"
 class GradientHooks:
     """Hooks on the nodes that made a model's tensors. They hold none, and go with the graph."""
 
-    def __init__(
-        self,
-        context: HookContext,
-        loss_scale: LossScale,
-        on_gradient: Callable[[Moment], None] | None,
-    ) -> None:
+    def __init__(self, context: HookContext, loop: Loop) -> None:
         self.is_on = True
         self._context = context
         self._stopwatch = context.stopwatch
-        self._loss_scale = loss_scale
-        self._on_gradient = on_gradient
+        self._loss_scale = loop.steps.loss_scale
+        self._on_gradient = loop.on_gradient
+        self._tell_listeners = loop.listeners.gradient_arrived
         self.on_leaves: list[RemovableHandle] = []
         self._deliver = self.deliver
         # Of the latest output. Where that changes, the graph may have been cut.
@@ -74,6 +70,7 @@ class GradientHooks:
             if self._on_gradient is not None and side.are_gradients_sampled:
                 self._on_gradient(moment)
             scale = loss_scale.current() if loss_scale.is_possible else None
+            self._tell_listeners(moment, scale)
             for handler in side.gradient_handlers:
                 handler([(name, gradient)], moment, scale)
         except UnknownScaleError as error:

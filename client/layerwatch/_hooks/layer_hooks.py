@@ -146,6 +146,8 @@ class LayerHooks:
         layer, call, moment = self._layer, active.call, active.moment
         if call is not None and call.layer is layer:
             active.call = call.parent
+            while call.exits:
+                call.exits.pop()()
         try:
             # The hook also runs, with no output, when `forward` raises.
             if output is None:

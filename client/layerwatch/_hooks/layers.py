@@ -8,6 +8,7 @@ from itertools import chain, compress, repeat
 from operator import attrgetter, call, is_not
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
@@ -152,6 +153,10 @@ class LayerTree:
             for name, parameter in table.items()
             if parameter is not None
         ]
+
+    def device(self) -> torch.device:
+        """That of the first parameter."""
+        return next((each.parameter.device for each in self.weights()), torch.device("cpu"))
 
     def refresh(self) -> tuple[list[Layer], list[Layer]]:
         """Follow the model's changes. Returns the layers that have come, and those that went."""

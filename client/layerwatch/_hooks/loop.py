@@ -5,6 +5,7 @@ from collections.abc import Callable
 from layerwatch._hooks.active import ThreadState
 from layerwatch._hooks.context import HookContext
 from layerwatch._hooks.layers import Layer
+from layerwatch._hooks.listeners import Listeners
 from layerwatch._hooks.parking import Parking
 from layerwatch._hooks.schedule import Plan
 from layerwatch._hooks.switches import Switches
@@ -31,6 +32,7 @@ class Loop:
         self.is_waiting = False
         # A trainer may run trials, which it then rolls back.
         self.is_paused: Callable[[], bool] = bool
+        self.listeners = Listeners(context)
         self._context = context
         self._schedule = schedule = context.schedule
         self._pauses = [each.on_pause for each in schedule.subscriptions if each.on_pause]

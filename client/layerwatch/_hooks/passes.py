@@ -49,7 +49,7 @@ class Passes:
     ) -> None:
         self.loop = loop
         self.parking = loop.parking
-        self.gradients = GradientHooks(context, loop.steps.loss_scale, loop.on_gradient)
+        self.gradients = GradientHooks(context, loop)
         # A compiled backward graph does not say to which pass it belongs.
         self.latest_with_gradients: tuple[Moment, Plan] | None = None
         self._context = context
@@ -74,6 +74,7 @@ class Passes:
         else:
             has_gradients = are_gradients_enabled() if has_gradients is None else has_gradients
             moment, plan = loop.begin_pass(entry, has_gradients, inputs)
+            loop.listeners.pass_began(moment, has_gradients)
             if self._steps_begun != loop.steps.begun:
                 self._steps_begun = loop.steps.begun
                 if self.gradients.on_leaves:
@@ -104,6 +105,7 @@ class Passes:
         self.parking.close()
         self.gradients.release_leaves()
         self.loop.close()
+        self.loop.listeners.close()
 
     def _announce(self, entry: Layer, inputs: Named, call: Arguments, moment: Moment) -> None:
         for listener in self._pass_listeners:

@@ -41,7 +41,7 @@ class Side:
     followers: tuple[CallHandler, ...]
     # The inputs' side of a leaf without a pre-hook, which is served along with its outputs.
     late: "Side | None" = None
-    # False where only the flight recorder wants them, which lists nothing as skipped or detached.
+    # False where only silent subscriptions want them.
     is_sampled: bool = True
     are_gradients_sampled: bool = True
 
@@ -75,7 +75,7 @@ class Plan:
         followers = _present(each.calls(site.layer) for each in self.due)
         if not (handlers or of_gradients or followers or late):
             return None
-        others = [each for each in self.due if not each.is_of_boundaries]
+        others = [each for each in self.due if not each.is_silent]
         has_gradients = any(each.gradients(gradient_site) for each in others)
         has_values = bool(followers or late) or any(each.activations(site) for each in others)
         sampled = (has_values or has_gradients, has_gradients)

@@ -7,7 +7,7 @@ from torch import nn
 
 from layerwatch._base.text import nearest, require_among
 from layerwatch._hooks.layers import Layer, Site
-from layerwatch_proto.messages import RECORD_KINDS
+from layerwatch_proto.messages import RECORD_KINDS, VALUE_KINDS
 
 Pattern = str | type[nn.Module] | Callable[[str, nn.Module], bool]
 Patterns = Pattern | Iterable[Pattern]
@@ -30,10 +30,18 @@ class Selection:
         self._excluded = Matcher(model, () if exclude is None else exclude, "exclude")
         self._kinds = None if kinds is None else checked_kinds(kinds, RECORD_KINDS)
 
+    @property
+    def has_signals(self) -> bool:
+        return self._kinds is None or "signal" in self._kinds
+
+    def has_signals_at(self, layer: Layer) -> bool:
+        is_chosen = self._chosen is None or layer in self._chosen
+        return self.has_signals and is_chosen and layer not in self._excluded
+
     def __contains__(self, site: Site) -> bool:
         """A layer that may turn out to be atomic counts, until its first call shows otherwise."""
         layer, kind = site.layer, site.kind
-        if layer in self._excluded or kind in ("metric", "statistic"):
+        if layer in self._excluded or kind in VALUE_KINDS:
             return False
         if self._kinds is not None and kind not in self._kinds:
             return False

@@ -63,6 +63,34 @@ class UpdateGate(Protocol):
         """A loss scaler has skipped a step without calling the optimizer."""
 
 
+class Backward(NamedTuple):
+    """A call of `backward` that has reached the model."""
+
+    # Still multiplied by the loss scale. It holds the graph, whose saved tensors may be gone.
+    loss: Tensor
+    scale: Scale | None
+    moment: Moment
+
+
+class StepListener:
+    """Follows the course of each training step, whether it is sampled or not."""
+
+    def pass_began(self, moment: Moment, has_gradients: bool) -> None:
+        """Any outermost call of a watched module, but for a checkpoint's repeat."""
+
+    def backward_began(self, backward: Backward, is_due: bool) -> None:
+        """Called inside it. `is_due` says whether the subscription is due at this step."""
+
+    def update_began(self, moment: Moment) -> None:
+        """An optimizer is about to update."""
+
+    def step_ended(self, moment: Moment) -> None:
+        """With or without an update."""
+
+    def close(self) -> None:
+        """Nothing more will be heard."""
+
+
 class Reporter(Protocol):
     """Takes what the hooks find out by themselves."""
 
@@ -105,6 +133,8 @@ class Subscription:
     follows_alerts: bool = False
     # Whether it wants the boundaries in every training pass, and of them only their rows' sizes.
     is_of_boundaries: bool = False
+    # If so, what it cannot be given is not listed as skipped or detached.
+    is_silent: bool = False
     # These come whether it is due or not. A training pass begins, or a checkpoint repeats a call.
     on_training_pass: Callable[[Layer, Named, Arguments, Moment], None] | None = None
     # A pass, a backward pass or a step is over.
@@ -112,5 +142,6 @@ class Subscription:
     # An optimizer is about to update.
     on_update: Callable[[], None] | None = None
     gate: UpdateGate | None = None
+    listener: StepListener | None = None
     # A step is over, and the next one is sampled, or that one was. True if this is due at the next.
     on_step_end: Callable[[bool], None] | None = None

@@ -155,6 +155,7 @@ class UpdateLoop(Loop):
 
     def _end_step(self) -> None:
         steps = self.steps
+        self.listeners.step_ended(steps.moment("train"))
         steps.end_step()
         self.leave_pass()
         self._passes = 0
@@ -304,6 +305,7 @@ class UpdateLoop(Loop):
                 self._context.reporter.fact(SKIPPED, call.scaling.found_inf, updates.moment())
         for listener in self._update_listeners:
             listener()
+        self.listeners.update_began(self.steps.moment("train"))
         is_sampled = self._schedule.for_step(self.steps.index).is_sampled
         if is_sampled or (loss_scale.is_possible and loss_scale.is_unsure):
             loss_scale.note_update()

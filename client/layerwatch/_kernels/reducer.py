@@ -166,11 +166,16 @@ class Reducer:
             self.device_bytes += tensor.nbytes
         return self._keep_pick(queue, sizes), sizes
 
-    def copy(self, integers: Tensor) -> int:
-        """The id of a pick that holds all of them."""
+    def copy(self, tensor: Tensor) -> int:
+        """The id of a pick that holds all of a small tensor, as float32 or int64."""
+        dtype = torch.float32 if tensor.is_floating_point() else torch.int64
         with isolated():
-            values = integers.detach().to(torch.int64, copy=True).contiguous()
-        return self._keep_pick(self._queue_for(integers), values)
+            values = tensor.detach().to(dtype, copy=True).contiguous()
+        return self._keep_pick(self._queue_for(tensor), values)
+
+    def keep(self, values: Values, device: torch.device) -> int:
+        """The id of a pick that holds a snapshot's values."""
+        return self._keep_pick(self._queue_on(device), values)
 
     def number(self, value: float) -> int:
         if math.isfinite(value):

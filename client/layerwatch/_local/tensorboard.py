@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from layerwatch_proto import extras
+from layerwatch_proto.messages import VALUE_KINDS
 
 Record = dict[str, Any]
 
@@ -55,7 +56,7 @@ class TensorBoardWriter:
         self._file.flush()
 
     def _scalars(self, record: Record) -> Iterator[tuple[str, float]]:
-        if record["kind"] in ("metric", "statistic"):
+        if record["kind"] in VALUE_KINDS:
             yield _tag(record, ""), float("nan") if record["mean"] is None else record["mean"]
             return
         for field in _FIELDS:

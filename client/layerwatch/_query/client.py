@@ -97,6 +97,10 @@ class Client:
     def layers(self, run_id: str, *, attempt: int | None = None) -> list[Json]:
         return list(self._http.items(run_path(run_id, "/layers"), attempt=attempt))
 
+    def coverage(self, run_id: str) -> list[Json]:
+        """Each group of detectors, whether it has its data, and what would supply that."""
+        return list(self._http.items(run_path(run_id, "/coverage")))
+
     def names(self, run_id: str, **filters: Any) -> list[Json]:
         """The run's series, in the order of execution. Takes `layer`, `kind`, `tensor`, `phase`."""
         return list(self._http.items(run_path(run_id, "/names"), **known(filters, NAMES)))

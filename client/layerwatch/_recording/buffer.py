@@ -52,7 +52,9 @@ class RecordBuffer:
 
     @property
     def is_empty(self) -> bool:
-        return not (self.entries or self.finished_requests) and self.restart_at is None
+        return (
+            not (self.entries or self.notes or self.finished_requests) and self.restart_at is None
+        )
 
     @property
     def downloads(self) -> list[Download]:

@@ -43,7 +43,8 @@ class BufferQueue:
 
     @property
     def has_news(self) -> bool:
-        return bool(self.open.entries or self._waiting or self._gaps or self._checks or self._skips)
+        has_notes = bool(self._gaps or self._checks or self._skips)
+        return has_notes or bool(self.open.entries or self.open.notes or self._waiting)
 
     def begin(self, moment: Moment) -> RecordBuffer:
         """The open buffer, whose next entries belong to this moment."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from layerwatch._hooks.layers import Layer, LayerTree
 from layerwatch._hooks.selection import PARAMETER_KINDS
 from layerwatch._torch.tensors import is_distributed
-from layerwatch_proto.messages import Kind
+from layerwatch_proto.messages import VALUE_KINDS, Kind
 
 
 class Placement(NamedTuple):
@@ -33,7 +33,7 @@ class Placements:
     def of_plain(self, kind: Kind) -> Placement:
         if kind in PARAMETER_KINDS or self._world_size == 1:
             return _REPLICATED
-        if kind in ("metric", "statistic", "state"):
+        if kind in (*VALUE_KINDS, "state"):
             # Any number of ranks may log a metric.
             return Placement(self._rank, 0)
         group = self._tensor_parallel_ranks

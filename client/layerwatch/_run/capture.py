@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.amp.grad_scaler import GradScaler
 
 from layerwatch._base.notices import Notices, one_line
@@ -32,7 +31,9 @@ from layerwatch._recording.placement import Placements
 from layerwatch._recording.recorder import Recorder
 from layerwatch._recording.series import SeriesRegistry
 from layerwatch._recording.signal import Signal
+from layerwatch._recording.signal_log import SignalLog
 from layerwatch._run.identity import Identity
+from layerwatch._signals import training
 from layerwatch._signals.dead_units import DeadUnits
 from layerwatch._signals.gradient_audit import GradientAudit
 from layerwatch._signals.requests import RequestSketches
@@ -93,13 +94,14 @@ class Capture:
             if is_serving
             else [Sketches(self.buffers), DeadUnits(recorder)]
         )
-        signals += self.flight.signals
+        self._log = SignalLog(recorder)
+        signals += [*self.flight.signals, self._log]
         host = Host(tree, self.steps.loss_scale, notices, stopwatch)
         # Checks come last, so that the tensor on which one raises has been recorded.
         self._taps = statistic.taps_for(options.statistics, host, recorder, options.every)
         self._taps |= check.taps_for(options.checks, host, self.buffers.note_check)
         self.schedule = Schedule(
-            self._own_subscriptions(signals)
+            self._own_subscriptions(signals, identity.world_size > 1)
             + [tap.subscription(n) for tap, n in self._taps.items()]
         )
         self.builder = BatchBuilder(
@@ -118,8 +120,7 @@ class Capture:
 
     def prepare_kernel(self) -> str:
         """Load that of the model's device now, so that the first step does not, and name it."""
-        devices = (weight.parameter.device for weight in self.tree.weights())
-        return self.buffers.reducer.prepare(next(devices, torch.device("cpu")))
+        return self.buffers.reducer.prepare(self.tree.device())
 
     def start(self) -> None:
         steps = self.steps
@@ -197,7 +198,7 @@ class Capture:
             hooked[1].after_fork()
             self.flight.close()
 
-    def _own_subscriptions(self, signals: list[Signal]) -> list[Subscription]:
+    def _own_subscriptions(self, signals: list[Signal], has_peers: bool) -> list[Subscription]:
         options, recorder = self._options, self._recorder
         selection, kinds_every = options.selection, options.kinds_every
         every, inputs_every = (1, 1) if options.window else (options.every, options.inputs_every)
@@ -206,6 +207,9 @@ class Capture:
         found += self.flight.subscriptions()
         if not options.window:
             found.append(UnseenLayers(selection, recorder, self._notices).subscription(every))
+        if selection.has_signals and not options.window:
+            parts = (self.tree, selection, options.optimizers, self.steps, self._notices)
+            found += training.subscribe(self._log, *parts, self.stopwatch, every, has_peers)
         if options.optimizers.members:
             facts = (selection, options.optimizers, self.steps, recorder, self._notices)
             audit = GradientAudit(self.tree.roots[0], *facts)

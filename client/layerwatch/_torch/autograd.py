@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -44,6 +45,7 @@ _FOLLOWING = "following a backward pass from layer to layer"
 _next_number = find("torch:_C._autograd._get_sequence_nr", _FOLLOWING)
 _numbers_nodes = find("torch:autograd.graph.Node._sequence_nr", _FOLLOWING) and _next_number
 _has_bases = has(torch.empty(0), "_base", "listing views that hide their gradient")
+_has_shapes = find("torch:autograd.graph.Node._input_metadata", "finding a loss that broadcasts")
 
 
 def is_in_backward() -> bool:
@@ -77,6 +79,12 @@ def call_after_backward(function: Callable[[], None]) -> None:
         _queue_callback(function)
 
 
+@never_compile_alone
+def call_after_reduction(function: Callable[[], None]) -> None:
+    """Queued twice, so as to follow the callbacks in which DDP and FSDP finish reducing."""
+    call_after_backward(partial(call_after_backward, function))
+
+
 def next_node_number() -> int:
     """A thread numbers its nodes as it makes them."""
     return int(_next_number()) if _numbers_nodes else 0
@@ -101,7 +109,8 @@ def begins_at_product(thread: int) -> bool | None:
 
     None if that cannot be told, as where only a term of it was.
     """
-    nodes = [(root, True) for root in _backward_roots(thread)]
+    roots = _roots(_outermost_call(thread))
+    nodes = [(getattr(root, "grad_fn", None), True) for root in roots]
     for node, is_whole in nodes:
         if node is None or isinstance(node, BackwardCFunction) or len(nodes) > _MOST_LOSS_NODES:
             return None
@@ -113,15 +122,34 @@ def begins_at_product(thread: int) -> bool | None:
     return False if nodes else None
 
 
-def _backward_roots(thread: int) -> list[Any]:
+def loss_of_backward(thread: int) -> Tensor | None:
+    """The one value on which that thread has called `backward`."""
+    call = _outermost_call(thread)
+    roots = _roots(call) if "tensors" in call else ()
+    loss = roots[0] if len(roots) == 1 else None
+    return loss if isinstance(loss, Tensor) and loss.grad_fn and loss.numel() == 1 else None
+
+
+def output_shape(node: Any) -> tuple[int, ...] | None:
+    """That of the first tensor that this node's operator returned."""
+    return tuple(node._input_metadata[0].shape) if _has_shapes else None
+
+
+def _roots(call: dict[str, Any]) -> Sequence[Any]:
     """None are given for a pass that begins with gradients of the program's own."""
+    if call.get("grad_tensors", call.get("grad_outputs")) is not None:
+        return ()
+    roots: Sequence[Any] = call.get("tensors", call.get("outputs", ()))
+    return roots
+
+
+def _outermost_call(thread: int) -> dict[str, Any]:
+    """The variables of `backward` or `grad`. A reentrant checkpoint calls `backward` again."""
     frame: FrameType | None = sys._current_frames().get(thread)
     call: dict[str, Any] = {}
-    # A reentrant checkpoint calls `backward` again, so the outermost call counts.
+    backward, grad = torch.autograd.backward.__code__, torch.autograd.grad.__code__
     while frame is not None:
-        if frame.f_code in (torch.autograd.backward.__code__, torch.autograd.grad.__code__):
+        if frame.f_code is backward or frame.f_code is grad:
             call = frame.f_locals
         frame = frame.f_back
-    if call.get("grad_tensors", call.get("grad_outputs")) is not None:
-        return []
-    return [getattr(each, "grad_fn", None) for each in call.get("tensors", call.get("outputs", ()))]
+    return call

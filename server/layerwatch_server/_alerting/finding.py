@@ -27,6 +27,10 @@ class Plot(Struct, frozen=True):
     def of_metric(name: str) -> "Plot":
         return Plot("metric", "mean", "", name)
 
+    @staticmethod
+    def of_signal(name: str, layer: str | None = "", field: FieldName = "mean") -> "Plot":
+        return Plot("signal", field, layer, name)
+
 
 class Finding(Struct, frozen=True, kw_only=True):
     """A fault that a detector sees at present, with its evidence and advice."""

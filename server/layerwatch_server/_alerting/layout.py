@@ -16,6 +16,7 @@ from layerwatch_proto import messages
 from layerwatch_proto.boundaries import BACKWARD, SIDES, Side, measured_by
 from layerwatch_proto.messages import LayerInfo
 from layerwatch_proto.parts import Array
+from layerwatch_proto.signals import ADAM_RATIO
 from layerwatch_server._store.rows import SeriesName
 
 
@@ -25,8 +26,8 @@ class Slot(IntEnum):
     OUTPUT, GRADIENT, DEAD_UNITS, DETACHED = range(4)
     PARAM, PARAM_GRAD, UPDATE, NO_GRADIENT, UNOPTIMIZED = range(4, 9)
     # Numbers about a whole step.
-    METRIC, FACT, INPUT = range(9, 12)
-    NONE, BOUNDARY = 12, 13
+    METRIC, FACT, INPUT, SIGNAL = range(9, 13)
+    NONE, BOUNDARY = 13, 14
 
 
 _SITE_KINDS = {"output": Slot.OUTPUT, "grad_output": Slot.GRADIENT}
@@ -141,6 +142,9 @@ class Layout:
         if kind == "input":
             info = self.layers.get(layer)
             return (Slot.INPUT if (info.root if info else not layer) else Slot.NONE), 0
+        if kind == "signal":
+            # No detector reads it, and a large model has dozens.
+            return (Slot.NONE if tensor == ADAM_RATIO else Slot.SIGNAL), 0
         return (Slot.METRIC if kind == "metric" else Slot.NONE), 0
 
     def _describe(self) -> None:
@@ -158,10 +162,16 @@ class Layout:
         shapes = [(info.shape if info else None) or [] for info in infos]
         # Biases and gains are too few or too faint to judge as a layer's main weight is.
         self.is_matrix = np.array([sum(n > 1 for n in shape) > 1 for shape in shapes], bool)
+        self.parameters = infos
+        self.is_narrow = np.array([bool(i and i.dtype.endswith("float16")) for i in infos], bool)
         self.fan_in = np.array([math.prod(shape[1:]) for shape in shapes], float)
         self.group = np.array([-1 if not i or i.group is None else i.group for i in infos], int)
         site_of = {layer: site for site, (layer, _) in reversed(list(enumerate(self.sites.names)))}
         self.site_of_weight = np.array([site_of.get(a, -1) for a, _ in self.weights.names], int)
+        sizes = [
+            (math.prod(p.shape or ()), p.trainable) for p in described.values() if not p.tied_to
+        ]
+        self.trainable_share = sum(n for n, own in sizes if own) / max(sum(n for n, _ in sizes), 1)
         self.has_modal_layers = any(layer.role == messages.MODAL for layer in layers.values())
         self.roots = sum(layer.root for layer in layers.values())
 

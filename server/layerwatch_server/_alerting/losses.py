@@ -1,4 +1,4 @@
-"""The course of each logged loss, which several detectors read."""
+"""The course of each loss, which several detectors read."""
 
 import re
 from functools import lru_cache
@@ -8,6 +8,11 @@ from typing import Literal
 
 from msgspec import Struct
 
+from layerwatch_proto.signals import LOSS
+from layerwatch_server._alerting.finding import Plot
+
+# The key of the signal `loss` among the logged ones, and of its findings.
+TRUE_LOSS = "(loss)"
 _MEMORY = 128
 _LEVEL_VALUES = 24
 _MOST_LOSSES = 32
@@ -28,7 +33,7 @@ def loss_kind(name: str) -> Literal["main", "other", "validation"] | None:
 
 
 class Loss(Struct):
-    """The history of one logged loss: its start, its level, its best and its noise."""
+    """The history of one loss: its start, its level, its best and its noise."""
 
     name: str
     count: int = 0
@@ -41,6 +46,18 @@ class Loss(Struct):
     # The latest values, oldest first, and how far each lay above the level before it.
     values: list[float] = []
     excesses: list[float] = []
+
+    @property
+    def title(self) -> str:
+        return "The loss" if self.name == TRUE_LOSS else f"`{self.name}`"
+
+    @property
+    def measure(self) -> str:
+        return LOSS if self.name == TRUE_LOSS else self.name
+
+    @property
+    def plot(self) -> Plot:
+        return Plot.of_signal(LOSS) if self.name == TRUE_LOSS else Plot.of_metric(self.name)
 
     @property
     def progress(self) -> float:

@@ -178,7 +178,7 @@ class Monitor:
 
     def _take(self, step: Step) -> None:
         progress = self._context.progress
-        progress.begin(step, self._context.layout)
+        progress.begin(step)
         if step.sample is not None and not step.sample.is_ruined:
             self._tell("on_sample", step.sample, step)
         self._tell("on_step", step)

@@ -32,6 +32,8 @@ class Peers:
         # For each kind of difference: the findings of consecutive comparisons that show it.
         self.streaks: dict[str, list[Finding]] = {}
         self.last_input: float | None = None
+        # By rank: how long its steps have lately taken to reach their backward pass.
+        self.leads: dict[int, float] = {}
 
     def add(self, step: int, rank: int, weights: Array) -> RankComparison:
         if step not in self._comparisons and len(self._comparisons) >= _MOST_STEPS:

@@ -1,11 +1,10 @@
 """What is known of a training as a whole, and explains away much that looks alarming."""
 
-import numpy as np
 from msgspec import Struct, field
 
+from layerwatch_proto import signals
 from layerwatch_proto.messages import LEARNING_RATE_PREFIX
-from layerwatch_server._alerting.layout import Layout
-from layerwatch_server._alerting.losses import Losses, loss_kind
+from layerwatch_server._alerting.losses import TRUE_LOSS, Losses, loss_kind
 from layerwatch_server._alerting.rates import LearningRate
 from layerwatch_server._alerting.steps import Step
 
@@ -23,8 +22,13 @@ class Progress(Struct):
     """
 
     losses: Losses = field(default_factory=Losses)
-    # This step's training losses. The model's own `loss` output stands in for a logged one.
+    # This step's training losses. The signal stands in, unless most steps have a logged one.
     current_losses: dict[str, float] = {}
+    logged_surplus: int = 0
+    # What the client has found of the objective. `classes` is 0 if its gradient shows none.
+    has_criterion: bool = False
+    classes: int | None = None
+    acts: bool = False
     rates: dict[int, LearningRate] = {}
     # This step's batch as a share of the usual one, at most 1. A small batch is noisy.
     batch_share: float = 1.0
@@ -37,12 +41,13 @@ class Progress(Struct):
     highest_top_gradient: float = 0.0
     recent_top_gradients: list[float] = []
 
-    def begin(self, step: Step, layout: Layout) -> None:
+    def begin(self, step: Step) -> None:
         self.current_losses = {
             name: value
             for name, value in step.metrics.items()
             if loss_kind(name) in ("main", "other")
         }
+        self._follow_objective(step)
         if step.input_numel:
             usual = self.usual_batch or step.input_numel
             self.batch_share = min(step.input_numel / usual, 1.0)
@@ -58,9 +63,6 @@ class Progress(Struct):
             if trained > self.trained_weights > 0:
                 self.unfrozen_at = step.number
             self.trained_weights = max(trained, self.trained_weights)
-            for site in np.flatnonzero(layout.sites.is_root & (sample.output.numel > 0)).tolist():
-                if layout.sites.names[site][1] == "loss":
-                    self.current_losses.setdefault("output loss", float(sample.output.mean[site]))
 
     def end(self, step: Step) -> None:
         for name, value in self.current_losses.items():
@@ -68,6 +70,22 @@ class Progress(Struct):
         if step.sample is not None and step.sample.is_remembered and step.sample.top_gradient > 0:
             self.highest_top_gradient = max(self.highest_top_gradient, step.sample.top_gradient)
             self.recent_top_gradients = [*self.recent_top_gradients[-7:], step.sample.top_gradient]
+
+    def _follow_objective(self, step: Step) -> None:
+        if signals.SUPERVISED in step.facts:
+            self.has_criterion, self.acts = True, signals.ACTS in step.facts
+        if (classes := step.facts.get(signals.CLASSES)) is not None:
+            self.classes = max(int(classes), self.classes or 0)
+        # Optimizers that take turns give it an element each.
+        if (loss := step.signal(signals.LOSS)) is not None and loss.numel == 1:
+            self.logged_surplus += 1 if self.current_losses else -1
+            if self.logged_surplus < 0 and self.is_supervised:
+                self.current_losses[TRUE_LOSS] = loss.mean
+
+    @property
+    def is_supervised(self) -> bool:
+        """It has fixed targets. An agent's values are fitted by a criterion too, but they move."""
+        return self.has_criterion and (bool(self.classes) or not self.acts)
 
     @property
     def has_converged(self) -> bool:

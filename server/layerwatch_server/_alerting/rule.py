@@ -92,7 +92,9 @@ class Rule(Settings):
 
     def selects(self, name: SeriesName) -> bool:
         is_named = matches(name.layer, self.layer) and matches(name.tensor, self.tensor)
-        is_kind = self.kind == name.kind or (self.kind is None and name.kind != "state")
+        # A rule for any tensor is not meant for bytes and seconds.
+        is_plain = name.kind != "state" and (name.kind != "signal" or self.tensor == name.tensor)
+        is_kind = self.kind == name.kind or (self.kind is None and is_plain)
         return is_named and is_kind and self.phase in (None, name.phase)
 
 

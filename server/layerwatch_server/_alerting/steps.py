@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -16,7 +17,17 @@ REMEMBERED_EVERY = 10
 # NumPy would widen a whole array to compare it with an enum.
 _PARAM, _METRIC, _NONE = int(Slot.PARAM), int(Slot.METRIC), int(Slot.NONE)
 _BOUNDARY = int(Slot.BOUNDARY)
-_SCALARS = ["series", "numel", "mean", "spread", "min"]
+_SCALARS = ["series", "numel", "mean", "spread", "min", "max"]
+
+
+class Reading(NamedTuple):
+    """One step's record of a signal."""
+
+    numel: int
+    mean: float
+    spread: float
+    min: float
+    max: float
 
 
 @dataclass
@@ -33,12 +44,18 @@ class Step:
     # The finite ones of the logged values, and the `state` series of the whole model.
     metrics: dict[str, float] = field(default_factory=dict)
     facts: dict[str, float] = field(default_factory=dict)
+    # The finite signals, by name and layer.
+    signals: dict[str, dict[str, Reading]] = field(default_factory=dict)
     # Of the first input of training calls.
     input_numel: int = 0
     input_rms: float = 0.0
     input_series: int = -1
     trains_in_eval_mode: bool = False
     sample: LayerSample | None = None
+
+    def signal(self, name: str) -> Reading | None:
+        """That of the model itself."""
+        return self.signals[name].get("") if name in self.signals else None
 
 
 class StepCutter(Struct):
@@ -91,10 +108,15 @@ class StepCutter(Struct):
             if has_layers[index]:
                 step.sample = self._sample(step, layout)
             step.trains_in_eval_mode = self.is_eval
-            for series, numel, mean, spread, least in scalars[edges[index] : edges[index + 1]]:
+            for series, numel, mean, spread, least, most in scalars[
+                edges[index] : edges[index + 1]
+            ]:
                 name = layout.series[series]
                 if name.kind == "metric":
                     step.metrics[name.tensor] = mean
+                elif name.kind == "signal":
+                    reading = Reading(numel, mean, spread, least, most)
+                    step.signals.setdefault(name.tensor, {})[name.layer] = reading
                 elif name.kind == "state":
                     step.facts[name.tensor] = least
                 elif not step.input_numel and (name.phase == "eval") == self.is_eval:

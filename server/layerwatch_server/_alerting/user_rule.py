@@ -204,7 +204,7 @@ class UserRule(Detector[Rule]):
 
     def _title(self, series: int) -> str:
         name = self.layout.series[series]
-        if name.kind == "metric":
+        if name.kind == "metric" or (name.kind == "signal" and not name.layer):
             return f"`{name.tensor}`"
         return f"the {name.kind} `{name.tensor}` of {quoted(name.layer)}"
 

@@ -233,6 +233,15 @@ class Layer(BaseModel):
     parameters: list[ParameterInfo]
 
 
+class Coverage(BaseModel):
+    """Whether a group of detectors has the data that it needs."""
+
+    group: str
+    detectors: list[str]
+    status: Literal["working", "lacking"]
+    remedy: str | None = Field(description="What would supply the data. Null if it is working.")
+
+
 class Histogram(BaseModel):
     """The buckets of a record's histogram that are not empty, in rising order."""
 

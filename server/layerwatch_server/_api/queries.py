@@ -141,7 +141,8 @@ def read_top(
 ) -> Any:
     """The layers' series with the highest, or the lowest, values of a field."""
     reader, is_descending = RunReader(stores, run.number), order == "desc"
-    chosen = [n for n in reader.select(wanted) if wanted.kind or reader.series[n].kind != "metric"]
+    apart = () if wanted.kind else ("metric", "signal")
+    chosen = [n for n in reader.select(wanted) if reader.series[n].kind not in apart]
     how = reduce or ("max" if is_descending else "min")
     items = ranking.ranked(
         reader.values(chosen, run_slice, field), reader.series, how, is_descending

@@ -24,7 +24,8 @@ from layerwatch_server._api.parameters import (
     find_run,
 )
 from layerwatch_server._api.traffic import ConcurrencyLimit
-from layerwatch_server._reading import history, run_list
+from layerwatch_server._reading import coverage, history, run_list
+from layerwatch_server._reading.records import RunReader
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.control_runs import DeletedError
 from layerwatch_server._store.rows import RunRow, StreamRow
@@ -137,6 +138,16 @@ def list_layers(run: TheRun, stores: TheStores, paging: ThePaging, attempt: Coun
     (offset,) = paging.position(0)
     layers = stores.control.structure.layers(run.number, attempt, offset, paging.limit + 1)
     return paging.page(layers, lambda _: offset + paging.limit, msgspec.to_builtins)
+
+
+@router.get(
+    "/runs/{id}/coverage", response_model=models.Page[models.Coverage], dependencies=[LISTING]
+)
+def read_coverage(run: TheRun, stores: TheStores) -> Any:
+    """Which groups of detectors are working, and which lack their data so far."""
+    reader = RunReader(stores, run.number)
+    groups = coverage.of_run(reader.series, reader.layers(), run.mode)
+    return {"items": [each._asdict() for each in groups], "next": None}
 
 
 def _listed(control: ControlStore, number: int) -> dict[str, Any] | None:

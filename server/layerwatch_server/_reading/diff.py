@@ -15,7 +15,7 @@ from layerwatch_server._store.rows import SeriesName
 
 # In the order of a step's events, so that the first difference is a cause and not an effect.
 _STAGES = {"param": 0, "input": 1, "output": 1, "statistic": 1, "metric": 2}
-_STAGES |= {"grad_output": 3, "grad_input": 3, "param_grad": 4, "update": 5}
+_STAGES |= {"grad_output": 3, "grad_input": 3, "param_grad": 4, "update": 5, "signal": 6}
 _BACKWARD = (3, 4)
 _FIELDS = ("numel", "nans", "infs", "mean", "std", "abs_mean", "min", "max", "zeros")
 # Most runs that part do so early.
@@ -42,7 +42,15 @@ def of_records(
     a: RunReader, b: RunReader, wanted: SeriesFilter, run_slice: RunSlice, tolerance: float
 ) -> dict[str, Any]:
     """Only records that both runs have are compared."""
-    own = [{run.series[number]: number for number in run.select(wanted)} for run in (a, b)]
+    # Times and memory differ between any two runs, so signals are compared only on request.
+    own = [
+        {
+            run.series[n]: n
+            for n in run.select(wanted)
+            if wanted.kind or run.series[n].kind != "signal"
+        }
+        for run in (a, b)
+    ]
     shared = [name for name in own[0] if name in own[1]]
     in_a, in_b = ([numbers[name] for name in shared] for numbers in own)
     as_in_a = np.zeros(len(b.series), np.int64)

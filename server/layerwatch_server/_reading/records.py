@@ -62,7 +62,7 @@ class RunReader:
         layer, layers = wanted.layer, {name.layer for name in self.series}
         if layer is not None:
             layers = {layer} if layer in layers else {n for n in layers if fnmatchcase(n, layer)}
-        return [
+        chosen = [
             number
             for number, name in enumerate(self.series)
             if name.kind != "state"
@@ -71,6 +71,11 @@ class RunReader:
             and wanted.tensor in (None, name.tensor)
             and wanted.phase in (None, name.phase)
         ]
+        # Asked for by its name alone, the user's own `loss` comes without the signal of that name.
+        logged = [number for number in chosen if self.series[number].kind == "metric"]
+        if wanted.tensor is not None and logged:
+            return [number for number in chosen if self.series[number].kind != "signal"]
+        return chosen
 
     def layers(self) -> dict[str, LayerInfo]:
         """Those of all attempts, each as its latest described it."""

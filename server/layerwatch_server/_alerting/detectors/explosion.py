@@ -142,6 +142,8 @@ class Explosion(Detector[ExplosionSettings]):
         is_raised = lately > _ORIGIN_FACTOR * slack
         jumped, gained = np.where(sides == "param_grad", ratios / _PARAMETER_FACTOR, ratios)
         has_jumped = (jumped > factor) & (lately > 1)
+        # A gain that builds up evenly from block to block, as in a young Llama, must go farther.
+        least_gain = factor * (1 if (jumped > _ORIGIN_FACTOR).any() else _ORIGIN_FACTOR)
         at_outputs = np.flatnonzero(sides == "grad_output")
         if (ever[sides == "output"] > factor).any():
             shown = is_raised & ~is_backward
@@ -152,7 +154,7 @@ class Explosion(Detector[ExplosionSettings]):
             and is_raised[at_outputs].mean() > 1 / 2
         ):
             shown = is_backward
-        elif (is_raised & (gained > factor)).any():
+        elif (is_raised & (gained > least_gain)).any():
             shown = (is_raised & (gained > _ORIGIN_FACTOR)) | has_jumped
         else:
             shown = has_jumped

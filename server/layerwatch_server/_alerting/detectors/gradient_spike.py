@@ -53,10 +53,13 @@ class GradientSpike(Detector[GradientSpikeSettings]):
             return
         # Clipping flattens what the optimizer receives, and not the gradients of outputs.
         weights = np.where(self.layout.is_matrix, sample.param_grad.l2, np.nan)
+        # The gradient of probabilities is 1/p, which their softmax or sigmoid takes back.
+        is_plain = ~((sample.output.min >= 0) & (sample.output.max <= 1))
+        sites = np.flatnonzero(is_plain & (sample.gradient.numel > 1))
         norms = np.array(
             [
-                np.fmax.reduce(sample.gradient.l2, initial=0),
-                sample.top_gradient,
+                np.fmax.reduce(sample.gradient.l2[is_plain], initial=0),
+                sample.gradient.l2[self.layout.sites.last(sites)] if len(sites) else np.nan,
                 math.sqrt(np.nansum(weights**2)),
             ]
         )

@@ -10,7 +10,7 @@ from msgspec import Struct
 from pydantic import Field
 
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, Plot, number
+from layerwatch_server._alerting.finding import Finding, number
 from layerwatch_server._alerting.losses import Loss
 from layerwatch_server._alerting.steps import Step
 
@@ -109,11 +109,11 @@ class LossDivergence(Detector[DivergenceSettings]):
                 step=known.step if known else step,
                 since=rise.since,
                 severity="critical" if is_lost else "warning",
-                summary=f"`{loss.name}` has risen from {number(rise.best)} to {number(level)} "
+                summary=f"{loss.title} has risen from {number(rise.best)} to {number(level)} "
                 f"since step {rise.since}.",
                 advice="Check the targets and the learning rate, and resume from before that step.",
-                plot=Plot.of_metric(loss.name),
-                measure=loss.name,
+                plot=loss.plot,
+                measure=loss.measure,
                 observed=level,
                 expected=rise.best,
             )

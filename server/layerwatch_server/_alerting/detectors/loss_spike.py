@@ -8,7 +8,7 @@ excesses, the progress so far, and the level itself.
 from pydantic import Field
 
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, Plot, number
+from layerwatch_server._alerting.finding import Finding, number
 from layerwatch_server._alerting.losses import Loss
 from layerwatch_server._alerting.odd_rows import with_rows
 from layerwatch_server._alerting.steps import Step
@@ -96,11 +96,11 @@ def _finding(loss: Loss, value: float, step: int) -> Finding:
     return Finding(
         step=step,
         since=step,
-        summary=f"`{loss.name}` leapt to {number(value)} at step {step}, from about "
+        summary=f"{loss.title} leapt to {number(value)} at step {step}, from about "
         f"{number(loss.level)}.",
         advice="Check the learning rate, and how the targets are made.",
-        plot=Plot.of_metric(loss.name),
-        measure=loss.name,
+        plot=loss.plot,
+        measure=loss.measure,
         observed=value,
         expected=loss.level,
     )

@@ -15,6 +15,7 @@ from layerwatch_proto.boundaries import BACKWARD, FAULT_SOURCE, measured_by
 from layerwatch_proto.merge import run_starts
 from layerwatch_proto.messages import FINITE_INPUTS, LOSS_SCALE, SKIPPED, OddCall, Severity
 from layerwatch_proto.parts import PART, Array, is_nonfinite
+from layerwatch_proto.signals import LOSS
 from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
@@ -186,7 +187,9 @@ class NonFinite(Detector[Settings]):
             observed=first.nans + first.infs,
             expected=0.0,
             was_skipped=evidence.was_skipped and evidence.step == since,
-            plot=Plot(first.point.side) if first.point else Plot.of_series(first.name, "rms"),
+            plot=Plot(first.point.side)
+            if first.point
+            else Plot.of_series(self.layout.series[first.series], "rms"),
         )
         # Missing values that an input has always had may be what came in this time.
         # Under a loss scaler, no gradient counts as a fault, but a NaN loss has its rows there.
@@ -208,7 +211,7 @@ class NonFinite(Detector[Settings]):
 
     def _evidence(self, rows: Array) -> Evidence:
         usual = self.usual
-        names = [self.layout.series[number] for number in rows["series"].tolist()]
+        names = [_as_metric(self.layout.series[number]) for number in rows["series"].tolist()]
         facts: dict[tuple[str, str], float] = {}
         for name, value in zip(names, rows["max"].tolist(), strict=True):
             if name.kind == "state":
@@ -221,7 +224,7 @@ class NonFinite(Detector[Settings]):
             names, *(c.tolist() for c in columns), strict=True
         ):
             point = self.layout.point(number) if name.kind == "state" else None
-            is_measured = point or name.kind not in ("state", "statistic")
+            is_measured = point or name.kind not in ("state", "statistic", "signal")
             if not is_measured or (is_scaled and name.kind in _GRADIENT_KINDS):
                 continue
             is_usual = number * 2 + 1 in usual or (not nans and number * 2 in usual)
@@ -275,6 +278,11 @@ def _without_masks(observations: list[Observation]) -> list[Observation]:
         return not may_be_mask(each) or (has_input if is_input else is_harmed)
 
     return [each if counts(each) else each._replace(infs=0) for each in observations]
+
+
+def _as_metric(name: SeriesName) -> SeriesName:
+    """The true loss counts as a logged one does."""
+    return name._replace(kind="metric") if name[1:] == ("", "signal", LOSS) else name
 
 
 def _is_side_metric(name: SeriesName) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, Plot, number
+from layerwatch_server._alerting.finding import Finding, number
 from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.losses import Loss
 from layerwatch_server._alerting.steps import Step
@@ -94,9 +94,12 @@ class StalledLoss(Detector[StalledSettings]):
 
     def _chance(self) -> float | None:
         """The cross-entropy of guessing evenly among the classes that the model outputs."""
+        if (classes := self.progress.classes) is not None:
+            return math.log(classes) if classes else None
+        # A single output has no classes to show, and stands for two.
         outputs = (each for a in self.layout.layers.values() if a.root for each in a.outputs)
         widths = [each.shape[-1] for each in outputs if each.shape and len(each.shape) > 1]
-        return math.log(max(widths[0], 2)) if widths else None
+        return math.log(2) if widths[:1] == [1] else None
 
 
 def _finding(loss: Loss, mean: float, chance: float | None, step: int) -> Finding:
@@ -105,10 +108,10 @@ def _finding(loss: Loss, mean: float, chance: float | None, step: int) -> Findin
         step=step,
         since=0,
         severity="info" if chance is None else "warning",
-        summary=f"`{loss.name}` has not fallen in {step} steps, and stays at "
+        summary=f"{loss.title} has not fallen in {step} steps, and stays at "
         f"{number(mean)}{guessing}.",
         advice="Check that the targets belong to the inputs, and the learning rate.",
-        plot=Plot.of_metric(loss.name),
-        measure=loss.name,
+        plot=loss.plot,
+        measure=loss.measure,
         observed=mean,
     )

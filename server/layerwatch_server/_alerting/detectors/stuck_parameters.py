@@ -26,6 +26,8 @@ class StuckParameters(Detector[Settings]):
     plot = Plot("update", "ratio")
     defaults = Settings()
     caused_by = (
+        "hasty_schedule",
+        "rounded_updates",
         "vanishing_gradients",
         "missing_gradients",
         "dead_units",

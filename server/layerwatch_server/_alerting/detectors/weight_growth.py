@@ -39,6 +39,8 @@ class WeightGrowth(Detector[WeightGrowthSettings]):
         if not sample.is_remembered:
             return
         layout, sizes = self.layout, sample.param.rms
+        # A weight that was gone for a while, as under pruning, has no steady course.
+        self.growth.sizes.fit(len(sizes)).forget(~sample.param.exists)
         self.growth.add(sample, sizes, self.context)
         is_large = np.where(
             layout.is_matrix, sizes * np.sqrt(layout.fan_in) > 1, sizes > _LEAST_VECTOR_SIZE

@@ -54,6 +54,7 @@ class WeightJump(Detector[WeightJumpSettings]):
 
     means: Array = empty()
     spreads: Array = empty()
+    seen_at: Array = empty()
     # How fast each has changed of late, for each step, and how many samples it has had.
     paces: RecentValues = field(default_factory=RecentValues)
     streaks: Streaks = field(default_factory=Streaks)
@@ -65,10 +66,15 @@ class WeightJump(Detector[WeightJumpSettings]):
             np.hypot(param.mean - means, param.spread - spreads),
             np.hypot(means, spreads),
         )
-        paces, gap = self.paces.fit(width).values, max(sample.gap, 1)
+        # A weight may miss samples, as when pruning renames it for a while.
+        seen_at = widened(self.seen_at, width)
+        paces, gap = (
+            self.paces.fit(width).values,
+            np.fmax(sample.step - seen_at, max(sample.gap, 1)),
+        )
         is_known = (paces >= 0).sum(axis=0) >= _FEWEST_SAMPLES
         explained = np.fmax(
-            self.settings.factor * np.fmax.reduce(paces) * max(gap, _FEWEST_STEPS),
+            self.settings.factor * np.fmax.reduce(paces) * np.fmax(gap, _FEWEST_STEPS),
             _UPDATE_FACTOR * sample.update.rms * gap,
         )
         has_jumped = (
@@ -77,12 +83,25 @@ class WeightJump(Detector[WeightJumpSettings]):
             & (change > _FAINTEST)
         )
         has_jumped &= (before > 0) | (change > _FROM_ZERO_FACTOR * _FAINTEST)
+        for column in np.flatnonzero(has_jumped & ~sample.param_grad.exists).tolist():
+            has_jumped[column] = not self._has_trained_twin(sample, column)
         describe = partial(self._finding, sample, before, change)
         self.streaks.judge(self, sample, has_jumped, 1, describe)
         if sample.is_remembered:
             self.paces.add(change / gap, (change >= 0) & ~has_jumped)
         self.means = np.where(param.exists, param.mean, means)
         self.spreads = np.where(param.exists, param.spread, spreads)
+        self.seen_at = np.where(param.exists, sample.step, seen_at)
+
+    def _has_trained_twin(self, sample: LayerSample, column: int) -> bool:
+        """A target network, or an average, is set to a copy of weights that an optimizer trains."""
+        infos, param = self.layout.parameters, sample.param
+        distances = np.hypot(param.mean - param.mean[column], param.spread - param.spread[column])
+        is_near = (distances < self.settings.share * param.rms) & (self.layout.group >= 0)
+        own, twins = infos[column], [infos[each] for each in np.flatnonzero(is_near).tolist()]
+        return bool(own and not own.in_optimizer) and any(
+            own and each and (each.name, each.shape) == (own.name, own.shape) for each in twins
+        )
 
     def _finding(
         self, sample: LayerSample, before: Array, change: Array, columns: Array, since: int

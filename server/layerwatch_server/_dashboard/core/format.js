@@ -9,6 +9,7 @@ export const KINDS = {
   param_grad: "weight gradients",
   update: "updates",
   statistic: "your statistics",
+  signal: "signals",
 };
 
 export const FIELDS = {
@@ -32,7 +33,7 @@ export const MAGNITUDES = new Set(["rms", "l2", "std", "abs_mean", "ratio"]);
 
 export function fieldsOf(kind) {
   const fields = Object.keys(FIELDS).filter((field) => field !== "ratio");
-  if (kind === "statistic") return ["mean", "min", "max"];
+  if (kind === "statistic" || kind === "signal") return ["mean", "min", "max"];
   return kind === "update" ? ["ratio", ...fields] : fields;
 }
 
@@ -76,7 +77,7 @@ export function layerName(layer, kind = "output") {
 }
 
 export function seriesName({ layer, kind, tensor }) {
-  if (kind === "metric") return tensor;
+  if (kind === "metric" || (kind === "signal" && !layer)) return tensor;
   if (tensor === "0" || (tensor === kind && !layer)) return layerName(layer, kind);
   if (!layer) return `${layerName(layer, kind)} ${tensor}`;
   // A tuple's second member must not read as a child called 1.

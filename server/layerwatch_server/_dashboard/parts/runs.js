@@ -117,6 +117,19 @@ export function mainMetric(names) {
   return plain ?? losses.find((name) => !isHeldOut(name)) ?? losses[0];
 }
 
+/** The filter of each metric and of each of the model's own signals, by its label. */
+export function curvesIn(names) {
+  const own = (kind) => names.filter((name) => name.kind === kind && !name.layer);
+  const curves = new Map(own("metric").map(({ kind, tensor }) => [tensor, { kind, tensor }]));
+  for (const { kind, layer, tensor } of own("signal"))
+    curves.set(curves.get(tensor)?.kind === "metric" ? `${tensor} (signal)` : tensor, {
+      kind,
+      layer,
+      tensor,
+    });
+  return curves;
+}
+
 /** Nested keys are joined by dots. */
 export function flattened(config, prefix = "") {
   return Object.entries(config).flatMap(([key, value]) => {

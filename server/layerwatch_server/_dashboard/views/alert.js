@@ -89,7 +89,7 @@ export default function alertView(page, id) {
     const [{ kind, tensor }] = chosen;
     fill(
       title,
-      `Evidence: ${kind === "metric" ? tensor : `the ${FIELDS[field]} of ${KINDS[kind]}`}`,
+      `Evidence: ${kind === "metric" || kind === "signal" ? tensor : `the ${FIELDS[field]} of ${KINDS[kind]}`}`,
     );
     if (!evidence.isStale(...answers)) return;
     const lines = answers
@@ -157,7 +157,7 @@ export default function alertView(page, id) {
     );
     const { kind, field, phase } = alert.plot ?? {};
     const isOfInputs = kind === "input" && alert.plot.layer === null;
-    const usual = kind === "input" || kind === "metric" ? {} : { kind, field, phase };
+    const usual = ["input", "metric", "signal"].includes(kind) ? {} : { kind, field, phase };
     const show = isAtBoundaries(alert) ? showBoundaries : isOfInputs ? showInput : showSeries;
     await Promise.all([
       evidence.guarded(() => show(get, run, other, names)),
@@ -184,7 +184,7 @@ function seriesOf({ plot, layer: origin }, names) {
     const stride = Math.ceil(found.length / MOST_LINES);
     return { field: plot.field, chosen: found.filter((_, at) => at % stride === 0) };
   }
-  const metrics = names.filter((each) => each.kind === "metric");
+  const metrics = names.filter((each) => each.kind === "metric" || each.kind === "signal");
   const loss = metrics.find(
     (each) => each.tensor === mainMetric(metrics.map((name) => name.tensor)),
   );

@@ -6,7 +6,6 @@ import {
   FIELDS,
   KINDS,
   count,
-  distinct,
   fieldsOf,
   kindsIn,
   layerName,
@@ -66,14 +65,12 @@ export default function compare(page) {
   }
 
   async function showMetric(get, runs, names) {
-    const logged = distinct(
-      names.filter((name) => name.kind === "metric"),
-      "tensor",
-    );
+    const curves = parts.curvesIn(names);
+    const logged = [...curves.keys()];
     if (!logged.length) return metrics.say("These runs have logged nothing.");
     const tensor = page.among("metric", [parts.mainMetric(logged) ?? logged[0], ...logged]);
     fill(metricTools, choice(page, "metric", "Metric", logged, tensor));
-    await overlay(metrics, get, runs, { kind: "metric", tensor });
+    await overlay(metrics, get, runs, curves.get(tensor));
   }
 
   async function showLayer(get, runs, names, parting) {

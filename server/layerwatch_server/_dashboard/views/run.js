@@ -2,7 +2,6 @@
 
 import { runPath } from "../core/api.js";
 import { card, fill, h, link } from "../core/dom.js";
-import { distinct } from "../core/format.js";
 import { href } from "../core/page.js";
 import { WIDE_MARGIN } from "../charts/heatmap.js";
 import { drawLines } from "../charts/lines.js";
@@ -13,7 +12,7 @@ import { choice } from "../parts/controls.js";
 import { showGradientFlow } from "../parts/gradient-flow.js";
 import { LayerMap } from "../parts/layer-map.js";
 import { attempts, config, cost, omissions, processes } from "../parts/run-details.js";
-import { mainMetric, runHeader, versionOf } from "../parts/runs.js";
+import { curvesIn, mainMetric, runHeader, versionOf } from "../parts/runs.js";
 
 const MOST_ALERTS = 4;
 const SCALES = [["", "automatic"], "linear", "log"];
@@ -44,10 +43,8 @@ export default function run(page, id) {
   );
 
   async function showMetrics(get, run, names) {
-    const logged = distinct(
-      names.filter((name) => name.kind === "metric"),
-      "tensor",
-    );
+    const curves = curvesIn(names);
+    const logged = [...curves.keys()];
     if (!logged.length) return metrics.say("Nothing has been logged. Try `run.log(loss=loss)`.");
     const first = page.among("metric", [mainMetric(logged) ?? logged[0], ...logged]);
     const second = page.among("beside", ["", ...logged]);
@@ -57,12 +54,13 @@ export default function run(page, id) {
       logged.length > 1 && choice(page, "beside", "Beside", [["", "nothing"], ...logged], second),
       choice(page, "axis", "Axis", SCALES),
     );
-    const query = { run: id, kind: "metric", rank: page.count("rank"), ...steps.query };
-    const read = (tensor) => get("series", { ...query, tensor }, versionOf(run));
-    const answers = await Promise.all((second ? [first, second] : [first]).map(read));
+    const query = { run: id, rank: page.count("rank"), ...steps.query };
+    const read = (label) => get("series", { ...query, ...curves.get(label) }, versionOf(run));
+    const labels = second ? [first, second] : [first];
+    const answers = await Promise.all(labels.map(read));
     if (metrics.isStale(...answers, page.value("axis"))) {
-      const lines = answers.flatMap(({ items }) =>
-        items.map((each) => ({ ...each, name: each.tensor })),
+      const lines = answers.flatMap(({ items }, at) =>
+        items.map((each) => ({ ...each, name: labels[at] })),
       );
       await drawLines(metrics, lines, { scale: page.value("axis"), height: 170 });
     }

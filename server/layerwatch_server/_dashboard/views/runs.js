@@ -129,11 +129,12 @@ function pickBox(page, run) {
 async function lossTrends(get, runs) {
   const trends = new Map();
   const read = async (group, tensor) => {
-    const query = { run: group.map((run) => run.id), kind: "metric", tensor, points: 80 };
+    const query = { run: group.map((run) => run.id), layer: "", tensor, points: 80 };
     const { items } = group.length
       ? await get("series", query, versionOf(...group))
       : { items: [] };
-    for (const series of items) trends.set(series.run_id, series);
+    const curves = items.filter(({ kind }) => kind === "metric" || kind === "signal");
+    for (const series of curves) trends.set(series.run_id, series);
   };
   const training = runs.filter((run) => run.mode === "train");
   await read(

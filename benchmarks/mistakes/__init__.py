@@ -1,0 +1,1 @@
+"""Everyday mistakes and healthy set-ups, in other projects' models, trainers and defaults."""
