@@ -18,6 +18,7 @@ import layerwatch
 from layerwatch._cli.demo.show import fill
 from tests.support.folders import serving
 from tests.support.servers import Server, require, shared_server
+from tests.support.training import without_signals
 from tests.support.wire import RawClient
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -164,10 +165,11 @@ def offline(notices):
 
 @pytest.fixture
 def read(client):
-    """The records of a run so far."""
+    """The records of a run so far. Signals, which differ from run to run, come only on request."""
 
     def records(run, **filters):
         assert run.flush(30)
-        return client.records(run.id, **filters)
+        found = client.records(run.id, **filters)
+        return found if filters.get("kind") == "signal" else without_signals(found)
 
     return records

@@ -60,8 +60,7 @@ def _quieten() -> None:
     datasets.disable_progress_bars()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for name in ("layerwatch", "lightning.pytorch.utilities.rank_zero", "diffusers"):
-        logging.getLogger(name).setLevel("ERROR")
+    logging.disable(logging.WARNING)
 
 
 def _train(name: str, seed: int, server: str) -> str:

@@ -221,6 +221,13 @@ add(
     model=partial(mixture, tf.MixtralForCausalLM),
     learning_rate=1e-2,
 )
+add(
+    "a balancing loss with the wrong sign",
+    "router_collapse",
+    model=partial(
+        mixture, tf.MixtralForCausalLM, output_router_logits=True, router_aux_loss_coef=-0.02
+    ),
+)
 
 add = stack("Trainer, BERT", train)
 classifier, regressor = (

@@ -20,13 +20,13 @@ ADAM_RATIO = "adam_ratio"
 
 # `state` series. Those that say yes or no are sent only for yes.
 # The loss holds a criterion such as cross-entropy, or the model has computed it.
-SUPERVISED = "objective.supervised"
+CRITERION = "objective.criterion"
 # It is one such criterion of the model's output and nothing else, so it cannot be negative.
 ONE_CRITERION = "objective.one_criterion"
 # The number of classes that the output's gradient shows, or 0 if it shows none.
 CLASSES = "objective.classes"
-# The model has had more passes without gradients than with, as an agent has.
-ACTS = "acts"
+# The model has had more passes with gradients than without, as no agent has.
+MOSTLY_TRAINS = "mostly_trains"
 # A pass in eval mode drew random numbers; one without gradients followed a step in training mode.
 RANDOM_IN_EVAL, VALIDATED_IN_TRAINING_MODE = "random_in_eval", "validated_in_training_mode"
 # Every optimizer is torch's own, so none rounds at random or carries its rounding errors on.

@@ -61,7 +61,11 @@ def test_a_dead_server_changes_nothing_and_is_reported_once(watch, notices, monk
     # A step has 2 records of the model, 6 of its layers, 12 of parameters, and a learning rate.
     # It also counts dead units at step 0, and checks for a carried gradient at the others.
     # The flight recorder adds the input, two outputs with their gradients, and a parameter's.
-    assert f"{5 * (22 + 6)} records wait in {spool}: `layerwatch sync`" in notices.warnings[1]
+    # Each step has 6 signals and 2 facts beside them. The first has no wait, and one fact more.
+    assert (
+        f"{5 * (22 + 6 + 6) - 1 + 10 + 1} records wait in {spool}: `layerwatch sync`"
+        in notices.warnings[1]
+    )
     assert not run.flush()
 
 
@@ -96,7 +100,7 @@ def test_a_stalled_server_costs_counted_drops_and_bounded_memory(watch, own_serv
     model = mlp()
     optimizer = sgd(model)
     options = {"every": 1, "queue_bytes": 50_000, "histograms_every": 0, "spool_bytes": 0}
-    options |= {"boundaries": False}
+    options |= {"boundaries": False, "kinds": ["output", "param", "param_grad", "update", "input"]}
     run = watch(model, optimizer, server=own_server.start().address, **options)
     assert run.flush()
     own_server.process.send_signal(signal.SIGSTOP)

@@ -13,7 +13,7 @@ from tests.support.faults import told
 from tests.support.ports import free_port
 from tests.support.reference import assert_matches
 from tests.support.servers import wait_for
-from tests.support.training import ROOT, finish, script
+from tests.support.training import ROOT, finish, script, without_signals
 
 FIELDS = ("numel", "zeros", "mean", "std", "min", "max", "abs_mean", "l2")
 
@@ -48,7 +48,7 @@ def by_key(records):
 
 
 def assert_equals_one_process(client, run, alone, loss_shares):
-    actual, expected = by_key(client.records(run)), by_key(client.records(alone))
+    actual, expected = (by_key(without_signals(client.records(each))) for each in (run, alone))
     assert sorted(actual) == sorted(expected)
     for key, record in expected.items():
         # A rank's loss is the mean over its share of the batch, so its gradients are larger.

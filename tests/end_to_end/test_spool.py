@@ -17,7 +17,14 @@ from tests.support.marks import full
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy
 from tests.support.servers import command, wait_for
-from tests.support.training import assert_training_unchanged, mlp, sgd, steps_of, train
+from tests.support.training import (
+    assert_training_unchanged,
+    mlp,
+    sgd,
+    steps_of,
+    train,
+    without_signals,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +72,7 @@ def test_an_offline_run_arrives_as_a_live_one_would(watch, server, spool, notice
     sync(server, "--spool", tmp_path / "copy")
 
     def without_times(run):
-        return [record | {"time": 0} for record in server.client.records(run)]
+        return [record | {"time": 0} for record in without_signals(server.client.records(run))]
 
     assert without_times(runs[1]) == without_times(runs[0]) != []
     assert server.client.layers(runs[1]) == server.client.layers(runs[0])

@@ -20,7 +20,17 @@ from layerwatch._hooks.layers import LayerTree
 from tests.support import faults
 from tests.support.device import StandInDevice
 from tests.support.faults import Model, adam
-from tests.support.training import Apply, Block, Residual, batch, mlp, sgd, steps_of, train
+from tests.support.training import (
+    Apply,
+    Block,
+    Residual,
+    batch,
+    mlp,
+    sgd,
+    steps_of,
+    train,
+    without_signals,
+)
 
 SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}
 
@@ -72,7 +82,7 @@ def test_every_step_can_be_read_and_todays_kinds_are_as_they_were(watch, client)
         runs.append(run := watch(model, optimizer := adam(model), boundaries=boundaries))
         faults.train(model, optimizer, run, None, None, steps=13)
         run.close()
-    with_them, without = (client.records(run.id) for run in runs)
+    with_them, without = (without_signals(client.records(run.id)) for run in runs)
     assert [r | {"time": 0} for r in with_them] == [r | {"time": 0} for r in without]
     assert steps_of(client.steps(runs[0].id)) == [0, 10]
     assert client.boundaries(runs[1].id) == []

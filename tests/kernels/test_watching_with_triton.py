@@ -11,7 +11,7 @@ from layerwatch._base.notices import Notices
 from layerwatch._kernels import choice, self_check
 from layerwatch._kernels.transfer import Download
 from tests.support.reference import assert_matches, reference
-from tests.support.training import batch, mlp, sgd, train
+from tests.support.training import batch, mlp, sgd, train, without_signals
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu") if IS_INTERPRETED else torch.device("cuda", 0)
@@ -31,7 +31,8 @@ def test_records_equal_the_fallbacks(watch, client, monkeypatch, notices):
         model = mlp().to(DEVICE)
         with watch(model, optimizer := sgd(model), every=1) as run:
             train(model, optimizer, 2, run, lambda step: batch(step).to(DEVICE))
-        return client.run(run.id)["streams"][0]["environment"]["kernel"], client.records(run.id)
+        kernel = client.run(run.id)["streams"][0]["environment"]["kernel"]
+        return kernel, without_signals(client.records(run.id))
 
     kernel, found = trained()
     assert (kernel, self_check.passed, notices.warnings) == ("triton", {DEVICE}, [])

@@ -205,6 +205,14 @@ def test_validation_data_that_were_not_normalised(classify):
     assert (alert["rule"], alert["layer"], alert["step"]) == ("validation_skew", "", 24)
 
 
+def test_a_drift_that_the_baseline_follows(watch, client):
+    model = nn.Linear(8, 2)
+    with watch(model, kinds="input", boundaries=False) as run, torch.no_grad():
+        for step in range(6000):
+            model(batch(step, (4, 8)) + max(step - 300, 0) / 5000)
+    assert [alert["rule"] for alert in client.alerts(run.id)] == ["input_drift"]
+
+
 def test_slow_drift(watch, client):
     model = nn.Linear(8, 2)
     with watch(model) as run, torch.no_grad():

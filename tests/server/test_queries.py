@@ -12,7 +12,7 @@ import layerwatch
 from layerwatch_proto.parts import PART
 from layerwatch_server._reading import grid, series
 from layerwatch_server._reading.values import of_rows
-from tests.support.training import Residual, batch, mlp, sgd, train
+from tests.support.training import Residual, batch, mlp, sgd, train, without_signals
 from tests.support.wire import part
 
 NAN = {"nans": 1, "mean": 0, "min": 0, "max": 0, "abs_mean": 0}
@@ -194,7 +194,11 @@ def test_histograms_over_time(client, trained):
 @pytest.mark.parametrize("field", ["l2", "min", "zeros", "ratio"])
 @pytest.mark.parametrize("reduce", ["max", "min", "mean", "last"])
 def test_top_layers(client, trained, field, reduce):
-    records = client.frames.records(trained).query("kind != 'metric'").dropna(subset=field)
+    records = (
+        client.frames.records(trained)
+        .query("kind not in ('metric', 'signal')")
+        .dropna(subset=field)
+    )
     expected = records.groupby(["layer", "kind", "tensor"])[field].agg(reduce)
     for order in ("asc", "desc"):
         found = client.top(trained, field, reduce=reduce, order=order, limit=3)
@@ -252,7 +256,7 @@ def test_a_diff_finds_the_step_and_the_layer_where_runs_part(watch, client, chan
     if change is None:
         assert (found["first_difference"], found["compared"]) == (
             None,
-            len(client.records(runs[0])),
+            len(without_signals(client.records(runs[0]))),
         )
     else:
         first = found["first_difference"]

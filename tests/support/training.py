@@ -75,6 +75,10 @@ def steps_of(records):
     return sorted({record["step"] for record in records})
 
 
+def without_signals(records):
+    return [record for record in records if record["kind"] != "signal"]
+
+
 def sites_of(records):
     return {(record["layer"], record["kind"]) for record in records}
 

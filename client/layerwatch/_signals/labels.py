@@ -5,7 +5,7 @@ all zero where the position does not count. The labels never leave the process.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,9 @@ _LABEL_SHARE = 0.2
 _BALANCE = 0.05
 # Of the positions that count, this share must show a label. A policy's loss pushes both ways.
 _LABELLED_SHARE = 0.8
-_SHORTEST_PADDING = 4
+_SHORTEST_PADDING, _MOST_FILLERS = 4, 16
+# Of an id's occurrences, this share must lie in such runs.
+_FILLER_SHARE = 0.75
 # A prime, so that the positions keep to no column.
 _JITTER = 7919
 
@@ -71,6 +73,11 @@ class Positions(NamedTuple):
 def may_be_scores(output: Tensor) -> bool:
     is_dense = layouts.is_plain(output) and output.is_floating_point()
     return is_dense and 2 <= output.ndim <= 5 and output.numel() > len(output)
+
+
+def scores_among(outputs: Named) -> tuple[str, Tensor] | None:
+    found = [each for each in outputs if may_be_scores(each[1])]
+    return next((each for each in found if each[0] == "logits"), found[0] if found else None)
 
 
 def tokens_among(inputs: Named) -> Named:
@@ -130,18 +137,34 @@ def describe(
     labels = labels[is_labelled].astype(np.int64)
     yield Value(signals.COUNTED_SHARE, is_counted)
     yield Value(signals.OUTPUT_ENTROPY, entropies[is_counted])
-    ids, length = tokens if targets is None else targets, math.prod(positions.shape[1:])
+    is_second = yield from _against_inputs(places, labels, tokens, targets)
+    ids = tokens if targets is None else targets
+    length = math.prod(positions.shape[1:]) if ids is None else ids.shape[1]
+    rows = np.unique(places % length if is_second else places // length, return_inverse=True)[1]
+    yield Value(signals.ROW_LOSS, np.bincount(rows, losses[is_labelled]) / np.bincount(rows))
+
+
+def describe_given(tokens: Array, targets: Array) -> Iterator[Value]:
+    """For a causal model of Transformers that returns no logits. It shifts its labels by one."""
+    following = np.append(targets[:, 1:], np.full((len(targets), 1), -1), axis=1).ravel()
+    places = np.arange(0, len(following), len(following) // _MOST_POSITIONS | 1)
+    yield Value(signals.COUNTED_SHARE, following[places] >= 0)
+    places = places[following[places] >= 0]
+    yield from _against_inputs(places, following[places], tokens, targets)
+
+
+def _against_inputs(
+    places: Array, labels: Array, tokens: Array | None, targets: Array | None
+) -> Generator[Value, None, bool]:
+    """Returns whether the batch is their second dimension."""
+    ids, is_second = tokens if targets is None else targets, False
     if tokens is not None:
         matches, is_second = _matches(tokens, places, labels)
         yield from map(Value, signals.LABEL_MATCHES, matches)
-    else:
-        is_second = False
     if ids is not None:
-        length, at = ids.shape[1], np.divmod(places, ids.shape[1])
         is_padding = _is_padding(ids.T).T if is_second else _is_padding(ids)
-        yield Value(signals.PADDING_SHARE, _is_filler(is_padding[at], labels))
-    rows = np.unique(places % length if is_second else places // length, return_inverse=True)[1]
-    yield Value(signals.ROW_LOSS, np.bincount(rows, losses[is_labelled]) / np.bincount(rows))
+        yield Value(signals.PADDING_SHARE, _is_filler(is_padding.ravel()[places], labels))
+    return is_second
 
 
 def _is_target(name: str) -> bool:
@@ -168,6 +191,10 @@ def _is_padding(ids: Array) -> Array:
     left, right = (each & (each.sum(axis=1) >= _SHORTEST_PADDING)[:, None] for each in ends)
     is_background = left[:, :1] & right[:, :1] & (ids[:, :1] == ids[:, -1:])
     found: Array = (left | right[:, ::-1]) & ~is_background
+    # Indentation fills rows' ends too, but spaces stand everywhere else as well.
+    for filler in np.unique(ids[found])[:_MOST_FILLERS]:
+        if found[ids == filler].mean() < _FILLER_SHARE:
+            found &= ids != filler
     return found
 
 

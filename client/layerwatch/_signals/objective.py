@@ -1,5 +1,6 @@
 """What the model is trained to do, from its output's gradient and from the loss's graph."""
 
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -27,7 +28,9 @@ from layerwatch._steps.loss_scale import Scale
 from layerwatch._steps.moment import Moment
 from layerwatch._torch.autograd import next_node_number
 from layerwatch._torch.modes import isolated
-from layerwatch_proto.signals import ONE_CRITERION, SUPERVISED
+from layerwatch_proto.signals import CRITERION, ONE_CRITERION
+
+_CAUSAL = re.compile("CausalLM|LMHead")
 
 
 class _Sample(NamedTuple):
@@ -68,7 +71,7 @@ class Objective(StepListener):
         if not is_due or self._has_read_graph:
             return
         self._has_read_graph, graph = True, read_graph(backward.loss)
-        facts = [*graph.mistakes, *[SUPERVISED] * bool(graph.judged or self._has_own_loss)]
+        facts = [*graph.mistakes, *[CRITERION] * bool(graph.judged or self._has_own_loss)]
         is_minimised = not any(group.get("maximize") for group in self._optimizers.groups())
         if is_minimised and graph.is_one_criterion(self._first_outside):
             facts.append(ONE_CRITERION)
@@ -103,16 +106,27 @@ class Objective(StepListener):
             return
         self._first_outside = next_node_number()
         self._has_own_loss = any(each.is_floating_point() and not each.ndim for _, each in trained)
-        scores = [each for each in trained if labels.may_be_scores(each[1])]
-        if not scores:
+        if (scores := labels.scores_among(trained)) is None:
+            self._read_given(root, dict(tokens), moment)
             return
-        name, output = next((each for each in scores if each[0] == "logits"), scores[0])
+        name, output = scores
         self._turn += 1
         positions = labels.Positions.of(output, [each for _, each in tokens], self._turn)
         if positions.classes > 1:
             with isolated():
                 own = positions.take(output), labels.aligned(tokens, positions)
             self._sample = _Sample(moment, root, name, positions, *own)
+
+    def _read_given(self, root: Layer, inputs: dict[str, Tensor], moment: Moment) -> None:
+        """A fused loss, as TRL's, never makes the logits."""
+        given, log = [inputs.get(name) for name in ("input_ids", "labels")], self._log
+        ids = [each for each in given if each is not None]
+        is_causal = _CAUSAL.search(root.module_type.__name__)
+        if is_causal and self._has_own_loss and len(ids) == 2 and ids[0].shape == ids[1].shape:
+            self._has_read_labels = True
+            with log.lock, suppress(UnmeasurableError):
+                picks = list(map(log.reducer.copy, ids))
+                log.add(moment, lambda table: labels.describe_given(*map(table.picked, picks)))
 
     def _on_gradient(self, root: Layer, named: Named, moment: Moment, scale: Scale | None) -> None:
         sample, (name, gradient), log = self._sample, named[0], self._log

@@ -16,7 +16,7 @@ from layerwatch._recording.signal_log import SignalLog, fact
 from layerwatch._steps.moment import Moment
 from layerwatch._steps.tracker import StepTracker
 from layerwatch._torch.modes import isolated
-from layerwatch_proto.signals import ACTS, RANDOM_IN_EVAL, VALIDATED_IN_TRAINING_MODE
+from layerwatch_proto.signals import MOSTLY_TRAINS, RANDOM_IN_EVAL, VALIDATED_IN_TRAINING_MODE
 
 
 class OtherPasses(StepListener):
@@ -45,8 +45,8 @@ class OtherPasses(StepListener):
             self._log.add(steps.moment("train"), fact(VALIDATED_IN_TRAINING_MODE))
 
     def backward_began(self, backward: Backward, is_due: bool) -> None:
-        if is_due and self._surplus >= 0:
-            self._log.add(backward.moment, fact(ACTS))
+        if is_due and self._surplus < 0:
+            self._log.add(backward.moment, fact(MOSTLY_TRAINS))
 
     def _activations_of(self, site: Site) -> ActivationHandler | None:
         if not site.layer.is_root:

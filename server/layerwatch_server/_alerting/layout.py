@@ -17,6 +17,7 @@ from layerwatch_proto.boundaries import BACKWARD, SIDES, Side, measured_by
 from layerwatch_proto.messages import LayerInfo
 from layerwatch_proto.parts import Array
 from layerwatch_proto.signals import ADAM_RATIO
+from layerwatch_server._alerting.copies import originals
 from layerwatch_server._store.rows import SeriesName
 
 
@@ -172,6 +173,17 @@ class Layout:
             (math.prod(p.shape or ()), p.trainable) for p in described.values() if not p.tied_to
         ]
         self.trainable_share = sum(n for n, own in sizes if own) / max(sum(n for n, _ in sizes), 1)
+        copied = originals(layers)
+        self.is_copy = np.array([layer in copied for layer, _ in self.sites.names], bool)
+        numbers = {name: column for column, name in enumerate(self.weights.names)}
+        # For each weight of a copy, the one that it is copied from.
+        self.original = np.array(
+            [
+                numbers.get((copied[a], name), -1) if a in copied else -1
+                for a, name in self.weights.names
+            ],
+            int,
+        )
         self.has_modal_layers = any(layer.role == messages.MODAL for layer in layers.values())
         self.roots = sum(layer.root for layer in layers.values())
 

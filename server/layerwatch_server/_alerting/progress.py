@@ -28,7 +28,7 @@ class Progress(Struct):
     # What the client has found of the objective. `classes` is 0 if its gradient shows none.
     has_criterion: bool = False
     classes: int | None = None
-    acts: bool = False
+    mostly_trains: bool = False
     rates: dict[int, LearningRate] = {}
     # This step's batch as a share of the usual one, at most 1. A small batch is noisy.
     batch_share: float = 1.0
@@ -72,8 +72,8 @@ class Progress(Struct):
             self.recent_top_gradients = [*self.recent_top_gradients[-7:], step.sample.top_gradient]
 
     def _follow_objective(self, step: Step) -> None:
-        if signals.SUPERVISED in step.facts:
-            self.has_criterion, self.acts = True, signals.ACTS in step.facts
+        if signals.CRITERION in step.facts:
+            self.has_criterion, self.mostly_trains = True, signals.MOSTLY_TRAINS in step.facts
         if (classes := step.facts.get(signals.CLASSES)) is not None:
             self.classes = max(int(classes), self.classes or 0)
         # Optimizers that take turns give it an element each.
@@ -85,7 +85,7 @@ class Progress(Struct):
     @property
     def is_supervised(self) -> bool:
         """It has fixed targets. An agent's values are fitted by a criterion too, but they move."""
-        return self.has_criterion and (bool(self.classes) or not self.acts)
+        return self.has_criterion and (bool(self.classes) or self.mostly_trains)
 
     @property
     def has_converged(self) -> bool:

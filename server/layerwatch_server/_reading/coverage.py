@@ -16,6 +16,7 @@ _KINDS = "Leave `kinds` out of `watch`, or add {} to it."
 _OPTIMIZER = "Pass the optimizer: `layerwatch.watch(model, optimizer)`."
 _UNCOMPILED = "Run a few hundred steps without `torch.compile`, with torch's own {}."
 _ATTENTION, _EXPERTS = re.compile("Attention|Attn"), re.compile("Mo[eE]|Router|Experts")
+_LANGUAGE = re.compile("CausalLM|LMHead|MaskedLM|GPT$")
 
 
 class Group(NamedTuple):
@@ -85,7 +86,7 @@ def _groups(
         "eval_mode loss_scale_collapse",
     )
     has_labels = signals.COUNTED_SHARE in own
-    is_supervised = signals.SUPERVISED in own and (has_labels or signals.ACTS not in own)
+    is_supervised = signals.CRITERION in own and (has_labels or signals.MOSTLY_TRAINS in own)
     yield (
         "loss",
         bool(losses & {"main", "other"}) or (is_supervised and signals.LOSS in own),
@@ -100,15 +101,15 @@ def _groups(
     )
     yield (
         "objective",
-        signals.SUPERVISED in own,
+        signals.CRITERION in own,
         of_signals("Compute the loss with one of torch's criteria, such as `cross_entropy`."),
         "wrong_loss",
     )
-    if any(each.type == "Embedding" for each in layers.values()):
+    if signals.PADDING_SHARE in own or _LANGUAGE.search(types):
         yield (
             "labels",
-            has_labels,
-            of_signals('Have the model return its logits, as with `loss_type="nll"` in TRL.'),
+            signals.PADDING_SHARE in own,
+            of_signals("Have the model return its logits, and train it by cross-entropy."),
             "label_offset no_causal_mask padding_in_loss",
         )
     if signals.ATTENTION_LOGIT in own or _ATTENTION.search(types):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from layerwatch._hooks.walk import named_outputs
+from layerwatch._hooks.walk import named_inputs, named_outputs
 from layerwatch._torch.tensors import map_nested
 
 
@@ -21,6 +21,7 @@ class Batch:
             self._kwargs = dict(inputs)
         else:
             self._args = tuple(inputs) if is_several else (inputs,)  # type: ignore[arg-type]
+        self.named = named_inputs((), "args", self._args, self._kwargs)
         self.tensors = [tensor for _, tensor in named_outputs((self._args, self._kwargs))]
         arguments = (*self._args, *self._kwargs.values())
         self.is_packed = any(isinstance(each, PackedSequence) for each in arguments)

@@ -12,6 +12,7 @@ from layerwatch._checks.model.leaks import UntestableError, find_leak
 from layerwatch._checks.model.problems import problems_of
 from layerwatch._checks.model.report import ModelReport, rows_of
 from layerwatch._checks.model.sandbox import sandboxed
+from layerwatch._checks.model.sequence import objective_problems
 from layerwatch._checks.model.trial import run_trial
 from layerwatch._hooks.layers import unwrapped
 from layerwatch._torch.modules import is_flat
@@ -24,6 +25,7 @@ def check_model(
     *,
     loss: Callable[[Any], Tensor] | None = None,
     batch_dim: int = 0,
+    causal: bool | None = None,
     quiet: bool = False,
 ) -> ModelReport:
     """Run one batch through a model, and print its layers and what is wrong with it.
@@ -34,6 +36,8 @@ def check_model(
         inputs: One argument, a tuple of positional ones, or a dict of keyword ones.
         loss: A function of the model's output. By default, a random projection of all of it.
         batch_dim: The dimension of the inputs that holds the samples.
+        causal: Whether a position must not see later ones. By default, that goes by the labels
+            that the loss shows, and by the model's class.
         quiet: Print nothing.
     """
     if not isinstance(model, nn.Module):
@@ -41,6 +45,7 @@ def check_model(
     if loss is not None and not callable(loss):
         raise TypeError(f"`loss` must be a function of the model's output, not {loss!r}")
     batch_dim = arguments.whole_number("batch_dim", batch_dim, 0)
+    causal = None if causal is None else arguments.flag("causal", causal)
     model, batch = unwrapped(model), Batch(inputs)
     if any(is_distributed(parameter) or is_flat(parameter) for parameter in model.parameters()):
         raise ValueError("the model is sharded: check it before sharding it")
@@ -51,6 +56,11 @@ def check_model(
         problems += filter(None, [find_leak(model, batch, batch_dim)])
     except UntestableError as error:
         notes.append(f"Leaks between samples were not tested: {error}.")
+    try:
+        for problem in objective_problems(model, batch, batch_dim, trial.objective, causal):
+            problems.append(problem)
+    except UntestableError as error:
+        notes.append(f"Leaks from later positions were not tested: {error}.")
     report = ModelReport(rows, problems, notes)
     if not quiet:
         # Importing rich draws from the global generator.

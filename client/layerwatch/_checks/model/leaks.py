@@ -33,7 +33,7 @@ def find_leak(model: nn.Module, batch: Batch, batch_dim: int) -> Problem | None:
     size = 0 if first is None or batch.is_packed else first.shape[batch_dim]
     if first is None or size < 2:
         raise UntestableError(f"the batch has no two samples along dimension {batch_dim}")
-    run = partial(_run, model, batch)
+    run = partial(shown_in, model, batch)
     plain = run()
     results = [
         key for key, (t, _) in plain.items() if key[:2] == ("", "output") and size in t.shape
@@ -41,7 +41,7 @@ def find_leak(model: nn.Module, batch: Batch, batch_dim: int) -> Problem | None:
     if not results:
         raise UntestableError("no output has a dimension of the batch's size")
     again = run()
-    if any(key not in again or _changed(plain[key][0], again[key][0]).any() for key in results):
+    if any(key not in again or changed(plain[key][0], again[key][0]).any() for key in results):
         raise UntestableError("the model gives other outputs each time, even from the same seed")
     has_effect = False
     # Both ends, since a recurrence over the wrong dimension leaks in one direction only.
@@ -51,14 +51,14 @@ def find_leak(model: nn.Module, batch: Batch, batch_dim: int) -> Problem | None:
         except Exception as error:
             raise UntestableError(f"with one sample replaced, the model raised {error!r}") from None
         changes = {
-            key: _changed(tensor, other[key][0])
+            key: changed(tensor, other[key][0])
             for key, (tensor, _) in plain.items()
             if key in other and size in tensor.shape and tensor.shape == other[key][0].shape
         }
         has_effect |= any(change.any() for change in changes.values())
         has_spread = {key: _has_spread(change, size, sample) for key, change in changes.items()}
         if any(map(has_spread.get, results)):
-            maker = _first_maker(plain, has_spread)
+            maker = first_maker(plain, has_spread)
             said = (
                 f"Samples leak into each other in {quoted(maker)}: changing sample {sample} "
                 "changed the outputs of others. Look for a reshape, a softmax, a mean or a "
@@ -70,7 +70,7 @@ def find_leak(model: nn.Module, batch: Batch, batch_dim: int) -> Problem | None:
     return None
 
 
-def _run(model: nn.Module, batch: Batch, *change: Callable[[Tensor], None]) -> _Shown:
+def shown_in(model: nn.Module, batch: Batch, *change: Callable[[Tensor], None]) -> _Shown:
     shown: _Shown = {}
 
     def keep(seen: Seen) -> None:
@@ -113,7 +113,7 @@ def _replace(like: Tensor, dimension: int, sample: int, donor: int, tensor: Tens
         tensor.select(dimension, sample).copy_(tensor.select(dimension, donor))
 
 
-def _changed(before: Tensor, after: Tensor) -> Tensor:
+def changed(before: Tensor, after: Tensor) -> Tensor:
     """Beyond rounding, which routing can alter by changing the shapes of products."""
     if not (before.is_floating_point() or before.is_complex()):
         return before != after
@@ -128,6 +128,6 @@ def _has_spread(change: Tensor, size: int, sample: int) -> bool:
     return all(change.sum() > change.select(each, sample).sum() for each in dimensions)
 
 
-def _first_maker(shown: _Shown, has_spread: dict[tuple[str, str, str, int], bool]) -> str:
+def first_maker(shown: _Shown, has_spread: dict[tuple[str, str, str, int], bool]) -> str:
     makers = (shown[key][1] for key, spread in has_spread.items() if spread)
     return next((maker.name for maker in makers if maker is not None), "")

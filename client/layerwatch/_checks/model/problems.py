@@ -17,12 +17,17 @@ _LARGEST_ACTIVATION, _LARGEST_GAIN, _NOTABLE_GAIN, _SMALLEST_GAIN = 30.0, 20.0, 
 _LARGEST_GRADIENT_RATIO = 1e4
 _SCALE_ADVICE = "Use an initialisation that keeps the variance, such as He's or Xavier's."
 
+ProblemKind = Literal[
+    "non_finite", "never_ran", "no_gradient", "poor_initialization", "batch_leak",
+    "future_leak", "wrong_loss", "label_offset", "padding_in_loss",
+]  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Problem:
     """One thing that `check_model` found wrong with a layer."""
 
-    kind: Literal["non_finite", "never_ran", "no_gradient", "poor_initialization", "batch_leak"]
+    kind: ProblemKind
     layer: str
     message: str
 

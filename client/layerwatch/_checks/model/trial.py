@@ -12,6 +12,7 @@ from layerwatch._base.text import quoted
 from layerwatch._checks.attachment import Attachment
 from layerwatch._checks.infinities import is_broken
 from layerwatch._checks.model.batch import Batch
+from layerwatch._checks.model.objective import ObjectiveReading, own_loss, read_objective
 from layerwatch._checks.tap import Seen
 from layerwatch._hooks.backward import nodes_since
 from layerwatch._hooks.calls import Call
@@ -20,6 +21,7 @@ from layerwatch._hooks.walk import named_outputs
 from layerwatch._kernels import layouts
 from layerwatch._kernels.at_once import Measurement, measure
 from layerwatch._kernels.pieces import UnmeasurableError
+from layerwatch._torch.autograd import next_node_number
 from layerwatch_proto.messages import SIGMOID, TANH
 
 _CENTRES = {TANH: (0.0, 0.99), SIGMOID: (0.5, 0.495)}
@@ -54,6 +56,8 @@ class Trial:
     # In the order of execution.
     outputs: dict[tuple[Layer, str], Measured] = field(default_factory=dict)
     parameters: list[Measured] = field(default_factory=list)
+    # None without a loss, whether the user's or the model's own.
+    objective: ObjectiveReading | None = None
 
 
 def run_trial(model: nn.Module, batch: Batch, loss: Callable[[Any], Tensor] | None) -> Trial:
@@ -85,9 +89,13 @@ def run_trial(model: nn.Module, batch: Batch, loss: Callable[[Any], Tensor] | No
         except Exception as error:
             error.add_note(f"layerwatch: the last layer to begin was {quoted(running[-1].name)}")
             raise
+        first_outside = next_node_number()
         objective = _random_projection(output) if loss is None else loss(output)
         if not isinstance(objective, Tensor) or objective.numel() != 1:
             raise TypeError("`loss` must take the model's output, and return a tensor of one value")
+        true_loss = own_loss(output) if loss is None else objective
+        if true_loss is not None and true_loss.grad_fn is not None:
+            trial.objective = read_objective(batch.named, output, true_loss, first_outside)
         if objective.requires_grad:
             _backward_into(model, objective)
     _measure_parameters(trial)

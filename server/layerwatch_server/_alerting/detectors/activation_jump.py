@@ -59,7 +59,8 @@ class ActivationJump(Detector[ActivationJumpSettings]):
             np.fmax(size / (high * self.settings.up), low / (size * self.settings.down)) / slack
         )
         is_measured = (sample.output.numel >= _FEWEST_ELEMENTS) & (size > 0)
-        is_out = is_measured & (excess > 1)
+        # A target network's outputs leap at each sync.
+        is_out = is_measured & (excess > 1) & ~self.layout.is_copy
         # After a layer that is dropped, or dead, only biases are left.
         is_out &= (size > low) | ~(sample.output.zero_share == 1).any()
         is_full_batch = self.progress.batch_share > _LEAST_BATCH_SHARE

@@ -31,7 +31,8 @@ class RandomValidation(Detector[Settings]):
             self._fire(step.number, said, "Pass `training=self.training` to functional dropout.")
 
     def _fire(self, step: int, said: str, advice: str) -> None:
-        if not self.findings:
+        # An agent samples its actions.
+        if self.progress.is_supervised and not self.findings:
             summary = (
                 f"Dropout seems to be active in validation: after step {step}, the model {said}. "
                 "Monte Carlo dropout, and a model that samples, look alike."

@@ -21,7 +21,7 @@ _FULL_RATE_SHARE = 0.5
 class RoundedSettings(Settings):
     """The settings of `rounded_updates`."""
 
-    share: float = Field(default=0.7, gt=0, lt=1, description="Of the elements that stay the same.")
+    share: float = Field(default=0.8, gt=0, lt=1, description="Of the elements that stay the same.")
 
 
 class RoundedUpdates(Detector[RoundedSettings]):

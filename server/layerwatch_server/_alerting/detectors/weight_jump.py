@@ -22,6 +22,8 @@ _FEWEST_STEPS = 10
 _UPDATE_FACTOR = 2
 # A weight that was frozen at zero and begins to train changes by less than this many `_FAINTEST`.
 _FROM_ZERO_FACTOR = 100
+# A matrix is reset if its spread had grown by this factor, and only that share of the gain is left.
+_GROWN_FACTOR, _LEFT_SHARE = 1.15, 0.4
 
 
 class WeightJumpSettings(Settings):
@@ -55,6 +57,7 @@ class WeightJump(Detector[WeightJumpSettings]):
     means: Array = empty()
     spreads: Array = empty()
     seen_at: Array = empty()
+    first_spreads: Array = empty()
     # How fast each has changed of late, for each step, and how many samples it has had.
     paces: RecentValues = field(default_factory=RecentValues)
     streaks: Streaks = field(default_factory=Streaks)
@@ -83,9 +86,9 @@ class WeightJump(Detector[WeightJumpSettings]):
             & (change > _FAINTEST)
         )
         has_jumped &= (before > 0) | (change > _FROM_ZERO_FACTOR * _FAINTEST)
-        for column in np.flatnonzero(has_jumped & ~sample.param_grad.exists).tolist():
-            has_jumped[column] = not self._has_trained_twin(sample, column)
-        describe = partial(self._finding, sample, before, change)
+        is_reset = self._is_reset(param.spread, spreads)
+        has_jumped = (has_jumped | is_reset) & ~self._is_synced(sample)
+        describe = partial(self._finding, sample, before, change, is_reset)
         self.streaks.judge(self, sample, has_jumped, 1, describe)
         if sample.is_remembered:
             self.paces.add(change / gap, (change >= 0) & ~has_jumped)
@@ -93,18 +96,32 @@ class WeightJump(Detector[WeightJumpSettings]):
         self.spreads = np.where(param.exists, param.spread, spreads)
         self.seen_at = np.where(param.exists, sample.step, seen_at)
 
-    def _has_trained_twin(self, sample: LayerSample, column: int) -> bool:
-        """A target network, or an average, is set to a copy of weights that an optimizer trains."""
-        infos, param = self.layout.parameters, sample.param
-        distances = np.hypot(param.mean - param.mean[column], param.spread - param.spread[column])
-        is_near = (distances < self.settings.share * param.rms) & (self.layout.group >= 0)
-        own, twins = infos[column], [infos[each] for each in np.flatnonzero(is_near).tolist()]
-        return bool(own and not own.in_optimizer) and any(
-            own and each and (each.name, each.shape) == (own.name, own.shape) for each in twins
+    def _is_synced(self, sample: LayerSample) -> Array:
+        """A target network, or an average, is set to the weights of which it is a copy."""
+        param, original = sample.param, self.layout.original
+        distance = np.hypot(
+            param.mean - param.mean[original], param.spread - param.spread[original]
         )
+        found: Array = (original >= 0) & (distance < self.settings.share * param.rms[original])
+        return found
+
+    def _is_reset(self, spreads: Array, earlier: Array) -> Array:
+        """A matrix has grown in training, and has now lost most of that at once."""
+        first = widened(self.first_spreads, len(spreads))
+        self.first_spreads = first = np.where(np.isnan(first), spreads, first)
+        has_grown = self.layout.is_matrix & (earlier > _GROWN_FACTOR * first) & (first > 0)
+        is_back = np.abs(spreads - first) < _LEFT_SHARE * (earlier - first)
+        found: Array = has_grown & is_back
+        return found
 
     def _finding(
-        self, sample: LayerSample, before: Array, change: Array, columns: Array, since: int
+        self,
+        sample: LayerSample,
+        before: Array,
+        change: Array,
+        is_reset: Array,
+        columns: Array,
+        since: int,
     ) -> Finding:
         weights, after = self.layout.weights, sample.param.rms
         excess = change[columns] / np.maximum(before[columns], 0.01)
@@ -117,7 +134,11 @@ class WeightJump(Detector[WeightJumpSettings]):
             layer=self.layout.common_layer([weights.layer(each) for each in main.tolist()]),
             summary=f"{quoted(*weights.names[worst])}{and_others(len(columns), 'parameter')} "
             f"jumped between steps {since - sample.gap} and {since}, from a size of "
-            f"{number(before[worst])} to {number(after[worst])}.",
+            f"{number(before[worst])} to {number(after[worst])}."
+            + (
+                " That is where it began, so it seems to be initialised again."
+                * bool(is_reset[worst])
+            ),
             advice="Check for code that loads, resets or rescales weights, and for a huge update.",
             measure="root mean square",
             observed=after[worst],

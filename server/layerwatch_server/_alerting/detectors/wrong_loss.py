@@ -23,7 +23,7 @@ class WrongLoss(Detector[Settings]):
     lasting: Lasting = field(default_factory=Lasting)
 
     def on_step(self, step: Step) -> None:
-        if signals.SUPERVISED not in step.facts:
+        if signals.CRITERION not in step.facts:
             return
         shown = {key: each for key, each in signals.GRAPH_MISTAKES.items() if key in step.facts}
         evidence, loss = "Its graph shows that", step.signal(signals.LOSS)

@@ -1,0 +1,191 @@
+"""Everyday mistakes and their look-alikes, from recordings and from real trainings."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import prune
+
+from benchmarks.detection.data import digits
+from tests.support.histories import sync
+from tests.support.servers import command
+from tests.support.training import ROOT, Apply, Residual, batch, finish, mlp, script, sgd, train
+
+
+def rules_of(alerts):
+    warnings = [alert for alert in alerts if alert["severity"] != "info"]
+    return [each["rule"] for alert in warnings for each in (alert["cause"], *alert["effects"])]
+
+
+def test_recordings_of_other_peoples_code(server, client, tmp_path):
+    with tarfile.open(Path(__file__).with_name("recordings.tar.xz")) as archive:
+        archive.extractall(tmp_path / "recorded", filter="data")
+    sync(tmp_path / "recorded", server.address, tmp_path / "copy")
+    runs = client.runs(project="recorded")
+    found = {run["name"]: (run["tags"][0], rules_of(client.alerts(run["id"]))) for run in runs}
+    assert len(found) == 18
+    assert {n: x for n, x in found.items() if x[0] not in (x[1] or ["healthy"])} == {}
+
+
+def test_trls_fused_loss_has_its_labels_read(server, client):
+    source = """
+        import sys
+        from benchmarks.mistakes.catalogue import SETUPS
+        print(SETUPS["TRL: labels shifted in the dataset too"].run(0, 22, server=sys.argv[1]))
+    """
+    run = finish(script(source, server.address))[0].split()[-1]
+    assert rules_of(client.alerts(run)) == ["label_offset"]
+    assert len(client.records(run, kind="signal", tensor="loss")) == 22
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1500)
+def test_the_benchmark_meets_its_targets():
+    source = "import runpy; runpy.run_module('benchmarks.mistakes', run_name='__main__')"
+    lines = finish(script(source, "--processes", 1, cwd=ROOT), seconds=1500)[0].splitlines()
+    shares = {
+        x.split("|")[1]: int(x.split("|")[4].split("%")[0])
+        for x in lines
+        if "% (" in x and x[0] == "|"
+    }
+    assert shares[" mistakes with a warning that names the cause "] >= 85
+    assert shares[" healthy set-ups with a warning "] == 0, lines
+
+
+def classify(
+    watch, model, steps, loss=functional.cross_entropy, before=lambda step: None, rate=1e-2
+):
+    images, labels = digits()
+    with watch(model, optimizer := torch.optim.Adam(model.parameters(), rate)) as run:
+        for step in range(steps):
+            before(step)
+            chosen = torch.randint(
+                len(images), (32,), generator=torch.Generator().manual_seed(step)
+            )
+            optimizer.zero_grad()
+            loss(model(images[chosen].flatten(1)), labels[chosen]).backward()
+            optimizer.step()
+    return run.id
+
+
+def classifier(*last):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Dropout(0.1), nn.Linear(32, 10), *last)
+
+
+def test_a_spike_in_a_loss_that_nobody_logs(watch, client):
+    steps = iter(range(200))
+    run = classify(
+        watch,
+        classifier(),
+        200,
+        lambda x, y: functional.cross_entropy(x, (y + (next(steps) == 153)) % 10),
+    )
+    (alert,) = client.alerts(run)
+    assert (alert["rule"], alert["step"], alert["plot"]["kind"]) == ("loss_spike", 153, "signal")
+
+
+def test_validation_without_eval_is_a_note(watch, client):
+    model = classifier()
+    run = classify(
+        watch,
+        model,
+        45,
+        before=torch.no_grad()(lambda n: n % 20 == 19 and model(batch(n, (8, 64)))),
+    )
+    (alert,) = client.alerts(run)
+    assert (alert["rule"], alert["severity"]) == ("random_validation", "info")
+    assert "model.eval()" in alert["message"]
+
+
+def test_a_model_that_ends_in_probabilities_has_no_gradient_spike(watch, client):
+    model = classifier(nn.Softmax(1))
+    flip = lambda y: y.where(torch.arange(32) > 0, (y + 1) % 10)  # noqa: E731
+    steps = iter(range(300))
+    run = classify(
+        watch,
+        model,
+        300,
+        lambda p, y: functional.nll_loss(p.log(), flip(y) if next(steps) == 250 else y),
+    )
+    largest = [r["l2"] for r in client.records(run, layer="4", kind="grad_output")]
+    assert max(largest[25:]) > 30 * max(largest[:25])
+    assert "gradient_spike" not in rules_of(client.alerts(run))
+
+
+def test_a_weight_that_returns_from_pruning_has_not_grown(watch, client):
+    torch.manual_seed(0)
+    model = mlp()
+    with watch(model, optimizer := torch.optim.Adam(model.parameters(), 1e-2)) as run:
+        for step in range(200):
+            if step == 65:
+                prune.l1_unstructured(model[0], "weight", 0.3)
+            if step == 145:
+                prune.remove(model[0], "weight")
+            optimizer.zero_grad()
+            functional.cross_entropy(
+                model(x := batch(step, (32, 8))), x[:, :4].argmax(1)
+            ).backward()
+            optimizer.step()
+    assert client.alerts(run.id) == []
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, []), (10, ["weight_jump"])])
+def test_a_target_network_may_be_synced_and_not_rescaled(watch, client, factor, expected):
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"online": mlp(), "target": mlp().requires_grad_(False)})
+    with watch(model, optimizer := torch.optim.Adam(model.online.parameters(), 1e-2)) as run:
+        for step in range(150):
+            with torch.no_grad():
+                model.target(x := batch(step, (32, 8)))
+            optimizer.zero_grad()
+            functional.cross_entropy(model.online(x), x[:, :4].argmax(1)).backward()
+            optimizer.step()
+            if step == 123:
+                model.target.load_state_dict(
+                    {n: factor * w for n, w in model.online.state_dict().items()}
+                )
+    assert rules_of(client.alerts(run.id)) == expected
+
+
+def test_a_sequences_length_is_no_number_of_classes(watch, client):
+    """The model returns each token's log-probability, whose mean is that of guessing by chance."""
+    model = nn.Sequential(mlp(), Apply(lambda x: x.tanh() / 100 - torch.tensor(4.0).log()))
+    with watch(model, optimizer := torch.optim.Adam(model.parameters(), 1e-3)) as run:
+        for step in range(130):
+            optimizer.zero_grad()
+            (loss := -(model(batch(step)) * (1 + batch(-step, (6, 4)) / 5)).mean()).backward()
+            optimizer.step()
+            run.log(loss=loss)
+    assert "stalled_loss" not in rules_of(client.alerts(run.id))
+
+
+def test_coverage_says_what_would_supply_the_data(watch, client, server):
+    with watch(model := Residual(), boundaries=False) as bare:
+        train(model, sgd(model), 2)
+    with watch(model, optimizer := sgd(model)) as whole:
+        functional.mse_loss(model(batch()), batch()[:, :4]).backward()
+        optimizer.step()
+        whole.log(val_loss=1.0)
+    assert {each["status"] for each in client.coverage(whole.id)} == {"working"}
+    lacking = {each["group"]: each["remedy"] for each in client.coverage(bare.id) if each["remedy"]}
+    assert lacking.keys() == {
+        "single steps",
+        "updates",
+        "loss",
+        "validation",
+        "objective",
+        "schedule and timing",
+    }
+    assert "watch(model, optimizer)" in lacking["updates"]
+    assert "run.log(loss=loss)" in " ".join(
+        command("layerwatch", "show", bare.id, "--url", server.url).stdout.split()
+    )
+    findings = json.loads(
+        command("layerwatch", "doctor", bare.id, "--json", "--url", server.url).stdout
+    )
+    assert [x["status"] for x in findings if "boundaries=False" in x["detail"]] == ["note"]
