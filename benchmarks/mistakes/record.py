@@ -38,14 +38,18 @@ def main() -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict("os.environ", LAYERWATCH_DIR=folder),
-        mock.patch("layerwatch._run.watch.environment", return_value={}),
+        mock.patch("layerwatch._run.watch.environment", dict),
     ):
         for name, steps in RECORDED.items():
             # The tag says what must be found. No detector reads a histogram.
             options = {"tags": SETUPS[name].rule or "healthy", "config": {}, "histograms_every": 0}
             SETUPS[name].run(0, steps, server="offline", project="recorded", **options)
         with tarfile.open(archive, "w:xz") as packed:
-            packed.add(Path(folder) / "spool", "spool")
+            packed.add(Path(folder) / "spool", "spool", filter=_without_owner)
+
+
+def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
 if __name__ == "__main__":

@@ -95,7 +95,8 @@ def test_a_model_without_attention_runs_under_no_mode(watch):
     assert modes == [None]
 
 
-def test_compiled_code_inside_attention_compiles_once_more_at_most(server):
+@pytest.mark.parametrize("first_step", [0, 2])
+def test_code_that_is_first_compiled_inside_attention_sees_no_mode(server, first_step):
     source = """
         import sys, torch, layerwatch
         from tests.support.language import Language, ids, next_token_loss
@@ -103,14 +104,16 @@ def test_compiled_code_inside_attention_compiles_once_more_at_most(server):
 
         graphs, model = [], Language("fused")
         backend = lambda graph, _: graphs.append(graph) or graph
-        model.attention.projected = torch.compile(model.attention.projected, backend=backend, fullgraph=True)
+        compiled = torch.compile(model.attention.projected, backend=backend, fullgraph=True)
         with layerwatch.watch(model, optimizer := sgd(model), server=sys.argv[1], every=2):
             for step in range(6):
+                if step == int(sys.argv[2]):
+                    model.attention.projected = compiled
                 next_token_loss(model(ids(step)), ids(step)).backward()
                 optimizer.step()
         print(len(graphs))
     """
-    assert int(finish(script(source, server.address))[0]) <= 2
+    assert int(finish(script(source, server.address, first_step))[0]) == 1
 
 
 class FusedExperts(nn.Module):

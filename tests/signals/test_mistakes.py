@@ -104,14 +104,14 @@ def test_validation_without_eval_is_a_note(watch, client):
 
 def test_a_model_that_ends_in_probabilities_has_no_gradient_spike(watch, client):
     model = classifier(nn.Softmax(1))
-    flip = lambda y: y.where(torch.arange(32) > 0, (y + 1) % 10)  # noqa: E731
     steps = iter(range(300))
-    run = classify(
-        watch,
-        model,
-        300,
-        lambda p, y: functional.nll_loss(p.log(), flip(y) if next(steps) == 250 else y),
-    )
+
+    def loss(p, y):
+        # One row's label is the class that the model finds least likely.
+        is_odd = torch.arange(32) == (0 if next(steps) == 250 else -1)
+        return functional.nll_loss(p.log(), y.where(~is_odd, p.argmin(1)))
+
+    run = classify(watch, model, 300, loss)
     largest = [r["l2"] for r in client.records(run, layer="4", kind="grad_output")]
     assert max(largest[25:]) > 30 * max(largest[:25])
     assert "gradient_spike" not in rules_of(client.alerts(run))

@@ -22,7 +22,13 @@ from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording.signal_log import Later, SignalLog, Value
 from layerwatch._steps.moment import Moment
 from layerwatch._torch.autograd import is_in_transform
-from layerwatch._torch.compiler import has_compiled, may_recompile, never_compile_alone
+from layerwatch._torch.compiler import (
+    compile_listeners,
+    has_compiled,
+    is_compiler_loaded,
+    may_recompile,
+    never_compile_alone,
+)
 from layerwatch._torch.modes import Overhearing, can_overhear, isolated
 from layerwatch_proto.parts import Array
 
@@ -50,6 +56,7 @@ class InnerCalls(StepListener, ABC):
         self._misses: Counter[Layer] = Counter()
         # By which a sample moves on through the batch's rows.
         self.turn = 0
+        compile_listeners.add(self)
 
     @abstractmethod
     def is_likely(self, layer: Layer) -> bool:
@@ -77,7 +84,9 @@ class InnerCalls(StepListener, ABC):
         # In eval mode, a mode would keep it from its fast path, which rounds in another way.
         if isinstance(module, nn.MultiheadAttention) and not module.training:
             return
-        if not has_compiled() and may_recompile():
+        # A first call may load the compiler itself, which then could not say that it has begun.
+        is_first, self._read_at[layer] = layer not in self._read_at, moment.step
+        if (is_compiler_loaded() or not is_first) and not has_compiled() and may_recompile():
             mode = Overhearing(self.functions, partial(self._hear, call))
             self._modes.append(mode)
             call.exits.append(partial(self._finish, call))
@@ -91,7 +100,13 @@ class InnerCalls(StepListener, ABC):
         while self._modes:
             self._modes.pop().stop()
 
+    def on_compile(self) -> None:
+        """The compiler would trace through the mode, which not all code survives."""
+        for mode in self._modes[::-1]:
+            mode.stop()
+
     def close(self) -> None:
+        compile_listeners.remove(self)
         while self._modes:
             self._modes.pop().stop()
 
@@ -120,7 +135,6 @@ class InnerCalls(StepListener, ABC):
         if self._modes:
             self._modes.pop().stop()
         layer, log = call.layer, self._log
-        self._read_at[layer] = call.moment.step
         if (vector := call.notes.pop(self, None)) is None:
             self._misses[layer] += 1
             return

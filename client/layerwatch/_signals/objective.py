@@ -106,8 +106,13 @@ class Objective(StepListener):
             return
         self._first_outside = next_node_number()
         self._has_own_loss = any(each.is_floating_point() and not each.ndim for _, each in trained)
-        if (scores := labels.scores_among(trained)) is None:
-            self._read_given(root, dict(tokens), moment)
+        scores = labels.scores_among(trained)
+        # A fused loss, as TRL's, never makes the logits. Its other outputs are no scores.
+        is_causal = self._has_own_loss and _CAUSAL.search(root.module_type.__name__)
+        if is_causal and (scores is None or scores[1].ndim < 3):
+            self._read_given(dict(tokens), moment)
+            return
+        if scores is None:
             return
         name, output = scores
         self._turn += 1
@@ -117,12 +122,10 @@ class Objective(StepListener):
                 own = positions.take(output), labels.aligned(tokens, positions)
             self._sample = _Sample(moment, root, name, positions, *own)
 
-    def _read_given(self, root: Layer, inputs: dict[str, Tensor], moment: Moment) -> None:
-        """A fused loss, as TRL's, never makes the logits."""
+    def _read_given(self, inputs: dict[str, Tensor], moment: Moment) -> None:
         given, log = [inputs.get(name) for name in ("input_ids", "labels")], self._log
         ids = [each for each in given if each is not None]
-        is_causal = _CAUSAL.search(root.module_type.__name__)
-        if is_causal and self._has_own_loss and len(ids) == 2 and ids[0].shape == ids[1].shape:
+        if len(ids) == 2 and ids[0].shape == ids[1].shape and "shift_labels" not in inputs:
             self._has_read_labels = True
             with log.lock, suppress(UnmeasurableError):
                 picks = list(map(log.reducer.copy, ids))

@@ -56,6 +56,10 @@ def has_compiled() -> bool:
     return compile_listeners.renew()
 
 
+def is_compiler_loaded() -> bool:
+    return _loaded() is not None
+
+
 def may_recompile() -> bool:
     """False while the program has made another graph an error, or would not notice the need."""
     if (dynamo := _loaded()) is None:
