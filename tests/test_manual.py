@@ -58,6 +58,16 @@ def test_the_examples_of_the_flight_recorder_run(server, monkeypatch, tmp_path, 
     assert re.search(r"^3 \[\('', 'input', [\d.]+, 1\)", printed, re.MULTILINE)
 
 
+def test_the_examples_of_signals_run(watch, own_server, monkeypatch, capsys):
+    monkeypatch.setenv("LAYERWATCH_URL", own_server.start().url)
+    with watch(model := Residual(), optimizer := sgd(model), server=own_server.address) as run:
+        train(model, optimizer, 3)
+    names, page = {"layerwatch": layerwatch, "run": run}, (ROOT / "docs/signals.md").read_text()
+    for example in re.findall(r"```python(.*?)```", page, re.DOTALL):
+        exec(example, names)
+    assert re.search(r"^2 [\d.]+$.*^validation lacking", capsys.readouterr().out, re.M | re.S)
+
+
 def test_every_flag_and_variable_is_documented():
     options = typer.main.get_command(app).commands["serve"].params
     names = {name for option in options for name in (*option.opts, option.envvar)}

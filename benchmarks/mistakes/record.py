@@ -13,7 +13,7 @@ RECORDED = {
     "Trainer, Llama: padding that is masked": 60,
     "Trainer, Llama: labels shifted in the dataset too": 31,
     "Trainer, Llama: labels that are the padded ids": 41,
-    "Trainer, Llama: weights in bfloat16": 41,
+    "Trainer, Llama: weights in bfloat16": 71,
     "Trainer, Llama: a high rate without warm-up": 61,
     "Trainer, PEFT: LoRA": 51,
     "Trainer, PEFT: adapters that stay frozen": 51,

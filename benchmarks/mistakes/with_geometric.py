@@ -66,6 +66,12 @@ add("nodes, by convolution", last=lambda: nn.LogSoftmax(1), loss=functional.nll_
 add("nodes, by attention", kind=gnn.GAT)
 add("whole graphs", kind=gnn.GraphSAGE, graphs=many_graphs)
 add("logits into `nll_loss`", "wrong_loss", loss=functional.nll_loss)
+add(
+    "a softmax over the nodes",
+    "wrong_loss",
+    last=lambda: nn.LogSoftmax(0),
+    loss=functional.nll_loss,
+)
 add("a softmax before the loss", "wrong_loss", last=lambda: nn.Softmax(1))
 add(
     "an error that broadcasts",

@@ -173,6 +173,19 @@ add("bfloat16 at a rate that it can hold", precision="bf16-true")
 add("Monte Carlo dropout", network=lambda: nn.Sequential(FunctionalDropout(), mlp()))
 add("a softmax before the loss", "wrong_loss", network=softmax)
 add(
+    "a softmax over the batch",
+    "wrong_loss",
+    network=partial(mlp, nn.LogSoftmax(0)),
+    loss=functional.nll_loss,
+)
+add(
+    "a warm-up that is stepped each epoch",
+    "stuck_parameters",
+    schedule=lambda o: lr_scheduler.LambdaLR(o, lambda n: min(n / 100, 1)),
+    limit_val_batches=0,
+    loader=lambda rows: DataLoader(rows * 8, 32, shuffle=True),
+)
+add(
     "a sigmoid before the loss",
     "wrong_loss",
     network=partial(mlp, nn.Sigmoid(), outputs=64),

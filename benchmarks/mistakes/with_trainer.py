@@ -101,6 +101,12 @@ def padded_text(ignored=-100):
     return items(input_ids=rows, attention_mask=(rows != PAD).long(), labels=labels)
 
 
+def prompts_only():
+    """The answers, which alone count, have been cut off."""
+    rows = corpus.windows()[:, :-1]
+    return items(input_ids=rows, labels=torch.full_like(rows, -100))
+
+
 def masked_text():
     rows = corpus.windows()[:, :-1]
     chance = torch.rand(rows.shape)
@@ -182,6 +188,7 @@ add("a small set, memorised", dataset=lambda: plain_text()[:96], learning_rate=3
 add("a loss of its own that does not shift", "label_offset", loss=by_position)
 add("labels shifted in the dataset too", "label_offset", dataset=shifted_text)
 add("labels that are the padded ids", "padding_in_loss", dataset=partial(padded_text, PAD))
+add("answers that are cut off", "no_labels", dataset=prompts_only)
 add("a schedule for epochs", "hasty_schedule", schedule=lambda o: lr_scheduler.StepLR(o, 10))
 add("weights in bfloat16", "rounded_updates", model=lambda: llama().bfloat16(), learning_rate=2e-5)
 add("a stream with two workers", "duplicate_batches", is_stream=True, dataloader_num_workers=2)
@@ -291,6 +298,7 @@ add(
     dataset=plain_text,
     loss=by_position,
 )
+add("GPT-2 with answers that are cut off", "no_labels", model=gpt2, dataset=prompts_only)
 add("T5 with padded labels", "padding_in_loss", model=t5, dataset=partial(padded_text, PAD))
 add(
     "RoBERTa that is no decoder",

@@ -25,6 +25,8 @@ CRITERION = "objective.criterion"
 ONE_CRITERION = "objective.one_criterion"
 # The number of classes that the output's gradient shows, or 0 if it shows none.
 CLASSES = "objective.classes"
+# Of the `labels` that the model was given: all are ignored; none says where a padded text ends.
+NO_LABELS, NO_END = "objective.no_labels", "objective.no_end"
 # The model has had more passes with gradients than without, as no agent has.
 MOSTLY_TRAINS = "mostly_trains"
 # A pass in eval mode drew random numbers; one without gradients followed a step in training mode.
@@ -51,6 +53,10 @@ GRAPH_MISTAKES = {
     "objective.not_logarithms": Mistake(
         "`nll_loss` wants log-probabilities, and is given logits or probabilities",
         "Use `cross_entropy` on the logits, or end the model with `log_softmax`.",
+    ),
+    "objective.wrong_dimension": Mistake(
+        "`log_softmax` is taken over the batch or the positions, and not over the classes",
+        "Pass `dim=1`, where `nll_loss` has the classes.",
     ),
     "objective.broadcast": Mistake(
         "The loss broadcasts: shapes [N, 1] and [N] compare each prediction with every target",

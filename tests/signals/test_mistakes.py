@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 
 from benchmarks.detection.data import digits
 from tests.support.histories import sync
+from tests.support.language import Language, ids, next_token_loss
 from tests.support.servers import command
 from tests.support.training import ROOT, Apply, Residual, batch, finish, mlp, script, sgd, train
 
@@ -189,3 +190,44 @@ def test_coverage_says_what_would_supply_the_data(watch, client, server):
         command("layerwatch", "doctor", bare.id, "--json", "--url", server.url).stdout
     )
     assert [x["status"] for x in findings if "boundaries=False" in x["detail"]] == ["note"]
+
+
+class Labelled(Language):
+    """Takes its labels as a model of Transformers does."""
+
+    def forward(self, input_ids, labels):
+        return super().forward(input_ids)
+
+
+def train_on_labels(watch, labels_of, is_given=True, **options):
+    model = Labelled() if is_given else Language()
+    with watch(model, optimizer := sgd(model)) as run:
+        for step in range(32):
+            # Token 0 is the padding, and token 1 may end a text.
+            is_padding = torch.arange(16) > torch.arange(4, 12)[:, None]
+            rows, labels = labels_of(ids(step).clamp(min=2).masked_fill(is_padding, 0))
+            optimizer.zero_grad()
+            next_token_loss(
+                model(rows, labels) if is_given else model(rows), labels, **options
+            ).backward()
+            optimizer.step()
+    return run.id
+
+
+@pytest.mark.parametrize(
+    ("is_given", "reduction"), [(True, "mean"), (True, "sum"), (False, "mean")]
+)
+def test_labels_that_are_all_ignored(watch, client, is_given, reduction):
+    ignored = lambda rows: (rows, torch.full_like(rows, -100))  # noqa: E731
+    (alert,) = client.alerts(train_on_labels(watch, ignored, is_given, reduction=reduction))
+    assert alert["rule"] == "no_labels"
+
+
+@pytest.mark.parametrize(("end", "expected"), [(0, [("no_end_token", "info")]), (1, [])])
+def test_an_end_token_that_is_masked_with_the_padding(watch, client, end, expected):
+    def labels_of(rows):
+        rows[torch.arange(8), torch.arange(4, 12)] = end
+        return rows, rows.masked_fill(rows == 0, -100)
+
+    alerts = client.alerts(train_on_labels(watch, labels_of))
+    assert [(alert["rule"], alert["severity"]) for alert in alerts] == expected

@@ -30,6 +30,8 @@ _LABELLED_SHARE = 0.8
 _SHORTEST_PADDING, _MOST_FILLERS = 4, 16
 # Of an id's occurrences, this share must lie in such runs.
 _FILLER_SHARE = 0.75
+# Texts that end in this many different tokens have no end token. A chat's turns may have two.
+_FEWEST_ENDS = 3
 # A prime, so that the positions keep to no column.
 _JITTER = 7919
 
@@ -122,7 +124,13 @@ def describe(
     """`tokens` and `targets` are inputs of the model that have an id for each position."""
     labels, least, sums, magnitudes, losses, entropies = compared
     is_counted = magnitudes > 0
-    if not (np.isfinite(magnitudes).all() and is_counted.any()):
+    if tokens is not None and targets is not None:
+        yield from _of_targets(tokens, targets)
+    if not np.isfinite(magnitudes).all():
+        return
+    if not is_counted.any():
+        if tokens is not None:
+            yield Value(signals.COUNTED_SHARE, is_counted)
         return
     # With log-probabilities, the label's entry is the only one.
     is_balanced = (np.abs(sums) < _BALANCE * magnitudes) | (-least > (1 - _BALANCE) * magnitudes)
@@ -146,11 +154,25 @@ def describe(
 
 def describe_given(tokens: Array, targets: Array) -> Iterator[Value]:
     """For a causal model of Transformers that returns no logits. It shifts its labels by one."""
+    yield from _of_targets(tokens, targets)
     following = np.append(targets[:, 1:], np.full((len(targets), 1), -1), axis=1).ravel()
     places = np.arange(0, len(following), len(following) // _MOST_POSITIONS | 1)
     yield Value(signals.COUNTED_SHARE, following[places] >= 0)
     places = places[following[places] >= 0]
     yield from _against_inputs(places, following[places], tokens, targets)
+
+
+def _of_targets(tokens: Array, targets: Array) -> Iterator[Value]:
+    """Facts about the labels as they were given, which need no sample."""
+    is_counted = targets >= 0
+    if not is_counted.any():
+        yield fact(signals.NO_LABELS)
+    elif tokens.shape == targets.shape and (targets == tokens)[is_counted].all():
+        rows = np.flatnonzero(is_counted.any(axis=1) & ~is_counted[:, -1])
+        ends = targets.shape[1] - is_counted[rows, ::-1].argmax(axis=1)
+        last, fillers = (np.unique(tokens[rows, ends - back]) for back in (1, 0))
+        if len(last) >= _FEWEST_ENDS and len(fillers) == 1 and fillers[0] not in targets:
+            yield fact(signals.NO_END)
 
 
 def _against_inputs(

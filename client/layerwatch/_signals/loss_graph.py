@@ -6,28 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
-from layerwatch._torch.autograd import node_number, output_shape
+from layerwatch._torch.autograd import node_number, output_shape, softmax_dimension
 from layerwatch_proto.signals import GRAPH_MISTAKES
 
-SQUASHED_TWICE, NOT_LOGARITHMS, BROADCAST = GRAPH_MISTAKES
+SQUASHED_TWICE, NOT_LOGARITHMS, WRONG_DIMENSION, BROADCAST = GRAPH_MISTAKES
 
 _RESHAPES = {
     "View", "UnsafeView", "Reshape", "ReshapeAlias", "Transpose", "T", "Permute", "Slice", "Select",
     "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias", "Index",
 }  # fmt: skip
 _ARITHMETIC = {
-    "Add",
-    "Sub",
-    "Rsub",
-    "Mul",
-    "Div",
-    "Neg",
-    "Sum",
-    "Mean",
-    "Stack",
-    "MaskedFill",
-    "Sqrt",
-}
+    "Add", "Sub", "Rsub", "Mul", "Div", "Neg", "Sum", "Mean", "Stack", "MaskedFill", "Sqrt",
+}  # fmt: skip
 _OF_LABELS, _OF_LOGITS = {"NllLoss", "NllLoss2D"}, {"LogSoftmax", "BinaryCrossEntropyWithLogits"}
 _OF_DISTANCES = {"MseLoss", "SmoothL1Loss", "HuberLoss"}
 _CRITERIA = _OF_LABELS | _OF_LOGITS | _OF_DISTANCES | {"BinaryCrossEntropy"}
@@ -75,6 +65,8 @@ def read_graph(loss: Tensor) -> LossGraph:
 def _read_criterion(node: Any, graph: LossGraph) -> None:
     name, given = _name(node), _past_reshapes(_inputs(node)[0])
     if name in _OF_LABELS and _name(given) == "LogSoftmax":
+        if given is _inputs(node)[0] and _is_over_items(given):
+            graph.mistakes.add(WRONG_DIMENSION)
         name, given = "LogSoftmax", _past_reshapes(_inputs(given)[0])
     if name in _OF_LOGITS and _name(given) in _SQUASHES:
         graph.mistakes.add(SQUASHED_TWICE)
@@ -83,6 +75,11 @@ def _read_criterion(node: Any, graph: LossGraph) -> None:
     elif name in (*_OF_DISTANCES, "Sub", "Rsub") and _broadcasts(node):
         graph.mistakes.add(BROADCAST)
     graph.judged.add(node_number(given))
+
+
+def _is_over_items(node: Any) -> bool:
+    """`nll_loss` has the classes in dimension 1, unless they are all that there is."""
+    return len(output_shape(node) or ()) > 1 and softmax_dimension(node) not in (1, None)
 
 
 def _broadcasts(node: Any) -> bool:

@@ -46,6 +46,9 @@ _next_number = find("torch:_C._autograd._get_sequence_nr", _FOLLOWING)
 _numbers_nodes = find("torch:autograd.graph.Node._sequence_nr", _FOLLOWING) and _next_number
 _has_bases = has(torch.empty(0), "_base", "listing views that hide their gradient")
 _has_shapes = find("torch:autograd.graph.Node._input_metadata", "finding a loss that broadcasts")
+_has_dimensions = find(
+    "torch:_C._functions.LogSoftmaxBackward0._saved_dim", "finding a softmax over the batch"
+)
 
 
 def is_in_backward() -> bool:
@@ -133,6 +136,14 @@ def loss_of_backward(thread: int) -> Tensor | None:
 def output_shape(node: Any) -> tuple[int, ...] | None:
     """That of the first tensor that this node's operator returned."""
     return tuple(node._input_metadata[0].shape) if _has_shapes else None
+
+
+def softmax_dimension(node: Any) -> int | None:
+    """That over which a `log_softmax` was taken, counted from the first."""
+    if not (_has_dimensions and (shape := output_shape(node))):
+        return None
+    # Torch gives a negative one as an unsigned number.
+    return int(((node._saved_dim + 2**63) % 2**64 - 2**63) % len(shape))
 
 
 def _roots(call: dict[str, Any]) -> Sequence[Any]:

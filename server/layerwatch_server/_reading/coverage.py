@@ -110,7 +110,7 @@ def _groups(
             "labels",
             signals.PADDING_SHARE in own,
             of_signals("Have the model return its logits, and train it by cross-entropy."),
-            "label_offset no_causal_mask padding_in_loss",
+            "label_offset no_causal_mask padding_in_loss no_labels no_end_token",
         )
     if signals.ATTENTION_LOGIT in own or _ATTENTION.search(types):
         remedy = of_signals(_UNCOMPILED.format("attention"))

@@ -25,6 +25,8 @@ from layerwatch_server._alerting.detectors.memory_creep import MemoryCreep
 from layerwatch_server._alerting.detectors.missing_gradients import MissingGradients
 from layerwatch_server._alerting.detectors.mostly_frozen import MostlyFrozen
 from layerwatch_server._alerting.detectors.no_causal_mask import NoCausalMask
+from layerwatch_server._alerting.detectors.no_end_token import NoEndToken
+from layerwatch_server._alerting.detectors.no_labels import NoLabels
 from layerwatch_server._alerting.detectors.non_finite import NonFinite
 from layerwatch_server._alerting.detectors.odd_input import OddInput
 from layerwatch_server._alerting.detectors.output_shift import OutputShift
@@ -60,6 +62,7 @@ DETECTORS: dict[str, type[Detector[Any]]] = {
     detector.name: detector
     for detector in (
         CheckFailed,
+        NoLabels,
         NonFinite,
         InputForm,
         RepeatedInput,
@@ -72,6 +75,7 @@ DETECTORS: dict[str, type[Detector[Any]]] = {
         LabelOffset,
         NoCausalMask,
         PaddingInLoss,
+        NoEndToken,
         DuplicateBatches,
         HastySchedule,
         RoundedUpdates,

@@ -32,6 +32,7 @@ class MissingGradients(Detector[Settings]):
     plot = Plot("param_grad", "l2")
     defaults = Settings()
     caused_by = (
+        "no_labels",
         "dead_units",
         "saturated_units",
         "poor_initialization",
