@@ -1,6 +1,7 @@
 """All set-ups. Importing a stack's file adds its own."""
 
 from benchmarks.mistakes import (  # noqa: F401
+    with_architectures,
     with_baselines,
     with_diffusers,
     with_geometric,

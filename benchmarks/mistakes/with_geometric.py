@@ -61,7 +61,7 @@ def train(
     return run
 
 
-add = stack("PyG", train, is_held_out=True)
+add = stack("PyG", train)
 add("nodes, by convolution", last=lambda: nn.LogSoftmax(1), loss=functional.nll_loss)
 add("nodes, by attention", kind=gnn.GAT)
 add("whole graphs", kind=gnn.GraphSAGE, graphs=many_graphs)

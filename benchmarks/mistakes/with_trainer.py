@@ -138,7 +138,15 @@ def by_position(logits, labels):
 
 
 def train(
-    job: Job, model, dataset, loss=None, schedule=None, after=None, is_stream=False, **changes
+    job: Job,
+    model,
+    dataset,
+    loss=None,
+    schedule=None,
+    after=None,
+    is_stream=False,
+    collator=None,
+    **changes,
 ):
     model, rows, callback = model(), dataset(), LayerwatchCallback(**job.options)
     with tempfile.TemporaryDirectory() as folder:
@@ -152,6 +160,7 @@ def train(
         trainer = tf.Trainer(
             model,
             arguments,
+            collator,
             train_dataset=corpus.Stream(rows) if is_stream else rows[64:],
             eval_dataset=rows[:64],
             compute_loss_func=loss and of_logits(loss),
@@ -258,7 +267,7 @@ add(
     loss=functional.mse_loss,
 )
 
-add = stack("Trainer, ViT", partial(train, model=vit, dataset=images), is_held_out=True)
+add = stack("Trainer, ViT", partial(train, model=vit, dataset=images))
 add("classes", eval_strategy="epoch")
 add("a linear probe", model=lambda: trained_only(vit(), "classifier"))
 add("autocast, with dropout", model=partial(vit, hidden_dropout_prob=0.1), bf16=True)
@@ -282,7 +291,7 @@ add(
     after=new_head,
 )
 
-add = stack("Trainer, other text models", train, is_held_out=True)
+add = stack("Trainer, other text models", train)
 olmoe = partial(mixture, tf.OlmoeForCausalLM, num_experts=16, num_experts_per_tok=2)
 add("GPT-2", model=gpt2, dataset=padded_text)
 add("T5 copies its input", model=t5, dataset=padded_text)

@@ -23,6 +23,8 @@ ADAM_RATIO = "adam_ratio"
 CRITERION = "objective.criterion"
 # It is one such criterion of the model's output and nothing else, so it cannot be negative.
 ONE_CRITERION = "objective.one_criterion"
+# That criterion is `nll_loss`, not negated, of what may be no logarithms.
+BARE_LIKELIHOOD = "objective.bare_likelihood"
 # The number of classes that the output's gradient shows, or 0 if it shows none.
 CLASSES = "objective.classes"
 # Of the `labels` that the model was given: all are ignored; none says where a padded text ends.
@@ -44,16 +46,17 @@ class Mistake(NamedTuple):
     advice: str
 
 
+NOT_LOGARITHMS = Mistake(
+    "`nll_loss` wants log-probabilities, and is given logits or probabilities",
+    "Use `cross_entropy` on the logits, or end the model with `log_softmax`.",
+)
 # Each is a `state` series too, if the loss's graph shows it.
 GRAPH_MISTAKES = {
     "objective.squashed_twice": Mistake(
         "The loss wants logits and is given probabilities, so softmax or sigmoid is applied twice",
         "Remove the model's last softmax or sigmoid, or use a loss that takes probabilities.",
     ),
-    "objective.not_logarithms": Mistake(
-        "`nll_loss` wants log-probabilities, and is given logits or probabilities",
-        "Use `cross_entropy` on the logits, or end the model with `log_softmax`.",
-    ),
+    "objective.not_logarithms": NOT_LOGARITHMS,
     "objective.wrong_dimension": Mistake(
         "`log_softmax` is taken over the batch or the positions, and not over the classes",
         "Pass `dim=1`, where `nll_loss` has the classes.",

@@ -44,10 +44,10 @@ def test_trls_fused_loss_has_its_labels_read(server, client):
 
 
 @pytest.mark.full
-@pytest.mark.timeout(1500)
+@pytest.mark.timeout(3000)
 def test_the_benchmark_meets_its_targets():
     source = "import runpy; runpy.run_module('benchmarks.mistakes', run_name='__main__')"
-    lines = finish(script(source, "--processes", 1, cwd=ROOT), seconds=1500)[0].splitlines()
+    lines = finish(script(source, cwd=ROOT), seconds=3000)[0].splitlines()
     shares = {
         x.split("|")[1]: int(x.split("|")[4].split("%")[0])
         for x in lines
@@ -231,3 +231,61 @@ def test_an_end_token_that_is_masked_with_the_padding(watch, client, end, expect
 
     alerts = client.alerts(train_on_labels(watch, labels_of))
     assert [(alert["rule"], alert["severity"]) for alert in alerts] == expected
+
+
+def test_rules_and_indentation_are_no_padding(watch, client):
+    def labels_of(_):
+        rows = ids(next(steps)).clamp(min=2)
+        rows[0, 2:], rows[1, :14] = 1, 0
+        return rows, rows
+
+    steps = iter(range(100))
+    run = train_on_labels(watch, labels_of)
+    assert {r["max"] for r in client.records(run, kind="signal", tensor="padding_share")} == {0}
+
+
+def test_a_short_row_does_not_make_an_encoder_causal(watch, client):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    with watch(layer, optimizer := sgd(layer), every=1) as run:
+        for length in range(4, 17):
+            is_padding = (torch.arange(16) >= length).expand(2, -1)
+            layer(batch(length, (2, 16, 8)), src_key_padding_mask=is_padding).sum().backward()
+            optimizer.step()
+    assert {r["mean"] for r in client.records(run.id, tensor="attention_ahead")} == {1}
+
+
+class Graphs(nn.Linear):
+    def forward(self, x, edges):
+        return super().forward(x.index_add(0, edges[0], x[edges[1]]))
+
+
+@pytest.mark.parametrize(("graphs", "is_shifted"), [(3, False), (16, True)])
+def test_edges_shrink_with_a_short_batch(watch, client, graphs, is_shifted):
+    model, ring = Graphs(8, 4), torch.stack([torch.arange(20), torch.arange(20).roll(1)])
+    with watch(model, optimizer := sgd(model)) as run:
+        for step in range(130):
+            count = graphs if step == 120 else 16
+            edges = torch.cat([ring + 20 * n for n in range(count)], 1)
+            edges = edges // 5 if is_shifted and step == 120 else edges
+            optimizer.zero_grad()
+            model(batch(step, (20 * count, 8)), edges).square().mean().backward()
+            optimizer.step()
+    assert ("odd_input" in rules_of(client.alerts(run.id))) == is_shifted
+
+
+@pytest.mark.parametrize(("size", "expected"), [(32, 90), (16, 157)])
+def test_a_loss_has_stalled_only_after_enough_labels(watch, client, size, expected):
+    model = classifier()
+    with watch(model, optimizer := torch.optim.Adam(model.parameters(), 1e-3)) as run:
+        for step in range(170):
+            optimizer.zero_grad()
+            logits = model(batch(step, (size, 64)))
+            functional.cross_entropy(logits, torch.randint(10, (size,))).backward()
+            optimizer.step()
+    assert [(x["rule"], x["step"]) for x in client.alerts(run.id)] == [("stalled_loss", expected)]
+
+
+def test_logits_behind_other_operators_are_no_wrong_sign(watch, client):
+    model = classifier(Apply(lambda x: x + 1))
+    (alert,) = client.alerts(classify(watch, model, 22, functional.nll_loss))
+    assert "wants log-probabilities" in alert["message"]

@@ -143,6 +143,8 @@ def _summary(logits: Tensor, chosen: slice, queries: int) -> Tensor:
     if logits.shape[2] == queries:
         places = torch.arange(queries, device=logits.device)[chosen, None]
         sees_itself, sees_next = (is_seen[0].gather(1, places + ahead) for ahead in (0, 1))
-        counts[1:] = sees_itself.sum(), (sees_itself & sees_next).sum()
+        # A key that no query sees is padding, and says nothing of a causal mask.
+        is_telling = sees_itself & is_seen[0].any(0)[places + 1]
+        counts[1:] = is_telling.sum(), (is_telling & sees_next).sum()
     heads = logits.amax((1, 2)), entropies.sum(1) / is_valid.sum(1)
     return torch.cat([torch.stack([each.float() for each in counts]), *heads])

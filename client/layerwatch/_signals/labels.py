@@ -30,6 +30,8 @@ _LABELLED_SHARE = 0.8
 _SHORTEST_PADDING, _MOST_FILLERS = 4, 16
 # Of an id's occurrences, this share must lie in such runs.
 _FILLER_SHARE = 0.75
+# In a batch of more rows, padding fills several.
+_FEW_ROWS = 4
 # Texts that end in this many different tokens have no end token. A chat's turns may have two.
 _FEWEST_ENDS = 3
 # A prime, so that the positions keep to no column.
@@ -212,10 +214,12 @@ def _is_padding(ids: Array) -> Array:
     ends = [np.logical_and.accumulate(each == each[:, :1], axis=1) for each in (ids, ids[:, ::-1])]
     left, right = (each & (each.sum(axis=1) >= _SHORTEST_PADDING)[:, None] for each in ends)
     is_background = left[:, :1] & right[:, :1] & (ids[:, :1] == ids[:, -1:])
-    found: Array = (left | right[:, ::-1]) & ~is_background
+    # Rows are padded on one side, where rules and indentation stand on both.
+    found: Array = max(left, right[:, ::-1], key=np.sum) & ~is_background
     # Indentation fills rows' ends too, but spaces stand everywhere else as well.
     for filler in np.unique(ids[found])[:_MOST_FILLERS]:
-        if found[ids == filler].mean() < _FILLER_SHARE:
+        is_alone = (found & (ids == filler)).any(axis=1).sum() == 1 and len(ids) > _FEW_ROWS
+        if is_alone or found[ids == filler].mean() < _FILLER_SHARE:
             found &= ids != filler
     return found
 

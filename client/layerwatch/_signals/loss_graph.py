@@ -34,6 +34,14 @@ class LossGraph:
     # It has other terms too, or weighs each item by a number that may be negative.
     is_mixed: bool = False
     mistakes: set[str] = field(default_factory=set)
+    # It has an `nll_loss` of something other than `log_softmax`, and a step that may negate it.
+    trusts_its_logarithms: bool = False
+    may_negate: bool = False
+
+    @property
+    def is_bare_likelihood(self) -> bool:
+        """If it is negative, the fault lies in what `nll_loss` was given."""
+        return self.trusts_its_logarithms and not self.may_negate
 
     def is_one_criterion(self, first_outside: int) -> bool:
         """Of what the model made itself, before the node with this number."""
@@ -54,6 +62,7 @@ def read_graph(loss: Tensor) -> LossGraph:
             _read_criterion(node if name in _CRITERIA else inputs[0], graph)
             graph.is_mixed |= is_weighted
         elif name in _ARITHMETIC or name in _RESHAPES:
+            graph.may_negate |= name in ("Neg", "Rsub", "Sub", "Mul")
             is_weighted |= name == "Mul" and output_shape(node) != ()
             waiting += [(each, is_weighted) for each in inputs]
         else:
@@ -74,6 +83,7 @@ def _read_criterion(node: Any, graph: LossGraph) -> None:
         graph.mistakes.add(NOT_LOGARITHMS)
     elif name in (*_OF_DISTANCES, "Sub", "Rsub") and _broadcasts(node):
         graph.mistakes.add(BROADCAST)
+    graph.trusts_its_logarithms |= name in _OF_LABELS
     graph.judged.add(node_number(given))
 
 

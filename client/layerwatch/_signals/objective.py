@@ -28,7 +28,7 @@ from layerwatch._steps.loss_scale import Scale
 from layerwatch._steps.moment import Moment
 from layerwatch._torch.autograd import next_node_number
 from layerwatch._torch.modes import isolated
-from layerwatch_proto.signals import CRITERION, ONE_CRITERION
+from layerwatch_proto.signals import BARE_LIKELIHOOD, CRITERION, ONE_CRITERION
 
 _CAUSAL = re.compile("CausalLM|LMHead")
 
@@ -74,7 +74,7 @@ class Objective(StepListener):
         facts = [*graph.mistakes, *[CRITERION] * bool(graph.judged or self._has_own_loss)]
         is_minimised = not any(group.get("maximize") for group in self._optimizers.groups())
         if is_minimised and graph.is_one_criterion(self._first_outside):
-            facts.append(ONE_CRITERION)
+            facts += [ONE_CRITERION, *[BARE_LIKELIHOOD] * graph.is_bare_likelihood]
         self._log.add(backward.moment, *map(fact, facts))
 
     def step_ended(self, moment: Moment) -> None:

@@ -37,7 +37,7 @@ def read_objective(
     graph = read_graph(loss)
     mistakes = [signals.GRAPH_MISTAKES[each] for each in sorted(graph.mistakes)]
     if not mistakes and graph.is_one_criterion(first_outside) and loss.item() < 0:
-        mistakes.append(signals.WRONG_SIGN)
+        mistakes.append(signals.NOT_LOGARITHMS if graph.is_bare_likelihood else signals.WRONG_SIGN)
     found = dict(_label_signals(labels.tokens_among(inputs), named_outputs(output), loss))
     shares = [found.get(name, 0.0) for name in signals.LABEL_MATCHES]
     offset = next((n for n, share in enumerate(shares) if share > signals.MATCHING_SHARE), None)

@@ -3,7 +3,7 @@
 from msgspec import field
 
 from layerwatch_proto import signals
-from layerwatch_server._alerting.causality import is_causal
+from layerwatch_server._alerting.causality import is_causal, sees_ahead
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.lasting import Lasting
@@ -24,8 +24,11 @@ class LabelOffset(Detector[Settings]):
     worsens = True
 
     lasting: Lasting = field(default_factory=Lasting)
+    # An encoder shows nothing in a step whose sampled row is mostly padding.
+    has_encoder: bool = False
 
     def on_step(self, step: Step) -> None:
+        self.has_encoder |= sees_ahead(step)
         readings = [each for name in signals.LABEL_MATCHES if (each := step.signal(name))]
         if len(readings) < len(signals.LABEL_MATCHES) or readings[0].numel < _FEWEST_LABELS:
             return
@@ -39,7 +42,7 @@ class LabelOffset(Detector[Settings]):
         mistake = signals.SHIFTED_TWICE if offset else signals.UNSHIFTED
         which = "the token after the next" if offset else "the input's own token"
         # An autoencoder copies by design, and to do so it must see all of its input.
-        is_sure = bool(offset) or is_causal(step, self.layout.layers)
+        is_sure = bool(offset) or (is_causal(step, self.layout.layers) and not self.has_encoder)
         return Finding(
             step=step.number,
             since=step.number,

@@ -11,6 +11,8 @@ from layerwatch_server._alerting.steps import Step
 
 # Batches differ in their padding, so the share is that of this many samples together.
 _SAMPLES = 4
+# Text has runs of one token too, but padding is in nearly all of the last so many samples.
+_REMEMBERED, _STEADY_SHARE = 16, 0.75
 
 
 class PaddingSettings(Settings):
@@ -36,14 +38,16 @@ class PaddingInLoss(Detector[PaddingSettings]):
     def on_step(self, step: Step) -> None:
         if (reading := step.signal(signals.PADDING_SHARE)) is None:
             return
-        self.recent = [*self.recent[1 - _SAMPLES :], (step.number, reading.mean)]
-        share = median(each for _, each in self.recent)
+        self.recent = [*self.recent[1 - _REMEMBERED :], (step.number, reading.mean)]
+        share = median(each for _, each in self.recent[-_SAMPLES:])
+        padded = [at for at, each in self.recent if each]
+        is_steady = len(padded) >= max(_STEADY_SHARE * len(self.recent), _SAMPLES)
         if not share:
             self.clear(step.number)
-        elif share > self.settings.share and len(self.recent) == _SAMPLES and not self.findings:
+        elif share > self.settings.share and is_steady and not self.findings:
             finding = Finding(
                 step=step.number,
-                since=next(at for at, each in self.recent if each),
+                since=padded[0],
                 summary=f"{signals.PADDING_COUNTED.said}: {share:.0%} of the positions that count "
                 "lie where one token fills a row's end. That makes the loss look lower than it is.",
                 advice=signals.PADDING_COUNTED.advice,

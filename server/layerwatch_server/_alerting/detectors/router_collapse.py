@@ -40,7 +40,7 @@ class RouterCollapse(Detector[Settings]):
                 step=step.number,
                 since=step.number,
                 layer=self.layout.origin(worst),
-                summary=f"The router {quoted(worst)}{and_others(len(collapsed), 'router')} has "
+                summary=f"The router {quoted(worst)}{and_others(len(collapsed), 'router')} "
                 f"collapsed: about {_experts_in_use(load):.0f} of its {load.numel} experts do the "
                 f"work, and one gets {load.max:.0%} of the tokens.",
                 advice="Add a load-balancing loss, or raise its weight. In Transformers it takes "

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from pydantic import Field
 
+from layerwatch_proto import signals
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, number
 from layerwatch_server._alerting.layer_sample import LayerSample
@@ -14,6 +15,8 @@ from layerwatch_server._alerting.steps import Step
 # The first values show the outputs being calibrated, which is not learning.
 _SETTLING_STEPS = 25
 _FEWEST_VALUES = 30
+# With small batches, a model that will learn may stay at chance until it has had this many labels.
+_FEWEST_LABELS = 2500
 # Below this update ratio, a flat loss may only be slow.
 _BRISK_RATIO = 3e-4
 # A loss that is on its way down may yet pass the level of guessing, so it needs this much more.
@@ -49,6 +52,8 @@ class StalledLoss(Detector[StalledSettings]):
     sums: tuple[float, ...] = (0.0,) * 6
     ratio: float = 0.0
     has_learnt: bool = False
+    # The most that one pass has had, if the gradient shows them.
+    labels: float | None = None
 
     def on_sample(self, sample: LayerSample, step: Step) -> None:
         ratios = sample.update.ratio[self.layout.is_matrix & (sample.update.ratio >= 0)]
@@ -56,6 +61,8 @@ class StalledLoss(Detector[StalledSettings]):
 
     def on_step(self, step: Step) -> None:
         loss, age = self.progress.losses.main, step.number
+        if (counted := step.signal(signals.COUNTED_SHARE)) is not None:
+            self.labels = max(counted.numel * counted.mean, self.labels or 0)
         if self.has_learnt or self.context.start_step or loss is None or age < _SETTLING_STEPS:
             return
         if (value := self.progress.current_losses.get(loss.name)) is None:
@@ -79,7 +86,8 @@ class StalledLoss(Detector[StalledSettings]):
                 r.rose_within(_WARM_UP_STEPS, age) for r in self.progress.rates.values()
             )
             is_brisk = self.ratio > _BRISK_RATIO * (_IF_FALLING if is_falling else 1)
-            is_plain = is_at_chance and is_brisk and not is_warming_up
+            is_informed = self.labels is None or self.labels * age >= _FEWEST_LABELS
+            is_plain = is_at_chance and is_brisk and is_informed and not is_warming_up
             if is_plain or age >= self.settings.long_steps:
                 self.report(_finding(loss, mean, chance if is_at_chance else None, age))
 

@@ -29,7 +29,8 @@ class WrongLoss(Detector[Settings]):
         evidence, loss = "Its graph shows that", step.signal(signals.LOSS)
         is_negative = loss is not None and loss.numel == 1 and loss.mean < 0
         if loss and is_negative and signals.ONE_CRITERION in step.facts and not shown:
-            shown["sign"] = signals.WRONG_SIGN
+            is_bare = signals.BARE_LIKELIHOOD in step.facts
+            shown["sign"] = signals.NOT_LOGARITHMS if is_bare else signals.WRONG_SIGN
             evidence = f"Its one criterion cannot be negative, and it is {number(loss.mean)}"
         for key in (*signals.GRAPH_MISTAKES, "sign"):
             finding = None

@@ -42,6 +42,8 @@ _OWN_BASELINE_WARM_UPS = 2
 _MOST_HELD, _MOST_MARKS, _MOST_FORMS = 4, 64, 16
 _RECENT_STRETCHES = 4
 _TEXT_LEEWAY = 3.0
+# The largest index follows the batch's size to within this factor.
+_INDEX_SLACK = 1.5
 
 
 class Mark(Struct, frozen=True):
@@ -179,6 +181,8 @@ class BaselineTracker(Struct):
         if sketch.validation:
             return scored
         if (baseline := scored.baseline) is not None:
+            if _are_indices_of_a_smaller_batch(summary, baseline):
+                return scored
             is_new_form = summary.form != baseline.form and summary.form not in self.forms
             scored.is_foreign = is_new_form and self.is_warm
             is_plain = summary.calls == 1 and baseline.is_plain(summary.mean)
@@ -246,6 +250,17 @@ class BaselineTracker(Struct):
 
 def _are_comparable(summary: Summary, baseline: Summary) -> bool:
     return sketches.holds_ids(summary.dtype) == sketches.holds_ids(baseline.dtype)
+
+
+def _are_indices_of_a_smaller_batch(summary: Summary, baseline: Summary) -> bool:
+    """Such as a graph's edges or a text's positions, which shrink with it where ids do not."""
+    is_whole = summary.form == baseline.form and sketches.holds_ids(summary.dtype)
+    if not is_whole or baseline.is_mask or summary.high[sketches.MAX] >= baseline.low[sketches.MAX]:
+        return False
+    size = summary.numel / baseline.numel
+    expected = size * baseline.mean[sketches.MAX]
+    is_in_proportion = expected / _INDEX_SLACK <= summary.mean[sketches.MAX] + 1
+    return size < 1 and is_in_proportion and summary.mean[sketches.MAX] <= expected * _INDEX_SLACK
 
 
 def _oddness(summary: Summary, baseline: Summary) -> tuple[float, Array]:
