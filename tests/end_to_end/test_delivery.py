@@ -120,7 +120,7 @@ def test_a_stalled_server_costs_counted_drops_and_bounded_memory(watch, own_serv
     unlisted = sum((step > 0) + (step % 10 == 0) for step in steps_of(records))
     measured = 201 * (per_step + 1) + 200 + 21
     assert len(records) + facts + unlisted + stored["dropped"]["queue full"] == measured
-    inputs = [record for record in records if record["kind"] == "input"]
+    inputs = [record for record in records if (record["kind"], record["layer"]) == ("input", "")]
     assert stored["dropped"]["sketches: queue full"] == 201 - len(inputs)
     assert [gap["last_step"] for gap in stored["gaps"]] == [199, 199]
     assert steps_of(records)[-1] == 200

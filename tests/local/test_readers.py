@@ -38,7 +38,7 @@ def trained(start, steps=12, **options):
     return run
 
 
-def test_listeners_and_frames_have_the_records_that_the_server_has(watch, read):
+def test_listeners_and_frames_have_the_records_that_the_server_has(watch, client):
     heard, threads = [], set()
 
     def listener(records):
@@ -47,7 +47,8 @@ def test_listeners_and_frames_have_the_records_that_the_server_has(watch, read):
         threads.add(threading.current_thread())
 
     run = trained(watch, listeners=listener)
-    stored, framed = by_key(read(run)), by_key(run.dataframe().to_dict("records"))
+    assert run.flush(30)
+    stored, framed = by_key(client.records(run.id)), by_key(run.dataframe().to_dict("records"))
     assert len(heard) == len(stored) == len(framed) > 50
     for key, record in by_key(heard).items():
         assert record.pop("rank") == 0

@@ -15,8 +15,8 @@ class WholeSteps:
     def add(self, parts: Parts, also_open: bool = False) -> Parts:
         if not len(parts) and not also_open:
             return parts
-        latest = parts.rows["step"][-1] if len(parts) and not also_open else -1
         parts = Parts.concatenate([self.open, parts])
+        latest = -1 if also_open else parts.rows["step"].max()
         parts = merge_by(parts, parts.rows["step"], parts.rows["series"])
         is_open = parts.rows["step"] == latest
         self.open = parts.take(np.flatnonzero(is_open))

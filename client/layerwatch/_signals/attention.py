@@ -12,6 +12,7 @@ from torch.nn import functional
 from layerwatch._hooks.layers import Layer
 from layerwatch._kernels import layouts
 from layerwatch._recording.signal_log import Value
+from layerwatch._signals.entropy import entropy
 from layerwatch._signals.inner_calls import InnerCalls, names_in_forward
 from layerwatch_proto.parts import Array
 from layerwatch_proto.signals import ATTENTION_AHEAD, ATTENTION_ENTROPY, ATTENTION_LOGIT
@@ -138,7 +139,7 @@ def _summary(logits: Tensor, chosen: slice, queries: int) -> Tensor:
     """Three counts of queries, and then each head's largest logit, and each one's mean entropy."""
     is_seen = ~(logits < _MASKED)
     logits, is_valid = logits.where(is_seen, -torch.inf), is_seen.any(2)
-    entropies = torch.special.entr(logits.softmax(2)).sum(2).where(is_valid, 0)
+    entropies = entropy(logits.log_softmax(2)).where(is_valid, 0)
     counts = [is_valid.sum(1).min(), *logits.new_zeros(2)]
     if logits.shape[2] == queries:
         places = torch.arange(queries, device=logits.device)[chosen, None]

@@ -15,6 +15,7 @@ from torch import Tensor
 from layerwatch._hooks.walk import Named
 from layerwatch._kernels import layouts
 from layerwatch._recording.signal_log import Value, fact
+from layerwatch._signals.entropy import entropy
 from layerwatch_proto import signals
 from layerwatch_proto.parts import Array
 
@@ -109,13 +110,12 @@ def aligned(inputs: Named, positions: Positions) -> tuple[Tensor | None, Tensor 
 def compare(scores: Tensor, gradient: Tensor) -> Tensor:
     """By position: the label, the gradient there, its sum, its magnitude, a loss and an entropy."""
     least, labels = gradient.min(1)
-    logarithms = scores.log_softmax(1)
-    losses = -logarithms.gather(1, labels[:, None])[:, 0]
-    entropies = torch.special.entr(logarithms.exp()).sum(1)
-    # Of probabilities themselves, and not of their softmax.
+    # Of probabilities themselves, and not of their softmax. Only a CPU can say so without a wait.
     is_share = (scores.amin(1) >= 0) & ((scores.sum(1) - 1).abs() < _BALANCE / 5)
-    losses = losses.where(~is_share, -scores.gather(1, labels[:, None])[:, 0].log())
-    entropies = entropies.where(~is_share, torch.special.entr(scores).sum(1))
+    if not scores.is_cpu or is_share.any():
+        scores = scores.where(~is_share[:, None], scores.log())
+    logarithms = scores.log_softmax(1)
+    losses, entropies = -logarithms.gather(1, labels[:, None])[:, 0], entropy(logarithms)
     sums = gradient.sum(1), gradient.abs().sum(1)
     return torch.stack([labels.float(), least, *sums, losses, entropies])
 
