@@ -25,6 +25,8 @@ CRITERION = "objective.criterion"
 ONE_CRITERION = "objective.one_criterion"
 # That criterion is `nll_loss`, not negated, of what may be no logarithms.
 BARE_LIKELIHOOD = "objective.bare_likelihood"
+# The labels are compared with the tokens that a decoder was given, and not with its encoder's.
+OF_DECODER = "objective.of_decoder"
 # The number of classes that the output's gradient shows, or 0 if it shows none.
 CLASSES = "objective.classes"
 # Of the `labels` that the model was given: all are ignored; none says where a padded text ends.
@@ -58,8 +60,12 @@ GRAPH_MISTAKES = {
     ),
     "objective.not_logarithms": NOT_LOGARITHMS,
     "objective.wrong_dimension": Mistake(
-        "`log_softmax` is taken over the batch or the positions, and not over the classes",
+        "The softmax is taken over the batch or the positions, and not over the classes",
         "Pass `dim=1`, where `nll_loss` has the classes.",
+    ),
+    "objective.one_class": Mistake(
+        "Cross-entropy is given a single logit, so the loss is always 0",
+        "Give each class a logit, or use `binary_cross_entropy_with_logits`.",
     ),
     "objective.broadcast": Mistake(
         "The loss broadcasts: shapes [N, 1] and [N] compare each prediction with every target",

@@ -50,7 +50,7 @@ def outcome(start):
     logging.getLogger("layerwatch").addHandler(handler)
     for how in ("eager", "compiled"):
         with train(model := copy.deepcopy(start), layerwatch.watch, how == "compiled") as run:
-            frame = run.dataframe()
+            frame = run.dataframe().query("kind != 'signal'")
         torch.testing.assert_close(model.state_dict(), expected.state_dict())
         found[how] = {f"{r.step} {r.layer} {r.kind} {r.tensor}": r.l2 for r in frame.itertuples()}
     return found | {"said": said, "needed": private.needed}

@@ -18,6 +18,7 @@ def test_eager_and_compiled(server, client):
         {
             (r["step"], r["layer"], r["kind"], r["tensor"]): r["l2"]
             for r in client.records(id, max_step=10)
+            if r["kind"] != "signal"
         }
         for id in ids
     )

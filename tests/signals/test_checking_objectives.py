@@ -65,6 +65,8 @@ def test_padding(ignored, expected):
         (lambda x: functional.nll_loss(x, LABELS), "wants log-probabilities"),
         (lambda x: functional.nll_loss(x.log_softmax(0), LABELS), "over the batch"),
         (lambda x: functional.nll_loss(x.log_softmax(-2), LABELS), "over the batch"),
+        (lambda x: functional.nll_loss(x.softmax(0).log(), LABELS), "over the batch"),
+        (lambda x: functional.nll_loss((x @ x.T).log_softmax(0), torch.arange(6)), None),
         (lambda x: functional.nll_loss(x.log_softmax(-1), LABELS), None),
         (lambda x: functional.nll_loss(x.T.log_softmax(0).T, LABELS), None),
         (lambda x: functional.nll_loss(x.sum(0).log_softmax(0), LABELS[0]), None),
@@ -87,3 +89,9 @@ def test_padding(ignored, expected):
 def test_a_wrong_loss(loss, words):
     report = check_model(mlp(), batch(), loss=loss, quiet=True)
     assert [words in each.message for each in report.problems] == [True] * bool(words)
+
+
+def test_cross_entropy_of_one_logit():
+    loss = lambda x: functional.cross_entropy(x[:, :1], LABELS * 0)  # noqa: E731
+    report = check_model(mlp(), batch(), loss=loss, quiet=True)
+    assert any("a single logit" in each.message for each in report.problems)

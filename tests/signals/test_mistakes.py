@@ -10,9 +10,10 @@ from torch import nn
 from torch.nn import functional
 from torch.nn.utils import prune
 
+import layerwatch
 from benchmarks.detection.data import digits
 from tests.support.histories import sync
-from tests.support.language import Language, ids, next_token_loss
+from tests.support.language import CLASSES, Language, ids, next_token_loss
 from tests.support.servers import command
 from tests.support.training import ROOT, Apply, Residual, batch, finish, mlp, script, sgd, train
 
@@ -289,3 +290,77 @@ def test_logits_behind_other_operators_are_no_wrong_sign(watch, client):
     model = classifier(Apply(lambda x: x + 1))
     (alert,) = client.alerts(classify(watch, model, 22, functional.nll_loss))
     assert "wants log-probabilities" in alert["message"]
+
+
+class Translator(nn.Module):
+    def __init__(self, is_masked):
+        super().__init__()
+        self.tokens, self.head = nn.Embedding(CLASSES, 8), nn.Linear(8, CLASSES)
+        self.inner = nn.Transformer(8, 2, 1, 1, 16, batch_first=True)
+        self.mask = self.inner.generate_square_subsequent_mask(16) if is_masked else None
+
+    def forward(self, src, tgt):
+        return self.head(self.inner(self.tokens(src), self.tokens(tgt), tgt_mask=self.mask))
+
+
+@pytest.mark.parametrize(
+    ("is_masked", "offset", "expected", "problems"),
+    [
+        (True, 1, [], []),
+        (False, 1, ["no_causal_mask"], ["future_leak"]),
+        (True, 0, ["label_offset"], ["label_offset"]),
+    ],
+)
+def test_a_decoders_labels_follow_its_own_input(
+    watch, client, is_masked, offset, expected, problems
+):
+    model = Translator(is_masked)
+    with watch(model, optimizer := sgd(model)) as run:
+        for step in range(32):
+            optimizer.zero_grad()
+            rows = ids(step)
+            next_token_loss(model(rows.flip(1), rows), rows, offset).backward()
+            optimizer.step()
+    assert [alert["rule"] for alert in client.alerts(run.id)] == expected
+    assert rules_of(client.alerts(run.id)) == expected
+    report = layerwatch.check_model(
+        model, (rows.flip(1), rows), loss=lambda x: next_token_loss(x, rows, offset), quiet=True
+    )
+    assert [each.kind for each in report.problems] == problems
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(200, []), (370, ["hasty_schedule"])])
+def test_three_drops_that_are_meant_for_epochs(watch, client, steps, expected):
+    model = mlp()
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer := sgd(model), [30, 60, 90])
+    with watch(model, optimizer) as run:
+        for step in range(steps):
+            optimizer.zero_grad()
+            functional.mse_loss(model(x := batch(step, (32, 8))), x[:, :4].sin()).backward()
+            optimizer.step()
+            schedule.step()
+    assert [alert["rule"] for alert in client.alerts(run.id)] == expected
+
+
+def test_a_skipped_step_is_not_blamed_for_a_later_one(watch, client):
+    model = mlp()
+    with watch(model, optimizer := sgd(model), skip_bad_steps=True) as run:
+        for step in range(130):
+            targets = (x := batch(step, (32, 8)))[:, :4].clone()
+            targets[4] += {77: 1e5, 113: torch.nan}.get(step, 0)
+            optimizer.zero_grad()
+            functional.mse_loss(model(x), targets).backward()
+            optimizer.step()
+    found = [(alert["rule"], alert["step"]) for alert in client.alerts(run.id)]
+    assert sorted(found) == [("explosion", 77), ("non_finite", 113)]
+
+
+def test_a_model_that_returns_only_its_loss_lacks_its_labels(watch, client):
+    class LossOnly(Language):
+        def forward(self, idx):
+            return next_token_loss(super().forward(idx), idx)
+
+    with watch(model := LossOnly(), optimizer := sgd(model)) as run:
+        model(ids()).backward()
+        optimizer.step()
+    assert {x["group"]: x["status"] for x in client.coverage(run.id)}["labels"] == "lacking"

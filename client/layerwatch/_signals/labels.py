@@ -5,6 +5,7 @@ all zero where the position does not count. The labels never leave the process.
 """
 
 import math
+import re
 from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,10 @@ from layerwatch_proto.parts import Array
 _MOST_POSITIONS, _FEWEST_POSITIONS, _MOST_ELEMENTS = 512, 32, 1 << 21
 _MOST_IDS = 1 << 19
 _NOT_TOKENS = ("mask", "position", "type", "segment", "length", "index")
+DECODER = "decoder_input_ids"
+# Beside a source, a target is the decoder's input. Without one, it is the labels.
+_SOURCE = re.compile("src|source|enc")
+_DECODED = re.compile("decoder"), re.compile("dec|tgt|trg|target")
 # The label's share of the gradient's magnitude is a half, or less with smoothed or mixed labels.
 _LABEL_SHARE = 0.2
 # A gradient by the logits sums to zero, but for this share in bfloat16.
@@ -86,7 +91,7 @@ def scores_among(outputs: Named) -> tuple[str, Tensor] | None:
 
 
 def tokens_among(inputs: Named) -> Named:
-    """Those that may be token ids. A decoder's come first."""
+    """Those that may be token ids. A decoder's come first, and are named as such."""
     found = [
         (name, each)
         for name, each in inputs
@@ -94,7 +99,9 @@ def tokens_among(inputs: Named) -> Named:
         if each.ndim == 2 and 0 < each.numel() <= _MOST_IDS
         if not any(word in name for word in _NOT_TOKENS)
     ]
-    return sorted(found, key=lambda each: "decoder" not in each[0])
+    has_source = any(_SOURCE.search(name) for name, _ in found)
+    own = [each for name, each in found if _DECODED[has_source].search(name)][:1]
+    return [(DECODER, each) for each in own] + [x for x in found if not own or x[1] is not own[0]]
 
 
 def aligned(inputs: Named, positions: Positions) -> tuple[Tensor | None, Tensor | None]:

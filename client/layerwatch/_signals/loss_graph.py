@@ -9,7 +9,7 @@ from torch import Tensor
 from layerwatch._torch.autograd import node_number, output_shape, softmax_dimension
 from layerwatch_proto.signals import GRAPH_MISTAKES
 
-SQUASHED_TWICE, NOT_LOGARITHMS, WRONG_DIMENSION, BROADCAST = GRAPH_MISTAKES
+SQUASHED_TWICE, NOT_LOGARITHMS, WRONG_DIMENSION, ONE_CLASS, BROADCAST = GRAPH_MISTAKES
 
 _RESHAPES = {
     "View", "UnsafeView", "Reshape", "ReshapeAlias", "Transpose", "T", "Permute", "Slice", "Select",
@@ -73,9 +73,9 @@ def read_graph(loss: Tensor) -> LossGraph:
 
 def _read_criterion(node: Any, graph: LossGraph) -> None:
     name, given = _name(node), _past_reshapes(_inputs(node)[0])
+    if name in _OF_LABELS and given is _inputs(node)[0]:
+        graph.mistakes |= _of_softmax(_inputs(given)[0] if _name(given) == "Log" else given)
     if name in _OF_LABELS and _name(given) == "LogSoftmax":
-        if given is _inputs(node)[0] and _is_over_items(given):
-            graph.mistakes.add(WRONG_DIMENSION)
         name, given = "LogSoftmax", _past_reshapes(_inputs(given)[0])
     if name in _OF_LOGITS and _name(given) in _SQUASHES:
         graph.mistakes.add(SQUASHED_TWICE)
@@ -87,9 +87,15 @@ def _read_criterion(node: Any, graph: LossGraph) -> None:
     graph.judged.add(node_number(given))
 
 
-def _is_over_items(node: Any) -> bool:
+def _of_softmax(node: Any) -> set[str]:
     """`nll_loss` has the classes in dimension 1, unless they are all that there is."""
-    return len(output_shape(node) or ()) > 1 and softmax_dimension(node) not in (1, None)
+    shape = output_shape(node) or () if _name(node) in ("Softmax", "LogSoftmax") else ()
+    if len(shape) < 2 or (dimension := softmax_dimension(node)) is None:
+        return set()
+    if dimension == 1:
+        return {ONE_CLASS} if shape[1] == 1 < shape[0] else set()
+    # A contrastive loss takes its square of similarities both ways.
+    return set() if shape == (shape[0],) * 2 else {WRONG_DIMENSION}
 
 
 def _broadcasts(node: Any) -> bool:

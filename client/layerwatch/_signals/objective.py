@@ -28,7 +28,7 @@ from layerwatch._steps.loss_scale import Scale
 from layerwatch._steps.moment import Moment
 from layerwatch._torch.autograd import next_node_number
 from layerwatch._torch.modes import isolated
-from layerwatch_proto.signals import BARE_LIKELIHOOD, CRITERION, ONE_CRITERION
+from layerwatch_proto.signals import BARE_LIKELIHOOD, CRITERION, OF_DECODER, ONE_CRITERION
 
 _CAUSAL = re.compile("CausalLM|LMHead")
 
@@ -121,6 +121,8 @@ class Objective(StepListener):
             with isolated():
                 own = positions.take(output), labels.aligned(tokens, positions)
             self._sample = _Sample(moment, root, name, positions, *own)
+            if tokens and tokens[0][0] == labels.DECODER and own[1][0] is tokens[0][1]:
+                self._log.add(moment, fact(OF_DECODER))
 
     def _read_given(self, inputs: dict[str, Tensor], moment: Moment) -> None:
         given, log = [inputs.get(name) for name in ("input_ids", "labels")], self._log

@@ -80,7 +80,7 @@ class Growth(Struct):
             layer=layer or None,
             summary=f"{what} keeps growing, from a size of {number(start)} to {number(sizes[-1])} "
             f"by step {self.steps[-1]}.",
-            advice="Check the sign of the weight decay, the learning rate and the normalisation.",
+            advice="Check the signs of the loss and the weight decay, the rate and the norms.",
             measure="root mean square",
             observed=sizes[-1],
             expected=start,

@@ -84,6 +84,11 @@ def _is_open_to(incident: Incident, new: TrackedFinding) -> bool:
     """One that is over takes only what had begun by then, and came to light later."""
     if incident.is_dismissed or len(incident.findings) >= _MOST_FINDINGS:
         return False
+    # A step that was skipped has left nothing behind that could cause a later fault.
+    skipped = {each.finding.since for each in incident.findings if each.finding.was_skipped}
+    is_harmless = {each.finding.since for each in incident.findings} <= skipped
+    if is_harmless and new.finding.earliest > max(skipped) + _TOGETHER_STEPS:
+        return False
     if (ended := incident.ended) is None:
         return True
     is_other_rule = all(tracked.rule != new.rule for tracked in incident.findings)

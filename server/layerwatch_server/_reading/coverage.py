@@ -105,7 +105,9 @@ def _groups(
         of_signals("Compute the loss with one of torch's criteria, such as `cross_entropy`."),
         "wrong_loss",
     )
-    if signals.PADDING_SHARE in own or _LANGUAGE.search(types):
+    # Such as a language model that returns only its loss.
+    hides_scores = "Embedding" in types and signals.CRITERION in own and signals.CLASSES not in own
+    if signals.PADDING_SHARE in own or _LANGUAGE.search(types) or hides_scores:
         yield (
             "labels",
             signals.PADDING_SHARE in own,

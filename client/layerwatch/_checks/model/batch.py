@@ -6,14 +6,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from layerwatch._hooks.walk import named_inputs, named_outputs
+from layerwatch._hooks.layers import Layer
+from layerwatch._hooks.walk import named_outputs
 from layerwatch._torch.tensors import map_nested
 
 
 class Batch:
     """The inputs given to `check_model`, as the arguments of one call of the model."""
 
-    def __init__(self, inputs: object) -> None:
+    def __init__(self, inputs: object, model: nn.Module) -> None:
         is_several = isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
         self._args: tuple[Any, ...] = ()
         self._kwargs: dict[str, Any] = {}
@@ -21,7 +22,7 @@ class Batch:
             self._kwargs = dict(inputs)
         else:
             self._args = tuple(inputs) if is_several else (inputs,)  # type: ignore[arg-type]
-        self.named = named_inputs((), "args", self._args, self._kwargs)
+        self.named = Layer("", model, None, False).inputs(self._args, self._kwargs)
         self.tensors = [tensor for _, tensor in named_outputs((self._args, self._kwargs))]
         arguments = (*self._args, *self._kwargs.values())
         self.is_packed = any(isinstance(each, PackedSequence) for each in arguments)

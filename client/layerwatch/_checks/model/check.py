@@ -46,7 +46,8 @@ def check_model(
         raise TypeError(f"`loss` must be a function of the model's output, not {loss!r}")
     batch_dim = arguments.whole_number("batch_dim", batch_dim, 0)
     causal = None if causal is None else arguments.flag("causal", causal)
-    model, batch = unwrapped(model), Batch(inputs)
+    model = unwrapped(model)
+    batch = Batch(inputs, model)
     if any(is_distributed(parameter) or is_flat(parameter) for parameter in model.parameters()):
         raise ValueError("the model is sharded: check it before sharding it")
     with sandboxed(model) as stand_in:

@@ -69,7 +69,7 @@ class DuplicateBatches(Detector[DuplicateSettings]):
                 layer="",
                 summary="The loader's workers seem to share a seed, or each to read all of the "
                 f"data: {len(repeats)} of the last {_WINDOW} batches were exact repeats of a "
-                "recent one.",
+                "recent one. Several updates on each batch look alike.",
                 advice="Seed each worker's generator in `worker_init_fn`, and split an iterable "
                 "dataset by `get_worker_info()`.",
                 measure="share of batches that repeat",

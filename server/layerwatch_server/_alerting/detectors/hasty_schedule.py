@@ -5,8 +5,9 @@ from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, number
 from layerwatch_server._alerting.steps import Step
 
-# Three drops to a tenth are a common schedule, and end above this share of the peak.
-_DEAD_SHARE = 5e-4
+# Three drops to a tenth are a common schedule, and end between these shares of the peak. There,
+# the run must go on for this many times as long again.
+_DEAD_SHARE, _FAINT_SHARE, _FAINT_FACTOR = 5e-4, 1.1e-3, 3
 # Schedules count up to some hundreds of epochs.
 _LATEST_DEATH = 1000
 _FEWEST_DEAD_STEPS = 50
@@ -42,13 +43,14 @@ class HastySchedule(Detector[Settings]):
             if self.rebounds == 2:
                 said = "fell along a cosine to its end and rose again, twice"
                 self._fire("cosine", age, f"{said} by step {age}", rate)
-        if rate > _DEAD_SHARE * self.peak or self.falls < 2:
+        if rate > _FAINT_SHARE * self.peak or self.falls < 2:
             self.died_at = None
             self.clear(age)
             return
         died_at = self.died_at = age if self.died_at is None else self.died_at
         # A schedule that ends at zero does so as the run ends.
-        goes_on = age - died_at >= max(died_at, _FEWEST_DEAD_STEPS)
+        factor = _FAINT_FACTOR if rate > _DEAD_SHARE * self.peak else 1
+        goes_on = age - died_at >= max(factor * died_at, _FEWEST_DEAD_STEPS)
         if goes_on and died_at <= _LATEST_DEATH and not self.progress.has_converged:
             said = f"fell from {number(self.peak)} to nearly nothing by step {died_at}"
             self._fire("", age, f"{said}, and is {number(rate)} at step {age}", rate)

@@ -42,7 +42,8 @@ class LabelOffset(Detector[Settings]):
         mistake = signals.SHIFTED_TWICE if offset else signals.UNSHIFTED
         which = "the token after the next" if offset else "the input's own token"
         # An autoencoder copies by design, and to do so it must see all of its input.
-        is_sure = bool(offset) or (is_causal(step, self.layout.layers) and not self.has_encoder)
+        is_blind = is_causal(step, self.layout.layers) and not self.has_encoder
+        is_sure = bool(offset) or is_blind or signals.OF_DECODER in step.facts
         return Finding(
             step=step.number,
             since=step.number,

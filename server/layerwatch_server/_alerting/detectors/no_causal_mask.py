@@ -30,6 +30,7 @@ class NoCausalMask(Detector[Settings]):
             return
         finding = None
         if match.mean > signals.MATCHING_SHARE and (layers := open_layers(step)):
+            layers.sort(key=lambda name: "decoder" not in name)
             finding = Finding(
                 step=step.number,
                 since=step.number,

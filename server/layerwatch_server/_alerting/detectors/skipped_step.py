@@ -7,7 +7,7 @@ from layerwatch_server._alerting.steps import Step
 
 # The finding ends after this many steps without another.
 _QUIET_STEPS = 20
-_GAVE_UP = "allowed"
+_GAVE_UP, _NONFINITE = "allowed", "non-finite"
 
 
 class SkippedStep(Detector[Settings]):
@@ -34,8 +34,9 @@ class SkippedStep(Detector[Settings]):
             advice = "Check whether the loss, its scale or the data have changed for good."
             self.report(Finding(step=at, since=at, summary=summary, advice=advice), _GAVE_UP)
         elif verdict and verdict != ALLOWED_SPIKE:
-            is_nonfinite, known = verdict == SKIPPED_NONFINITE, self.findings.get("")
-            if known is None or (is_nonfinite and known.own_severity == "warning"):
+            is_nonfinite = verdict == SKIPPED_NONFINITE
+            key = _NONFINITE if is_nonfinite else ""
+            if not {key, _NONFINITE} & self.findings.keys():
                 cause = "were not finite" if is_nonfinite else "or running variances spiked"
                 finding = Finding(
                     step=at,
@@ -45,4 +46,4 @@ class SkippedStep(Detector[Settings]):
                     advice="The model is as it was before that step, but the cause remains.",
                     was_skipped=True,
                 )
-                self.report(finding)
+                self.report(finding, key)
