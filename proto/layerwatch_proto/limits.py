@@ -24,6 +24,9 @@ CHECKS = 256
 DIMENSIONS = 16
 # Of a stream's inputs and outputs. Further ones have records only.
 SKETCHED_TENSORS = 32
+# Of a table: its columns, and each one's points in a profile. Then a stream's tables.
+COLUMNS, POINTS, TABLES = 4096, 128, 8
+FEATURES_NAMED = 8
 CONFIG_BYTES = 1 << 20
 CONFIG_DEPTH = 32
 

@@ -206,8 +206,53 @@ class OddRows(Struct, frozen=True):
     rows: Annotated[list[Row], Meta(min_length=1, max_length=MOST_ODD_ROWS)]
 
 
+# The columns of inputs; the channels of series or images; a served model's class and confidence,
+# or its one value; and how unfamiliar its hidden features are.
+ProfileKind = Literal["columns", "channels", "predictions", "scores"]
+_Number = Annotated[float, Meta(ge=-1e300, le=1e300)]
+
+
+class Profile(Struct, frozen=True, omit_defaults=True, tag="profile"):
+    """The distribution of each column of a table over some rows, which says nothing of any one."""
+
+    series: Count
+    step: Count
+    kind: ProfileKind
+    width: Annotated[int, Meta(ge=1, le=limits.COLUMNS)]
+    rows: Annotated[int, Meta(ge=1, le=limits.LARGEST_COUNT)]
+    # By column: its mean, its share of values that are not finite, and evenly spaced quantiles.
+    values: bytes
+    names: list[Name] | None = None
+    # In serving, of the first call.
+    number: Count | None = None
+    label: Name | None = None
+
+
+class Feature(Struct, frozen=True, array_like=True):
+    """A column or channel that has changed. `measure` says what the two numbers are."""
+
+    index: Count
+    name: Name | None
+    measure: Name
+    observed: _Number | None
+    expected: _Number | None
+
+
+class OddFeatures(Struct, frozen=True, tag="odd_features"):
+    """The columns in which one request lies far outside all before it."""
+
+    series: Count
+    step: Count
+    number: Count
+    label: Name | None
+    way: Literal["outside", "missing", "blank"]
+    # How many there are, and the worst of them.
+    count: Count
+    features: Annotated[list[Feature], Meta(max_length=limits.FEATURES_NAMED)]
+
+
 # What travels and is stored beside a step's parts.
-Detail = Sketch | OddRows
+Detail = Sketch | OddRows | Profile | OddFeatures
 
 
 class Baseline(Struct, frozen=True):
@@ -242,6 +287,7 @@ class AlertNote(Struct, frozen=True):
     message: str
     rows: list[Row] = []
     rank: int | None = None
+    features: list[Feature] = []
 
 
 class End(Struct, frozen=True):
@@ -320,6 +366,8 @@ class Batch(_Message, frozen=True):
     calls: list[OddCall] = []
     sketches: list[Sketch] = []
     odd_rows: list[OddRows] = []
+    profiles: list[Profile] = []
+    odd_features: list[OddFeatures] = []
     checks: list[CheckNote] = []
     step: Count | None = None
     end: End | None = None
@@ -346,6 +394,7 @@ class Welcome(_Message, frozen=True):
     seq: Count
     series: Count
     baselines: list[Baseline] = []
+    table_baselines: list[Profile] = []
     # Why the reference run cannot serve as the baseline.
     baseline_error: str | None = None
     # Where the dashboard is: at `public_url` if there is one, or else on this host.
@@ -362,6 +411,8 @@ class Ack(_Message, frozen=True):
     stream: Key
     seq: Count
     alerts: list[AlertNote] = []
+    # How often a user has accepted the stream's inputs as the new normal.
+    accepted: Count = 0
 
 
 class Refusal(_Message, frozen=True):

@@ -4,7 +4,7 @@ A summary describes any number of calls, so the same type serves for a call, a s
 and a baseline. The client and the server score calls with the same arithmetic.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -29,6 +29,9 @@ _CELLS_THAT_MUST_AGREE = 6
 _YOUNG_CALLS = 100
 _PLAIN_SHARE = 0.9
 _TINY = 1e-35
+_FEWEST_TABLE_ROWS = 8
+# A tail is heavy if one batch's extreme has differed from the usual one by as much again.
+_HEAVY_REACH = 1.0
 
 
 def holds_ids(dtype: str) -> bool:
@@ -95,6 +98,19 @@ class Summary:
         is_whole = holds_ids(self.dtype) or self.dtype == "bool"
         return is_whole and self.low[MIN] >= 0 and self.high[MAX] <= 1
 
+    @property
+    def is_table(self) -> bool:
+        """Its columns have profiles. It has no cells, which would show a single row's values."""
+        return not self.high[HALVES[1]].any() and bool(self.high[ABS_MEAN])
+
+    def like(self, other: "Summary") -> "Summary":
+        """Without its cells, if the other has none."""
+        if self.is_table or not other.is_table:
+            return self
+        kept = np.arange(FEATURES) < HALVES[holds_ids(self.dtype)].start
+        moments = {name: getattr(self, name) * kept for name in ("mean", "variance", "low", "high")}
+        return replace(self, **moments)
+
     def merged(self, other: "Summary", most_calls: float = np.inf) -> "Summary":
         """Past `most_calls`, earlier calls fade from the means, though not from the ranges."""
         calls = min(self.calls + other.calls, max(most_calls, 2 * other.calls))
@@ -132,7 +148,7 @@ class Summary:
         pattern = pattern[:, -_CELLS_THAT_MUST_AGREE] * (noisiness < 1.5)
         found: Array = np.maximum(scores[:, : PATTERN.start].max(axis=1), pattern)
         least = self.low[SPREAD]
-        if least > 0 and self.smallest[-1] >= 8 and not self.is_mask:
+        if least > 0 and self.smallest[-1] >= 8 and not (self.is_mask or self._has_wild_moments):
             # Shrinking cannot go far in steps of a difference, so it is measured as a ratio.
             typical = self.mean[SPREAD]
             allowed = np.maximum(2.5 * np.log(typical / least) * noisiness, np.log(8))
@@ -151,6 +167,13 @@ class Summary:
         low = self.mean - _PLAIN_SHARE * below
         low[SPREAD] = max(low[SPREAD], self.mean[SPREAD] / 4)
         return low, self.mean + _PLAIN_SHARE * above
+
+    @cached_property
+    def _has_wild_moments(self) -> bool:
+        """Those of a table follow its largest column, which may have a heavy tail."""
+        reach = np.maximum(self.mean - self.low, self.high - self.mean)[[MIN, MAX]]
+        is_heavy = bool((reach > _HEAVY_REACH * np.abs(self.mean[[MIN, MAX]]).max()).any())
+        return self.is_table and (self.items < _FEWEST_TABLE_ROWS or is_heavy)
 
     @property
     def _caution(self) -> float:
@@ -175,6 +198,8 @@ class Summary:
         if self.is_mask:
             # A batch with more padding than any before is no fault.
             limits[:, :MIN] = limits[:, PATTERN] = np.inf
+        if self._has_wild_moments:
+            limits[:] = np.inf
         return limits[0], limits[1]
 
 

@@ -131,6 +131,24 @@ def acknowledge(
 
 
 @app.command()
+def accept(run: _Run, project: _Project = None, url: _Url = None, token: _Token = None) -> None:
+    """Take a live run's present inputs as the new normal."""
+    from layerwatch._cli.runs import find_run
+
+    with _connected(url, token) as client:
+        client.accept_shift(find_run(client, run, project)["id"])
+
+
+@app.command()
+def pin(run: _Run, project: _Project = None, url: _Url = None, token: _Token = None) -> None:
+    """Keep a live run's baseline as it is now."""
+    from layerwatch._cli.runs import find_run
+
+    with _connected(url, token) as client:
+        client.pin_baseline(find_run(client, run, project)["id"])
+
+
+@app.command()
 def close(
     alerts: _Alerts,
     note: _Note = "",

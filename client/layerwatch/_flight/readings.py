@@ -72,7 +72,7 @@ class Readings(Signal):
         steps = converted.parts.rows["step"]
         latest = max(converted.current_step, int(steps.max(initial=0)))
         is_urgent, self._has_fault = converted.is_flush or self._has_fault, False
-        converted.odd_rows += self._comparison.release(None if is_urgent else latest)
+        converted.details += self._comparison.release(None if is_urgent else latest)
 
 
 def _summarised(sizes: list[Array], scales: Array) -> Array:

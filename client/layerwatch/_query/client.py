@@ -151,6 +151,19 @@ class Client:
         chosen = known(options, (FILTERS - NAMES) | {"kind", "columns"})
         return list(self._http.items(run_path(run_id, "/inputs"), **chosen))
 
+    def tables(self, run_id: str, **options: Any) -> list[Json]:
+        """Each column against its baseline, the farthest first. Takes `limit`, `rank` and steps."""
+        chosen = known(options, (FILTERS - NAMES) | {"limit", "columns"})
+        return list(self._http.get(run_path(run_id, "/inputs/tables"), **chosen)["items"])
+
+    def accept_shift(self, run_id: str) -> None:
+        """Take a live run's present inputs as the new normal."""
+        self._http.ask("POST", run_path(run_id, "/baseline"), {"action": "accept"})
+
+    def pin_baseline(self, run_id: str) -> None:
+        """Keep a live run's baseline as it is now, so that a slow change is a shift too."""
+        self._http.ask("POST", run_path(run_id, "/baseline"), {"action": "pin"})
+
     def diff(self, a: str, b: str, **options: Any) -> Json:
         """Where two runs first part. Takes `tolerance`, and filters but `rank` and `attempt`."""
         return self._http.get("/diff", a=a, b=b, **known(options, COMMON_FILTERS | {"tolerance"}))

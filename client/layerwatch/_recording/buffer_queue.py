@@ -15,6 +15,9 @@ from layerwatch_proto.messages import CheckNote, Gap, RecordKind, Skip
 _NUMBERS_PER_ITEM = 16
 _BUFFER_NUMBERS = 1 << 20
 _QUEUE_NUMBERS = 1 << 24
+# What a number in a buffer comes to, with the other buffers that wait and the sender's copies.
+_BYTES_PER_NUMBER, _FEWEST_NUMBERS = 256, 1 << 16
+_GIVE_WAY_SECONDS = 0.05
 
 
 class BufferQueue:
@@ -23,7 +26,10 @@ class BufferQueue:
     Hold `lock` to use `open` or `reducer`.
     """
 
-    def __init__(self, histograms_every: int, wake_sender: Callable[[], None]) -> None:
+    def __init__(
+        self, histograms_every: int, wake_sender: Callable[[], None], most_bytes: int | None = None
+    ) -> None:
+        """With `most_bytes`, as in serving, `give_way` keeps what waits well within that."""
         # Reentrant, because a signal handler may log or close in the middle of a hook.
         self.lock = threading.RLock()
         self.reducer = Reducer()
@@ -32,6 +38,15 @@ class BufferQueue:
         # With this many items among its entries, a buffer is full.
         self.most_items = _BUFFER_NUMBERS // _NUMBERS_PER_ITEM
         self._histograms_every = histograms_every
+        self._most_numbers = _BUFFER_NUMBERS
+        if most_bytes is not None:
+            numbers = most_bytes // _BYTES_PER_NUMBER
+            self._most_numbers = min(max(numbers, _FEWEST_NUMBERS), _BUFFER_NUMBERS)
+            self.most_items = self._most_numbers // _NUMBERS_PER_ITEM
+        # Set while the sender has no full buffer to see to.
+        self._is_abreast = threading.Event()
+        self._is_abreast.set()
+        self._gives_way = most_bytes is not None
         # Whether the sender should not wait for its usual time.
         self.is_urgent = False
         self._wake_sender = wake_sender
@@ -69,9 +84,22 @@ class BufferQueue:
     def seal_if_full(self) -> None:
         if (
             len(self.open.entries) * _NUMBERS_PER_ITEM + self.reducer.sampled_values
-            > _BUFFER_NUMBERS
+            > self._most_numbers
         ):
             self.seal()
+            if self._gives_way and len(self._waiting) > 1 and not self._waiting[0][0].downloads:
+                self._is_abreast.clear()
+                self._hurry()
+
+    def give_way(self) -> None:
+        """Call without the lock. A loop of mere Python starves the sender, which needs the GIL."""
+        if not self._is_abreast.is_set():
+            self._is_abreast.wait(_GIVE_WAY_SECONDS)
+            self._is_abreast.set()
+
+    def note_built(self) -> None:
+        if len(self._waiting) <= 1:
+            self._is_abreast.set()
 
     def seal(self) -> int:
         """Close the open buffer, and return the number closed so far.

@@ -15,7 +15,7 @@ from layerwatch._steps.tracker import StepTracker
 from layerwatch._torch import private
 from layerwatch._transport.source import Draft
 from layerwatch_proto.merge import merge_by
-from layerwatch_proto.messages import Baseline
+from layerwatch_proto.messages import Welcome
 from layerwatch_proto.parts import Parts
 
 
@@ -52,9 +52,13 @@ class BatchBuilder:
         is_new_step = self._built_at != self._steps.step
         return is_new_step or self._buffers.has_news or self._description.has_changes
 
-    def use_baselines(self, baselines: Sequence[Baseline]) -> None:
+    def use_baselines(self, welcome: Welcome) -> None:
         for signal in self._signals:
-            signal.use_baselines(baselines)
+            signal.use_baselines(welcome)
+
+    def accept(self) -> None:
+        for signal in self._signals:
+            signal.accept()
 
     def build(self, is_flush: bool) -> Draft:
         self._built_at = self._steps.step
@@ -69,6 +73,7 @@ class BatchBuilder:
         is_nonfinite = rows["nans"] + rows["infs"] > 0
         parts = merge_by(converted.parts, rows["step"], rows["series"], is_nonfinite)
         self._report_missing_names()
+        self._buffers.note_built()
         gaps, skips, checks = self._buffers.take_notes()
         return Draft(
             mark=mark,
@@ -79,7 +84,7 @@ class BatchBuilder:
             gaps=gaps,
             skips=skips,
             calls=converted.calls,
-            details=[*converted.sketches, *converted.odd_rows],
+            details=converted.details,
             checks=checks,
             cost=self._stopwatch.cost(self._buffers.reducer.device_bytes),
         )

@@ -82,6 +82,7 @@ class Recorder:
     def finish_request(self, request: Request) -> None:
         with self.buffers.lock:
             self.buffers.open.finished_requests.append(request)
+        self.buffers.give_way()
 
     def pause(self) -> None:
         """The sender takes the CPU's results by itself, but may not touch a device."""

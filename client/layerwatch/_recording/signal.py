@@ -1,6 +1,6 @@
 """A signal is something that layerwatch derives from a tensor, besides its statistics."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from layerwatch._hooks.layers import Site
 from layerwatch._recording.buffer import RowTable
 from layerwatch._steps.moment import Moment, Request
-from layerwatch_proto.messages import Baseline, OddCall, OddRows, Sketch
+from layerwatch_proto.messages import Detail, OddCall, Welcome
 from layerwatch_proto.parts import Array, Parts
 
 # Gets a tensor that has just been measured, with its name, its series and the ids of its rows.
@@ -26,9 +26,10 @@ class Converted:
     finished_requests: list[Request]
     current_step: int
     is_flush: bool
-    sketches: list[Sketch] = field(default_factory=list)
+    details: list[Detail] = field(default_factory=list)
     calls: list[OddCall] = field(default_factory=list)
-    odd_rows: list[OddRows] = field(default_factory=list)
+    # By request: how far it lies from the usual ones. Odd from 1 on.
+    oddness: dict[int, float] = field(default_factory=dict)
 
 
 class Signal:
@@ -47,5 +48,8 @@ class Signal:
     def finish(self, converted: Converted) -> None:
         """After all buffers that were ready."""
 
-    def use_baselines(self, baselines: Sequence[Baseline]) -> None:
+    def use_baselines(self, welcome: Welcome) -> None:
         """What the server knows of a reference run."""
+
+    def accept(self) -> None:
+        """A user has accepted the inputs as the new normal, so it learns them afresh."""

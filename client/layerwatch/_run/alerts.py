@@ -28,6 +28,8 @@ class Alert:
     message: str
     # Each has the `index`, `label` and `score` of a row of the batch that stands out.
     rows: list[dict[str, Any]] = field(default_factory=list, hash=False)
+    # Each has the `index` and `name` of a column that changed, and what was observed and expected.
+    features: list[dict[str, Any]] = field(default_factory=list, hash=False)
 
 
 class Inbox:
@@ -78,7 +80,8 @@ class Inbox:
             self._on_finding(note)
         if self._callbacks:
             facts = (note.rule, note.severity, note.step, note.layer, note.message)
-            alert = Alert(note.id, self._run_id.current, *facts, list(map(asdict, note.rows)))
+            rows, features = list(map(asdict, note.rows)), list(map(asdict, note.features))
+            alert = Alert(note.id, self._run_id.current, *facts, rows, features)
             self._worker.submit(partial(self._call_back, alert), 1)
 
     def wait_for_callbacks(self, deadline: float | None) -> None:

@@ -34,10 +34,13 @@ from layerwatch._recording.signal import Signal
 from layerwatch._recording.signal_log import SignalLog
 from layerwatch._run.identity import Identity
 from layerwatch._signals import training
+from layerwatch._signals.answers import Answers
 from layerwatch._signals.dead_units import DeadUnits
 from layerwatch._signals.gradient_audit import GradientAudit
 from layerwatch._signals.requests import RequestSketches
 from layerwatch._signals.sketches import Sketches
+from layerwatch._signals.table_forms import TableForms
+from layerwatch._signals.tables import Tables
 from layerwatch._signals.unseen_layers import UnseenLayers
 from layerwatch._steps.by_calls import StepsByCalls
 from layerwatch._steps.by_time import StepsByTime
@@ -64,6 +67,10 @@ class CaptureOptions:
     kinds_every: Mapping[str, int]
     # The seconds that a step covers, in serving alone.
     window: float | None
+    queue_bytes: int
+    tables: TableForms
+    # In serving, the layer whose output is scored, if the user has named one.
+    feature_layer: Layer | None
     statistics: object
     checks: object
 
@@ -79,7 +86,11 @@ class Capture:
         self.tree = tree
         self.stopwatch = stopwatch
         self.steps = _tracker(options)
-        self.buffers = BufferQueue(options.histograms_every, sender_thread().wake)
+        self.buffers = BufferQueue(
+            options.histograms_every,
+            sender_thread().wake,
+            options.queue_bytes if is_serving else None,
+        )
         registry = SeriesRegistry(Placements(tree, identity.rank, identity.world_size), notices)
         self._recorder = recorder = Recorder(self.buffers, registry, is_serving)
         self._options = options
@@ -89,11 +100,12 @@ class Capture:
         self._description = ModelDescription(
             tree, options.selection, options.optimizers.group_numbers, self._refresh_schedule
         )
-        signals: list[Signal] = (
-            [RequestSketches(recorder)]
-            if is_serving
-            else [Sketches(self.buffers), DeadUnits(recorder)]
-        )
+        self.answers = Answers(tree, options.feature_layer, recorder) if is_serving else None
+        signals: list[Signal] = [Tables(self.buffers, options.tables, is_serving, notices)]
+        if self.answers is not None:
+            signals += [self.answers, RequestSketches(recorder, options.tables)]
+        else:
+            signals += [Sketches(self.buffers, options.tables), DeadUnits(recorder)]
         self._log = SignalLog(recorder)
         signals += [*self.flight.signals, self._log]
         host = Host(tree, self.steps.loss_scale, notices, stopwatch)
@@ -205,7 +217,9 @@ class Capture:
         found = records.subscribe(recorder, signals, selection, every, inputs_every, kinds_every)
         found.append(self._description.subscription(every))
         found += self.flight.subscriptions()
-        if not options.window:
+        if self.answers is not None:
+            found.append(self.answers.subscription())
+        else:
             found.append(UnseenLayers(selection, recorder, self._notices).subscription(every))
         if selection.has_signals and not options.window:
             parts = (self.tree, selection, options.optimizers, self.steps, self._notices)

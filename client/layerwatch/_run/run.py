@@ -129,6 +129,23 @@ class Run:
         finally:
             self._reset_labels(token)
 
+    @outside_graphs
+    def scores(self) -> list[float] | None:
+        """In serving, how unfamiliar each row of this thread's or task's latest call is.
+
+        0 is typical, and 95% of the usual rows lie under 0.5. None until 256 rows have been seen.
+        It waits for the device.
+        """
+        if (answers := self._capture.answers) is None:
+            raise RuntimeError('only a run with mode="serve" scores its calls')
+        if answers.is_behind():
+            self._catch_up()
+        return answers.latest_scores()
+
+    def score(self) -> float | None:
+        """The highest of `scores`."""
+        return max(self.scores() or (), default=None)
+
     def dataframe(self, layer: str | None = None, kind: str | None = None) -> "DataFrame":
         """This process's records of a uniform sample of at most `kept_steps` steps, one a row.
 
@@ -280,7 +297,9 @@ class Run:
             return
         flush = self._sender.ask(Flush(self._capture.seal(), needs_server=False))
         if not self._sender.wait(flush, _CATCH_UP_SECONDS):
-            self._notices.warn("behind", "a data frame lacks records that a device has yet to send")
+            self._notices.warn(
+                "behind", "a data frame or a score lacks records that a device has yet to send"
+            )
 
     def _after_fork(self) -> None:
         """The socket and the thread are the parent's."""

@@ -21,9 +21,9 @@ from layerwatch._checks.statistic import Statistic
 from layerwatch._flight.flight import FlightOptions
 from layerwatch._hooks.boundaries import BoundaryChoice
 from layerwatch._hooks.granularity import Granularity, OutputNames
-from layerwatch._hooks.layers import LayerTree
+from layerwatch._hooks.layers import Layer, LayerTree
 from layerwatch._hooks.optimizers import Optimizers, checked_scaler
-from layerwatch._hooks.selection import Patterns, Selection
+from layerwatch._hooks.selection import Matcher, Patterns, Selection
 from layerwatch._local.listeners import Listener
 from layerwatch._local.readers import Readers
 from layerwatch._local.tensorboard import TensorBoardWriter
@@ -34,6 +34,7 @@ from layerwatch._run.config import config_json
 from layerwatch._run.identity import environment, identify, own_numbers, process, user
 from layerwatch._run.run import Run
 from layerwatch._run.run_id import RunId
+from layerwatch._signals.table_forms import FeatureNames, TableForms
 from layerwatch._transport import local_server
 from layerwatch._transport.sender import Sender
 from layerwatch._transport.stream import Destination, start_time
@@ -88,6 +89,8 @@ def watch(
     skip_bad_steps: bool = False,
     replay_folder: str | os.PathLike[str] | None = None,
     replay_bytes: int = 256 << 20,
+    feature_names: FeatureNames | None = None,
+    feature_layer: str | nn.Module | None = None,
 ) -> Run:
     """Record a model's per-layer statistics, and stream them to a layerwatch server.
 
@@ -146,6 +149,10 @@ def watch(
         replay_folder: Where to save a bad step's inputs, random states and weights, for
             `layerwatch.replay`.
         replay_bytes: The most memory for the latest steps' inputs, with `replay_folder`.
+        feature_names: Names for the columns or channels of an input, or a dict of such lists by
+            the inputs' names.
+        feature_layer: In serving, the layer by whose output each request is scored. By default,
+            that is the input of the model's head.
 
     Raises:
         TypeError, ValueError: For a wrong argument. Nothing is hooked then.
@@ -178,6 +185,9 @@ def watch(
         raise ValueError('mode="serve" takes no `replay_folder`')
     for root in tree.roots:
         root.label_column = arguments.column("label_column", label_column)
+    if feature_layer is not None and mode != "serve":
+        raise ValueError('`feature_layer` needs mode="serve"')
+    queue_bytes = arguments.whole_number("queue_bytes", queue_bytes, 1)
     options = CaptureOptions(
         tree=tree,
         granularity=Granularity(tree.layers, units, output_names),
@@ -191,13 +201,15 @@ def watch(
         histograms_every=arguments.whole_number("histograms_every", histograms_every, 0),
         kinds_every=arguments.intervals(kinds_every),
         window=window if mode == "serve" else None,
+        queue_bytes=queue_bytes,
+        tables=TableForms(tree, feature_names, mode == "serve"),
+        feature_layer=None if feature_layer is None else _layer(tree, feature_layer),
         statistics=statistics,
         checks=checks,
     )
     kept_steps = arguments.whole_number("kept_steps", kept_steps, 1)
     listeners = arguments.listed("listeners", listeners)
     tensorboard = arguments.folder("tensorboard", tensorboard)
-    queue_bytes = arguments.whole_number("queue_bytes", queue_bytes, 1)
     dense_steps = arguments.whole_number("dense_steps", dense_steps, 0)
     baseline = arguments.run_id("baseline", baseline)
     callbacks = arguments.listed("on_alert", on_alert)
@@ -264,6 +276,11 @@ def watch(
         _remember(run, tree)
     capture.start()
     return run
+
+
+def _layer(tree: LayerTree, given: str | nn.Module) -> Layer:
+    pattern = (lambda _, module: module is given) if isinstance(given, nn.Module) else given
+    return Matcher(tree.layers, pattern, "feature_layer").found[-1]
 
 
 def _names(tree: LayerTree) -> list[str]:

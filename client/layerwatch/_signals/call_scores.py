@@ -63,6 +63,11 @@ class CallScores:
             for each in baselines
         }
 
+    def forget(self) -> None:
+        self._references = {}
+        for history in self._histories.values():
+            history.learnt = history.reference = None
+
     def add(self, groups: Sequence[Sketched]) -> dict[int, float]:
         """The score of each request: that of its oddest tensor."""
         found: dict[int, float] = {}
@@ -71,7 +76,8 @@ class CallScores:
                 self._histories.setdefault(group.series, _History()),
                 self._series[group.series],
             )
-            history.reference = self._references.get((name.layer, name.kind, name.tensor))
+            reference = self._references.get((name.layer, name.kind, name.tensor))
+            history.reference = reference and reference.like(group.summary(slice(None)))
             for moment, score in zip(group.moments, self._scores(history, group), strict=True):
                 if moment.request is not None and score > found.get(moment.request.number, 0):
                     found[moment.request.number] = score

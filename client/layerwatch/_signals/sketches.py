@@ -16,6 +16,7 @@ from layerwatch._recording.buffer import RowTable
 from layerwatch._recording.buffer_queue import BufferQueue
 from layerwatch._recording.signal import Converted, Reader, Signal
 from layerwatch._signals.grids import NEIGHBOUR_EVERY, CellGrid, cell_grid
+from layerwatch._signals.table_forms import TableForms
 from layerwatch._steps.moment import Moment
 from layerwatch_proto import limits, sketches
 from layerwatch_proto.merge import run_starts
@@ -34,6 +35,7 @@ class _Probe(NamedTuple):
     # The ids of the tensor's statistics, and of the values read.
     rows: list[int]
     pick: int
+    is_table: bool
 
 
 class Sketched(NamedTuple):
@@ -52,8 +54,9 @@ class Sketched(NamedTuple):
 class Sketches(Signal):
     """Makes one sketch of each of the model's inputs in each step."""
 
-    def __init__(self, buffers: BufferQueue) -> None:
+    def __init__(self, buffers: BufferQueue, forms: TableForms) -> None:
         self._buffers = buffers
+        self._forms = forms
         self._tensors: set[tuple[Site, str]] = set()
         self._groups: list[Sketched] = []
 
@@ -66,7 +69,7 @@ class Sketches(Signal):
 
     def finish(self, converted: Converted) -> None:
         groups, self._groups = self._groups, []
-        converted.sketches += [sketch for group in groups for sketch in _by_step(group)]
+        converted.details += [sketch for group in groups for sketch in _by_step(group)]
 
     def _read(
         self, site: Site, name: str, tensor: Tensor, series: int, rows: list[int], moment: Moment
@@ -82,8 +85,9 @@ class Sketches(Signal):
             self._tensors.add((site, name))
         grid = cell_grid(tensor.shape, tensor.stride())
         if (pick := self._buffers.reducer.pick(tensor, grid)) is not None:
+            is_table = site.kind == "input" and self._forms.is_table(name, tensor)
             self._buffers.open.notes[self].append(
-                _Probe(series, moment, tensor.dtype, grid, rows, pick)
+                _Probe(series, moment, tensor.dtype, grid, rows, pick, is_table)
             )
 
 
@@ -104,6 +108,8 @@ def _sketched(probes: Sequence[_Probe], rows: Array, picks: Sequence[Array]) -> 
             alike = np.flatnonzero(sizes == per_cell)
             values = np.stack([picks[members[index]] for index in alike.tolist()])
             _add_pattern(features, alike, values, per_cell, sketches.holds_ids(dtype_name))
+        is_table = np.array([probe.is_table for probe in own])
+        features[is_table, HALVES[sketches.holds_ids(dtype_name)].start :] = 0
         features = np.nan_to_num(features).clip(-sketches.LARGEST, sketches.LARGEST)
         moments = [probe.moment for probe in own]
         found.append(Sketched(own[0].series, dtype_name, moments, shapes, features))
@@ -144,7 +150,9 @@ def _add_pattern(features: Array, calls: Array, values: Array, per_cell: int, id
         read, neighbours = np.split(values, [CELLS * per_cell], axis=1)
         differences = read[:, ::NEIGHBOUR_EVERY] - neighbours
         cells = read.reshape(len(calls), CELLS, per_cell)
-        magnitudes = np.einsum("ijk->ij", np.abs(cells))
+        # A short text has one token in each cell, of which only the power of two may show.
+        sizes = np.exp2(np.round(np.log2(np.abs(cells)))) if ids else np.abs(cells)
+        magnitudes = np.einsum("ijk->ij", sizes)
         if ids:
             # Padding is a run of equal ids, and ids have a distribution but no distance.
             features[calls, sketches.ROUGHNESS] = (differences != 0).mean(axis=1)

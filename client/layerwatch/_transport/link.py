@@ -17,7 +17,6 @@ from layerwatch_proto.messages import (
     FINAL_REFUSALS,
     ROUTINE_REFUSALS,
     Ack,
-    AlertNote,
     Declare,
     Heartbeat,
     Hello,
@@ -44,14 +43,14 @@ class Link:
         backlog: Backlog,
         warn: Callable[[str, str, str], None],
         on_welcome: Callable[[Welcome], None] = lambda welcome: None,
-        on_alert: Callable[[AlertNote], None] = lambda alert: None,
+        on_ack: Callable[[Ack], None] = lambda ack: None,
     ) -> None:
         self.connection = connection
         self.has_been_welcomed = self.was_told_to_wait = False
         # Why the server does not take this stream's batches, if it has said so.
         self.refusal: str | None = None
         self._tell_welcome = on_welcome
-        self._tell_alert = on_alert
+        self._tell_ack = on_ack
         self._hello = hello
         self._series = series
         self._backlog = backlog
@@ -163,8 +162,7 @@ class Link:
             self._silent_since = self.refusal = None
 
     def _on_ack(self, ack: Ack, now: float) -> None:
-        for alert in ack.alerts:
-            self._tell_alert(alert)
+        self._tell_ack(ack)
         self._backlog.acknowledge(ack.seq)
         if not self.is_welcomed:
             return

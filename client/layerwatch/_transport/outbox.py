@@ -23,7 +23,9 @@ from layerwatch_proto.messages import (
     End,
     Gap,
     LayerInfo,
+    OddFeatures,
     OddRows,
+    Profile,
     RecordKind,
     Sketch,
     Skip,
@@ -124,9 +126,10 @@ class Outbox:
 
     def _drop_sketches(self, details: list[Detail]) -> None:
         """They are no records, and are counted apart."""
-        if sketches := [each for each in details if isinstance(each, Sketch)]:
-            reason = f"sketches: {self._backlog.shortage() or 'queue full'}"
-            self._merge(Gap(reason, sketches[0].step, sketches[-1].step, len(sketches)))
+        for name in ("sketches", "profiles"):
+            if own := _by_field(details)[name]:
+                reason = f"{name}: {self._backlog.shortage() or 'queue full'}"
+                self._merge(Gap(reason, own[0].step, own[-1].step, len(own)))
 
     def _note(self, gap: Gap) -> None:
         self._on_drop(gap)
@@ -164,4 +167,6 @@ def _by_field(details: list[Detail]) -> dict[str, Any]:
     return {
         "sketches": [each for each in details if isinstance(each, Sketch)],
         "odd_rows": [each for each in details if isinstance(each, OddRows)],
+        "profiles": [each for each in details if isinstance(each, Profile)],
+        "odd_features": [each for each in details if isinstance(each, OddFeatures)],
     }

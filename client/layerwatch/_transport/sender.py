@@ -15,7 +15,7 @@ from layerwatch._transport.source import Draft, LocalReader, Source
 from layerwatch._transport.stream import Destination, Stream, hello_of_restart
 from layerwatch._transport.thread import sender_thread
 from layerwatch_proto import limits
-from layerwatch_proto.messages import CHECK_FAILED, AlertNote, End, Gap, Hello, Welcome
+from layerwatch_proto.messages import CHECK_FAILED, Ack, AlertNote, End, Gap, Hello, Welcome
 
 # Taking many steps at once keeps the sender thread's share of the GIL small.
 _BUILD_SECONDS = 1.0
@@ -71,7 +71,7 @@ class Sender:
         self._streams = [] if destination is None else [self._open(destination, destination.hello)]
         self._asked: deque[Flush] = deque()
         self._flushes: list[Flush] = []
-        self._restarts = self._dropped = self._local_alerts = 0
+        self._restarts = self._dropped = self._local_alerts = self._accepted = 0
         self._built_at = self._began_work = 0.0
         self._has_ended = self._is_stopping = False
         self._stopped = threading.Event()
@@ -231,7 +231,7 @@ class Sender:
         self._streams.append(new)
 
     def _open(self, destination: Destination, hello: Hello) -> Stream:
-        callbacks = (self._on_drop, self._on_welcome, self._on_stream_alert)
+        callbacks = (self._on_drop, self._on_welcome, self._on_ack)
         return Stream(destination, hello, self._source.series, self._notices, *callbacks)
 
     def _tell_locally(self, draft: Draft) -> None:
@@ -243,15 +243,19 @@ class Sender:
                 facts = (note.severity, note.state, note.step, note.layer, note.message)
                 self._on_alert(AlertNote(self._local_alerts, CHECK_FAILED, *facts))
 
-    def _on_stream_alert(self, stream: Stream, note: AlertNote) -> None:
+    def _on_ack(self, stream: Stream, ack: Ack) -> None:
         if stream is self._streams[-1]:
-            self._on_alert(note)
+            for note in ack.alerts:
+                self._on_alert(note)
+            if ack.accepted > self._accepted:
+                self._source.accept()
+            self._accepted = ack.accepted
 
     def _on_welcome(self, stream: Stream, welcome: Welcome) -> None:
         self.dashboard = welcome.public_url or self._on_its_host(welcome.http_port)
         self.owner_token = stream.owner_token
         self._tell_welcome(welcome)
-        self._source.use_baselines(welcome.baselines)
+        self._source.use_baselines(welcome)
         if welcome.baseline_error is not None:
             cause = one_line(welcome.baseline_error)
             self._notices.warn("baseline", f"{cause}; this run's own calls serve as the baseline")

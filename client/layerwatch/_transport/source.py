@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from layerwatch_proto.messages import (
-    Baseline,
     CheckNote,
     Cost,
     Detail,
@@ -14,6 +13,7 @@ from layerwatch_proto.messages import (
     OddCall,
     Series,
     Skip,
+    Welcome,
 )
 from layerwatch_proto.parts import Parts
 
@@ -53,7 +53,10 @@ class Source(Protocol):
 
     def build(self, is_flush: bool) -> Draft: ...
 
-    def use_baselines(self, baselines: Sequence[Baseline]) -> None: ...
+    def use_baselines(self, welcome: Welcome) -> None: ...
+
+    def accept(self) -> None:
+        """A user has accepted the inputs as the new normal."""
 
 
 class LocalReader(Protocol):

@@ -14,7 +14,7 @@ from layerwatch._transport.connection import Connections
 from layerwatch._transport.link import Link
 from layerwatch._transport.outbox import Outbox
 from layerwatch._transport.spool import OwnSpool
-from layerwatch_proto.messages import AlertNote, Gap, Hello, Series, Welcome
+from layerwatch_proto.messages import Ack, Gap, Hello, Series, Welcome
 
 # A batch that is acknowledged within this time never touches the disk. A busy server is slower.
 _SPOOL_AFTER_SECONDS, _SPOOL_CONNECTED_SECONDS = 0.25, 1.0
@@ -45,7 +45,7 @@ class Stream:
         notices: Notices,
         on_drop: Callable[[Gap], None],
         on_welcome: Callable[["Stream", Welcome], None],
-        on_alert: Callable[["Stream", AlertNote], None],
+        on_ack: Callable[["Stream", Ack], None],
     ) -> None:
         spool = OwnSpool(places.spool_folder(), destination.server, hello, series)
         sizes = (destination.queue_bytes, destination.spool_bytes)
@@ -57,7 +57,7 @@ class Stream:
         self._series = series
         self._notices = notices
         self._on_welcome = on_welcome
-        self._on_alert = on_alert
+        self._on_ack = on_ack
         self._link: Link | None = None
 
     @property
@@ -88,7 +88,7 @@ class Stream:
         address, token = self._destination.address, self._destination.token
         if self._link is None and address is not None:
             facts = (self._hello, self._series, self.backlog, self._notices.warn)
-            callbacks = (self._welcome, lambda note: self._on_alert(self, note))
+            callbacks = (self._welcome, lambda ack: self._on_ack(self, ack))
             self._link = Link(connections.take(address, token), *facts, *callbacks)
         age = 0.0
         if self._link is not None:

@@ -14,7 +14,7 @@ from layerwatch_server._alerting.detector import Context
 from layerwatch_server._alerting.finding import Change
 from layerwatch_server._alerting.incident import Incident
 from layerwatch_server._alerting.incidents import Incidents
-from layerwatch_server._alerting.inputs.reference import NoBaselineError, reference_levels
+from layerwatch_server._alerting.inputs.reference import NoBaselineError, of_run
 from layerwatch_server._alerting.layout import Layout
 from layerwatch_server._alerting.monitor import Monitor
 from layerwatch_server._alerting.peers import Peers
@@ -47,11 +47,12 @@ def backtest(
         rows = max(2 * MOST_ROWS_AT_ONCE // max(len(ranks), 2), _FEWEST_ROWS)
         for stream in ranks:
             place = (run.mode, stream.start_step, stream.rank, stream.world_size)
-            monitor = Monitor(Context(layout, peers, *place), errors)
+            marks = stores.control.alerts.baseline_marks(stream.number)
+            monitor = Monitor(Context(layout, peers, *place), errors, marks)
             monitor.use(chosen)
             if stream.baseline is not None:
                 with suppress(NoBaselineError):
-                    monitor.use_references(reference_levels(stores, stream.baseline, run.project))
+                    monitor.baselines.use(of_run(stores, stream.baseline, run.project))
             replays.append(_replay(stores, stream, monitor, rows))
         incidents = Incidents([])
         raised: dict[Incident, None] = {}

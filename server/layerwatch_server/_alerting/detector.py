@@ -8,9 +8,10 @@ from typing import ClassVar, Generic, TypeVar
 import msgspec
 from pydantic import Field
 
-from layerwatch_proto.messages import CheckNote, End, Mode, OddCall, Severity
+from layerwatch_proto.messages import CheckNote, End, Mode, OddCall, OddFeatures, Severity
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.finding import Change, Finding, Plot
+from layerwatch_server._alerting.inputs.table_tracker import ScoredProfile
 from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.layout import Layout
@@ -125,6 +126,15 @@ class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
     def on_sketch(self, scored: ScoredSketch) -> None:
         """Each sketch of the model's inputs and outputs, beside its baseline."""
 
+    def on_profile(self, scored: ScoredProfile) -> None:
+        """Each profile of a table, with the columns that have changed."""
+
+    def on_odd_features(self, odd: OddFeatures) -> None:
+        """A request that lies far outside its columns' ranges."""
+
+    def on_accept(self, step: int) -> None:
+        """A user has accepted the inputs as the new normal."""
+
     def on_step(self, step: Step) -> None:
         """Each whole step."""
 
@@ -147,6 +157,10 @@ class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
         if finding != self.findings.get(key):
             self.findings[key] = finding
             self.context.changes.append(Change(finding.step, self.rule, key, finding))
+
+    def clear_all(self, step: int) -> None:
+        for key in list(self.findings):
+            self.clear(step, key)
 
     def clear(self, step: int, key: str = "") -> None:
         if self.findings.pop(key, None) is not None:

@@ -9,20 +9,20 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
-from layerwatch_proto.messages import AlertNote, Baseline, Batch, Detail
+from layerwatch_proto.messages import AlertNote, Baseline, Batch, Detail, Profile
 from layerwatch_server._alerting.attempt import AttemptAlerts
 from layerwatch_server._alerting.detector import Context
 from layerwatch_server._alerting.detectors.run_lost import RunLost
 from layerwatch_server._alerting.detectors.run_stalled import RunStalled
 from layerwatch_server._alerting.finding import Change
-from layerwatch_server._alerting.inputs.reference import NoBaselineError, reference_levels
+from layerwatch_server._alerting.inputs.reference import NoBaselineError, of_run
 from layerwatch_server._alerting.job_notes import Told
 from layerwatch_server._alerting.layout import Layout
 from layerwatch_server._alerting.monitor import ENGINE, Monitor, keep_error
 from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._alerting.rule_registry import RuleRegistry
 from layerwatch_server._catalogue import Catalogue
-from layerwatch_server._store.alert_rows import AlertRow, Remark
+from layerwatch_server._store.alert_rows import AlertRow, BaselineAction, BaselineMark, Remark
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.records import DamageError, OutageError, StoredParts, StoreError
 from layerwatch_server._store.rows import RunRow, StreamRow
@@ -132,8 +132,9 @@ class StreamAlerts:
         self._receptive_since = self._saved_at = now
         place = (run.mode, stream.start_step, stream.rank, stream.world_size)
         saved = self._states.monitor(stream.number)
+        self._marks = self._states.baseline_marks(stream.number)
         self._monitor = Monitor(
-            Context(attempt.layout, attempt.peers, *place), engine.errors, saved
+            Context(attempt.layout, attempt.peers, *place), engine.errors, self._marks, saved
         )
         self._progressed_at = self._monitor.progressed_at or now
         self._choose_detectors()
@@ -153,10 +154,24 @@ class StreamAlerts:
             self._deaf_until = now
         self.note_held_back(now)
 
-    def greet(self) -> list[Baseline]:
+    def greet(self) -> tuple[list[Baseline], list[Profile]]:
         """Answers may have been lost, so the client is told of its alerts again."""
         self._told = {}
-        return self._monitor.baselines()
+        return self._monitor.baselines.for_client()
+
+    @property
+    def accepted(self) -> int:
+        return sum(mark.action == "accept" for mark in self._marks)
+
+    def mark_baseline(self, action: BaselineAction, now: float) -> None:
+        """Call inside a transaction."""
+        self._reconcile(now)
+        mark = BaselineMark(self._monitor.seq, self._monitor.step, action)
+        self._states.add_baseline_mark(self._stream.number, mark)
+        self._marks.append(mark)
+        self._monitor.follow_marks()
+        self._attempt.apply(self._monitor.take_changes(), self._stream, now)
+        self.save(now)
 
     def relabel(self, run: RunRow) -> None:
         """Rules select runs by name and tag."""
@@ -271,12 +286,10 @@ class StreamAlerts:
         return policy
 
     def _load_reference(self) -> None:
-        if self._stream.baseline is not None and not self._monitor.baselines():
+        if self._stream.baseline is not None and self._monitor.baselines.lacks_reference:
             try:
-                levels = reference_levels(
-                    self._engine.stores, self._stream.baseline, self._run.project
-                )
-                self._monitor.use_references(levels)
+                found = of_run(self._engine.stores, self._stream.baseline, self._run.project)
+                self._monitor.baselines.use(found)
             except (NoBaselineError, DamageError) as error:
                 self.baseline_error = str(error)
 

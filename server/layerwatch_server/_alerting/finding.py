@@ -5,7 +5,7 @@ import math
 from msgspec import Struct
 
 from layerwatch_proto.fields import FieldName
-from layerwatch_proto.messages import SEVERITIES, Phase, RecordKind, Row, Severity
+from layerwatch_proto.messages import SEVERITIES, Feature, Phase, RecordKind, Row, Severity
 from layerwatch_server._store.rows import SeriesName
 
 
@@ -52,6 +52,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     label: str | None = None
     # Those of the batch that stand out, worst first.
     rows: list[Row] = []
+    # The columns or channels that have changed, worst first.
+    features: list[Feature] = []
     # It shows the very step and place of a passing fault, so what is seen later is its effect.
     is_exact: bool = False
     # The step in which it began left the weights as they were.

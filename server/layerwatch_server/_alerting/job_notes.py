@@ -1,6 +1,6 @@
 """The alerts that go back to the job, in the acknowledgements of its batches."""
 
-from layerwatch_proto.messages import AlertNote, Row
+from layerwatch_proto.messages import AlertNote, Feature, Row
 from layerwatch_server._alerting import wording
 from layerwatch_server._alerting.wording import Json
 
@@ -48,6 +48,7 @@ def _note(alert: Json, finding: Json) -> AlertNote:
         shown["message"],
         [Row(**r) for r in shown["rows"]],
         shown["rank"],
+        [Feature(**each) for each in shown["features"]],
     )
     return AlertNote(alert["id"], shown["rule"], shown["severity"], finding["state"], *facts)
 

@@ -9,19 +9,17 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from layerwatch_proto import limits
-from layerwatch_proto.messages import Baseline, Batch, Detail, End, OddRows, Sketch
+from layerwatch_proto.messages import Batch, Detail, End, OddFeatures, OddRows, Profile, Sketch
 from layerwatch_server._alerting import state_codec
 from layerwatch_server._alerting.detector import Clock, Context, Detector, Settings
 from layerwatch_server._alerting.detectors import DETECTORS
 from layerwatch_server._alerting.finding import Change
-from layerwatch_server._alerting.inputs.level import Level
-from layerwatch_server._alerting.inputs.reference import TensorKey, key_of
-from layerwatch_server._alerting.inputs.tracker import BaselineTracker
+from layerwatch_server._alerting.inputs.baselines import Baselines
 from layerwatch_server._alerting.progress import Progress
 from layerwatch_server._alerting.rule import Rule
 from layerwatch_server._alerting.steps import Step, StepCutter
 from layerwatch_server._alerting.user_rule import UserRule
+from layerwatch_server._store.alert_rows import BaselineMark
 from layerwatch_server._store.records import StoredParts
 
 logger = logging.getLogger("layerwatch_server")
@@ -39,8 +37,9 @@ class _State(msgspec.Struct):
     step: int = 0
     cutter: StepCutter = msgspec.field(default_factory=StepCutter)
     progress: Progress = msgspec.field(default_factory=Progress)
-    references: list[tuple[TensorKey, Level]] = []
-    tracks: list[tuple[TensorKey, BaselineTracker]] = []
+    baselines: Baselines = msgspec.field(default_factory=Baselines)
+    # How many of the users' marks it has followed.
+    marks: int = 0
     detectors: dict[str, bytes] = {}
     progressed_at: float = 0.0
 
@@ -52,7 +51,11 @@ class Monitor:
     """
 
     def __init__(
-        self, context: Context, errors: dict[str, str], saved: bytes | None = None
+        self,
+        context: Context,
+        errors: dict[str, str],
+        marks: Sequence[BaselineMark] = (),
+        saved: bytes | None = None,
     ) -> None:
         """State that another version saved, and that cannot be read, is learnt anew."""
         self._state = _State(step=context.start_step)
@@ -62,7 +65,8 @@ class Monitor:
         context.progress = self._state.progress
         self._context = context
         self._errors = errors
-        self._trackers = dict(self._state.tracks)
+        self._marks = marks
+        self.baselines = self._state.baselines
         self._detectors: dict[str, Detector[Any]] = {}
         self._listeners: dict[str, list[tuple[str, Callable[..., None]]]] = {}
 
@@ -100,24 +104,27 @@ class Monitor:
             for hook in _HOOKS
         }
 
-    def use_references(self, levels: Mapping[TensorKey, Level]) -> None:
-        self._state.references = list(levels.items())[: limits.SKETCHED_TENSORS]
-
-    def baselines(self) -> list[Baseline]:
-        return [
-            Baseline(layer, kind, tensor, level.summary.to_sketch(0, 0))  # type: ignore[arg-type]
-            for (layer, kind, tensor), level in self._state.references
-        ]
+    def follow_marks(self) -> None:
+        """Those that were made up to the last batch that it has seen."""
+        for mark in self._marks[self._state.marks :]:
+            if mark.seq > self._state.seq:
+                break
+            self._state.marks += 1
+            self.baselines.follow(mark.action)
+            if mark.action == "accept":
+                self._tell("on_accept", mark.step)
 
     def feed(
         self, seq: int, stored: StoredParts, details: Sequence[Detail], end: End | None
     ) -> None:
         """Steps and sketches are seen in the order of their steps, however they were batched."""
         rows, state = stored.parts.rows, self._state
+        state.seq = seq - 1
+        self.follow_marks()
         state.seq = seq
-        sketches = [each for each in details if isinstance(each, Sketch)]
+        of_inputs = [each for each in details if not isinstance(each, OddRows)]
         self._context.odd_rows.add((d for d in details if isinstance(d, OddRows)), state.step)
-        waiting = sorted(sketches, key=attrgetter("step"))[::-1]
+        waiting = sorted(of_inputs, key=attrgetter("step"))[::-1]
         with self._guarded():
             self._context.layout.refresh()
             if len(rows):
@@ -159,10 +166,7 @@ class Monitor:
 
     def save(self) -> bytes:
         detectors = {name: state_codec.encode(each) for name, each in self._detectors.items()}
-        tracks = list(self._trackers.items())
-        return state_codec.encode(
-            msgspec.structs.replace(self._state, detectors=detectors, tracks=tracks)
-        )
+        return state_codec.encode(msgspec.structs.replace(self._state, detectors=detectors))
 
     def _revived(
         self, name: str, kind: type[Detector[Any]], live: Detector[Any] | None, settings: Settings
@@ -184,18 +188,16 @@ class Monitor:
         self._tell("on_step", step)
         progress.end(step)
 
-    def _read(self, sketch: Sketch) -> None:
-        name = self._context.layout.series[sketch.series]
-        key = key_of(name)
-        if key not in self._trackers:
-            if len(self._trackers) >= limits.SKETCHED_TENSORS:
-                return
-            reference = dict(self._state.references).get(key)
-            self._trackers[key] = BaselineTracker(self._context.mode == "serve", reference)
-        scored = self._trackers[key].read(name, "/".join(key), sketch)
-        orders = (tracker.order for tracker in self._trackers.values())
-        self._context.progress.is_sequential = any(order.is_sequential for order in orders)
-        self._tell("on_sketch", scored)
+    def _read(self, detail: Sketch | Profile | OddFeatures) -> None:
+        name, is_serving = self._context.layout.series[detail.series], self._context.mode == "serve"
+        if isinstance(detail, OddFeatures):
+            self._tell("on_odd_features", detail)
+        elif isinstance(detail, Profile):
+            if (profile := self.baselines.read_profile(name, detail)) is not None:
+                self._tell("on_profile", profile)
+        elif (sketch := self.baselines.read_sketch(name, detail, is_serving)) is not None:
+            self._context.progress.is_sequential = self.baselines.is_sequential
+            self._tell("on_sketch", sketch)
 
     def _tell(self, hook: str, *arguments: object) -> None:
         for name, listener in self._listeners[hook]:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from layerwatch_proto.messages import Row
+from layerwatch_proto.messages import Feature, Row
 from layerwatch_server._alerting import wording
 from layerwatch_server._alerting.incident import Incident, TrackedFinding
 from layerwatch_server._alerting.wording import Json
@@ -18,6 +18,11 @@ def of_incident(incident: Incident) -> Json:
     skipped = {each.finding.since for each in incident.findings if each.finding.was_skipped}
     if lead.finding.since in skipped and lead.rule != "skipped_step":
         cause["message"] += " Its update was skipped."
+    named = [each for each in (lead, *incident.findings) if each.finding.features]
+    # A lasting change says more of the columns than one request does.
+    named.sort(key=lambda each: each.rule == "odd_input")
+    if named and named[0] is not lead and named[0] not in separate:
+        cause["message"] += f" {named[0].finding.summary}"
     onsets = (each.finding.since for each in (lead, *incident.earlier[:1]))
     # Findings of one step on one rank are about the same batch.
     at_onset = (
@@ -32,7 +37,8 @@ def of_incident(incident: Incident) -> Json:
         "step": incident.step,
         "since": min(onsets),
         "resolved_step": incident.ended,
-        "rows": _rows(next((rows for rows in at_onset if rows), [])),
+        "rows": _listed(next((rows for rows in at_onset if rows), [])),
+        "features": _listed(named[0].finding.features if named else []),
         "cause": cause,
         "effects": [
             _finding(each, is_firing, each in separate)
@@ -67,11 +73,12 @@ def _finding(tracked: TrackedFinding, may_fire: bool, is_separate: bool) -> Json
         "message": finding.summary,
         "advice": finding.advice,
         "rank": tracked.rank,
-        "rows": _rows(finding.rows),
+        "rows": _listed(finding.rows),
+        "features": _listed(finding.features),
         "plot": msgspec.to_builtins(finding.plot),
         "separate": is_separate,
     }
 
 
-def _rows(rows: list[Row]) -> list[Json]:
-    return list(map(msgspec.structs.asdict, rows))
+def _listed(items: list[Row] | list[Feature]) -> list[Json]:
+    return list(map(msgspec.structs.asdict, items))

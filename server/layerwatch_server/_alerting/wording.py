@@ -58,6 +58,7 @@ def about(alert: Json, findings: Sequence[Json]) -> Json:
     own = {name: first[name] for name in ("rule", "severity", *_EVIDENCE)}
     own |= {"step": (first if is_later else alert)["step"], "advice": advice}
     own["rows"] = (first if first["separate"] else alert)["rows"]
+    own["features"] = first["features"] or alert["features"]
     return headed_by(alert, findings) | own | {"message": _message(alert, findings, advice)}
 
 

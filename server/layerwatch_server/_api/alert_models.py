@@ -10,6 +10,7 @@ from layerwatch_server._alerting.incident import Resolution
 from layerwatch_server._alerting.rule import Name, Rule
 from layerwatch_server._alerting.user_input import UserInput
 from layerwatch_server._api.models import Row
+from layerwatch_server._store.alert_rows import BaselineAction
 
 AlertState = Literal["firing", "resolved"]
 _YEAR_SECONDS = 366 * 86_400
@@ -23,6 +24,24 @@ class Plot(BaseModel):
     layer: str | None = Field(description="If null, the finding's `layer` is the one to look at.")
     tensor: str | None
     phase: Phase | None
+
+
+class Feature(BaseModel):
+    """A column or a channel that has changed."""
+
+    index: int = Field(description="Among the columns of all inputs that come together.")
+    name: str | None
+    measure: str = Field(description="What `observed` and `expected` are values of.")
+    observed: float | None
+    expected: float | None
+
+
+class BaselineChange(UserInput):
+    """What a live run's inputs are to be measured against from now on."""
+
+    action: BaselineAction = Field(
+        description="`accept` learns the baseline afresh, and `pin` keeps it as it is."
+    )
 
 
 class _Finding(BaseModel):
@@ -44,6 +63,7 @@ class _Finding(BaseModel):
     label: str | None = Field(description="In serving, that of the first request concerned.")
     rank: int | None = Field(description="Whose evidence this is. Null with one process.")
     rows: list[Row] = Field(description="Those that stand out in the batch, worst first.")
+    features: list[Feature] = Field(description="The columns that changed, worst first.")
     plot: Plot | None = Field(default=None, description="The records that show it, if any do.")
 
 

@@ -23,6 +23,7 @@ from layerwatch_server._api.parameters import (
     Name,
     TheCaller,
     ThePaging,
+    TheRun,
     TheServices,
     TheStores,
     TheWriter,
@@ -165,6 +166,20 @@ def close_alert(
             raise HTTPException(409, f"the alert is over already: its resolution is `{resolution}`")
         handler.close_alert(row, _remark(time.time(), writer, body))
     return _Presenter(control).of_row(_find(id, control, writer))
+
+
+@router.post(
+    "/runs/{id}/baseline",
+    status_code=204,
+    dependencies=[Depends(ConcurrencyLimit("changes of a baseline", in_all=2, each=1))],
+)
+def change_baseline(
+    request: Request, run: TheRun, writer: TheWriter, body: models.BaselineChange
+) -> None:
+    """Accept a live run's inputs as the new normal, or pin its baseline."""
+    with request.app.state.ingest.paused() as handler:
+        if not handler.mark_baseline(run.number, body.action, time.time()):
+            raise HTTPException(409, "the run has no live process, so no baseline to change")
 
 
 def _remark(now: float, caller: Grant, body: models.NewRemark | None) -> Remark:

@@ -23,7 +23,7 @@ from layerwatch_server._api.parameters import (
     as_json,
     find_run,
 )
-from layerwatch_server._reading import diff, grid, inputs, ranking, series
+from layerwatch_server._reading import diff, grid, inputs, ranking, series, tables
 from layerwatch_server._reading.records import RunReader, RunSlice
 from layerwatch_server._store.rows import RunRow
 
@@ -162,6 +162,21 @@ def read_inputs(
     return as_json(
         {"items": inputs.against_baselines(stores, run, kind, run_slice, columns), "next": None}
     )
+
+
+@router.get("/runs/{id}/inputs/tables", response_model=Page[models.Table])
+def read_tables(
+    run: TheRun,
+    stores: TheStores,
+    run_slice: TheRunSlice,
+    columns: Annotated[int, Query(ge=1, le=1000, description="The most stretches of steps.")] = 100,
+    limit: Annotated[
+        int, Query(ge=1, le=limits.COLUMNS, description="Of each table's features.")
+    ] = 100,
+) -> Response:
+    """Each column and channel of the inputs against its baseline. Of all ranks, or of one."""
+    found = tables.against_baselines(stores, run, run_slice, columns, limit)
+    return as_json({"items": found, "next": None})
 
 
 @router.get("/diff", response_model=models.Diff)

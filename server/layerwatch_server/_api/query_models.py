@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from layerwatch_proto import limits
 from layerwatch_proto.fields import FieldName
-from layerwatch_proto.messages import Phase, RecordKind
+from layerwatch_proto.messages import Phase, ProfileKind, RecordKind
 from layerwatch_server._api.models import Request
 
 MOST_RUNS = 200
@@ -97,6 +97,50 @@ class Input(_Columns):
     )
     odd_count: int
     odd: list[OddInput] = Field(description="The first 100.")
+
+
+class Distribution(BaseModel):
+    """One column's values in some profiles."""
+
+    missing: float = Field(description="The share that is NaN or infinite.")
+    quantiles: list[float | None] = Field(description="At 1, 10, 25, 50, 75, 90 and 99%.")
+    shares: list[float] = Field(description="From each of `edges` up to the next.")
+
+
+class FeatureHistory(BaseModel):
+    """One column in each stretch of its table's steps."""
+
+    mean: list[float | None]
+    missing: list[float]
+    low: list[float | None] = Field(description="The quantile at 10%.")
+    median: list[float | None]
+    high: list[float | None] = Field(description="The quantile at 90%.")
+
+
+class TableFeature(BaseModel):
+    """One column or channel, beside its baseline."""
+
+    index: int
+    name: str | None
+    distance: float | None = Field(
+        description="Kolmogorov and Smirnov's, of `latest` from `baseline`: 0 to 1."
+    )
+    edges: list[float]
+    latest: Distribution = Field(description="The last 768 rows of each process, in these steps.")
+    baseline: Distribution | None
+    history: FeatureHistory
+
+
+class Table(_Columns):
+    """Inputs that come together, or what a served model makes of them."""
+
+    layer: str
+    tensor: str = Field(description="The first of its tensors.")
+    kind: ProfileKind
+    width: int
+    rows: int = Field(description="Those that its profiles cover.")
+    baseline_run: str | None
+    features: list[TableFeature] = Field(description="The farthest from its baseline first.")
 
 
 class Ranked(SeriesName):

@@ -16,10 +16,12 @@ from layerwatch_proto.errors import ProtocolError
 from layerwatch_proto.messages import (
     ROUTINE_REFUSALS,
     Ack,
+    Baseline,
     Batch,
     ClientMessage,
     Declare,
     Hello,
+    Profile,
     Refusal,
     Welcome,
 )
@@ -33,7 +35,7 @@ from layerwatch_server._ingest.fair_queue import QueuedMessage
 from layerwatch_server._ingest.newcomer import SILENT_SECONDS, Newcomer, Presence
 from layerwatch_server._ingest.session import Session
 from layerwatch_server._services import Services
-from layerwatch_server._store.alert_rows import AlertRow, Remark
+from layerwatch_server._store.alert_rows import AlertRow, BaselineAction, Remark
 from layerwatch_server._store.rows import RunRow, StreamRow
 
 logger = logging.getLogger("layerwatch_server")
@@ -100,7 +102,9 @@ class MessageHandler:
         group, self.group = self.group, CommitGroup()
         for (peer, key), session in self._to_acknowledge.items():
             alerts = [] if peer == session.relay else session.alerts.notes()
-            group.replies.append((peer, Ack(key, session.watermark.seq, alerts)))
+            group.replies.append(
+                (peer, Ack(key, session.watermark.seq, alerts, session.alerts.accepted))
+            )
         self._to_acknowledge = {}
         return group
 
@@ -129,6 +133,15 @@ class MessageHandler:
 
     def close_alert(self, alert: AlertRow, remark: Remark) -> None:
         self._engine.close(alert, remark)
+
+    def mark_baseline(self, run: int, action: BaselineAction, now: float) -> bool:
+        """False if none of the run's processes is live."""
+        self._revive(now)
+        live = [each for each in self._sessions_of(run) if each.stream.outcome is None]
+        with self._stores.control.transaction():
+            for session in live:
+                session.alerts.mark_baseline(action, now)
+        return bool(live)
 
     def forget(self, run: int) -> None:
         for session in self._sessions_of(run):
@@ -189,13 +202,13 @@ class MessageHandler:
         self._open_streams.update([peer])
         session.greeter = peer
         if hello.relayed:
-            session.relay, baselines = peer, []
+            session.relay, baselines, tables = peer, list[Baseline](), list[Profile]()
         else:
-            baselines = session.alerts.greet()
+            baselines, tables = session.alerts.greet()
         counts = (session.stream.attempt, session.watermark.seq, len(session.declared))
         dashboard = (urlsplit(self._services.url).port or 80, self._services.settings.public_url)
         welcome = Welcome(
-            hello.stream, *counts, baselines, session.alerts.baseline_error, *dashboard
+            hello.stream, *counts, baselines, tables, session.alerts.baseline_error, *dashboard
         )
         if (run := control.runs.numbered(stream.run)).id != hello.run:
             welcome = replace(welcome, run=run.id, id_reason=run.id_reason)

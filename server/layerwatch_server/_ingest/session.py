@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from layerwatch_proto import limits, sketches
+from layerwatch_proto import limits, profiles, sketches
 from layerwatch_proto.columns import from_columns
 from layerwatch_proto.errors import ProtocolError
 from layerwatch_proto.messages import Batch, Declare, Detail, RefusalCode, Series
@@ -108,7 +108,14 @@ class Session:
             raise ProtocolError("malformed", "a call has no parts")
         for sketch in batch.sketches:
             sketches.check(sketch)
-        sent: list[Detail] = [*batch.sketches, *batch.odd_rows]
+        for profile in batch.profiles:
+            profiles.check(profile)
+        sent: list[Detail] = [
+            *batch.sketches,
+            *batch.odd_rows,
+            *batch.odd_features,
+            *batch.profiles,
+        ]
         details = list(map(self._renumbered_detail, sent))
         if batch.early:
             self.watermark = Watermark(last, _with(early, batch.seq))

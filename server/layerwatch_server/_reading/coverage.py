@@ -55,7 +55,11 @@ def _groups(
         "input" in kinds,
         'Call the watched model itself, with tensors, and keep "input" among any `kinds`.',
         "odd_input input_shift input_drift input_form repeated_input"
-        + (" output_shift" if mode == "serve" else " duplicate_batches validation_skew"),
+        + (
+            " unfamiliar_inputs output_shift"
+            if mode == "serve"
+            else " duplicate_batches validation_skew"
+        ),
     )
     if mode == "serve":
         return

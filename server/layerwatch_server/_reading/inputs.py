@@ -82,7 +82,7 @@ def _baselines(
     found = {key: (run.id, level.summary) for key, level in levels.items()}
     if streams and (other := streams[-1].baseline) is not None:
         with suppress(NoBaselineError):
-            levels = reference.reference_levels(stores, other, run.project)
+            levels = reference.of_run(stores, other, run.project).levels
             found |= {key: (other, level.summary) for key, level in levels.items()}
     return found
 

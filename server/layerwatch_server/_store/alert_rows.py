@@ -1,5 +1,7 @@
 """What the control store holds about alerts. Each class's fields are its table's columns."""
 
+from typing import Literal, NamedTuple
+
 from msgspec import Struct
 
 from layerwatch_proto.messages import Severity
@@ -86,3 +88,14 @@ class DestinationRow(Struct):
     failed: int = 0
     last_error: str | None = None
     is_gone: int = 0
+
+
+BaselineAction = Literal["accept", "pin"]
+
+
+class BaselineMark(NamedTuple):
+    """A user's word on a stream's baseline, which holds from the batch after `seq`."""
+
+    seq: int
+    step: int
+    action: BaselineAction

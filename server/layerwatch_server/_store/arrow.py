@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from layerwatch_proto.merge import run_starts
-from layerwatch_proto.messages import Detail, OddRows, Row, Sketch
+from layerwatch_proto.messages import Detail, OddFeatures, OddRows, Profile, Row, Sketch
 from layerwatch_proto.parts import BUCKET, PART, Array, Parts
 from layerwatch_server._store.records import ORIGIN, StoredParts, StoredSketches, Table
 
@@ -28,7 +28,9 @@ SKETCHES = pa.schema(
     ]
 )
 # A sketch is a map. Odd rows are an array, without the series and the step that stand beside it.
-_decode_detail = msgspec.msgpack.Decoder(Sketch | tuple[float, list[Row]]).decode
+# The other details are bytes, which hold a map with its `type`.
+_decode_detail = msgspec.msgpack.Decoder(Sketch | tuple[float, list[Row]] | bytes).decode
+_decode_typed = msgspec.msgpack.Decoder(Profile | OddFeatures).decode
 
 
 def to_tables(stored: StoredParts, sketches: Sequence[StoredSketches]) -> dict[Table, pa.Table]:
@@ -55,16 +57,22 @@ def _of_sketches(batches: Sequence[StoredSketches]) -> pa.Table:
 
 
 def _encoded(detail: Detail) -> bytes:
-    is_sketch = isinstance(detail, Sketch)
-    return msgspec.msgpack.encode(detail if is_sketch else msgspec.structs.astuple(detail)[2:])
+    if isinstance(detail, OddRows):
+        return msgspec.msgpack.encode(msgspec.structs.astuple(detail)[2:])
+    encoded = msgspec.msgpack.encode(detail)
+    return encoded if isinstance(detail, Sketch) else msgspec.msgpack.encode(encoded)
+
+
+def _decoded(series: int, step: int, encoded: bytes) -> Detail:
+    each = _decode_detail(encoded)
+    if isinstance(each, tuple):
+        return OddRows(series, step, *each)
+    detail: Detail = _decode_typed(each) if isinstance(each, bytes) else each
+    return detail
 
 
 def to_details(table: pa.Table) -> list[Detail]:
-    series, steps, encoded = (table[name].to_pylist() for name in ("series", "step", "sketch"))
-    return [
-        each if isinstance(each, Sketch) else OddRows(number, step, *each)
-        for number, step, each in zip(series, steps, map(_decode_detail, encoded), strict=True)
-    ]
+    return list(map(_decoded, *(table[name].to_pylist() for name in ("series", "step", "sketch"))))
 
 
 def to_sketches(table: pa.Table) -> list[Sketch]:

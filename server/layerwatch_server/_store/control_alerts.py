@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from layerwatch_server._store.alert_rows import (
     AlertRow,
+    BaselineMark,
     DestinationRow,
     EventRow,
     SilenceRow,
@@ -110,6 +111,13 @@ class Alerts(Tables):
 
     def save_monitor(self, stream: int, state: bytes) -> None:
         self._database.execute("REPLACE INTO monitors VALUES (?, ?)", stream, state)
+
+    def baseline_marks(self, stream: int) -> list[BaselineMark]:
+        statement = "SELECT seq, step, action FROM baseline_marks WHERE stream = ? ORDER BY rowid"
+        return [BaselineMark(*row) for row in self._database.execute(statement, stream).fetchall()]
+
+    def add_baseline_mark(self, stream: int, mark: BaselineMark) -> None:
+        self._database.execute("INSERT INTO baseline_marks VALUES (?, ?, ?, ?)", stream, *mark)
 
     def drop_monitor(self, stream: int) -> None:
         self._database.execute("DELETE FROM monitors WHERE stream = ?", stream)

@@ -79,6 +79,7 @@ class Runs(Tables):
                 f"DELETE FROM told WHERE alert IN ({alerts})",
                 f"DELETE FROM events WHERE alert IN ({alerts})",
                 f"DELETE FROM gaps WHERE stream IN ({streams})",
+                f"DELETE FROM baseline_marks WHERE stream IN ({streams})",
                 f"DELETE FROM monitors WHERE stream IN ({streams})",
                 f"DELETE FROM unchecked_streams WHERE stream IN ({streams})",
                 *(f"DELETE FROM {table} WHERE run = ?1" for table in _OF_RUNS),

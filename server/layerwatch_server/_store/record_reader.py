@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from layerwatch_proto import limits
-from layerwatch_proto.messages import Detail, OddRows, Sketch
+from layerwatch_proto.messages import Detail, OddRows, Profile, Sketch
 from layerwatch_proto.parts import Array, Parts
 from layerwatch_server._store import arrow
 from layerwatch_server._store.records import MOST_ROWS_AT_ONCE, Scan, StoredParts, Watermark
@@ -76,6 +76,10 @@ class RecordReader(ABC):
     def odd_rows(self, run: int, stream: int, first_step: int, end: int) -> Iterator[OddRows]:
         for table in self._details(run, stream, first_step, end):
             yield from (each for each in arrow.to_details(table) if isinstance(each, OddRows))
+
+    def profiles(self, run: int, stream: int, first_step: int, end: int) -> Iterator[Profile]:
+        for table in self._details(run, stream, first_step, end):
+            yield from (each for each in arrow.to_details(table) if isinstance(each, Profile))
 
     def latest_sketches(self, run: int, stream: int, limit: int) -> list[Sketch]:
         whole = RowRange(("sketches", run), [stream], "seq", 0, NO_END, arrow.SKETCHES.names)

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from layerwatch_proto.messages import Detail, OddRows, Sketch
+from layerwatch_proto.messages import Detail, OddRows, Profile, Sketch
 from layerwatch_proto.parts import Array, Parts
 from layerwatch_server._store.position import Position
 
@@ -201,6 +201,8 @@ class RecordStore(Protocol):
         """Consecutive stretches of whole steps, each as it was sent."""
 
     def odd_rows(self, run: int, stream: int, first_step: int, end: int) -> Iterator[OddRows]: ...
+
+    def profiles(self, run: int, stream: int, first_step: int, end: int) -> Iterator[Profile]: ...
 
     def latest_sketches(self, run: int, stream: int, limit: int) -> list[Sketch]:
         """Oldest first."""

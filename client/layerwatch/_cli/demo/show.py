@@ -10,7 +10,7 @@ from pathlib import Path
 
 from layerwatch._cli import dashboard, output
 from layerwatch._cli.alerts import print_alert
-from layerwatch._cli.demo import runs
+from layerwatch._cli.demo import runs, table
 from layerwatch._cli.show import show
 from layerwatch._query.client import Client
 from layerwatch._transport import local_server
@@ -48,7 +48,9 @@ def fill(address: str, is_compiled: bool = False) -> dict[str, str]:
             trained[name] = runs.train(name, address, partial(bar.advance, task), is_compiled)
         task = bar.add_task("Serving the healthy one", total=runs.REQUESTS)
         service = runs.serve(trained["healthy"], address, partial(bar.advance, task))
-    return {name: each.run_id for name, each in trained.items()} | {"service": service}
+        task = bar.add_task("Serving a table", total=table.REQUESTS)
+        services = {"service": service, "table": table.serve(address, partial(bar.advance, task))}
+    return {name: each.run_id for name, each in trained.items()} | services
 
 
 def _report(client: Client, ids: dict[str, str]) -> None:
@@ -57,6 +59,7 @@ def _report(client: Client, ids: dict[str, str]) -> None:
         for name, (story, step) in runs.TRAININGS.items()
     }
     stories["service"] = " and ".join(f"request {n} {how}" for n, how in runs.ODD_REQUESTS.items())
+    stories["table"] = f"`{table.COLUMN}` comes in grams from request {table.FAULT_REQUEST} on"
     for name in ("jolted", *(each for each in stories if each != "jolted")):
         output.say()
         output.say(output.styled(f"In the {name} run, {stories[name]}.", "bold"))

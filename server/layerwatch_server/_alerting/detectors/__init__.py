@@ -49,6 +49,7 @@ from layerwatch_server._alerting.detectors.stalled_loss import StalledLoss
 from layerwatch_server._alerting.detectors.starved_model import StarvedModel
 from layerwatch_server._alerting.detectors.straggler import Straggler
 from layerwatch_server._alerting.detectors.stuck_parameters import StuckParameters
+from layerwatch_server._alerting.detectors.unfamiliar_inputs import UnfamiliarInputs
 from layerwatch_server._alerting.detectors.unoptimized_parameters import UnoptimizedParameters
 from layerwatch_server._alerting.detectors.update_ratio import UpdateRatio
 from layerwatch_server._alerting.detectors.validation_skew import ValidationSkew
@@ -70,6 +71,7 @@ DETECTORS: dict[str, type[Detector[Any]]] = {
         OddInput,
         InputDrift,
         ValidationSkew,
+        UnfamiliarInputs,
         OutputShift,
         WrongLoss,
         LabelOffset,

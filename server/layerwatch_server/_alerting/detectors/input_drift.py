@@ -1,17 +1,21 @@
 """A change so slow that the baseline has followed it."""
 
 import numpy as np
+from msgspec.structs import replace
 from pydantic import Field
 
-from layerwatch_server._alerting.detector import Detector, Settings
+from layerwatch_server._alerting.detector import Clock, Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.inputs.explanation import explain_difference, subject
+from layerwatch_server._alerting.inputs.table_tracker import ScoredProfile
+from layerwatch_server._alerting.inputs.table_words import finding_of
 from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 
 # A drift must show in this many consecutive stretches, so that a passing change does not count.
 _STRETCHES = 3
 # It ends only under this share of the threshold, so that the alert does not flap.
 _CLEAR_SHARE = 0.5
+_DAY_SECONDS = 86_400
 
 
 class DriftSettings(Settings):
@@ -36,11 +40,15 @@ class InputDrift(Detector[DriftSettings]):
     modes = ("train", "serve")
 
     streaks: dict[str, int] = {}
+    # When each finding was made.
+    began: dict[str, float] = {}
 
     def on_sketch(self, scored: ScoredSketch) -> None:
         tracker, key = scored.tracker, scored.key
         anchor, recent = tracker.anchor, tracker.recent
         if scored.name.kind != "input" or scored.stretch is None or self.context.do_inputs_move:
+            return
+        if tracker.is_serving and scored.calls.summary.is_table:
             return
         # A reference never moves, so against one, drift shows as a shift.
         if anchor is None or recent is None or tracker.reference or tracker.excursions.are_suspect:
@@ -72,4 +80,26 @@ class InputDrift(Detector[DriftSettings]):
                 observed=explanation.observed,
                 expected=explanation.expected,
             )
-            self.report(finding, key)
+            self.report(self._by_age(finding), key)
+
+    def on_profile(self, scored: ScoredProfile) -> None:
+        if scored.profile.kind not in ("columns", "channels") or self.context.do_inputs_move:
+            return
+        changes = [x for x in scored.changes if x.against == "first"]
+        if not changes:
+            self.clear(scored.profile.step, scored.key)
+        elif scored.key not in self.findings:
+            self.report(self._by_age(finding_of(scored, changes)), scored.key)
+
+    def on_accept(self, step: int) -> None:
+        self.clear_all(step)
+
+    def on_time(self, clock: Clock) -> None:
+        self.began = {key: self.began.get(key, clock.now) for key in self.findings}
+        for key, finding in self.findings.items():
+            if finding.own_severity == "info" and clock.now - self.began[key] > _DAY_SECONDS:
+                self.report(replace(finding, severity="warning"), key)
+
+    def _by_age(self, finding: Finding) -> Finding:
+        """A service's inputs may follow the hour, so a drift warns once it has lasted a day."""
+        return replace(finding, severity="info") if self.context.mode == "serve" else finding

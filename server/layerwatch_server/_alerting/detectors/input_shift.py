@@ -1,22 +1,33 @@
 """A lasting change in the inputs: gross in every call, or faint and shown by many together."""
 
+import math
 from typing import ClassVar
 
 import numpy as np
+from msgspec.structs import replace
 from pydantic import Field
 
-from layerwatch_proto.messages import Mode
+from layerwatch_proto.messages import Mode, ProfileKind
 from layerwatch_proto.parts import Array
+from layerwatch_proto.sketches import HALVES, Summary
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.inputs.explanation import explain_difference, subject
-from layerwatch_server._alerting.inputs.tracker import Mark, ScoredSketch
+from layerwatch_server._alerting.inputs.table_tracker import Change, ScoredProfile
+from layerwatch_server._alerting.inputs.table_words import finding_of
+from layerwatch_server._alerting.inputs.tracker import BaselineTracker, Mark, ScoredSketch, Stretch
 
 _USUAL_STRETCHES = 3
 # A faint shift must last for this many stretches, so that a few alike batches do not count.
 _LASTING_STRETCHES = 3
 # Inputs that move by themselves must be this odd.
 _MOVING_ODDNESS = 10
+# Calls that differ from each other by less than this share of the usual variance may be one user's,
+# and must go on for this many.
+_BURST_VARIANCE, _BURST_CALLS = 0.2, 640
+# A change whose latest calls lie this many times farther out than its mean has crept in.
+_GRADUAL_FACTOR = 1.3
+_PROFILE_STEPS = 32
 
 
 class ShiftSettings(Settings):
@@ -41,10 +52,12 @@ class InputShift(Detector[ShiftSettings]):
         "repeated_input",
         "input_drift",
         "odd_input",
+        "non_finite",
     )
     can_lag = True
     modes: ClassVar[tuple[Mode, ...]] = ("train", "serve")
     kind: ClassVar[str] = "input"
+    profiles: ClassVar[tuple[ProfileKind, ...]] = ("columns", "channels")
 
     usual_stretches: dict[str, int] = {}
 
@@ -56,20 +69,53 @@ class InputShift(Detector[ShiftSettings]):
         if tracker.odd is not None:
             self.usual_stretches[key] = 0
             is_gross = is_steady or scored.oddness >= _MOVING_ODDNESS
-            if tracker.odd.length >= tracker.periods.stretch // 2 and is_gross:
+            is_long = tracker.odd.length >= _length(tracker.odd, scored.baseline, tracker, 1 / 2)
+            if is_long and is_gross:
                 self._fire(scored, tracker.odd.first, tracker.odd.summary.mean)
         elif scored.stretch is not None and tracker.level is not None:
             moves, settings = tracker.excursions, self.settings
-            has_moved = moves.effect >= settings.effect * tracker.leeway
+            has_moved = moves.effect >= settings.effect * tracker.leeway * self.leeway(scored)
             has_moved &= moves.sigmas >= settings.sigmas
-            has_lasted = has_moved & (moves.length >= _LASTING_STRETCHES * tracker.periods.stretch)
-            if has_lasted.any() and is_steady:
+            length = _length(scored.stretch, scored.baseline, tracker, _LASTING_STRETCHES)
+            if (has_lasted := has_moved & (moves.length >= length)).any() and is_steady:
                 feature = int(np.argmax(moves.sigmas * has_lasted))
-                self._fire(scored, moves.began(feature), scored.stretch.summary.mean)
+                if key not in self.findings and _is_gradual(tracker, feature):
+                    tracker.follow()
+                else:
+                    self._fire(scored, moves.began(feature), scored.stretch.summary.mean)
             usual = 0 if moves.are_suspect else self.usual_stretches.get(key, 0) + 1
             self.usual_stretches[key] = usual
             if usual >= _USUAL_STRETCHES:
                 self.clear(scored.step, key)
+
+    def on_profile(self, scored: ScoredProfile) -> None:
+        if scored.profile.kind not in self.profiles:
+            return
+        changes = [each for each in scored.changes if each.against != "first"]
+        known = self.findings.get(scored.key)
+        if not changes:
+            self.clear(scored.profile.step, scored.key)
+        elif not self.context.do_inputs_move or self.context.mode == "serve":
+            finding = self.finding(scored, changes)
+            if known is None:
+                self.report(finding, scored.key)
+            elif _columns(known) != _columns(finding):
+                onset = {"step": known.step, "since": known.since, "label": known.label}
+                self.report(replace(finding, **onset), scored.key)
+
+    def on_accept(self, step: int) -> None:
+        self.clear_all(step)
+
+    def finding(self, scored: ScoredProfile, changes: list[Change]) -> Finding:
+        return replace(finding_of(scored, changes), uncertainty=self._uncertainty())
+
+    def leeway(self, scored: ScoredSketch) -> float:
+        """A table's faint changes are for its profiles, which know a rhythm and a heavy tail."""
+        is_table = scored.baseline is not None and scored.baseline.is_table
+        return math.inf if is_table and self.context.mode == "serve" else 1.0
+
+    def _uncertainty(self) -> int:
+        return 1 if self.context.mode == "serve" else _PROFILE_STEPS
 
     def _fire(self, scored: ScoredSketch, since: Mark, features: Array) -> None:
         tracker = scored.tracker
@@ -77,7 +123,7 @@ class InputShift(Detector[ShiftSettings]):
         if scored.key in self.findings or baseline is None:
             return
         explanation = explain_difference(features, baseline)
-        against = " The baseline is the reference run." if tracker.reference else ""
+        against = " The baseline is a reference run, or pinned." if tracker.reference else ""
         self.report(
             Finding(
                 step=scored.step,
@@ -96,3 +142,26 @@ class InputShift(Detector[ShiftSettings]):
 
     def advice(self, usual: str) -> str:
         return usual
+
+
+def _length(calls: Stretch, baseline: Summary, tracker: BaselineTracker, stretches: float) -> float:
+    """How long a change must last."""
+    varies = baseline.variance[HALVES[0]] > 0
+    ratios = calls.summary.variance[HALVES[0]][varies] / baseline.variance[HALVES[0]][varies]
+    # Rescaled or blank calls are narrow too, but they are smaller in proportion.
+    size = (calls.summary.unit / baseline.unit) ** 2
+    is_burst = (
+        tracker.is_serving and varies.any() and 0 < np.median(ratios) < _BURST_VARIANCE * size
+    )
+    return _BURST_CALLS if is_burst else stretches * tracker.periods.stretch
+
+
+def _is_gradual(tracker: BaselineTracker, feature: int) -> bool:
+    if not tracker.is_serving or tracker.reference or not (tracker.recent and tracker.level):
+        return False
+    latest = tracker.recent.mean[feature] - tracker.level.summary.mean[feature]
+    return bool(latest / tracker.excursions.deviation[feature] > _GRADUAL_FACTOR)
+
+
+def _columns(finding: Finding) -> set[int]:
+    return {each.index for each in finding.features}

@@ -4,15 +4,19 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from layerwatch_proto.boundaries import BACKWARD
+from layerwatch_proto.messages import OddFeatures
 from layerwatch_proto.parts import Array
 from layerwatch_proto.sketches import Summary
 from layerwatch_server._alerting.detector import Detector, Settings
-from layerwatch_server._alerting.finding import Finding, Plot
+from layerwatch_server._alerting.finding import Finding, Plot, and_others, number
 from layerwatch_server._alerting.inputs.explanation import Explanation, explain_difference, subject
-from layerwatch_server._alerting.inputs.tracker import ScoredSketch
+from layerwatch_server._alerting.inputs.table_tracker import ScoredProfile
+from layerwatch_server._alerting.inputs.table_words import title
+from layerwatch_server._alerting.inputs.tracker import Mark, ScoredSketch
 from layerwatch_server._alerting.odd_rows import with_rows
 
 _QUIET_STRETCHES = 10
+_QUIET_CALLS = 128
 _MOST_NAMED = 5
 # Inputs that move by themselves often leave their baseline, so they must go this much farther.
 _MOVING_FACTOR = 10
@@ -32,7 +36,7 @@ class OddInput(Detector[OddInputSettings]):
     name = "odd_input"
     plot = Plot("input", "std")
     defaults = OddInputSettings()
-    caused_by = ("input_shift", "input_form", "repeated_input", "input_drift")
+    caused_by = ("input_shift", "input_form", "repeated_input", "input_drift", "non_finite")
     modes = ("train", "serve")
 
     # By input: the first finding, the calls that followed it, and the usual ones since.
@@ -41,6 +45,8 @@ class OddInput(Detector[OddInputSettings]):
     quiet: dict[str, int] = {}
     # By input: the ways in which calls have been odd since the last long quiet.
     ways: dict[str, list[str]] = {}
+    # By table: the number of its latest odd request.
+    latest_odd: dict[str, int] = {}
 
     def on_sketch(self, scored: ScoredSketch) -> None:
         if scored.name.kind != "input" or scored.is_validation:
@@ -56,6 +62,29 @@ class OddInput(Detector[OddInputSettings]):
                 del self.firsts[key], self.others[key], self.quiet[key]
                 self.ways.pop(key, None)
                 self.clear(scored.step, key)
+
+    def on_odd_features(self, odd: OddFeatures) -> None:
+        name, mark = self.layout.series[odd.series], Mark(odd.step, odd.number, odd.label)
+        worst = odd.features[0] if odd.features else None
+        if odd.way == "outside" and (worst is None or (worst.observed or 0) < self.settings.margin):
+            return
+        key = f"{name.layer}/columns"
+        self.latest_odd[key] = odd.number
+        if key not in self.firsts:
+            self.firsts[key], self.others[key] = _of_features(odd, name.tensor, mark), []
+        elif len(self.others[key]) <= _MOST_NAMED:
+            self.others[key].append(str(mark))
+        self._report(key)
+
+    def on_profile(self, scored: ScoredProfile) -> None:
+        key, first = f"{scored.name.layer}/columns", scored.profile.number or 0
+        if key in self.firsts and first > self.latest_odd[key] + _QUIET_CALLS:
+            del self.firsts[key], self.others[key]
+            self.clear(scored.profile.step, key)
+
+    def on_accept(self, step: int) -> None:
+        self.firsts, self.others, self.quiet, self.ways = {}, {}, {}, {}
+        self.clear_all(step)
 
     def _new_way(self, key: str, call: Array, baseline: Summary) -> Explanation | None:
         """After usual calls, one that is odd in another way is another fault."""
@@ -92,7 +121,38 @@ class OddInput(Detector[OddInputSettings]):
             self.firsts[key] = with_rows(finding, odd, self.layout)
         elif len(self.others[key]) <= _MOST_NAMED:
             self.others[key].append(str(mark))
+        self._report(key)
+
+    def _report(self, key: str) -> None:
         first, others = self.firsts[key], self.others[key]
         named = ", ".join(others[:_MOST_NAMED]) + (" and more" if others[_MOST_NAMED:] else "")
         also = f" It was odd at {named} too." if others else ""
         self.report(replace(first, summary=first.summary + also), key)
+
+
+def _of_features(odd: OddFeatures, tensor: str, mark: Mark) -> Finding:
+    finding = Finding(
+        step=odd.step,
+        since=odd.step,
+        layer="",
+        label=odd.label,
+        summary=f"The input `{tensor}` was blank at {mark}.",
+        advice="Check where that request came from, and how its values were filled in and scaled.",
+    )
+    if odd.way == "blank" or not odd.features:
+        return finding
+    worst = odd.features[0]
+    said = (
+        "had no value"
+        if odd.way == "missing"
+        else f"lay outside the usual range, by {number(worst.observed or 0)} times its width"
+    )
+    others = and_others(odd.count, "column")
+    return replace(
+        finding,
+        summary=f"At {mark}, {title(worst.index, worst.name, 'column', tensor)}{others} {said}.",
+        measure=worst.measure,
+        observed=worst.observed,
+        expected=worst.expected,
+        features=odd.features,
+    )

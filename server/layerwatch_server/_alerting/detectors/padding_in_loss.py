@@ -49,7 +49,7 @@ class PaddingInLoss(Detector[PaddingSettings]):
                 step=step.number,
                 since=padded[0],
                 summary=f"{signals.PADDING_COUNTED.said}: {share:.0%} of the positions that count "
-                "lie where one token fills one end of a row. That makes the loss look lower than it is.",
+                "lie where one token fills one end of a row. That flatters the loss.",
                 advice=signals.PADDING_COUNTED.advice,
                 measure="share of padding",
                 observed=share,

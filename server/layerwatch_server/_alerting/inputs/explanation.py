@@ -23,6 +23,11 @@ from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 _CHECK_LOADER = "Check the data source and the loader."
 _CHECK_SCALING = "Check the scaling and normalisation of the data."
 _CHECK_PADDING = "Check truncation and padding."
+# By the number of dimensions: a table, a series, and images.
+_ROUGHNESS_ADVICE = dict.fromkeys((1, 2), "Check the order and the units of the columns.") | {
+    3: "Check for added noise, resampling, or a reshape in place of a permute.",
+    4: "Check for added noise, blur, resizing, or a reshape in place of a permute.",
+}
 
 # These choose the words for a difference that a detector has already found. Each is the least
 # change that is worth naming, so that noise in one feature does not hide the real one.
@@ -106,7 +111,7 @@ def _of_values(now: Array, baseline: Summary) -> Explanation:
         return Explanation(state, _CHECK_SCALING, "mean", now[MEAN], usual[MEAN])
     if abs(math.log(rough)) > _ROUGHNESS_CHANGE:
         state = "noisier or more scrambled" if rough > 1 else "smoother"
-        advice = "Check for added noise, blur, resizing, or a reshape in place of a permute."
+        advice = _ROUGHNESS_ADVICE.get(len(baseline.smallest), _ROUGHNESS_ADVICE[4])
         measure = "difference between neighbours"
         return Explanation(f"{state} than usual", advice, measure, now[ROUGHNESS], usual[ROUGHNESS])
     if abs(now[ZEROS] - usual[ZEROS]) > _ZEROS_CHANGE:

@@ -176,6 +176,8 @@ class BaselineTracker(Struct):
 
     def read(self, name: SeriesName, key: str, sketch: Sketch) -> ScoredSketch:
         summary, mark = Summary.of_sketch(sketch), Mark(sketch.step, sketch.number, sketch.label)
+        if self.reference is not None and summary.is_table and not self.reference.summary.is_table:
+            self.reference = replace(self.reference, summary=self.reference.summary.like(summary))
         calls = Stretch(mark, summary, sketch.calls if self.is_serving else 1)
         scored = ScoredSketch(name, key, self, calls, sketch.validation, self._baseline())
         if sketch.validation:
@@ -195,6 +197,12 @@ class BaselineTracker(Struct):
                 self.order.add(summary.mean)
             scored.stretch = self._take(calls, scored.is_foreign)
         return scored
+
+    def follow(self) -> None:
+        """The excursion is part of a rhythm, so the baseline goes along."""
+        for each in self.held if self.own and not self.reference else ():
+            self.own.learn(each)  # type: ignore[union-attr]
+        self.held, self.excursions = [], Excursions()
 
     def _baseline(self) -> Summary | None:
         # Even in the warm-up, a gross outlier must be kept out, or it would hide all later ones.

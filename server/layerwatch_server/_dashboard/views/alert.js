@@ -207,6 +207,7 @@ function storyOf(alert) {
       ["request", alert.label],
       ["rank", alert.rank],
       ["rows", rows.join(", ")],
+      ["features", alert.features.map(({ index, name }) => name ?? index).join(", ")],
     ]),
     remarksOf(alert),
   ];

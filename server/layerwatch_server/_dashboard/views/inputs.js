@@ -1,6 +1,6 @@
 // What goes into the model against its baseline, and the batches or requests that stand out.
 
-import { runPath } from "../core/api.js";
+import { runPath, send } from "../core/api.js";
 import { card, facts, fill, h, link, note, table } from "../core/dom.js";
 import { count, number, plural, seriesName } from "../core/format.js";
 import { href } from "../core/page.js";
@@ -9,18 +9,30 @@ import { drawLines } from "../charts/lines.js";
 import { Plot, axis, colourBar, colourScale } from "../charts/plot.js";
 import { Steps, columnsOf } from "../charts/steps.js";
 import { alertTable, alertsOf } from "../parts/alerts.js";
-import { choice } from "../parts/controls.js";
+import { choice, form } from "../parts/controls.js";
 import { FEATURES, drawFeature } from "../parts/input-feature.js";
 import { rankOptions, runHeader, versionOf } from "../parts/runs.js";
+import { tableCard } from "../parts/tables.js";
 
 const MARGIN = { l: 64, r: 64 };
 const MOST_LISTED = 8;
 const MOST_CALLS = 1000;
+const MOST_FEATURES = 24;
 const DEVIATIONS = 6;
 
 export default function inputs(page, id) {
   const steps = new Steps(page);
-  const [header, about, odd] = [h("div"), h("section.card"), h("div")];
+  const [header, about, tables, odd] = [h("div"), h("section.card"), h("div.stack"), h("div")];
+  const actions = form(
+    "form.row.actions.changes",
+    async ({ action }) => {
+      await send("POST", runPath(id, "baseline"), { action });
+      page.refresh();
+    },
+    h("button", { name: "action", value: "accept" }, "Accept as the new normal"),
+    h("button", { name: "action", value: "pin" }, "Pin the baseline"),
+  );
+  actions.hidden = true;
   const scores = new Plot(steps, "Distance from the baseline", MARGIN);
   const pattern = new Plot(steps, "Regions", { ...MARGIN, t: 8 });
   const features = Object.entries(FEATURES).map(([name, title]) => [name, new Plot(steps, title)]);
@@ -37,7 +49,7 @@ export default function inputs(page, id) {
     "div.columns",
     features.map(([name, plot]) => card(FEATURES[name], null, plot.element)),
   );
-  page.show("Inputs", header, about, plots, odd, details);
+  page.show("Inputs", header, about, actions, tables, plots, odd, details);
 
   return async (get) => {
     const run = await get(runPath(id));
@@ -51,6 +63,13 @@ export default function inputs(page, id) {
     steps.follow([run], alerts);
     fill(header, runHeader(run, "Inputs", steps.state));
     const { items } = await read("inputs", { kind, rank: page.count("rank"), ...steps.query });
+    const query = { rank: page.count("rank"), limit: MOST_FEATURES, ...steps.query };
+    const profiled = (await read("inputs/tables", query)).items;
+    const isOfKind = (each) => ["columns", "channels"].includes(each.kind) === (kind === "input");
+    const shown = profiled.filter((each) => isOfKind(each) || each.kind === "scores");
+    fill(tables, shown.map(tableCard));
+    tables.hidden = !shown.length;
+    actions.hidden = run.state !== "running";
     const labels = items.map(seriesName);
     const input = items[labels.indexOf(page.among("tensor", labels))];
     const tools = [
@@ -62,16 +81,19 @@ export default function inputs(page, id) {
     fill(
       about,
       h("header", h("h2", input ? seriesName(input) : "Inputs"), tools),
-      input ? description(run, input) : note("No finite input has been recorded in these steps."),
+      input && description(run, input),
+      !input && !shown.length && note("No finite input has been recorded in these steps."),
       alerts.length > 0 && alertTable(alerts.slice(0, MOST_LISTED)),
     );
-    plots.hidden = details.hidden = !input;
+    details.hidden = !input;
+    // A table has no regions.
+    plots.hidden = !input || shown.some((x) => x.kind === "columns" && x.tensor === input.tensor);
     const calls = run.mode === "serve" ? await oddCalls(read, steps.range) : [];
     fill(odd, run.mode === "serve" ? requests(calls) : input && batches(id, input));
     if (!input || !scores.isStale(input)) return;
     await Promise.all([
-      drawScores(scores, input),
-      drawPattern(pattern, input),
+      !plots.hidden && drawScores(scores, input),
+      !plots.hidden && drawPattern(pattern, input),
       ...features.map(([name, plot]) => drawFeature(plot, input, name)),
     ]);
   };

@@ -1,0 +1,1 @@
+"""How well changes in the inputs of a served model are found and named."""
