@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterable
+from itertools import compress
 from pathlib import Path
 from unittest import mock
 
@@ -68,16 +69,13 @@ class Bench:
         print(f"the right column first: {share([x[3] for x in results if x[2]])}")
         if self.options.peers:
             print(f"caught by Evidently, told where they begin: {share(peer)}")
-            print(
-                f"of those, caught: {share([x[2] for x, p in zip(results, peer, strict=True) if p])}"
-            )
+            print(f"of those, caught: {share([x[2] for x in compress(results, peer)])}")
             others = [bool(set(x) - set(r[1])) for x, r in zip(flagged, results, strict=True)]
             print(f"streams in which Evidently flags a healthy column too: {share(others)}")
         for (case, _, is_caught, is_right), is_peers in zip(results, peer, strict=True):
             if not is_right:
-                print(
-                    f"  {'misnamed' if is_caught else 'missed'}{' (peer: caught)' * is_peers}: {case}"
-                )
+                verdict = "misnamed" if is_caught else "missed"
+                print(f"  {verdict}{', though Evidently flags it' * is_peers}: {case}")
 
     def images(self) -> None:
         self._foreign(foreign.images())

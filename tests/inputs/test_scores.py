@@ -92,7 +92,8 @@ def test_the_user_names_another_layer(watch, layer, is_seen):
 )
 def test_the_head_is_found(kind, head):
     kind = getattr(transformers, kind)
-    found = head_of(LayerTree(kind(kind.config_class(**SIZE))).roots[0])
+    model = kind(kind.config_class(**SIZE))
+    found = head_of(LayerTree(model).roots[0])
     assert (found and found.name) == head
 
 

@@ -24,7 +24,7 @@ _LASTING_STRETCHES = 3
 _MOVING_ODDNESS = 10
 # Calls that differ from each other by less than this share of the usual variance may be one user's,
 # and must go on for this many.
-_BURST_VARIANCE, _BURST_CALLS = 0.2, 640
+_BURST_VARIANCE, _GROSS_BURST_VARIANCE, _BURST_CALLS = 0.65, 0.1, 640
 # A change whose latest calls lie this many times farther out than its mean has crept in.
 _GRADUAL_FACTOR = 1.3
 _PROFILE_STEPS = 32
@@ -60,6 +60,8 @@ class InputShift(Detector[ShiftSettings]):
     profiles: ClassVar[tuple[ProfileKind, ...]] = ("columns", "channels")
 
     usual_stretches: dict[str, int] = {}
+    # Of each tensor's latest stretches.
+    varieties: dict[str, list[float]] = {}
 
     def on_sketch(self, scored: ScoredSketch) -> None:
         if scored.name.kind != self.kind or scored.is_validation or scored.baseline is None:
@@ -69,14 +71,17 @@ class InputShift(Detector[ShiftSettings]):
         if tracker.odd is not None:
             self.usual_stretches[key] = 0
             is_gross = is_steady or scored.oddness >= _MOVING_ODDNESS
-            is_long = tracker.odd.length >= _length(tracker.odd, scored.baseline, tracker, 1 / 2)
+            is_long = tracker.odd.length >= self._length(scored, 1 / 2)
             if is_long and is_gross:
                 self._fire(scored, tracker.odd.first, tracker.odd.summary.mean)
         elif scored.stretch is not None and tracker.level is not None:
             moves, settings = tracker.excursions, self.settings
+            if tracker.is_serving:
+                earlier = self.varieties.get(key, [])[1 - _LASTING_STRETCHES :]
+                self.varieties[key] = [*earlier, _variety(scored.stretch, scored.baseline)]
             has_moved = moves.effect >= settings.effect * tracker.leeway * self.leeway(scored)
             has_moved &= moves.sigmas >= settings.sigmas
-            length = _length(scored.stretch, scored.baseline, tracker, _LASTING_STRETCHES)
+            length = self._length(scored, _LASTING_STRETCHES)
             if (has_lasted := has_moved & (moves.length >= length)).any() and is_steady:
                 feature = int(np.argmax(moves.sigmas * has_lasted))
                 if key not in self.findings and _is_gradual(tracker, feature):
@@ -114,6 +119,20 @@ class InputShift(Detector[ShiftSettings]):
         is_table = scored.baseline is not None and scored.baseline.is_table
         return math.inf if is_table and self.context.mode == "serve" else 1.0
 
+    def may_be_burst(self, scored: ScoredSketch) -> bool:
+        return float(np.median(self.varieties.get(scored.key, [1]))) < _BURST_VARIANCE
+
+    def _length(self, scored: ScoredSketch, stretches: float) -> float:
+        """How long a change must last."""
+        tracker = scored.tracker
+        if tracker.odd is None:
+            is_burst = self.may_be_burst(scored)
+        else:
+            is_burst = 0 < _variety(tracker.odd, scored.baseline) < _GROSS_BURST_VARIANCE
+        return (
+            _BURST_CALLS if is_burst and tracker.is_serving else stretches * tracker.periods.stretch
+        )
+
     def _uncertainty(self) -> int:
         return 1 if self.context.mode == "serve" else _PROFILE_STEPS
 
@@ -144,18 +163,6 @@ class InputShift(Detector[ShiftSettings]):
         return usual
 
 
-def _length(calls: Stretch, baseline: Summary, tracker: BaselineTracker, stretches: float) -> float:
-    """How long a change must last."""
-    varies = baseline.variance[HALVES[0]] > 0
-    ratios = calls.summary.variance[HALVES[0]][varies] / baseline.variance[HALVES[0]][varies]
-    # Rescaled or blank calls are narrow too, but they are smaller in proportion.
-    size = (calls.summary.unit / baseline.unit) ** 2
-    is_burst = (
-        tracker.is_serving and varies.any() and 0 < np.median(ratios) < _BURST_VARIANCE * size
-    )
-    return _BURST_CALLS if is_burst else stretches * tracker.periods.stretch
-
-
 def _is_gradual(tracker: BaselineTracker, feature: int) -> bool:
     if not tracker.is_serving or tracker.reference or not (tracker.recent and tracker.level):
         return False
@@ -165,3 +172,11 @@ def _is_gradual(tracker: BaselineTracker, feature: int) -> bool:
 
 def _columns(finding: Finding) -> set[int]:
     return {each.index for each in finding.features}
+
+
+def _variety(calls: Stretch, baseline: Summary | None) -> float:
+    """Their variance against the baseline's. Rescaled calls are narrow only in proportion."""
+    if baseline is None or not (varies := baseline.variance[HALVES[0]] > 0).any():
+        return 1.0
+    ratio = calls.summary.variance[HALVES[0]][varies].sum() / baseline.variance[HALVES[0]].sum()
+    return float(ratio / min(calls.summary.unit / baseline.unit, 1) ** 2)

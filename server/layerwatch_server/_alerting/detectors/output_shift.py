@@ -26,10 +26,16 @@ class OutputShift(InputShift):
     profiles = ("predictions",)
 
     has_predictions: bool = False
+    has_columns: bool = False
 
     def on_profile(self, scored: ScoredProfile) -> None:
         self.has_predictions |= scored.profile.kind == "predictions"
+        self.has_columns |= scored.profile.kind == "columns"
         super().on_profile(scored)
+
+    def may_be_burst(self, scored: ScoredSketch) -> bool:
+        """Where only some columns are one user's, the outputs still vary widely."""
+        return self.has_columns or super().may_be_burst(scored)
 
     def leeway(self, scored: ScoredSketch) -> float:
         return _PROFILED_LEEWAY if self.has_predictions else 1.0

@@ -8,6 +8,8 @@ from layerwatch_server._alerting.inputs.table_tracker import ScoredProfile
 
 # A request is unfamiliar if it scores higher than this share of the baseline's did.
 _USUAL_SHARE = 0.98
+# Up to this width, a table's own columns tell a fault from the night's requests, and scores do not.
+_FEW_COLUMNS = 48
 
 
 class UnfamiliarInputs(Detector[Settings]):
@@ -20,7 +22,12 @@ class UnfamiliarInputs(Detector[Settings]):
     can_lag = True
     modes = ("serve",)
 
+    has_columns: bool = False
+
     def on_profile(self, scored: ScoredProfile) -> None:
+        self.has_columns |= (
+            scored.profile.kind == "columns" and scored.profile.width <= _FEW_COLUMNS
+        )
         if scored.profile.kind != "scores":
             return
         changes = [each for each in scored.changes if each.against != "first"]
@@ -36,6 +43,7 @@ class UnfamiliarInputs(Detector[Settings]):
                 step=scored.profile.step,
                 since=since.step,
                 uncertainty=1,
+                severity="info" if self.has_columns else "warning",
                 layer="",
                 label=since.label,
                 summary=f"Since about {since}, {now:.0%} of the requests have been unfamiliar to "

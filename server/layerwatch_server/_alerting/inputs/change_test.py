@@ -36,7 +36,7 @@ IS_GROSS = np.isin(np.arange(QUESTIONS), (_VALUES - 2, 2 * _VALUES - 1, QUESTION
 _THINNED_ROWS = 96
 # That share must have changed, or half of it where no row has been thinned out.
 _LEAST_SHARE = 0.05
-_GROUPS = 4
+_GROUPS, _KNOWN_SHARE = 4, 0.8
 # The range that chance gives the angles of this many profiles or more, without the two extremes.
 _FEWEST_EARLIER, _CHANCE_RANGE = 8, 0.16
 _IS_MIDDLE = np.isin(
@@ -128,15 +128,24 @@ def excess(before: Array, after: Array, least: Array, evidence: float, points: i
     usual = np.where(np.abs(middle - now) < np.abs(mean - now), middle, mean)
     counts = (rows * before.shape[-1], rows * after.shape[-1])
     is_near = np.abs(angle(after.T) - angle(now)) < _STEADY_ANGLE
-    is_steady = (is_near | ((after.T - usual) / (now - usual) >= _STEADY_SHARE)).all(axis=0)
+    is_steady = ((after.T - usual) / (now - usual) > np.where(is_near, 0, _STEADY_SHARE)).all(
+        axis=0
+    )
     is_clear = (_evidence(usual, now, *counts) > evidence) & (np.abs(now - usual) >= least_share)
     moved = np.abs(angle(now) - angle(usual)) / least[at]
     found[at] = np.where(is_steady & is_clear & (moved > 1), moved, 0)
     return found
 
 
-def onset(shares: Array, earliest: int) -> tuple[int, bool]:
-    """Where one question's answers leap, and whether that fits them much better than a wave."""
+def is_known(before: Array, after: Array, earlier: Array) -> Array:
+    """Whether several earlier profiles have gone most of the same way."""
+    usual, now = (angle(each.mean(axis=-1, keepdims=True)) for each in (before, after))
+    found: Array = ((angle(earlier) - usual) / (now - usual) > _KNOWN_SHARE).sum(axis=-1) > 1
+    return found
+
+
+def onset(shares: Array, earliest: int) -> tuple[int, float]:
+    """Where one question's answers leap, and how clearly that beats a wave. Clear from 1 on."""
     angles, places = angle(shares.astype(np.float64)), np.arange(len(shares))
     errors = {
         at: angles[:at].var() * at + angles[at:].var() * (len(angles) - at)
@@ -152,7 +161,7 @@ def onset(shares: Array, earliest: int) -> tuple[int, bool]:
     of_wave = ((waves @ np.linalg.pinv(waves) @ angles[kept] - angles[kept]) ** 2).sum(axis=1).min()
     noise = max(of_leap / (len(angles) - 3), 1 / (4 * profiles.ROWS))
     gain = _LEAP_GAIN * (2 if len(angles) < _PERIODS[0] * 3 / 4 else 1)
-    return first, bool(of_wave - of_leap > gain * noise)
+    return first, float((of_wave - of_leap) / (gain * noise))
 
 
 def angle(shares: Array) -> Array:

@@ -34,13 +34,13 @@ FEWEST_PROFILES, REFERENCE_PROFILES = 3, 16
 _LASTING, _GROSS_LASTING = 6, 2
 # The baseline learns a profile only after this many, by when a change in it has been found.
 _RECENT = 8
-# So many are kept from all of the past.
-_HISTORY = 16
+# So many are kept from all of the past, and from its beginning.
+_HISTORY, _ORIGIN = 16, 5
 # As angles: the least change of a share against the recent past, and against each fixed baseline.
 _EFFECT, _SCORES_EFFECT = 0.1, 0.07
 _FIXED_EFFECTS = {"first": 0.55, "pinned": 0.1, "reference": 0.2}
 _FIXED_EVERY = 2
-_TAIL_SLACK = 0.03
+_TAIL_SLACK, _TAIL_LEAP = 0.03, -0.1
 # It must also move this many times as far as it has varied.
 _RESTLESS_FACTOR = 1.5
 # A column has recovered once it has been this near to its baseline for so many profiles.
@@ -106,11 +106,15 @@ class TableTracker(Struct):
     marks: list[Mark] = []
     history: list[Array] = []
     history_every: int = 1
+    # The very first. A return to them ends a change, even one that was too faint to report.
+    origin: list[Array] = []
     count: int = 0
     # Those that may be one user's burst, and how many such have come in a row.
     held: list[tuple[Array, Mark]] = []
     burst: int = 0
     changes: dict[int, Change] = {}
+    # These have left the first baseline slowly, and have come back.
+    rhythmic: set[int] = set()
 
     def pin(self) -> None:
         self.fixed, self.source = list(self.baseline or self.recent), "pinned"
@@ -120,7 +124,7 @@ class TableTracker(Struct):
         if any(each[0].shape != points.shape for each in (self.recent, self.fixed) if each):
             return None
         self.held.append((points, Mark(profile.step, profile.number, profile.label)))
-        if not self._is_burst(points):
+        if not self._is_burst(points, profile.kind == "predictions"):
             # A burst that has ended is forgotten.
             self.held, self.burst = self.held[-1:], 0
         elif (burst := self.burst + 1) <= _LONGEST_BURST:
@@ -139,12 +143,12 @@ class TableTracker(Struct):
         changes = [each for each in self.changes.values() if each.calm < _RECOVERED]
         return ScoredProfile(name, key, profile, sorted(changes, key=lambda each: -each.distance))
 
-    def _is_burst(self, points: Array) -> bool:
+    def _is_burst(self, points: Array, is_one_enough: bool) -> bool:
         if not (known := [*self.baseline, *self.recent][:FEWEST_PROFILES]):
             return False
         usual = np.median(_spreads(np.array(known)), axis=0)
         is_narrow = (_spreads(points) < _BURST_SPREAD * usual)[usual > 0]
-        return bool(is_narrow.sum() > max(len(is_narrow) * _BURST_COLUMNS, 1))
+        return bool(is_narrow.sum() > max(len(is_narrow) * _BURST_COLUMNS, not is_one_enough))
 
     def _add(self, points: Array, mark: Mark) -> None:
         self.count += 1
@@ -159,6 +163,8 @@ class TableTracker(Struct):
                 offset = self.count * 0.618 % 1
                 learnt[column] = profiles.thinned(usual, learnt.shape[1], offset)
         self.baseline = [*self.baseline[1 - REFERENCE_PROFILES :], learnt]
+        if len(self.origin) < _ORIGIN:
+            self.origin.append(learnt)
         if not self.fixed and len(self.baseline) == REFERENCE_PROFILES:
             self.fixed = list(self.baseline)
         if self.count % self.history_every == 0:
@@ -174,6 +180,7 @@ class TableTracker(Struct):
             # By then, the profiles that showed it have gone by.
             if each.calm > _RECENT:
                 del self.changes[column]
+                self.rhythmic |= {column} if each.against == "first" else set()
 
     def _test_recent(self, evidence: float, are_scores: bool) -> None:
         whole = [*self.baseline, *self.recent]
@@ -181,8 +188,11 @@ class TableTracker(Struct):
             return
         # A young stream cannot spare the profiles between the baseline and the latest.
         known = max(len(self.baseline), FEWEST_PROFILES)
-        shares = change_test.ask(whole[:known], whole[-_LASTING:], [*whole, *self.history])
-        answers, earlier = np.split(shares.answers, [len(whole)], axis=-1)
+        shares = change_test.ask(
+            whole[:known], whole[-_LASTING:], [*whole, *self.history, *self.origin]
+        )
+        ends = np.cumsum([len(whole), len(self.history)])
+        answers, earlier, origin = np.split(shares.answers, ends, axis=-1)
         before = answers[..., :known]
         least = _RESTLESS_FACTOR * change_test.restlessness(before, earlier)
         least += _SCORES_EFFECT if are_scores else _EFFECT
@@ -190,12 +200,17 @@ class TableTracker(Struct):
             after = answers[..., -lasting:]
             found = change_test.excess(before, after, least, evidence, whole[0].shape[1])
             found *= (IS_GROSS | (lasting == _LASTING)) & _may_count(before, after, are_scores)
+            if known > _ORIGIN and found.any():
+                now = after.mean(axis=-1)
+                found *= ~change_test.is_known(before, after, earlier)
+                found *= 2 * abs(now - origin.mean(axis=-1)) > abs(now - before.mean(axis=-1))
             for column in set(np.flatnonzero(found.any(axis=1)).tolist()) - self.changes.keys():
                 question = int(found[column].argmax())
-                first, is_leap = change_test.onset(answers[column, question], known)
+                first, leap = change_test.onset(answers[column, question], known)
                 rises = after[column].mean(axis=-1) - before[column].mean(axis=-1)
                 # A rhythm moves all scores a little, and some foreign requests only the tail.
-                is_leap |= are_scores and rises[ABOVE_MEDIAN] < rises[question] + _TAIL_SLACK
+                is_tail = are_scores and rises[ABOVE_MEDIAN] < rises[question] + _TAIL_SLACK
+                is_leap = leap > (_TAIL_LEAP if is_tail else 1)
                 if (is_leap or IS_GROSS[question]) and not _is_clock(whole, column, known):
                     since = self.marks[max(first - len(whole), -len(self.marks))]
                     # The first of them may have begun before the change did.
@@ -213,6 +228,7 @@ class TableTracker(Struct):
         least += _FIXED_EFFECTS[self.source]
         found = change_test.excess(before, after, least, evidence, latest[0].shape[1])
         found *= _may_count(before, after, are_scores)
+        found[list(self.rhythmic) if self.source == "first" else []] = 0
         for column in set(np.flatnonzero(found.any(axis=1)).tolist()) - self.changes.keys():
             if not _is_clock([*self.fixed, *latest], column, len(self.fixed)):
                 evidence_of = (shares, column, int(found[column].argmax()), self.fixed, latest)
