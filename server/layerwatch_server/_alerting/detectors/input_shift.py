@@ -9,7 +9,7 @@ from pydantic import Field
 
 from layerwatch_proto.messages import Mode, ProfileKind
 from layerwatch_proto.parts import Array
-from layerwatch_proto.sketches import HALVES, Summary
+from layerwatch_proto.sketches import ABS_MEAN, HALVES, Summary
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.inputs.explanation import explain_difference, subject
@@ -176,7 +176,10 @@ def _columns(finding: Finding) -> set[int]:
 
 def _variety(calls: Stretch, baseline: Summary | None) -> float:
     """Their variance against the baseline's. Rescaled calls are narrow only in proportion."""
-    if baseline is None or not (varies := baseline.variance[HALVES[0]] > 0).any():
+    if baseline is None:
         return 1.0
-    ratio = calls.summary.variance[HALVES[0]][varies].sum() / baseline.variance[HALVES[0]].sum()
+    pairs = [
+        [x.variance[own].sum() for x in (calls.summary, baseline)] for own in (HALVES[0], ABS_MEAN)
+    ]
+    ratio = min((now / usual for now, usual in pairs if usual > 0), default=1.0)
     return float(ratio / min(calls.summary.unit / baseline.unit, 1) ** 2)
