@@ -30,4 +30,5 @@ with layerwatch.watch(
         with torch.inference_mode(), run.label(f"patient-{number}"):
             model(row)
         held_back += (run.score() or 0) > 2
-print(f"Run {run.id}: {held_back} requests would have gone to a person.")
+print(f"{held_back} requests would have gone to a person")
+print("run", run.id)

@@ -135,6 +135,17 @@ def test_inputs_stand_against_their_baseline(tab, demo):
     expect(labels).to_have_text(["request-310", "request-470"])
 
 
+def test_columns_are_listed_by_how_far_they_have_moved(tab, demo):
+    tab.open(demo, f"runs/{demo.ids['table']}/inputs")
+    rows = tab.locator("section", has=tab.locator("h2", has_text="Columns")).locator("tbody tr")
+    expect(rows).to_have_count(13)
+    expect(rows.first.locator("td").nth(0)).to_have_text("magnesium")
+    expect(rows.first.locator("td").nth(1)).to_have_text("1.00")
+    assert (
+        rows.first.locator("path.baseline").count() == rows.first.locator("path.latest").count() > 5
+    )
+
+
 def test_runs_are_compared(tab, demo):
     tab.open(demo, f"compare?run={demo.ids['healthy']}&run={demo.ids['jolted']}")
     expect(tab.locator("main")).to_contain_text(f"step {FAULT_STEP}, in blocks.1.up.weight")

@@ -53,6 +53,12 @@ def test_digits(start, client, name):
     assert steps_of(client.records(run["id"], layer="*2", kind="update")) == [0, 10, 20]
 
 
+def test_a_served_table(start, client):
+    run = finish(start("examples/served_table.py"))[0].split()[-1]
+    warnings = [each for each in client.alerts(run) if each["severity"] != "info"]
+    assert [[x["name"] for x in each["features"]] for each in warnings] == [["mean texture"]]
+
+
 @pytest.mark.timeout(900)
 def test_fine_tuning_distilgpt2(start, client):
     run = run_id(start("examples/with_transformers.py", "LICENSE", "--steps=2"))

@@ -31,6 +31,7 @@ router = APIRouter(tags=["queries"], dependencies=[COSTLY])
 
 _MOST_SERIES, _MOST_POINTS = 2000, 2_000_000
 _MOST_ROWS = 50_000
+_FEATURES = 100
 _Columns = Annotated[int, Query(ge=1, le=10_000, description="The most that steps are put into.")]
 _RunId = Annotated[str, Query(max_length=limits.NAME_CHARS, description="A run's id.")]
 
@@ -159,9 +160,12 @@ def read_inputs(
     columns: Annotated[int, Query(ge=1, le=1000)] = 300,
 ) -> Response:
     """The model's inputs, or a service's outputs, against their baseline. Of one rank."""
-    return as_json(
-        {"items": inputs.against_baselines(stores, run, kind, run_slice, columns), "next": None}
-    )
+    items = inputs.against_baselines(stores, run, kind, run_slice, columns)
+    found = tables.against_baselines(stores, run, run_slice, columns, _FEATURES)
+    kinds = ("columns", "channels") if kind == "input" else ("predictions",)
+    own = {(each["layer"], each["tensor"]): each for each in found if each["kind"] in kinds}
+    items = [each | {"table": own.get((each["layer"], each["tensor"]))} for each in items]
+    return as_json({"items": items, "next": None})
 
 
 @router.get("/runs/{id}/inputs/tables", response_model=Page[models.Table])
@@ -172,7 +176,7 @@ def read_tables(
     columns: Annotated[int, Query(ge=1, le=1000, description="The most stretches of steps.")] = 100,
     limit: Annotated[
         int, Query(ge=1, le=limits.COLUMNS, description="Of each table's features.")
-    ] = 100,
+    ] = _FEATURES,
 ) -> Response:
     """Each column and channel of the inputs against its baseline. Of all ranks, or of one."""
     found = tables.against_baselines(stores, run, run_slice, columns, limit)

@@ -78,27 +78,6 @@ class OddInput(BaseModel):
     message: str
 
 
-class Input(_Columns):
-    """One of the model's inputs or outputs over the steps, against its baseline."""
-
-    layer: str
-    kind: RecordKind
-    tensor: str
-    rank: int
-    dtype: str = Field(description="Of the latest call.")
-    shape: list[int]
-    calls: int
-    baseline_run: str | None = Field(description="Null while there are too few calls for one.")
-    features: dict[str, Band]
-    scores: list[float | None] = Field(description="Each column's highest. Odd from 1 on.")
-    pattern: list[list[float | None]] = Field(
-        description="By region of an item, and then by column: how far the region's mean lies "
-        "from the baseline's, in deviations between its calls."
-    )
-    odd_count: int
-    odd: list[OddInput] = Field(description="The first 100.")
-
-
 class Distribution(BaseModel):
     """One column's values in some profiles."""
 
@@ -141,6 +120,28 @@ class Table(_Columns):
     rows: int = Field(description="Those that its profiles cover.")
     baseline_run: str | None
     features: list[TableFeature] = Field(description="The farthest from its baseline first.")
+
+
+class Input(_Columns):
+    """One of the model's inputs or outputs over the steps, against its baseline."""
+
+    layer: str
+    kind: RecordKind
+    tensor: str
+    rank: int
+    dtype: str = Field(description="Of the latest call.")
+    shape: list[int]
+    calls: int
+    baseline_run: str | None = Field(description="Null while there are too few calls for one.")
+    features: dict[str, Band]
+    scores: list[float | None] = Field(description="Each column's highest. Odd from 1 on.")
+    pattern: list[list[float | None]] = Field(
+        description="By region of an item, and then by column: how far the region's mean lies "
+        "from the baseline's, in deviations between its calls."
+    )
+    odd_count: int
+    odd: list[OddInput] = Field(description="The first 100.")
+    table: Table | None = Field(description="Its columns, and those of inputs that come with it.")
 
 
 class Ranked(SeriesName):
