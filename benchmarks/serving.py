@@ -37,7 +37,8 @@ def added_microseconds(server: str, requests: torch.Tensor, calls: int) -> np.nd
 
         times = {bare: [], labelled: []}
         for _ in range(calls):
-            request = requests[random.randrange(len(requests))][None]
+            # A service has just decoded it, so it lies in a cache.
+            request = requests[random.randrange(len(requests))][None].clone()
             for arm in random.sample(list(times), 2):
                 started = time.perf_counter()
                 arm(request)

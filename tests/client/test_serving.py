@@ -40,7 +40,7 @@ def test_a_window_keeps_its_odd_calls_whole(watch, client):
     requests["usual 333"] += 6
     with watch(model, mode="serve", window=3600) as run:
         serve(model, run, requests)
-    calls = {call["label"]: call for call in client.calls(run.id)}
+    calls = {call["label"]: call for call in client.calls(run.id) if call["reason"] != "unfamiliar"}
     reasons = sorted(call["reason"] for call in calls.values())
     assert reasons == [*["extreme"] * 4, "non-finite", "odd", "odd"]
     assert (calls["usual 200"]["reason"], calls["usual 200"]["score"]) == ("non-finite", None)

@@ -17,7 +17,7 @@ def names_in(tab):
 
 def test_runs_are_listed_filtered_sorted_and_picked(tab, demo):
     tab.open(demo)
-    assert names_in(tab) == ["service", "jolted", "misfed", "faulty", "healthy"]
+    assert names_in(tab) == ["table", "service", "jolted", "misfed", "faulty", "healthy"]
     last_loss = demo.client.records(demo.ids["healthy"], tensor="loss")[-1]["mean"]
     healthy = tab.get_by_role("row").filter(has_text="healthy")
     expect(healthy).to_contain_text(re.compile(r"finished.*nothing firing.*599"))

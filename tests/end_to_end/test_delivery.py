@@ -122,7 +122,10 @@ def test_a_stalled_server_costs_counted_drops_and_bounded_memory(watch, own_serv
     assert len(records) + facts + unlisted + stored["dropped"]["queue full"] == measured
     inputs = [record for record in records if (record["kind"], record["layer"]) == ("input", "")]
     assert stored["dropped"]["sketches: queue full"] == 201 - len(inputs)
-    assert [gap["last_step"] for gap in stored["gaps"]] == [199, 199]
+    assert [gap["last_step"] for gap in stored["gaps"] if "profiles" not in gap["reason"]] == [
+        199,
+        199,
+    ]
     assert steps_of(records)[-1] == 200
     assert sum("dropping records" in warning for warning in notices.warnings) == 1
 

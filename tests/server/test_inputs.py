@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch import nn
 
 from tests.support.training import batch, mlp, sgd, train
 
@@ -41,7 +42,19 @@ def test_a_reference_run_is_the_baseline_from_the_first_step(watch, client):
     reference = fed(watch, 150, usual)
     (found,) = client.inputs(fed(watch, 3, lambda step: usual(step) + 9, baseline=reference))
     assert (found["baseline_run"], found["odd_count"]) == (reference, 3)
+    assert not torch.tensor(found["pattern"]).any()
+
+
+def test_images_have_regions_and_tables_have_columns(watch, client):
+    run = watch(model := nn.Identity())
+    for step in range(150):
+        model(batch(step, (32, 1, 8, 8)) + 9 * (step == 149))
+    run.close()
+    (found,) = client.inputs(run.id, min_step=149)
     assert torch.tensor(found["pattern"]).min() > 10
+    assert found["table"] is None
+    (found,) = client.inputs(fed(watch, 150, usual))
+    assert len(found["table"]["features"]) == found["shape"][1]
 
 
 def test_a_short_run_has_no_baseline_and_a_resumed_one_is_one_history(watch, client):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -31,6 +32,8 @@ _ROW_MASK = (1 << ROW_BITS) - 1
 _device_of = attrgetter("device")
 # Told the position of a tensor that cannot be measured, and why.
 Decline = Callable[[int, str], None]
+_MOST_PICKED = 1 << 14
+_first_positions = lru_cache(maxsize=64)(lambda count: Positions(np.arange(count)))
 _Work = Callable[[KernelQueue, list[int], list[Tensor]], None]
 
 
@@ -172,6 +175,20 @@ class Reducer:
         with isolated():
             values = tensor.detach().to(dtype, copy=True).contiguous()
         return self._keep_pick(self._queue_for(tensor), values)
+
+    def read(self, tensor: Tensor) -> Values:
+        """A flat copy of a plain tensor that has elements, as float32, which `keep` takes."""
+        kernel = self._queue_for(tensor).kernel
+        is_simple = tensor.dtype in kernel.dtypes and tensor.is_contiguous() and not tensor.is_neg()
+        if (
+            is_simple
+            and not kernel.is_deferred
+            and tensor.numel() <= _MOST_PICKED
+            and has_data(tensor)
+        ):
+            return kernel.pick(tensor, _first_positions(tensor.numel()))
+        with isolated():
+            return tensor.detach().to(torch.float32, copy=True).flatten()
 
     def keep(self, values: Values, device: torch.device) -> int:
         """The id of a pick that holds a snapshot's values."""

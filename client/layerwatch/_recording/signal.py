@@ -30,6 +30,8 @@ class Converted:
     calls: list[OddCall] = field(default_factory=list)
     # By request: how far it lies from the usual ones. Odd from 1 on.
     oddness: dict[int, float] = field(default_factory=dict)
+    # The requests that the model's hidden features show to be unfamiliar, with their scores.
+    unfamiliar: dict[int, float] = field(default_factory=dict)
 
 
 class Signal:

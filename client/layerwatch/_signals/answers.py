@@ -1,5 +1,6 @@
 """What a served model makes of each request: how unfamiliar it is, its class and the confidence."""
 
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from itertools import groupby
@@ -13,12 +14,13 @@ from layerwatch._hooks.layers import Layer, LayerTree, Site
 from layerwatch._hooks.subscriptions import ActivationHandler, Arguments, Subscription
 from layerwatch._hooks.walk import Named
 from layerwatch._kernels import layouts
+from layerwatch._kernels.base import Values
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording.buffer import RowTable
 from layerwatch._recording.recorder import Recorder
 from layerwatch._recording.signal import Converted, Signal
 from layerwatch._signals.feature_space import FIRST_ROWS, STEADY_ROWS, FeatureSpace
-from layerwatch._signals.head import has_channels_first, head_of, is_answer
+from layerwatch._signals.head import classes_of, has_channels_first, head_of, is_answer
 from layerwatch._signals.profiler import Profiler
 from layerwatch._steps.moment import Moment
 from layerwatch._torch.modes import isolated
@@ -29,10 +31,19 @@ from layerwatch_proto.parts import Array
 # Of a call's rows, so many are learnt from, and so many are kept for `run.score`.
 _READ_ROWS, _KEPT_ROWS = 32, 4096
 _FEWEST_FEATURES = 2
-# A request is listed as odd from this score on.
-_ODD_SCORE = 2.0
+# Above this score, a request is kept whole.
+_UNFAMILIAR_SCORE = 2.0
 # Until it has learnt this many rows, a score waits for a fit that is no more than half behind.
 _YOUNG_ROWS = 4096
+
+
+class _Features(NamedTuple):
+    """A flat copy of each row's features, and the dimensions of the tensor that they are from."""
+
+    values: Values
+    width: int
+    device: torch.device
+    dimensions: int
 
 
 class _Seen(NamedTuple):
@@ -41,9 +52,7 @@ class _Seen(NamedTuple):
     owner: "Answers"
     moment: Moment
     mask: Tensor | None = None
-    # A copy, by row and feature, and the dimensions of the tensor that it was pooled from.
-    features: Tensor | None = None
-    dimensions: int = 0
+    features: _Features | None = None
 
 
 class _Note(NamedTuple):
@@ -68,12 +77,14 @@ class Answers(Signal):
         """`chosen` is the layer whose output the user has named as the features."""
         self._root = chosen.root if chosen else tree.roots[-1]
         self._chosen, self._head = chosen, head_of(self._root)
+        self._classes = classes_of(self._head)
         self._is_on = chosen is not None or bool(self._root.all_parameters())
         self._recorder = recorder
         self._space: FeatureSpace | None = None
         self._profilers: dict[tuple[str, int], Profiler] = {}
         self._details: list[Detail] = []
-        self._oddness: dict[int, float] = {}
+        self._scores: dict[int, float] = {}
+        self._series: dict[tuple[str, str], int] = {}
         self._read_rows = self._asked_at = 0
 
     def subscription(self) -> Subscription:
@@ -92,10 +103,12 @@ class Answers(Signal):
         seen, space = _latest.get(), self._space
         if seen is None or seen.owner is not self or seen.features is None:
             return None
-        if space is None or space.fit is None or space.width != seen.features.shape[1]:
+        if space is None or space.fit is None or space.width != seen.features.width:
             return None
         with isolated(), np.errstate(all="ignore"):
-            scores = space.fit.scores(seen.features.cpu().numpy())
+            scores = space.fit.scores(
+                torch.as_tensor(seen.features.values).cpu().numpy().reshape(-1, space.width)
+            )
         return [float(x) for x in np.where(np.isfinite(scores), scores, np.inf)]
 
     def accept(self) -> None:
@@ -115,9 +128,11 @@ class Answers(Signal):
 
     def finish(self, converted: Converted) -> None:
         converted.details += self._details
-        for number, score in self._oddness.items():
-            converted.oddness[number] = max(score, converted.oddness.get(number, 0.0))
-        self._details, self._oddness = [], {}
+        for number, score in self._scores.items():
+            # It ranks the usual calls, and makes none of them odd.
+            converted.oddness[number] = max(score / (1 + score), converted.oddness.get(number, 0))
+        converted.unfamiliar = {n: x for n, x in self._scores.items() if x > _UNFAMILIAR_SCORE}
+        self._details, self._scores = [], {}
 
     def _activations_of(self, site: Site) -> ActivationHandler | None:
         if self._is_on and site.layer is self._root:
@@ -131,43 +146,66 @@ class Answers(Signal):
 
     def _on_features(self, layer: Layer, tensors: Named, moment: Moment, call: Arguments) -> None:
         seen = _latest.get()
-        if seen and seen.moment is moment and (tensor := _main(tensors)) is not None:
-            features = _pooled(tensor, seen.mask, has_channels_first(layer))
-            _latest.set(_Seen(self, moment, seen.mask, features, tensor.ndim))
+        if seen and seen.moment is moment and (found := _main(tensors)) is not None:
+            features = self._read(found[1], seen.mask, has_channels_first(layer))
+            _latest.set(_Seen(self, moment, seen.mask, features))
 
     def _on_output(self, outputs: Named, moment: Moment, call: Arguments) -> None:
-        seen, found = _latest.get(), _main_named(outputs)
+        seen, found = _latest.get(), _main(outputs)
         if seen is None or seen.moment is not moment:
             return
-        features, head = seen.features, self._head
-        dimensions = 2 if self._chosen else seen.dimensions
-        has_head = bool(found and head and is_answer(head, dimensions, found[1]))
-        if found and self._chosen in (None, self._root) and not (has_head and features is not None):
-            features, has_head = _pooled(found[1], seen.mask, False), False
-        _latest.set(_Seen(self, moment, None, features))
+        features, answers = seen.features, None
+        if (
+            found
+            and features
+            and is_answer(self._classes, 2 if self._chosen else features.dimensions, found[1])
+        ):
+            answers = found[1]
+        elif found and self._chosen in (None, self._root):
+            features = self._read(found[1], seen.mask, False)
+        if features is not seen.features or seen.mask is not None:
+            _latest.set(_Seen(self, moment, None, features))
         if features is not None and outputs:
-            answers = found[1] if found and has_head else None
-            self._note(found or outputs[0], features, answers, moment)
+            with self._recorder.buffers.lock, suppress(UnmeasurableError):
+                self._note(found or outputs[0], features, answers, moment)
+
+    def _read(self, tensor: Tensor, mask: Tensor | None, is_image: bool) -> _Features | None:
+        buffers = self._recorder.buffers
+        rows = (
+            tensor
+            if tensor.ndim == 2 and len(tensor) <= _KEPT_ROWS
+            else _pooled(tensor, mask, is_image)
+        )
+        if (width := rows.shape[1]) < _FEWEST_FEATURES:
+            return None
+        try:
+            with buffers.lock:
+                return _Features(buffers.reducer.read(rows), width, rows.device, tensor.ndim)
+        except UnmeasurableError:
+            return None
 
     def _note(
-        self, output: tuple[str, Tensor], features: Tensor, answers: Tensor | None, moment: Moment
+        self,
+        output: tuple[str, Tensor],
+        features: _Features,
+        answers: Tensor | None,
+        moment: Moment,
     ) -> None:
-        buffers, (items, width) = self._recorder.buffers, features.shape
+        buffers, (values, width, device, _) = self._recorder.buffers, features
+        items, reducer = len(values) // width, buffers.reducer
         rows, classes, pick = min(items, _READ_ROWS), 0, None
-        facts = (self._root.name, "output", output[0], moment.phase, output[1])
-        try:
-            with buffers.lock, isolated():
-                series = self._recorder.registry.number(*facts)  # type: ignore[arg-type]
-                if answers is not None and answers.ndim <= 2 and not answers.numel() % items:
-                    classes = answers.numel() // items * (answers.numel() <= items * limits.COLUMNS)
-                if classes and answers is not None:
-                    pick = buffers.reducer.copy(answers.detach().flatten()[: rows * classes])
-                own = buffers.reducer.keep(features[:rows].flatten(), features.device)
-                note = _Note(moment, series, rows, width, own, classes, pick)
-                buffers.open.notes[self].append(note)
-                self._read_rows += rows
-        except UnmeasurableError:
-            pass
+        if (series := self._series.get((output[0], moment.phase))) is None:
+            number = self._recorder.registry.number
+            series = number(self._root.name, "output", output[0], moment.phase, output[1])
+            self._series[output[0], moment.phase] = series
+        if answers is not None and answers.ndim <= 2:
+            count, rest = divmod(answers.numel(), items)
+            if not rest and count <= limits.COLUMNS:
+                classes, own = count, _first(reducer.read(answers), rows * count)
+                pick = reducer.keep(own, answers.device)
+        kept = reducer.keep(_first(values, rows * width), device)
+        buffers.open.notes[self].append(_Note(moment, series, rows, width, kept, classes, pick))
+        self._read_rows += rows
 
     def _predict(self, series: int, answers: Array, moments: list[Moment]) -> Array:
         """One number is profiled as it is. Several are logits or probabilities."""
@@ -191,11 +229,9 @@ class Answers(Signal):
         scores = space.add(features, classes)
         for row in np.flatnonzero(scores > 0).tolist():
             if (request := moments[row].request) is not None:
-                known = self._oddness.get(request.number, 0.0)
-                score = float(scores[row]) / _ODD_SCORE
-                self._oddness[request.number] = max(
-                    known, min(score, 0.99) if row < unsteady else score
-                )
+                score = float(scores[row])
+                score = min(score, _UNFAMILIAR_SCORE) if row < unsteady else score
+                self._scores[request.number] = max(score, self._scores.get(request.number, 0.0))
         if space.rows >= STEADY_ROWS:
             self._profile(series, "scores", ["score"], scores[unsteady:, None], moments[unsteady:])
 
@@ -207,29 +243,33 @@ class Answers(Signal):
         self._details += self._profilers[key].add(rows, moments)
 
 
-def _main_named(tensors: Named) -> tuple[str, Tensor] | None:
+def _main(tensors: Named) -> tuple[str, Tensor] | None:
     found = [
         (n, t) for n, t in tensors if t.is_floating_point() and layouts.is_plain(t) and t.numel()
     ]
+    if len(found) == 1:
+        return found[0]
     preferred = (each for each in found if each[0].endswith(("logits", "embedding", "embeds")))
     return next(preferred, None) or next((each for each in found if each[0] != "loss"), None)
 
 
-def _main(tensors: Named) -> Tensor | None:
-    return found[1] if (found := _main_named(tensors)) else None
+def _first(values: Values, count: int) -> Values:
+    """A copy, so that the rest does not wait with it."""
+    if len(values) == count:
+        return values
+    with isolated():
+        return values[:count] + 0
 
 
-def _pooled(tensor: Tensor, mask: Tensor | None, has_channels_first: bool) -> Tensor | None:
-    """A copy with one row for each item: the mean over its tokens, or over its pixels."""
+def _pooled(tensor: Tensor, mask: Tensor | None, has_channels_first: bool) -> Tensor:
+    """One row for each item: the mean over its tokens, or over its pixels."""
     with isolated():
         own = tensor.detach().reshape(1, -1) if tensor.ndim < 2 else tensor.detach()[:_KEPT_ROWS]
         if own.ndim == 2:
-            own = own.to(torch.float32, copy=True).contiguous()
-        elif has_channels_first or own.ndim > 3:
-            own = own.mean(tuple(range(2, own.ndim)), dtype=torch.float32)
-        elif mask is not None and mask.shape == own.shape[:2] and mask.device == own.device:
+            return own
+        if has_channels_first or own.ndim > 3:
+            return own.mean(tuple(range(2, own.ndim)), dtype=torch.float32)
+        if mask is not None and mask.shape == own.shape[:2] and mask.device == own.device:
             # Normalising takes the count out.
-            own = (mask[:, None].to(own.dtype) @ own)[:, 0].float()
-        else:
-            own = own.mean(1, dtype=torch.float32)
-    return own if own.shape[1] >= _FEWEST_FEATURES else None
+            return (mask[:, None].to(own.dtype) @ own)[:, 0]
+        return own.mean(1, dtype=torch.float32)

@@ -28,11 +28,16 @@ def head_of(root: Layer) -> Layer | None:
     return None
 
 
-def is_answer(head: Layer, dimensions: int, output: Tensor) -> bool:
+def classes_of(head: Layer | None) -> int:
+    """The width of its output, or 0 without one."""
+    module = head and head.module()
+    return int(getattr(module, "out_features", None) or getattr(module, "out_channels", 0))
+
+
+def is_answer(classes: int, dimensions: int, output: Tensor) -> bool:
     """Whether the model's output can be what the head made of features with so many dimensions."""
-    if (weight := _weight(head)) is None or output.ndim > dimensions:
-        return False
-    return len(weight) == 1 or len(weight) in output.shape[-1:] + output.shape[1:2]
+    shape = output.shape
+    return len(shape) <= dimensions and (classes == 1 or classes in (*shape[-1:], *shape[1:2]))
 
 
 def has_channels_first(layer: Layer) -> bool:

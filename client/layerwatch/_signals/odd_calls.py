@@ -13,7 +13,7 @@ from layerwatch_proto.merge import group_numbers, run_starts
 from layerwatch_proto.messages import OddCall
 from layerwatch_proto.parts import Array, Parts, is_nonfinite
 
-# Of the non-finite calls, and as many of the odd ones.
+# Of the non-finite calls, and as many of the odd and of the unfamiliar ones.
 _URGENT_PER_WINDOW = 16
 _EXTREME_PER_WINDOW = 4
 _NONFINITE_SCORE = 1e300
@@ -41,9 +41,14 @@ class OddCalls:
         self._sent_scores: dict[int, list[float]] = {}
 
     def add(
-        self, parts: Parts, numbers: Array, finished: list[Request], oddness: dict[int, float]
+        self,
+        parts: Parts,
+        numbers: Array,
+        finished: list[Request],
+        oddness: dict[int, float],
+        unfamiliar: dict[int, float],
     ) -> list[OddCall]:
-        """Take in more parts, and return the non-finite and the odd calls, which do not wait."""
+        """Take in more parts, and return the calls that stand out, which do not wait."""
         for number, score in self._unfinished_scores.items():
             oddness[number] = max(oddness.get(number, 0.0), score)
         parts = Parts.concatenate([self._unfinished, parts])
@@ -73,11 +78,15 @@ class OddCalls:
         for window in np.unique(windows).tolist():
             members_left = members = np.flatnonzero(windows == window)
             is_broken, is_usual = scores[members] == _NONFINITE_SCORE, scores[members] < 1
-            for reason, is_urgent in (("non-finite", is_broken), ("odd", ~is_broken & ~is_usual)):
+            is_new = is_usual & np.isin(numbers[starts[members]], list(unfamiliar))
+            reasons = {"non-finite": is_broken, "odd": ~is_broken & ~is_usual, "unfamiliar": is_new}
+            for reason, is_urgent in reasons.items():
                 urgent = members[is_urgent][
                     : _URGENT_PER_WINDOW - self._urgent_sent[window, reason]
                 ]
                 self._urgent_sent[window, reason] += len(urgent)
+                if reason == "unfamiliar":
+                    scores[urgent] = [unfamiliar[n] for n in numbers[starts[urgent]].tolist()]
                 found += [_message(candidate(call), reason) for call in urgent]
                 members_left = np.setdiff1d(members_left, urgent)
             rest = members_left[scores[members_left] < _NONFINITE_SCORE]

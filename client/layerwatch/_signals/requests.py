@@ -39,5 +39,7 @@ class RequestSketches(Sketches):
             scores[number] = max(score, scores.get(number, 0.0))
         converted.details += self._scores.release(window, also_open=converted.is_flush)
         requests = (converted.requests, converted.finished_requests)
-        converted.calls += self._odd_calls.add(converted.parts, *requests, scores)
+        converted.calls += self._odd_calls.add(
+            converted.parts, *requests, scores, converted.unfamiliar
+        )
         converted.calls += self._odd_calls.release(window, also_open=converted.is_flush)

@@ -19,7 +19,7 @@ Kind = Literal["columns", "channels"]
 
 _NOT_FEATURES = re.compile(
     r"(^|[._])(labels?|targets?|masks?|positions?|index|ptr|offsets|tokens?|input_ids|timesteps?)"
-    r"(_|$)|\.batch$"
+    r"(_|$)|\.batch$|edges$"
 )
 _CODES = re.compile("cat|code|feat|sparse|col")
 _READS_SEQUENCES = re.compile("Attention|Attn|Transformer|LSTM|GRU|RNN|Conv1[dD]|Mamba|Block")

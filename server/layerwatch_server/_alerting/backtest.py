@@ -48,7 +48,7 @@ def backtest(
         for stream in ranks:
             place = (run.mode, stream.start_step, stream.rank, stream.world_size)
             marks = stores.control.alerts.baseline_marks(stream.number)
-            monitor = Monitor(Context(layout, peers, *place), errors, marks)
+            monitor = Monitor(Context(layout, peers, *place), errors, marks=marks)
             monitor.use(chosen)
             if stream.baseline is not None:
                 with suppress(NoBaselineError):

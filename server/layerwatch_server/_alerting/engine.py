@@ -134,7 +134,7 @@ class StreamAlerts:
         saved = self._states.monitor(stream.number)
         self._marks = self._states.baseline_marks(stream.number)
         self._monitor = Monitor(
-            Context(attempt.layout, attempt.peers, *place), engine.errors, self._marks, saved
+            Context(attempt.layout, attempt.peers, *place), engine.errors, saved, self._marks
         )
         self._progressed_at = self._monitor.progressed_at or now
         self._choose_detectors()

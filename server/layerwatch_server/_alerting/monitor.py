@@ -29,7 +29,7 @@ _HOOKS = tuple(name for name in vars(Detector) if name.startswith("on_"))
 ENGINE = "engine"
 
 
-class _State(msgspec.Struct):
+class _State(Baselines):
     """What a monitor saves over a restart. Its field names are part of the stored format."""
 
     # The last batch that it has seen.
@@ -37,7 +37,6 @@ class _State(msgspec.Struct):
     step: int = 0
     cutter: StepCutter = msgspec.field(default_factory=StepCutter)
     progress: Progress = msgspec.field(default_factory=Progress)
-    baselines: Baselines = msgspec.field(default_factory=Baselines)
     # How many of the users' marks it has followed.
     marks: int = 0
     detectors: dict[str, bytes] = {}
@@ -54,8 +53,8 @@ class Monitor:
         self,
         context: Context,
         errors: dict[str, str],
-        marks: Sequence[BaselineMark] = (),
         saved: bytes | None = None,
+        marks: Sequence[BaselineMark] = (),
     ) -> None:
         """State that another version saved, and that cannot be read, is learnt anew."""
         self._state = _State(step=context.start_step)
@@ -66,7 +65,7 @@ class Monitor:
         self._context = context
         self._errors = errors
         self._marks = marks
-        self.baselines = self._state.baselines
+        self.baselines: Baselines = self._state
         self._detectors: dict[str, Detector[Any]] = {}
         self._listeners: dict[str, list[tuple[str, Callable[..., None]]]] = {}
 

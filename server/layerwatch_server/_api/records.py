@@ -27,7 +27,7 @@ from layerwatch_server._store.rows import CallRow
 
 router = APIRouter(tags=["records"], dependencies=[COSTLY])
 
-CallReason = Literal["non-finite", "odd", "extreme"]
+CallReason = Literal["non-finite", "odd", "unfamiliar", "extreme"]
 # A step may have hundreds of tensors.
 _MOST_STEPS = 1000
 

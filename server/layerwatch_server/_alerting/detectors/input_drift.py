@@ -7,6 +7,7 @@ from pydantic import Field
 from layerwatch_server._alerting.detector import Clock, Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
 from layerwatch_server._alerting.inputs.explanation import explain_difference, subject
+from layerwatch_server._alerting.inputs.reference import key_of
 from layerwatch_server._alerting.inputs.table_tracker import ScoredProfile
 from layerwatch_server._alerting.inputs.table_words import finding_of
 from layerwatch_server._alerting.inputs.tracker import ScoredSketch
@@ -88,6 +89,10 @@ class InputDrift(Detector[DriftSettings]):
         changes = [x for x in scored.changes if x.against == "first"]
         if not changes:
             self.clear(scored.profile.step, scored.key)
+        elif (whole := self.findings.get(key := "/".join(key_of(scored.name)))) is not None:
+            # The input as a whole has shown it sooner.
+            features = whole.features or finding_of(scored, changes).features
+            self.report(replace(whole, features=features), key)
         elif scored.key not in self.findings:
             self.report(self._by_age(finding_of(scored, changes)), scored.key)
 

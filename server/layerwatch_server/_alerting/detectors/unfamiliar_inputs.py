@@ -48,7 +48,7 @@ class UnfamiliarInputs(Detector[Settings]):
                 label=since.label,
                 summary=f"Since about {since}, {now:.0%} of the requests have been unfamiliar to "
                 f"the model, by its last hidden features, against {usual:.0%} before.",
-                advice="Look at the odd requests, for a new source, language or kind of input.",
+                advice="Look at the kept calls, for a new source, language or kind of input.",
                 measure="share of unfamiliar requests",
                 observed=now,
                 expected=usual,

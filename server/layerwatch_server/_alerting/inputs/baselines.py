@@ -24,40 +24,40 @@ from layerwatch_server._store.rows import SeriesName
 class Baselines(Struct):
     """A tracker for each tensor and each table. Its fields are saved with the monitor's state."""
 
+    tracks: list[tuple[TensorKey, BaselineTracker]] = []
+    references: list[tuple[TensorKey, Level]] = []
     # By their keys as text, which is also that of their findings.
-    tensors: dict[str, BaselineTracker] = {}
     tables: dict[str, TableTracker] = {}
-    reference_levels: list[tuple[TensorKey, Level]] = []
     reference_tables: list[tuple[TableKey, list[Array]]] = []
     # Once a user has accepted a shift, no reference run counts.
     is_accepted: bool = False
 
     @property
     def lacks_reference(self) -> bool:
-        return not (self.reference_levels or self.reference_tables or self.is_accepted)
+        return not (self.references or self.reference_tables or self.is_accepted)
 
     @property
     def is_sequential(self) -> bool:
-        return any(tracker.order.is_sequential for tracker in self.tensors.values())
+        return any(tracker.order.is_sequential for _, tracker in self.tracks)
 
     def use(self, reference: Reference) -> None:
-        self.reference_levels = list(reference.levels.items())[: limits.SKETCHED_TENSORS]
+        self.references = list(reference.levels.items())[: limits.SKETCHED_TENSORS]
         self.reference_tables = list(reference.tables.items())
 
     def for_client(self) -> tuple[list[Baseline], list[Profile]]:
         tensors = [
             Baseline(layer, kind, tensor, level.summary.to_sketch(0, 0))  # type: ignore[arg-type]
-            for (layer, kind, tensor), level in self.reference_levels
+            for (layer, kind, tensor), level in self.references
         ]
         tables = [_ranges(points) for key, points in self.reference_tables if key[1] == "columns"]
         return tensors, tables
 
     def follow(self, action: BaselineAction) -> None:
         if action == "accept":
-            self.tensors, self.tables, self.is_accepted = {}, {}, True
-            self.reference_levels, self.reference_tables = [], []
+            self.tracks, self.tables, self.is_accepted = [], {}, True
+            self.references, self.reference_tables = [], []
             return
-        for tracker in self.tensors.values():
+        for _, tracker in self.tracks:
             tracker.reference = tracker.reference or (tracker.level and replace(tracker.level))
         for table in self.tables.values():
             table.pin()
@@ -65,12 +65,13 @@ class Baselines(Struct):
     def read_sketch(
         self, name: SeriesName, sketch: Sketch, is_serving: bool
     ) -> ScoredSketch | None:
-        if (key := "/".join(key_of(name))) not in self.tensors:
-            if len(self.tensors) >= limits.SKETCHED_TENSORS:
+        key = key_of(name)
+        if (tracker := dict(self.tracks).get(key)) is None:
+            if len(self.tracks) >= limits.SKETCHED_TENSORS:
                 return None
-            reference = dict(self.reference_levels).get(key_of(name))
-            self.tensors[key] = BaselineTracker(is_serving, reference)
-        return self.tensors[key].read(name, key, sketch)
+            tracker = BaselineTracker(is_serving, dict(self.references).get(key))
+            self.tracks.append((key, tracker))
+        return tracker.read(name, "/".join(key), sketch)
 
     def read_profile(self, name: SeriesName, profile: Profile) -> ScoredProfile | None:
         own = table_key(name, profile)

@@ -22,7 +22,7 @@ const DEVIATIONS = 6;
 
 export default function inputs(page, id) {
   const steps = new Steps(page);
-  const [header, about, tables, odd] = [h("div"), h("section.card"), h("div.stack"), h("div")];
+  const [header, about, tables, odd] = [h("div"), h("section.card"), h("div.stack"), h("div.stack")];
   const actions = form(
     "form.row.actions.changes",
     async ({ action }) => {
@@ -159,11 +159,21 @@ function batches(id, input) {
 }
 
 async function oddCalls(read, [from, to]) {
-  const query = { min_step: from, max_step: to, reason: ["non-finite", "odd"], limit: MOST_CALLS };
+  const reason = ["non-finite", "odd", "unfamiliar"];
+  const query = { min_step: from, max_step: to, reason, limit: MOST_CALLS };
   return (await read("calls", query)).items;
 }
 
 function requests(calls) {
+  const unfamiliar = calls.filter((call) => call.reason === "unfamiliar");
+  const others = calls.filter((call) => call.reason !== "unfamiliar");
+  return [
+    requestCard("Odd requests", "Distance", others),
+    unfamiliar.length > 0 && requestCard("Unfamiliar to the model", "Score", unfamiliar),
+  ];
+}
+
+function requestCard(title, measure, calls) {
   const summary = (each) =>
     `${seriesName(each)}: mean ${number(each.mean)}, from ${number(each.min)} to ${number(each.max)}` +
     (each.nans + each.infs ? `, ${count(each.nans + each.infs)} not finite` : "");
@@ -176,12 +186,7 @@ function requests(calls) {
       call.score === null ? "not finite" : number(call.score),
       call.tensors.map((each) => h("div", summary(each))),
     ]);
-  return listCard(
-    "Odd requests",
-    ["Label", "Call", "Window", "Distance", "Tensors"],
-    rows,
-    calls.length,
-  );
+  return listCard(title, ["Label", "Call", "Window", measure, "Tensors"], rows, calls.length);
 }
 
 function listCard(title, headings, rows, total) {
