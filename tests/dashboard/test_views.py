@@ -17,7 +17,7 @@ def names_in(tab):
 
 def test_runs_are_listed_filtered_sorted_and_picked(tab, demo):
     tab.open(demo)
-    assert names_in(tab) == ["service", "jolted", "misfed", "faulty", "healthy"]
+    assert names_in(tab) == ["table", "service", "jolted", "misfed", "faulty", "healthy"]
     last_loss = demo.client.records(demo.ids["healthy"], tensor="loss")[-1]["mean"]
     healthy = tab.get_by_role("row").filter(has_text="healthy")
     expect(healthy).to_contain_text(re.compile(r"finished.*nothing firing.*599"))
@@ -133,6 +133,17 @@ def test_inputs_stand_against_their_baseline(tab, demo):
     tab.open(demo, f"runs/{demo.ids['service']}/inputs")
     labels = tab.locator("section", has_text="Odd requests").locator("td:first-child")
     expect(labels).to_have_text(["request-310", "request-470"])
+
+
+def test_columns_are_listed_by_how_far_they_have_moved(tab, demo):
+    tab.open(demo, f"runs/{demo.ids['table']}/inputs")
+    rows = tab.locator("section", has=tab.locator("h2", has_text="Columns")).locator("tbody tr")
+    expect(rows).to_have_count(13)
+    expect(rows.first.locator("td").nth(0)).to_have_text("magnesium")
+    expect(rows.first.locator("td").nth(1)).to_have_text("1.00")
+    assert (
+        rows.first.locator("path.baseline").count() == rows.first.locator("path.latest").count() > 5
+    )
 
 
 def test_runs_are_compared(tab, demo):
