@@ -270,6 +270,6 @@ def _pooled(tensor: Tensor, mask: Tensor | None, has_channels_first: bool) -> Te
         if has_channels_first or own.ndim > 3:
             return own.mean(tuple(range(2, own.ndim)), dtype=torch.float32)
         if mask is not None and mask.shape == own.shape[:2] and mask.device == own.device:
-            # Normalising takes the count out.
-            return (mask[:, None].to(own.dtype) @ own)[:, 0]
+            # Normalising takes the count out, but a sum could overflow in float16.
+            return ((mask[:, None] / mask.shape[1]).to(own.dtype) @ own)[:, 0]
         return own.mean(1, dtype=torch.float32)
