@@ -364,3 +364,10 @@ def test_a_model_that_returns_only_its_loss_lacks_its_labels(watch, client):
         model(ids()).backward()
         optimizer.step()
     assert {x["group"]: x["status"] for x in client.coverage(run.id)}["labels"] == "lacking"
+
+
+def test_unscaled_inputs_are_found_without_the_layers_gradients(watch, client):
+    model = classifier()
+    with watch(model, optimizer := sgd(model), kinds=["input", "output", "param"]) as run:
+        train(model, optimizer, 2, inputs=lambda step: 255 * digits()[0][:32].flatten(1))
+    assert "poor_initialization" in rules_of(client.alerts(run.id))

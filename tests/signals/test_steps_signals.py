@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from layerwatch._transport.outbox import Outbox
 from tests.support.device import StandInDevice
 from tests.support.training import Residual, batch, mlp, sgd, train
 
@@ -188,3 +189,13 @@ def test_a_gpus_wait_is_its_own_idle_time(watch, signal):
     waits = signal(run, "wait_seconds")
     assert waits[2] < 0.05 < 0.15 < waits[3]
     assert min(signal(run, "host_memory_bytes").values()) > 0
+
+
+def test_signals_leave_with_their_own_steps(watch, monkeypatch):
+    """The alerts pass over a part that comes in a later batch than the next step's."""
+    steps, add = [], Outbox.add
+    monkeypatch.setattr(Outbox, "add", lambda o, x: (steps.extend(x.parts.rows["step"]), add(o, x)))
+    with watch(model := mlp(), optimizer := sgd(model)) as run:
+        train(model, optimizer, 30, run)
+    assert steps == sorted(steps)
+    assert set(steps) == set(range(30))

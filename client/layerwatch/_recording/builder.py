@@ -72,6 +72,9 @@ class BatchBuilder:
         # Non-finite parts stay apart, since their order shows where such values arose.
         is_nonfinite = rows["nans"] + rows["infs"] > 0
         parts = merge_by(converted.parts, rows["step"], rows["series"], is_nonfinite)
+        # Signals were added last, and the alerts pass over what follows a later step's batch.
+        if (np.diff(parts.rows["step"]) < 0).any():
+            parts = parts.take(np.argsort(parts.rows["step"], kind="stable"))
         self._report_missing_names()
         self._buffers.note_built()
         gaps, skips, checks = self._buffers.take_notes()

@@ -39,7 +39,7 @@ class _State(Baselines):
     progress: Progress = msgspec.field(default_factory=Progress)
     # How many of the users' marks it has followed.
     marks: int = 0
-    detectors: dict[str, bytes] = {}
+    detectors: dict[str, bytes] = msgspec.field(default_factory=dict)
     progressed_at: float = 0.0
 
 

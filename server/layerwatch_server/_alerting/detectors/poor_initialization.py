@@ -101,7 +101,11 @@ class PoorInitialization(Detector[InitializationSettings]):
         if not len(drawn) or is_random[drawn].mean() < _RANDOM_SHARE:
             return None
         gain = self._gain(sample)
-        sizes = np.where((sample.output.numel > 1) & sample.gradient.exists, sample.output.rms, 0)
+        # A first step has no gradients where its loss scale was unknown.
+        is_learnt = sample.gradient.exists
+        if not is_learnt.any():
+            is_learnt = sites.order >= weights.order[columns].min()
+        sizes = np.where((sample.output.numel > 1) & is_learnt, sample.output.rms, 0)
         largest = int(np.nan_to_num(sizes).argmax()) if len(sizes) else None
         size = 0.0 if largest is None else sizes[largest]
         if step.input_rms > _LARGE_INPUT and size > _LARGE_INPUT and self._takes_floats(step):
