@@ -20,7 +20,7 @@ def serve(server: str, on_request: Callable[[], None]) -> str:
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     for _ in range(60):
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(rows), kinds).backward()  # type: ignore[no-untyped-call]
+        nn.functional.cross_entropy(model(rows), kinds).backward()
         optimizer.step()
     with layerwatch.watch(
         model.eval(),

@@ -42,7 +42,12 @@ class Level(Struct):
     def sigmas(self, deviation: Array, calls: float | Array, like: Summary) -> Array:
         """A mean's deviation over so many calls of that size, against what chance would give."""
         summary = self.summary
-        chance = summary.variance * (self._noisiness(like) ** 2 / calls + 1 / summary.calls)
+        each = summary.variance.copy()
+        if sketches.holds_ids(summary.dtype):
+            # An id too rare to have varied yet still comes by chance, as counts do.
+            shares = sketches.HALVES[0]
+            each[shares] = np.maximum(each[shares], np.abs(deviation[shares]) / summary.numel)
+        chance = each * (self._noisiness(like) ** 2 / calls + 1 / summary.calls)
         youth = 1 + _YOUNG_STRETCHES / max(self.stretches, 1)
         variance = (chance + np.maximum(self.wander, 0)) * youth + _LEAST_VARIANCE
         found: Array = deviation / np.sqrt(variance)
