@@ -170,7 +170,7 @@ def test_runs_are_compared(tab, demo):
 )
 def test_an_alert_shows_its_evidence(tab, demo, name, title, line):
     (alert,) = demo.client.alerts(demo.ids[name])
-    tab.open(demo, "alerts").get_by_role("link", name=alert["rule"]).click()
+    tab.open(demo, "alerts").locator(f"a[href='#/alerts/{alert['id']}']").click()
     expect(tab.get_by_role("heading", name=f"Evidence: the {title}")).to_be_visible()
     expect(tab.locator("main")).to_contain_text(alert["advice"])
     assert line in tab.settled().lines("Evidence")

@@ -17,7 +17,7 @@ _BUFFER_NUMBERS = 1 << 20
 _QUEUE_NUMBERS = 1 << 24
 # What a number in a buffer comes to, with the other buffers that wait and the sender's copies.
 _BYTES_PER_NUMBER, _FEWEST_NUMBERS = 256, 1 << 16
-_GIVE_WAY_SECONDS = 0.05
+_GIVE_WAY_SECONDS, _MOST_WAITS = 0.05, 16
 
 
 class BufferQueue:
@@ -38,15 +38,18 @@ class BufferQueue:
         # With this many items among its entries, a buffer is full.
         self.most_items = _BUFFER_NUMBERS // _NUMBERS_PER_ITEM
         self._histograms_every = histograms_every
-        self._most_numbers = _BUFFER_NUMBERS
+        self._most_numbers, self._most_waiting = _BUFFER_NUMBERS, _QUEUE_NUMBERS
         if most_bytes is not None:
             numbers = most_bytes // _BYTES_PER_NUMBER
             self._most_numbers = min(max(numbers, _FEWEST_NUMBERS), _BUFFER_NUMBERS)
             self.most_items = self._most_numbers // _NUMBERS_PER_ITEM
+            self._most_waiting = self._most_numbers * (_QUEUE_NUMBERS // _BUFFER_NUMBERS)
         # Set while the sender has no full buffer to see to.
         self._is_abreast = threading.Event()
         self._is_abreast.set()
         self._gives_way = most_bytes is not None
+        # How often it has given way since the sender last built. Past a few, that does not help.
+        self._waits = 0
         # Whether the sender should not wait for its usual time.
         self.is_urgent = False
         self._wake_sender = wake_sender
@@ -94,10 +97,12 @@ class BufferQueue:
     def give_way(self) -> None:
         """Call without the lock. A loop of mere Python starves the sender, which needs the GIL."""
         if not self._is_abreast.is_set():
-            self._is_abreast.wait(_GIVE_WAY_SECONDS)
+            self._waits += 1
+            self._is_abreast.wait(_GIVE_WAY_SECONDS if self._waits <= _MOST_WAITS else 0)
             self._is_abreast.set()
 
     def note_built(self) -> None:
+        self._waits = 0
         if len(self._waiting) <= 1:
             self._is_abreast.set()
 
@@ -116,13 +121,13 @@ class BufferQueue:
                 raise
             if buffer.is_empty:
                 self.drop(buffer, "")
-            elif size and self._waiting and self._waiting_numbers + size > _QUEUE_NUMBERS:
+            elif size and self._waiting and self._waiting_numbers + size > self._most_waiting:
                 self.drop(buffer, "sender too slow")
             else:
                 self._waiting.append((buffer, size))
                 self._waiting_numbers += size
                 self.sealed += 1
-                if self._waiting_numbers > _QUEUE_NUMBERS // 4:
+                if self._waiting_numbers > self._most_waiting // 4:
                     self._hurry()
             return self.sealed
 

@@ -9,9 +9,9 @@ from layerwatch_proto.parts import Array
 
 # It judges from the first, more leniently until the second, by when it knows each column's tails.
 _FEWEST_ROWS, _SETTLED_ROWS = 64, 256
-# One column alone must lie this many ranges outside. A quarter of them, and at least 3, need one.
+# One column alone must lie this many ranges outside. A quarter of them, and at least 3, need less.
 _LONE_RANGES, _MANY_SHARE, _FEWEST_MANY = 10.0, 0.25, 3
-_HEAVIEST_OF_MANY = 16.0
+_MANY_RANGES, _MOST_MANY_RANGES = 0.2, 4.0
 # A blank row is odd if every row so far has had this many values.
 _FEWEST_VALUES = 8
 # So many odd rows are a shift, which the profiles have shown by then. The ranges take them in.
@@ -71,7 +71,7 @@ class ColumnRanges:
         caution = max(_SETTLED_ROWS / self._count, 1)
         heaviness = np.fmax(span / (2 * self._core), 1)
         lone = outside / (_LONE_RANGES * heaviness**2 * caution)
-        many = outside / (np.sqrt(heaviness.clip(max=_HEAVIEST_OF_MANY)) * caution)
+        many = outside / ((_MANY_RANGES * heaviness**2.5).clip(max=_MOST_MANY_RANGES) * caution)
         scores, needed = lone.max(axis=1), max(int(_MANY_SHARE * (span > 0).sum()), _FEWEST_MANY)
         if len(some := np.flatnonzero(np.count_nonzero(many, axis=1) >= needed)):
             scores[some] = np.maximum(scores[some], np.sort(many[some], axis=1)[:, -needed])

@@ -96,6 +96,8 @@ class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
     has_effects: ClassVar[bool] = True
     # Whether its own findings are one incident if they begin together.
     has_one_cause: ClassVar[bool] = True
+    # If so, only those of the same request are.
+    is_of_one_request: ClassVar[bool] = False
     modes: ClassVar[tuple[Mode, ...]] = ("train",)
     # For the findings that have none of their own.
     plot: ClassVar[Plot | None] = None

@@ -114,7 +114,8 @@ def _explains(cause: TrackedFinding, effect: TrackedFinding) -> bool:
         return False
     is_together = second.earliest <= first.since + _TOGETHER_STEPS
     if cause.rule == effect.rule:
-        return is_together and kind.has_one_cause
+        is_other_request = kind.is_of_one_request and first.label != second.label
+        return is_together and kind.has_one_cause and not is_other_request
     causes = kind.causes_of(second)
     if not (source.has_effects if causes is None else cause.rule in causes):
         return False

@@ -17,6 +17,8 @@ from layerwatch_server._alerting.odd_rows import with_rows
 
 _QUIET_STRETCHES = 10
 _QUIET_CALLS = 128
+# So many ranges outside, a value is wrong in another way than one that is merely far.
+_GROSS_RANGES = 10
 _MOST_NAMED = 5
 # Inputs that move by themselves often leave their baseline, so they must go this much farther.
 _MOVING_FACTOR = 10
@@ -36,7 +38,8 @@ class OddInput(Detector[OddInputSettings]):
     name = "odd_input"
     plot = Plot("input", "std")
     defaults = OddInputSettings()
-    caused_by = ("input_shift", "input_form", "repeated_input", "input_drift", "non_finite")
+    caused_by = ("input_shift", "input_form", "repeated_input", "input_drift")
+    is_of_one_request = True
     modes = ("train", "serve")
 
     # By input: the first finding, the calls that followed it, and the usual ones since.
@@ -47,6 +50,10 @@ class OddInput(Detector[OddInputSettings]):
     ways: dict[str, list[str]] = {}
     # By table: the number of its latest odd request.
     latest_odd: dict[str, int] = {}
+
+    @classmethod
+    def causes_of(cls, finding: Finding) -> tuple[str, ...] | None:
+        return (*cls.caused_by, *["non_finite"] * (finding.measure == "share missing"))
 
     def on_sketch(self, scored: ScoredSketch) -> None:
         if scored.name.kind != "input" or scored.is_validation:
@@ -66,11 +73,19 @@ class OddInput(Detector[OddInputSettings]):
     def on_odd_features(self, odd: OddFeatures) -> None:
         name, mark = self.layout.series[odd.series], Mark(odd.step, odd.number, odd.label)
         worst = odd.features[0] if odd.features else None
-        if odd.way == "outside" and (worst is None or (worst.observed or 0) < self.settings.margin):
+        # The client has judged it, so only a wider margin can excuse it.
+        is_near = worst is None or (worst.observed or 0) < _GROSS_RANGES * (
+            self.settings.margin - 1
+        )
+        if odd.way == "outside" and is_near:
             return
         key = f"{name.layer}/columns"
-        self.latest_odd[key] = odd.number
-        if key not in self.firsts:
+        # After usual calls, one that is odd in another way is another fault.
+        way = f"{odd.way} {odd.count > 1} {worst and (worst.observed or 0) >= _GROSS_RANGES}"
+        is_new = way not in self.ways.get(key, []) and odd.number > self.latest_odd.get(key, -2) + 1
+        self.latest_odd[key], self.ways[key] = odd.number, sorted({*self.ways.get(key, []), way})
+        if is_new or key not in self.firsts:
+            self.clear(odd.step, key)
             self.firsts[key], self.others[key] = _of_features(odd, name.tensor, mark), []
         elif len(self.others[key]) <= _MOST_NAMED:
             self.others[key].append(str(mark))
@@ -79,7 +94,7 @@ class OddInput(Detector[OddInputSettings]):
     def on_profile(self, scored: ScoredProfile) -> None:
         key, first = f"{scored.name.layer}/columns", scored.profile.number or 0
         if key in self.firsts and first > self.latest_odd[key] + _QUIET_CALLS:
-            del self.firsts[key], self.others[key]
+            del self.firsts[key], self.others[key], self.ways[key]
             self.clear(scored.profile.step, key)
 
     def on_accept(self, step: int) -> None:
