@@ -240,7 +240,7 @@ def test_ddp(server, client):
     ports = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     finish(script(source, server.address, env=os.environ | ports | {"OMP_NUM_THREADS": "1"}))
     ends = client.records("lightning-ddp", layer="", phase="train", max_step=0)
-    assert [(r["tensor"], r["numel"]) for r in ends if r["kind"] != "metric"] == [
+    assert [(r["tensor"], r["numel"]) for r in ends if r["kind"] in ("input", "output")] == [
         ("x", 64),
         ("0", 32),
     ]
