@@ -38,7 +38,8 @@ def assert_is_the_demo(output):
     text = " ".join(output.split())
     assert "In the healthy run, nothing goes wrong. No alerts." in text
     assert re.search(r"blocks\.1\.up [▁-▃]+█+ 1\d\b", text)
-    assert len(re.findall(r"#\d+ ", text)) == 5
+    assert len(re.findall(r"#\d+ ", text)) == 7
+    assert "the column `magnesium` is" in text
     assert "non_finite in demo/faulty, step 353, layer compress" in text
     assert re.search(r"input_shift .* 1[56][.\d]* times larger .* since step 350", text)
 
@@ -104,7 +105,7 @@ def test_on_a_terminal_the_demo_stays_up_until_ctrl_c():
         link = re.search(rb"dashboard is at .*?(http://[\d.:]+)/#/\?ticket=(\w+)", output)
         url, headers = link[1].decode(), {"Authorization": b"Bearer " + link[2]}
         assert "<title>layerwatch" in httpx.get(url).text
-        assert len(httpx.get(f"{url}/api/v1/runs", headers=headers).json()["items"]) == 5
+        assert len(httpx.get(f"{url}/api/v1/runs", headers=headers).json()["items"]) == 6
     finally:
         os.killpg(process.pid, signal.SIGINT)
         code = process.wait(60)
