@@ -126,8 +126,9 @@ class Outbox:
 
     def _drop_sketches(self, details: list[Detail]) -> None:
         """They are no records, and are counted apart."""
+        fields = _by_field(details)
         for name in ("sketches", "profiles"):
-            if own := _by_field(details)[name]:
+            if own := fields[name]:
                 reason = f"{name}: {self._backlog.shortage() or 'queue full'}"
                 self._merge(Gap(reason, own[0].step, own[-1].step, len(own)))
 

@@ -24,8 +24,7 @@ class SkippedStep(Detector[Settings]):
         verdict, at = step.facts.get(BAD_STEP), step.number
         self.quiet_steps = 0 if verdict else self.quiet_steps + 1
         if self.quiet_steps >= _QUIET_STEPS:
-            for key in list(self.findings):
-                self.clear(at, key)
+            self.clear_all(at)
         elif verdict == ALLOWED_SPIKE and _GAVE_UP not in self.findings:
             summary = (
                 f"Gradients have spiked in several steps in a row, so from step {at} on such "

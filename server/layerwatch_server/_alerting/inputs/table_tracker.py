@@ -157,11 +157,10 @@ class TableTracker(Struct):
             return
         learnt = self.recent.pop(0)
         # It must not learn what it is reporting.
-        if held := [n for n, each in self.changes.items() if each.against == "recent"]:
-            for column in held:
-                usual = self.changes[column].usual
-                offset = self.count * 0.618 % 1
-                learnt[column] = profiles.thinned(usual, learnt.shape[1], offset)
+        offset = self.count * 0.618 % 1
+        for column, change in self.changes.items():
+            if change.against == "recent":
+                learnt[column] = profiles.thinned(change.usual, learnt.shape[1], offset)
         self.baseline = [*self.baseline[1 - REFERENCE_PROFILES :], learnt]
         if len(self.origin) < _ORIGIN:
             self.origin.append(learnt)

@@ -132,7 +132,6 @@ def commonest_gain(now: Array, usual: Array) -> tuple[float, float, float]:
 
 
 def _account(change: Change, changes: list[Change], titles: list[str]) -> Account:
-    own = of_column(change)
     for other, other_title in zip(changes, titles, strict=True):
         pairs = (change.points, other.usual), (other.points, change.usual)
         if other is not change and all(profiles.distance(*each) < _ALIKE for each in pairs):
@@ -141,7 +140,7 @@ def _account(change: Change, changes: list[Change], titles: list[str]) -> Accoun
             ]
             said = f"seems swapped with {other_title}: its median is {_pair(*middles)}"
             return Account(said, "Check the order of the columns.", "median", *middles)
-    return own
+    return of_column(change)
 
 
 def _factor(now: Array, usual: Array) -> float | None:
