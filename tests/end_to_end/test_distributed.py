@@ -140,6 +140,7 @@ def test_a_preempted_and_requeued_job_is_one_run(server, client):
 )
 def test_a_fault_on_one_rank_names_it_and_all_skip_alike(client, runs, case, rule, is_skipped):
     run, is_kept = runs[case]
+    # The ranks have the same batches, which is an alert of its own.
     alerts = [each for each in client.alerts(run) if each["rule"] != "rank_difference"]
     (alert,) = [each for each in alerts if each["severity"] != "info"]
     assert (*told(alert), alert["rank"]) == (rule, 23, "blocks.1", ["0/5"], 1)

@@ -108,6 +108,11 @@ class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
     def causes_of(cls, finding: Finding) -> tuple[str, ...] | None:
         return cls.caused_by
 
+    @classmethod
+    def can_harm(cls, key: str) -> bool:
+        """Whether its finding of that key can be the cause of any fault of training."""
+        return cls.has_effects
+
     def bind(self, rule: str, context: Context, settings: SettingsT) -> None:
         self.rule = rule
         self.context = context

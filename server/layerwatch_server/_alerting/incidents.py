@@ -27,8 +27,12 @@ class Incidents:
             new = TrackedFinding(change.rule, change.key, finding, stream, rank, [stream])
             recent = [each for each in holding if each[1].is_current(finding.since, _REOPEN_STEPS)]
             for incident, tracked in (shown or recent)[:1]:
+                causes = _causes(tracked)
                 if _continues(incident, tracked, new):
-                    return [incident]
+                    return [
+                        incident,
+                        *(self._split(incident) if _causes(tracked) != causes else ()),
+                    ]
         for _, tracked in shown:
             tracked.release(stream, change.step)
         changed = [incident for incident, _ in shown]
@@ -52,6 +56,17 @@ class Incidents:
         self.all = [each for each in self.all if each not in over[:-_MOST_RESOLVED]]
         self.all.append(Incident(new.finding.step, [new]))
         return self.all[-1]
+
+    def _split(self, incident: Incident) -> list[Incident]:
+        """Better evidence, as from the rank where a fault began, may show a cause of its own."""
+        kept, *others = incident.findings
+        related = [kept]
+        for each in related:
+            found = [other for other in others if _are_related(each, other)]
+            others = [other for other in others if other not in found]
+            related += found
+        incident.findings = [each for each in incident.findings if each in related]
+        return [self._place(each) for each in others]
 
     def _holding(self, rule: str, key: str) -> Iterator[tuple[Incident, TrackedFinding]]:
         for incident in reversed(self.all):
@@ -78,6 +93,11 @@ def _continues(incident: Incident, tracked: TrackedFinding, new: TrackedFinding)
     else:
         return False
     return True
+
+
+def _causes(tracked: TrackedFinding) -> tuple[str, ...] | None:
+    detector = DETECTORS.get(tracked.rule)
+    return detector.causes_of(tracked.finding) if detector else None
 
 
 def _is_open_to(incident: Incident, new: TrackedFinding) -> bool:
@@ -117,7 +137,7 @@ def _explains(cause: TrackedFinding, effect: TrackedFinding) -> bool:
         is_other_request = kind.is_of_one_request and first.label != second.label
         return is_together and kind.has_one_cause and not is_other_request
     causes = kind.causes_of(second)
-    if not (source.has_effects if causes is None else cause.rule in causes):
+    if not (source.can_harm(cause.key) if causes is None else cause.rule in causes):
         return False
     can_lag = kind.can_lag or source.worsens
     return is_together or (can_lag and second.earliest <= max(first.since, first.step) + _LAG_STEPS)

@@ -23,6 +23,7 @@ _COMPARISONS_TO_CLEAR = 3
 _TOLERANCE = 1e-6
 # Under this share of the first loss, ranks' losses differ many times over by chance.
 _CONVERGED_SHARE = 0.05
+_SAME_DATA = "same data"
 
 
 class RankSettings(Settings):
@@ -45,6 +46,11 @@ class RankDifference(Detector[RankSettings]):
     # By series: into how many shards it is split, or NaN if that is not known.
     shards: Array = empty()
     agreements: dict[str, int] = {}
+
+    @classmethod
+    def can_harm(cls, key: str) -> bool:
+        """Equal batches only waste the other ranks."""
+        return key != _SAME_DATA
 
     def on_rows(self, rows: Array, origins: Array) -> None:
         if self.context.world_size > 1:
@@ -81,7 +87,7 @@ class RankDifference(Detector[RankSettings]):
             "weights": self._of_weights(comparison, step),
             "input": self._of_outlier(comparison.inputs, "input's size", "", step),
             "loss": self._of_outlier(comparison.losses, "loss", None, step),
-            "same data": self._of_same_data(comparison, step),
+            _SAME_DATA: self._of_same_data(comparison, step),
         }
         for key, finding in verdicts.items():
             streak = self.context.peers.streaks.get(key, [])
