@@ -142,7 +142,9 @@ def _evidently(pairs: dict[str, np.ndarray]) -> list[list[int]]:
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := Path(folder) / "pairs.npz", **pairs)
         script = Path(__file__).with_name("evidently_tests.py")
-        run = [sys.executable, "-m", "uv", "run", "--isolated", "--no-project", "--with=evidently"]
+        run = [sys.executable, "-m", "uv", "run", "--isolated", "--no-project"]
+        # It imports a private name that pandas 3 lacks.
+        run += ["--with=evidently", "--with=pandas<3"]
         output = subprocess.check_output(
             [*run, script, path], env=os.environ | {"DO_NOT_TRACK": "1"}
         )

@@ -79,6 +79,7 @@ Name = Annotated[str, Meta(max_length=limits.NAME_CHARS)]
 Text = Annotated[str, Meta(max_length=limits.TEXT_CHARS)]
 Key = Annotated[str, Meta(pattern=r"\A[0-9A-Za-z_-]{8,64}\Z")]
 RunId = Annotated[str, Meta(pattern=RUN_ID_PATTERN, max_length=limits.RUN_ID_CHARS)]
+TrackerName = Literal["wandb", "mlflow"]
 Count = Annotated[int, Meta(ge=0, le=limits.LARGEST_COUNT)]
 Rank = Annotated[int, Meta(ge=0, le=limits.RANKS)]
 Seq = Annotated[int, Meta(ge=1, le=limits.LARGEST_COUNT)]
@@ -135,6 +136,9 @@ class LayerInfo(Struct, frozen=True):
     role: Name = ""
     boundary: bool = False
     upstream: list[Name] | None = None
+    # In a pipeline: its stage, and how many there are.
+    stage: Rank = 0
+    stages: Rank = 1
 
 
 class Gap(Struct, frozen=True):
@@ -369,6 +373,8 @@ class Batch(_Message, frozen=True):
     profiles: list[Profile] = []
     odd_features: list[OddFeatures] = []
     checks: list[CheckNote] = []
+    # The address or the id of the same training in other trackers.
+    links: dict[TrackerName, Text] = {}
     step: Count | None = None
     end: End | None = None
     # It also stands for the batches from this one on, which no longer exist.

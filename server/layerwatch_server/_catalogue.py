@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from layerwatch_proto import limits
 from layerwatch_proto.errors import ProtocolError
 from layerwatch_proto.messages import SKIPPED, LayerInfo
@@ -34,15 +36,30 @@ class Catalogue:
             self._numbers |= {name: number for number, name in enumerate(new, first)}
         return [self._numbers[name] for name in names]
 
-    def describe(self, layers: Sequence[LayerInfo]) -> None:
+    def describe(self, layers: Sequence[LayerInfo]) -> list[LayerInfo]:
+        """Returns what is now known of those layers."""
         added = {layer.name for layer in layers if layer.name not in self.layers}
         if len(self.layers) + len(added) > limits.LAYERS_PER_RUN:
             raise ProtocolError("over_limit", f"a run has at most {limits.LAYERS_PER_RUN} layers")
         for layer in layers:
             known = self.layers.get(layer.name)
+            if known is not None and layer.stages > 1:
+                layer = _joined(known, layer)
             if known is None or known.order is None or layer.order is not None:
                 self.layers[layer.name] = layer
+        return [self.layers[layer.name] for layer in layers]
 
     def skipped_step_series(self) -> list[int]:
         names = (SeriesName(phase, "", "state", SKIPPED) for phase in ("train", "eval"))
         return [self._numbers[name] for name in names if name in self._numbers]
+
+
+def _joined(known: LayerInfo, new: LayerInfo) -> LayerInfo:
+    """A pipeline's stages share the model and its containers, which end with the last of them."""
+    return replace(
+        new if new.stage >= known.stage else known,
+        index=min(known.index, new.index),
+        inputs=new.inputs or known.inputs,
+        parameters=new.parameters or known.parameters,
+        kinds=list(dict.fromkeys([*known.kinds, *new.kinds])),
+    )

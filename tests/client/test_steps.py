@@ -255,7 +255,7 @@ def test_an_optimizer_that_never_steps_gives_a_warning(watch, notices):
     assert "1000 training passes without an optimizer step" in warning
 
 
-def test_master_copies_give_no_false_update(watch, read, client):
+def test_an_optimizer_of_another_model_gives_no_false_update(watch, read, client):
     model = mlp()
     optimizer = torch.optim.SGD([parameter.detach().clone() for parameter in model.parameters()])
     run = watch(model, optimizer)

@@ -3,32 +3,21 @@
 import json
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 
 from tests.end_to_end import parallel_training
 from tests.support.faults import told
-from tests.support.ports import free_port
+from tests.support.launchers import torchrun
 from tests.support.reference import assert_matches
 from tests.support.servers import wait_for
-from tests.support.training import ROOT, finish, script, without_signals
+from tests.support.training import finish, script, without_signals
 
 FIELDS = ("numel", "zeros", "mean", "std", "min", "max", "abs_mean", "l2")
 
 
 def launched(server, ranks):
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += [
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-        "--module",
-        parallel_training.__name__,
-    ]
-    environment = os.environ | {"LAYERWATCH_SERVER": server.address}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
-    output, errors = finish(subprocess.Popen(command, env=environment, **pipes))
+    output, errors = torchrun(server, "--module", parallel_training.__name__, ranks=ranks)
     assert "layerwatch:" not in errors
     return json.loads(output[output.index("{") :])
 

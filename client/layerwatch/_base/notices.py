@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Callable
-from typing import TypeVar
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
 logger = logging.getLogger("layerwatch")
 
@@ -11,6 +12,7 @@ Refuse = Callable[[str, str], None]
 
 _MOST_SUBJECTS = 100
 _DELIBERATE = "_layerwatch_deliberate"
+_Arguments = ParamSpec("_Arguments")
 _Error = TypeVar("_Error", bound=Exception)
 
 
@@ -53,6 +55,19 @@ class Notices:
 
 # For what concerns no one run.
 process_notices = Notices()
+
+
+def guarded(function: Callable[_Arguments, object]) -> Callable[_Arguments, None]:
+    """As in a hook, an error of layerwatch's is logged, and never reaches the program."""
+
+    @wraps(function)
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        try:
+            function(*args, **kwargs)
+        except Exception as error:
+            process_notices.internal_error(error)
+
+    return call
 
 
 def one_line(text: object, limit: int = 300) -> str:

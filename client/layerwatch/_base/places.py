@@ -29,7 +29,7 @@ def server(value: object) -> str | None:
         return None
     argument = "LAYERWATCH_SERVER" if value is None else "server"
     if value is None:
-        value = os.environ.get(argument, "").strip() or DEFAULT_SERVER
+        value = named_server() or DEFAULT_SERVER
     match = _ADDRESS.fullmatch(value) if isinstance(value, str) else None
     if value in (LOCAL, OFFLINE) or (match and 0 < int(match[2]) < 65536):
         return str(value)
@@ -37,6 +37,10 @@ def server(value: object) -> str | None:
         f'`{argument}` must be an ingest address such as "{DEFAULT_SERVER}", "local", "offline" '
         f"or False, not {value!r}"
     )
+
+
+def named_server() -> str | None:
+    return os.environ.get("LAYERWATCH_SERVER", "").strip() or None
 
 
 def url(value: str | None) -> str | None:

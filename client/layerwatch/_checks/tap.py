@@ -116,7 +116,7 @@ class Tap:
     ) -> None:
         if scaling.found_inf is not None and scaling.found_inf.item():
             return
-        for layer, name, parameter in self._whole(weights):
+        for layer, name, parameter, _ in self._whole(weights):
             if parameter.is_leaf and parameter.grad is not None:
                 site = layer.sites["param_grad"]
                 self._see(Seen(site, name, parameter.grad, moment, scaling.loss_scale))
@@ -144,8 +144,8 @@ class Tap:
             self._see(Seen(site, name, tensor, moment, None if scale is None else scale.tensor))
 
     def _on_parameters(self, weights: Sequence[Weight], moment: Moment, _: Scaling) -> None:
-        for layer, name, parameter in self._whole(weights):
-            self._see(Seen(layer.sites["param"], name, parameter, moment))
+        for each in self._whole(weights):
+            self._see(Seen(each.layer.sites["param"], each.name, each.parameter, moment))
 
     def _unscale(self, layer: Layer, moment: Moment, *sides: Gradients) -> None:
         try:
@@ -163,7 +163,8 @@ class Tap:
 
     def _whole(self, weights: Sequence[Weight]) -> Iterator[Weight]:
         for weight in weights:
-            if is_flat(weight.parameter):
+            piece = weight.piece
+            if is_flat(weight.parameter) or (piece and weight.parameter.shape != piece.shape):
                 self.cannot_see(weight.layer, "parameter flattened by FSDP1 or DeepSpeed")
             elif not is_lazy(weight.parameter):
                 yield weight

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from layerwatch._cli import run as run_command
 from layerwatch_proto import extras
 
 if TYPE_CHECKING:
@@ -39,6 +40,9 @@ _User = Annotated[
 @app.callback()
 def _commands() -> None:
     """See inside PyTorch models while they train or serve."""
+
+
+app.command(context_settings=run_command.SETTINGS, no_args_is_help=True)(run_command.run)
 
 
 @app.command()

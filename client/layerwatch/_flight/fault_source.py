@@ -8,6 +8,7 @@ from layerwatch._hooks.layers import Layer
 from layerwatch._hooks.subscriptions import Arguments
 from layerwatch._kernels.at_once import measure
 from layerwatch._kernels.pieces import UnmeasurableError
+from layerwatch._torch.modules import any_flat
 from layerwatch_proto import boundaries
 
 
@@ -16,7 +17,7 @@ def fault_source(layer: Layer, call: Arguments, output: Tensor) -> int | None:
     inputs = [] if call is None else [tensor for _, tensor in layer.inputs(*call)]
     own = [tensor for _, tensor in layer.all_parameters()]
     everything = [tensor for _, tensor in layer.root.all_parameters()]
-    if not all(tensor.is_cpu for tensor in (*inputs, *everything)):
+    if not all(tensor.is_cpu for tensor in (*inputs, *everything)) or any_flat(everything):
         return None
     try:
         if _any_broken(own):

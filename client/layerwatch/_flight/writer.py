@@ -55,6 +55,8 @@ class BoundaryWriter:
         self._shared = shared
         self._buffers = shared.recorder.buffers
         self._reducer = shared.recorder.buffers.reducer
+        # Each stage of a pipeline has an input of its own.
+        self._stage = "" if layer.stage.is_first else f"stage{layer.stage.number}."
         self._may_be_flat = is_block or layer.is_root
         self._is_sequence_first = takes_sequence_first(layer)
         self._places: dict[tuple[Side, str, str], Place] = {}
@@ -64,12 +66,12 @@ class BoundaryWriter:
 
     def inputs(self, tensors: Named, moment: Moment, call: Arguments) -> None:
         for name, tensor in boundary_tensors(tensors, is_root=True):
-            self.write("input", name, tensor, moment, None)
+            self.write("input", self._stage + name, tensor, moment, None)
 
     def outputs(self, tensors: Named, moment: Moment, call: Arguments) -> None:
-        if moment.batch is None:
-            return
         shared, is_root = self._shared, self._layer.is_root
+        if moment.batch is None or (is_root and not self._layer.stage.is_last):
+            return
         shared.is_compiled |= call is None
         for name, tensor in tensors if len(tensors) == 1 else boundary_tensors(tensors, is_root):
             latest = shared.latest if is_root else None

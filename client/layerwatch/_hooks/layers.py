@@ -14,6 +14,8 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from layerwatch._hooks.roles import role_of
 from layerwatch._hooks.walk import Named, named_inputs, named_outputs
+from layerwatch._sharding.pipeline import Stage, stage_of
+from layerwatch._sharding.slices import Slice
 from layerwatch._torch import modules
 from layerwatch_proto.messages import RECORD_KINDS, Phase, RecordKind
 
@@ -51,6 +53,7 @@ class Layer:
         self.parent = parent
         self.is_root = parent is None
         self.root: Layer = parent.root if parent else self
+        self.stage: Stage = parent.stage if parent else stage_of(module)
         self.is_block = is_block
         self.children: list[Layer] = []
         self.sites = {kind: Site(self, kind) for kind in RECORD_KINDS}
@@ -133,13 +136,15 @@ class Weight(NamedTuple):
     layer: Layer
     name: str
     parameter: Tensor
+    # If it is kept elsewhere. `parameter` is then its holder, or a view of this rank's elements.
+    piece: Slice | None = None
 
 
 class LayerTree:
     """The layers of a model, or of a dict of models, in the order of `named_modules`."""
 
     def __init__(self, model: object) -> None:
-        self.layers = _grow(_members_of(model), {})
+        self.layers = _grow(members_of(model), {})
         self.roots = [layer for layer in self.layers if layer.is_root]
         self._outline = self._outlined()
 
@@ -153,6 +158,11 @@ class LayerTree:
             for name, parameter in table.items()
             if parameter is not None
         ]
+
+    @property
+    def is_stage(self) -> bool:
+        """Whether other ranks have the rest of the model."""
+        return any(root.stage.stages > 1 for root in self.roots)
 
     def device(self) -> torch.device:
         """That of the first parameter."""
@@ -186,7 +196,7 @@ class LayerTree:
         return [len(present), *map(id, chain.from_iterable(table.values() for table in tables))]
 
 
-def _members_of(model: object) -> Mapping[str, nn.Module]:
+def members_of(model: object) -> Mapping[str, nn.Module]:
     models: Mapping[Any, Any] = model if isinstance(model, Mapping) else {"": model}
     if not models:
         raise ValueError("`model` is an empty dict")

@@ -3,14 +3,22 @@
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from layerwatch._hooks.layers import LayerTree, Weight
+from layerwatch._hooks.storage import viewed, with_slices
 from layerwatch._hooks.subscriptions import FinishUpdate
+from layerwatch._sharding.copies import MasterCopies
+from layerwatch._sharding.deepspeed import Masters, engine_of
+from layerwatch._sharding.fsdp import FlatParameters
+from layerwatch._sharding.slices import SliceSource
+from layerwatch._torch.modules import any_flat
 from layerwatch._torch.optimizers import runs_step_hooks
 
 # Their wrappers only pass `step` on.
@@ -35,6 +43,8 @@ class Member:
     is_heir: bool = False
     # Sampled steps in a row in which it did not step, though it did between them.
     misses: int = 0
+    # DeepSpeed's, if it steps those.
+    masters: Masters | None = None
 
     def __post_init__(self) -> None:
         self._first_ids = self.parameter_ids()
@@ -46,7 +56,9 @@ class Member:
     @property
     def groups(self) -> list[dict[str, Any]]:
         optimizer = self.optimizer()
-        return [] if optimizer is None else optimizer.param_groups
+        if optimizer is None:
+            return []
+        return optimizer.param_groups if self.masters is None else self.masters.groups(optimizer)
 
     def parameter_ids(self) -> set[int]:
         return {id(parameter) for group in self.groups for parameter in group["params"]}
@@ -58,9 +70,18 @@ class Member:
 class Optimizers:
     """A run's optimizers in their order, none of which it keeps alive."""
 
-    def __init__(self, given: object, tree: LayerTree) -> None:
-        """Raises `TypeError` unless it is given None, an optimizer, or a list of them."""
+    def __init__(self, given: object, tree: LayerTree, models: Sequence[nn.Module] = ()) -> None:
+        """Raises `TypeError` unless it is given None, an optimizer, or a list of them.
+
+        `models` are the tree's roots with their wrappers, if it is to follow what those keep.
+        """
         self._tree = tree
+        engine = engine_of(list(models), {id(x.module()) for x in tree.roots}) if models else None
+        self.has_engine = engine is not None
+        self.masters = None if engine is None else Masters.of(engine)
+        if engine is not None:
+            # Whatever stands around it, this is the one that runs hooks.
+            given = engine.optimizer.optimizer if self.masters else engine.optimizer
         found: dict[Optimizer, Any] = {}
         for each in _listed(given):
             if not (inside := list(_hooked_inside(each, None, 0))):
@@ -74,7 +95,8 @@ class Optimizers:
             for optimizer, wrapper in found.items()
         ]
         for member in self.members[-1:]:
-            member.ends_step = True
+            member.ends_step, member.masters = True, self.masters
+        self._sources = self._find_sources(list(models)) if self.members and models else []
         # Each under its optimizer's id, which another may have by now.
         self.by_id = {id(member.optimizer()): member for member in self.members}
         # Those that train something else.
@@ -88,7 +110,7 @@ class Optimizers:
             return None
         member = Member(weakref.ref(optimizer), False, found_at=steps_begun)
         own = member.parameter_ids()
-        if own.isdisjoint(id(weight.parameter) for weight in self._tree.weights()):
+        if self.masters or own.isdisjoint(id(weight.parameter) for weight in self._tree.weights()):
             self._strangers.add(optimizer)
             return None
         replaced = [each for each in self.members if each.overlaps(own)]
@@ -110,18 +132,49 @@ class Optimizers:
 
     def group_numbers(self) -> dict[int, int]:
         """The number of each parameter's group, by the parameter's id."""
+        if self.masters is not None:
+            return self.masters.group_numbers()
         groups = enumerate(self.groups())
         return {id(parameter): number for number, group in groups for parameter in group["params"]}
 
-    def weights_of(self, member: Member) -> list[Weight]:
+    def weights(self) -> list[Weight]:
+        """The model's, each with the tensor that an optimizer would hold for it."""
+        return with_slices(self._tree, self._sources)
+
+    def weights_of(self, member: Member, is_stepping: bool = True) -> list[Weight]:
         """One that ends steps also answers for the parameters that belong to none."""
-        weights = self._tree.weights()
+        weights = self._owned_by(member, self.weights())
+        if member.masters and is_stepping and (inner := member.optimizer()) is not None:
+            now = {id(each) for group in inner.param_groups for each in group["params"]}
+            others = member.masters.group_numbers().keys() - now
+            if member.masters.is_last_call(inner):
+                weights = [each for each in weights if id(each.parameter) not in others]
+            else:
+                weights = [each for each in weights if id(each.parameter) in now]
+        return viewed(weights) if self._sources else weights
+
+    def _owned_by(self, member: Member, weights: list[Weight]) -> list[Weight]:
         if len(self.members) == 1:
             return weights
         in_order = sorted(self.members, key=attrgetter("ends_step"))
         owners = {key: each for each in in_order for key in each.parameter_ids()}
         rest = member if member.ends_step else None
         return [each for each in weights if owners.get(id(each.parameter), rest) is member]
+
+    def _find_sources(self, models: list[nn.Module]) -> list[SliceSource]:
+        if self.masters is not None:
+            return [self.masters]
+        parameters = [each.parameter for each in self._tree.weights()]
+        if any_flat(parameters):
+            flat = FlatParameters.find(models, {id(x.module()) for x in self._tree.layers})
+            return [] if flat is None else [flat]
+        sources: list[SliceSource] = []
+        for member in self.members:
+            if copies := MasterCopies.find(partial(getattr, member, "groups"), parameters):
+                # What its wrapper does afterwards is only to copy them back.
+                member.wrapper = None
+                sources.append(copies)
+        return sources
 
 
 def checked_scaler(value: object, optimizer: object) -> GradScaler | None:

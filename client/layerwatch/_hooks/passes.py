@@ -14,6 +14,7 @@ from layerwatch._hooks.methods import MethodInputs
 from layerwatch._hooks.schedule import Plan
 from layerwatch._hooks.subscriptions import Arguments
 from layerwatch._hooks.walk import MOST_TENSORS, Named
+from layerwatch._sharding.pipeline import is_inferring_shapes
 from layerwatch._steps.moment import Moment
 from layerwatch._torch.autograd import are_gradients_enabled, is_in_backward
 from layerwatch._torch.modes import is_only_tracing
@@ -65,7 +66,8 @@ class Passes:
     ) -> Pass:
         """Only a compiled graph says `has_gradients`, since it runs with them off."""
         loop = self.loop
-        if self._number < _first_heard.get() or is_only_tracing() or loop.is_paused():
+        is_made_up = is_only_tracing() or (entry.stage.stages > 1 and is_inferring_shapes())
+        if is_made_up or self._number < _first_heard.get() or loop.is_paused():
             moment, plan = _NO_MOMENT, _NO_PLAN
         elif is_in_backward():
             moment = loop.steps.moment(entry.phase)

@@ -45,8 +45,12 @@ class Selection:
             return False
         if self._kinds is not None and kind not in self._kinds:
             return False
-        if layer.is_root and kind == "input":
-            return True
+        if layer.is_root and kind not in PARAMETER_KINDS:
+            # What passes between a pipeline's stages is neither the model's input nor its output.
+            if not (layer.stage.is_first if "input" in kind else layer.stage.is_last):
+                return False
+            if kind == "input":
+                return True
         if kind not in PARAMETER_KINDS and not layer.is_callable:
             return False
         if self._kinds is None and kind not in _LAYER_KINDS:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -46,6 +47,8 @@ class _StepCall:
     depth: int = 1
     is_in_closure: bool = False
     scaling: Scaling = UNSCALED
+    # DeepSpeed makes one update of several calls.
+    ends_update: bool = True
 
 
 class UpdateLoop(Loop):
@@ -229,6 +232,11 @@ class UpdateLoop(Loop):
                 self._find_step(member, callable(closure))
             call = self._call = _StepCall(member, member.early)
             member.early = None
+            if member.masters is not None:
+                call.ends_update = member.masters.is_last_call(optimizer)
+                # Its optimizer for offloading unscales and clips by itself.
+                if factor := kwargs.get("grad_scale"):
+                    call.scaling = Scaling(torch.tensor(1 / factor, device="cpu"))
             if not callable(closure):
                 self._before_update(call, optimizer)
                 return None
@@ -338,7 +346,7 @@ class UpdateLoop(Loop):
                     self._updates.finish(member, call.finishers, call.scaling)
                     self.is_waiting = bool(self._updates.late)
             finally:
-                if member.ends_step:
+                if member.ends_step and call.ends_update:
                     if loss_scale.is_possible or loss_scale.is_looking:
                         loss_scale.end_look()
                         loss_scale.is_idle = loss_scale.is_scaled

@@ -1,5 +1,7 @@
 """Hands over an optimizer's parameters, their gradients and their change, in sampled steps."""
 
+from collections.abc import Container
+
 from torch.nn.parameter import is_lazy
 
 from layerwatch._hooks.context import HookContext
@@ -29,7 +31,7 @@ class Updates:
         self._context = context
         self._steps = steps
         self._optimizers = optimizers
-        self._sampled_at = 0
+        self._sampled_at = self._rates_at = 0
 
     @property
     def is_sampled(self) -> bool:
@@ -67,11 +69,11 @@ class Updates:
         hand_over("param", weights, plan, moment)
         weights, held = self._updated_here(weights, plan), self._optimizers.group_numbers()
         # An optimizer that is not known yet may update these next.
-        loose = [w for w in weights if id(w.parameter) not in held and _has_gradient(w)]
+        loose = [w for w in weights if _is_loose(w, held)]
         if not loose or member.wrapper is not None:
             return hand_over("update", weights, plan, moment)
         later = hand_over("update", loose, plan, moment)
-        own = [w for w in weights if id(w.parameter) in held or not _has_gradient(w)]
+        own = [w for w in weights if not _is_loose(w, held)]
         finishers = hand_over("update", own, plan, moment)
         return [*finishers, lambda scaling: self.late.append((member, later, scaling))]
 
@@ -115,7 +117,7 @@ class Updates:
         moment = self.moment()
         self._context.reporter.fact(SKIPPED, 1.0, moment)
         for member in self._optimizers.members:
-            if member.ends_step and (weights := self._due_weights(member)):
+            if member.ends_step and (weights := self._due_weights(member, is_stepping=False)):
                 self._report_learning_rates(moment)
                 if member.early is None:
                     hand_over("param", weights, self._plan(), moment)
@@ -124,14 +126,18 @@ class Updates:
     def _plan(self) -> Plan:
         return self._context.schedule.for_step(self._steps.index)
 
-    def _due_weights(self, member: Member) -> list[Weight]:
+    def _due_weights(self, member: Member, is_stepping: bool = True) -> list[Weight]:
         if not self.is_sampled:
             return []
         if self.is_found_late(member):
             return []
-        return self._optimizers.weights_of(member)
+        return self._optimizers.weights_of(member, is_stepping)
 
     def _report_learning_rates(self, moment: Moment) -> None:
+        # DeepSpeed calls its optimizer several times in one update.
+        is_told, self._rates_at = self._rates_at == self._steps.begun, self._steps.begun
+        if is_told and self._optimizers.masters:
+            return
         if any(each.follows_alerts and each.reaches_layers for each in self._plan().due):
             for number, group in enumerate(self._optimizers.groups()):
                 if (rate := group.get("lr")) is not None:
@@ -143,13 +149,15 @@ class Updates:
         outside = [
             w for w in weights if id(w.parameter) not in optimized and w.parameter.requires_grad
         ]
-        if not outside or optimized <= {id(w.parameter) for w in self._context.tree.weights()}:
+        if not outside or optimized <= {id(w.parameter) for w in self._optimizers.weights()}:
             return weights
-        for layer, name, _ in outside:
+        for layer, name, *_ in outside:
             if plan.weights[site := layer.sites["update"]]:
                 self._context.reporter.skip(site, name, "the optimizer holds other tensors")
         return [w for w in weights if id(w.parameter) in optimized or not w.parameter.requires_grad]
 
 
-def _has_gradient(weight: Weight) -> bool:
-    return weight.parameter.is_leaf and weight.parameter.grad is not None
+def _is_loose(weight: Weight, held: Container[int]) -> bool:
+    """It has a gradient, and no optimizer that is known."""
+    _, _, parameter, piece = weight
+    return not (piece or id(parameter) in held) and parameter.is_leaf and parameter.grad is not None

@@ -4,7 +4,7 @@ import threading
 
 import numpy as np
 
-from layerwatch._local.whole_steps import WholeSteps
+from layerwatch._base.whole_steps import WholeSteps
 from layerwatch_proto.fields import MEASURES, measures
 from layerwatch_proto.merge import merge_by
 from layerwatch_proto.parts import COUNTS, PART, Array, Parts, joined

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from layerwatch._base.notices import Notices, one_line
+from layerwatch._base.whole_steps import WholeSteps
 from layerwatch._base.worker import Worker
-from layerwatch._local.whole_steps import WholeSteps
 from layerwatch_proto.fields import public_fields
 from layerwatch_proto.merge import run_starts
 from layerwatch_proto.messages import Series

@@ -3,7 +3,7 @@
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from layerwatch._base.text import as_name, as_text
 from layerwatch._hooks.layers import Layer, LayerTree, Site, Weight
+from layerwatch._hooks.optimizers import Optimizers
 from layerwatch._hooks.selection import PARAMETER_KINDS, Selection
 from layerwatch._hooks.subscriptions import (
     ActivationHandler,
@@ -22,6 +23,7 @@ from layerwatch._hooks.subscriptions import (
     WeightsHandler,
 )
 from layerwatch._hooks.walk import Named
+from layerwatch._sharding.slices import Slice
 from layerwatch._steps.moment import Moment
 from layerwatch._torch.tensors import version
 from layerwatch_proto.messages import LayerInfo, ParameterInfo, TensorInfo
@@ -37,13 +39,13 @@ class ModelDescription:
         self,
         tree: LayerTree,
         selection: Selection,
-        group_numbers: Callable[[], Mapping[int, int]],
+        optimizers: Optimizers,
         ask_again: Callable[[], None],
     ) -> None:
         """`ask_again` makes the hooks ask which calls are still to be described."""
         self._tree = tree
         self._selection = selection
-        self._group_numbers = group_numbers
+        self._optimizers = optimizers
         self._ask_again = ask_again
         self._lock = threading.RLock()
         self._infos: dict[Layer, LayerInfo] = {}
@@ -79,9 +81,11 @@ class ModelDescription:
                 self._changed[info.name] = info
             for layer in added:
                 name, kind = as_name(layer.name), as_name(layer.module_type.__name__)
-                self._infos[layer] = LayerInfo(name, kind, 0, layer.is_root, role=layer.role)
+                info = LayerInfo(name, kind, 0, layer.is_root, role=layer.role)
+                stage = layer.stage
+                self._infos[layer] = replace(info, stage=stage.number, stages=stage.stages)
             for index, layer in enumerate(self._tree.layers):
-                self._change(layer, index=index)
+                self._change(layer, index=layer.stage.first_layer + index)
         self._describe_calls_again()
         self._describe_parameters()
 
@@ -114,9 +118,12 @@ class ModelDescription:
             return
         described = [_describe(*named) for named in tensors[:_MOST_DESCRIBED]]
         if site.kind == "input":
+            described *= layer.stage.is_first or not layer.is_root
             self._change(layer, inputs=described, sources=self._sources(layer, tensors))
         else:
-            self._change(layer, outputs=described, order=next(self._order))
+            self._change(
+                layer, outputs=described, order=layer.stage.first_layer + next(self._order)
+            )
             self._undescribed.discard(layer)
             self._has_described = True
         if (site.kind == "output" or layer.is_root) and site in self._selection:
@@ -130,16 +137,16 @@ class ModelDescription:
         self._undescribed, self._order = set(self._tree.layers), itertools.count()
 
     def _check_parameters(self, weights: Sequence[Weight], moment: Moment, _: Scaling) -> None:
-        groups = self._group_numbers()
+        groups = self._optimizers.group_numbers()
         state: list[tuple[object, ...]] = [
             (
-                None if is_lazy(p) or p.is_nested else p.shape,
+                piece.shape if piece else None if is_lazy(p) or p.is_nested else p.shape,
                 name,
                 p.dtype,
                 p.requires_grad,
                 groups.get(id(p)),
             )
-            for _, name, p in self._tree.weights()
+            for _, name, p, piece in self._optimizers.weights()
         ]
         if state != self._parameter_state:
             shapes = [each[0] for each in self._parameter_state]
@@ -150,14 +157,15 @@ class ModelDescription:
             self._describe_parameters()
 
     def _describe_parameters(self) -> None:
-        groups = self._group_numbers()
+        groups = self._optimizers.group_numbers()
         first_names: dict[int, str] = {}
         described: dict[Layer, list[ParameterInfo]] = {}
-        for layer, name, parameter in self._tree.weights():
-            info = _describe(name, parameter)
-            facts = (parameter.requires_grad, id(parameter) in groups)
-            tied_to = first_names.get(id(parameter))
-            first_names.setdefault(id(parameter), as_text(f"{layer.name}.{name}".removeprefix(".")))
+        for layer, name, parameter, piece in self._optimizers.weights():
+            info, identity = _describe(name, piece or parameter), id(piece or parameter)
+            is_trainable = piece.is_trainable if piece else parameter.requires_grad
+            facts = (is_trainable, id(parameter) in groups)
+            tied_to = first_names.get(identity)
+            first_names.setdefault(identity, as_text(f"{layer.name}.{name}".removeprefix(".")))
             described.setdefault(layer, []).append(
                 ParameterInfo(
                     info.name, info.dtype, info.shape, *facts, tied_to, groups.get(id(parameter))
@@ -206,8 +214,8 @@ class ModelDescription:
         return known[2] if known and is_same else None
 
 
-def _describe(name: str, tensor: Tensor) -> TensorInfo:
-    has_shape = not (tensor.is_nested or is_lazy(tensor))
+def _describe(name: str, tensor: Tensor | Slice) -> TensorInfo:
+    has_shape = isinstance(tensor, Slice) or not (tensor.is_nested or is_lazy(tensor))
     shape = [int(size) for size in tensor.shape] if has_shape else None
     return TensorInfo(as_name(name), str(tensor.dtype).removeprefix("torch."), shape)
 

@@ -19,6 +19,10 @@ from layerwatch._steps.moment import Moment
 from layerwatch._torch.modules import any_flat, is_flat
 from layerwatch_proto.messages import RecordKind
 
+_FLATTENED = (
+    "parameter flattened by FSDP1 or DeepSpeed: call `watch` after that, with the optimizer"
+)
+
 
 @dataclass
 class _Launch:
@@ -47,8 +51,8 @@ class ParameterWriter:
         if moment.is_repeat:
             return
         gradients = [
-            Weight(layer, name, gradient)
-            for layer, name, parameter in weights
+            Weight(layer, name, gradient, piece)
+            for layer, name, parameter, piece in weights
             if parameter.is_leaf
             and (gradient := parameter.grad) is not None
             and not is_flat(parameter)
@@ -75,7 +79,7 @@ class ParameterWriter:
     ) -> None:
         with self._buffers.lock:
             # An optimizer may give a DTensor a new local tensor.
-            now = [weight.parameter for weight in launch.weights]
+            now = [w.piece.view() if w.piece else w.parameter for w in launch.weights]
             if not layouts.are_plain(now):
                 now = [layouts.plain_elements(each)[0][0] for each in now]
             after = self._reducer.snapshot(now, lambda position, reason: None)
@@ -96,10 +100,12 @@ class ParameterWriter:
         tensors = [weight.parameter for weight in weights]
         are_plain = layouts.are_plain(tensors) and not any_flat(tensors)
         for weight in weights:
-            layer, name, tensor = weight
+            layer, name, tensor, piece = weight
             try:
                 if (plain := tensor if are_plain else _plain(tensor, kind)) is not None:
-                    launch.series.append(number(layer.name, kind, name, moment.phase, tensor))
+                    launch.series.append(
+                        number(layer.name, kind, name, moment.phase, piece or tensor)
+                    )
                     launch.tensors.append(plain)
                     launch.weights.append(weight)
             except UnmeasurableError as error:
@@ -114,7 +120,7 @@ class ParameterWriter:
         return rows
 
     def _write_sparse(self, weight: Weight, moment: Moment) -> list[int]:
-        (layer, name, gradient), registry = weight, self._recorder.registry
+        (layer, name, gradient, _), registry = weight, self._recorder.registry
         try:
             series = registry.number(layer.name, "param_grad", name, moment.phase, gradient)
             rows = self._reducer.measure(gradient, self._buffers.begin(moment).has_histograms)
@@ -125,7 +131,7 @@ class ParameterWriter:
         return rows
 
     def _skip(self, launch: _Launch, position: int, reason: str) -> None:
-        layer, name, _ = launch.weights[position]
+        layer, name, *_ = launch.weights[position]
         self._buffers.skip(reason, layer.name, launch.kind, name)
 
     def _void_if_skipped(self, rows: list[int], scaling: Scaling) -> None:
@@ -137,7 +143,7 @@ class ParameterWriter:
 def _plain(tensor: Tensor, kind: RecordKind) -> Tensor | None:
     """None for a lazy parameter, and for a sparse gradient, which is measured by itself."""
     if is_flat(tensor):
-        raise UnmeasurableError("parameter flattened by FSDP1 or DeepSpeed")
+        raise UnmeasurableError(_FLATTENED)
     if is_lazy(tensor) or (kind == "param_grad" and tensor.layout is not torch.strided):
         return None
     if tensor.layout is not torch.strided or tensor.is_nested:

@@ -28,10 +28,12 @@ class Placements:
     def __init__(self, tree: LayerTree, rank: int, world_size: int) -> None:
         self._tree = tree
         self._rank = rank
-        self._world_size = world_size
+        self._is_alone = world_size == 1
+        # Those that have this rank's layers.
+        self._world_size = max(world_size // max(root.stage.ranks for root in tree.roots), 1)
 
     def of_plain(self, kind: Kind) -> Placement:
-        if kind in PARAMETER_KINDS or self._world_size == 1:
+        if kind in PARAMETER_KINDS or self._is_alone:
             return _REPLICATED
         if kind in (*VALUE_KINDS, "state"):
             # Any number of ranks may log a metric.

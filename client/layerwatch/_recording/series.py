@@ -5,6 +5,7 @@ from layerwatch._base.text import as_name
 from layerwatch._kernels.layouts import PLAIN_TYPES
 from layerwatch._kernels.pieces import UnmeasurableError
 from layerwatch._recording.placement import Placement, Placements
+from layerwatch._sharding.slices import Slice
 from layerwatch._torch.tensors import is_distributed
 from layerwatch_proto import limits
 from layerwatch_proto.messages import Kind, Phase, Series
@@ -25,8 +26,11 @@ class SeriesRegistry:
     def number(self, layer: str, kind: Kind, name: str, phase: Phase, value: object) -> int:
         """A distributed value's series also depends on its shard. Raises `UnmeasurableError`."""
         placement: Placement | None = None
-        if type(value) not in _NEVER_SHARDED and is_distributed(value):
-            placement = self._placements.of_distributed(kind, value)
+        if type(value) not in _NEVER_SHARDED:
+            if isinstance(value, Slice):
+                placement = Placement(value.shard, value.shards, value.may_differ)
+            elif is_distributed(value):
+                placement = self._placements.of_distributed(kind, value)
         key = (layer, kind, name, phase, placement)
         if (number := self._numbers.get(key)) is None:
             if len(self.series) >= limits.SERIES_PER_RUN:

@@ -41,7 +41,7 @@ class Inbox:
         callbacks: Sequence[Callable[[Alert], object]],
         stop_on: Severity,
         on_warning: Callable[[], None],
-        on_finding: Callable[[AlertNote], None] | None = None,
+        on_finding: Sequence[Callable[[AlertNote], None]] = (),
     ) -> None:
         self.should_stop = False
         self._run_id = run_id
@@ -76,8 +76,8 @@ class Inbox:
         if is_firing and level > self._levels.get(note.id, 0):
             self._levels[note.id] = level
             self._on_warning()
-        if self._on_finding is not None and level:
-            self._on_finding(note)
+        for tell in self._on_finding if level else ():
+            tell(note)
         if self._callbacks:
             facts = (note.rule, note.severity, note.step, note.layer, note.message)
             rows, features = list(map(asdict, note.rows)), list(map(asdict, note.features))

@@ -45,6 +45,7 @@ from layerwatch._signals.unseen_layers import UnseenLayers
 from layerwatch._steps.by_calls import StepsByCalls
 from layerwatch._steps.by_time import StepsByTime
 from layerwatch._steps.by_updates import StepsByUpdates
+from layerwatch._steps.engine_scale import EngineScale
 from layerwatch._steps.loss_scale import LossScale
 from layerwatch._steps.tracker import StepTracker
 from layerwatch._transport.thread import sender_thread
@@ -98,7 +99,7 @@ class Capture:
         parts = (tree, options.optimizers, self.steps, recorder, identity.rank)
         self.flight = Flight(options.flight, *parts, notices, stopwatch, self._follow_boundaries)
         self._description = ModelDescription(
-            tree, options.selection, options.optimizers.group_numbers, self._refresh_schedule
+            tree, options.selection, options.optimizers, self._refresh_schedule
         )
         self.answers = Answers(tree, options.feature_layer, recorder) if is_serving else None
         signals: list[Signal] = [Tables(self.buffers, options.tables, is_serving, notices)]
@@ -254,7 +255,8 @@ class Capture:
 def _tracker(options: CaptureOptions) -> StepTracker:
     if options.window is not None:
         return StepsByTime(options.start_step, LossScale(options.scaler), options.window)
-    loss_scale = LossScale(options.scaler, may_search=True)
+    masters = options.optimizers.masters
+    loss_scale = EngineScale(masters) if masters else LossScale(options.scaler, may_search=True)
     if options.optimizers.members:
         return StepsByUpdates(options.start_step, loss_scale, options.tree.roots)
     return StepsByCalls(options.start_step, loss_scale)

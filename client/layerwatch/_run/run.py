@@ -39,6 +39,7 @@ class Run:
         self,
         run_id: RunId,
         name: str,
+        rank: int,
         capture: Capture,
         sender: Sender,
         inbox: Inbox,
@@ -48,6 +49,7 @@ class Run:
         self._id = run_id
         self._pid = os.getpid()
         self._name = name
+        self._rank = rank
         self._capture = capture
         self._sender = sender
         self._inbox = inbox
@@ -248,6 +250,7 @@ class Run:
             if timeout:
                 self._readers.wait(deadline)
                 self._inbox.wait_for_callbacks(deadline)
+            self._readers.trackers.close(deadline if timeout else None)
             self._capture.save_alerted_steps(is_last=True)
             self._capture.buffers.release_devices()
         finally:
@@ -291,6 +294,7 @@ class Run:
         self._capture.buffers.release_devices()
         self._readers.close(deadline)
         self._inbox.wait_for_callbacks(deadline)
+        self._readers.trackers.close(deadline)
 
     def _catch_up(self) -> None:
         if self._is_closed:

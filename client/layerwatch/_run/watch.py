@@ -21,7 +21,7 @@ from layerwatch._checks.statistic import Statistic
 from layerwatch._flight.flight import FlightOptions
 from layerwatch._hooks.boundaries import BoundaryChoice
 from layerwatch._hooks.granularity import Granularity, OutputNames
-from layerwatch._hooks.layers import Layer, LayerTree
+from layerwatch._hooks.layers import Layer, LayerTree, members_of
 from layerwatch._hooks.optimizers import Optimizers, checked_scaler
 from layerwatch._hooks.selection import Matcher, Patterns, Selection
 from layerwatch._local.listeners import Listener
@@ -35,10 +35,12 @@ from layerwatch._run.identity import environment, identify, own_numbers, process
 from layerwatch._run.run import Run
 from layerwatch._run.run_id import RunId
 from layerwatch._signals.table_forms import FeatureNames, TableForms
+from layerwatch._trackers.choice import chosen_trackers
+from layerwatch._trackers.trackers import Trackers
 from layerwatch._transport import local_server
 from layerwatch._transport.sender import Sender
 from layerwatch._transport.stream import Destination, start_time
-from layerwatch_proto.messages import Hello, Match, Mode, Severity
+from layerwatch_proto.messages import Hello, Match, Mode, Severity, Welcome
 from layerwatch_proto.trials import trial_key
 
 _runs_by_root: weakref.WeakValueDictionary[int, Run] = weakref.WeakValueDictionary()
@@ -91,11 +93,13 @@ def watch(
     replay_bytes: int = 256 << 20,
     feature_names: FeatureNames | None = None,
     feature_layer: str | nn.Module | None = None,
+    tracker: object = None,
 ) -> Run:
     """Record a model's per-layer statistics, and stream them to a layerwatch server.
 
     Args:
-        model: A module, or a dict of modules whose keys prefix the layer names.
+        model: A module, or a dict of modules whose keys prefix the layer names. It may be wrapped,
+            as by DDP, FSDP or DeepSpeed.
         optimizer: One optimizer or a list. A step ends when the last one steps. Without any,
             every call of the model is a step.
         name: A label for the run.
@@ -153,13 +157,15 @@ def watch(
             the inputs' names.
         feature_layer: In serving, the layer by whose output each request is scored. By default,
             that is the input of the model's head.
+        tracker: `"wandb"` or `"mlflow"` sends this run's link, its warnings and a summary of its
+            layers to the active run there. It also takes such a run, or a list.
 
     Raises:
         TypeError, ValueError: For a wrong argument. Nothing is hooked then.
     """
     notices, stopwatch = Notices(), Stopwatch()
     tree = LayerTree(model)
-    optimizers = Optimizers(optimizer, tree)
+    optimizers = Optimizers(optimizer, tree, list(members_of(model).values()) * (mode == "train"))
     if mode not in get_args(Mode):
         raise ValueError(f'`mode` must be "train" or "serve", not {mode!r}')
     if mode == "serve":
@@ -181,6 +187,11 @@ def watch(
     )
     if flight.skips_bad_steps and not optimizers.members:
         raise ValueError("`skip_bad_steps` needs the `optimizer`")
+    if optimizers.masters and (flight.skips_bad_steps or flight.replay_folder):
+        raise ValueError(
+            "`skip_bad_steps` and `replay_folder` need all gradients at once, which DeepSpeed does "
+            "not show. It skips a non-finite update by itself."
+        )
     if flight.replay_folder is not None and mode == "serve":
         raise ValueError('mode="serve" takes no `replay_folder`')
     for root in tree.roots:
@@ -210,6 +221,7 @@ def watch(
     kept_steps = arguments.whole_number("kept_steps", kept_steps, 1)
     listeners = arguments.listed("listeners", listeners)
     tensorboard = arguments.folder("tensorboard", tensorboard)
+    chosen, url = chosen_trackers(tracker), places.url(None) if tracker else None
     dense_steps = arguments.whole_number("dense_steps", dense_steps, 0)
     baseline = arguments.run_id("baseline", baseline)
     callbacks = arguments.listed("on_alert", on_alert)
@@ -265,13 +277,21 @@ def watch(
         destination = Destination(given, address, token, queue_bytes, spool_bytes, hello)
     on_warning = partial(capture.schedule.sample_densely, dense_steps)
     kept = capture.flight.kept
-    inbox = Inbox(run_id, callbacks, stop_on, on_warning, kept.note_alert if kept else None)
+    trackers = Trackers(chosen, capture.builder.series, identity.rank, notices)
+    trackers.link(run_id.current, None)
+    on_finding = [trackers.alert, *([kept.note_alert] if kept else [])]
+    inbox = Inbox(run_id, callbacks, stop_on, on_warning, on_finding)
     sizes = (kept_steps, identity.rank, queue_bytes)
     readers = Readers(
-        capture.builder.series, partial(_names, tree), listeners, board, *sizes, notices
+        capture.builder.series, partial(_names, tree), listeners, board, trackers, *sizes, notices
     )
-    sender = Sender(capture.builder, destination, readers, run_id.follow, inbox.receive, notices)
-    run = Run(run_id, identity.name, capture, sender, inbox, readers, notices)
+
+    def on_welcome(welcome: Welcome, dashboard: str | None) -> None:
+        run_id.follow(welcome)
+        trackers.link(run_id.current, url or dashboard)
+
+    sender = Sender(capture.builder, destination, readers, on_welcome, inbox.receive, notices)
+    run = Run(run_id, identity.name, identity.rank, capture, sender, inbox, readers, notices)
     if not isinstance(model, Beside):
         _remember(run, tree)
     capture.start()

@@ -64,7 +64,7 @@ class GradientAudit:
 
     def _audit(self, weights: Sequence[Weight], moment: Moment, scaling: Scaling) -> None:
         optimized = self._optimizers.group_numbers()
-        for layer, name, parameter in () if moment.is_repeat else weights:
+        for layer, name, parameter, _ in () if moment.is_repeat else weights:
             if not (parameter.requires_grad and parameter.is_leaf) or is_flat(parameter):
                 continue
             if id(parameter) not in optimized:

@@ -12,6 +12,7 @@ from layerwatch._hooks.subscriptions import Backward, StepListener, Subscription
 from layerwatch._kernels import layouts
 from layerwatch._recording.buffer import RowTable
 from layerwatch._recording.signal_log import SignalLog, Value, number_in
+from layerwatch._sharding.deepspeed import Masters
 from layerwatch._steps.loss_scale import Scale
 from layerwatch._steps.moment import Moment
 from layerwatch._torch.autograd import call_after_reduction
@@ -85,3 +86,20 @@ class GradientNorm(StepListener):
     def _value(self, step: int, table: RowTable) -> list[Value]:
         latest = self._latest
         return [Value(GRADIENT_NORM, latest[0])] if latest and latest[1] == step else []
+
+
+class EngineGradientNorm(StepListener):
+    """Records the norm that DeepSpeed has computed over all ranks for its own clipping."""
+
+    def __init__(self, log: SignalLog, masters: Masters) -> None:
+        self._log = log
+        self._masters = masters
+        self._recorded_at: int | None = None
+
+    def subscription(self) -> Subscription:
+        return Subscription(1, 1, reaches_layers=False, listener=self)
+
+    def update_began(self, moment: Moment) -> None:
+        if self._recorded_at != moment.step and (norm := self._masters.gradient_norm) is not None:
+            self._recorded_at = moment.step
+            self._log.recorder.value("", "signal", GRADIENT_NORM, norm, moment)

@@ -85,7 +85,7 @@ class Objective(StepListener):
         self._sample, self._tokens = None, []
 
     def _activations_of(self, site: Site) -> ActivationHandler | None:
-        if not site.layer.is_root:
+        if not (site.layer.is_root and site.layer.stage.is_last):
             return None
         return self._on_inputs if site.kind == "input" else partial(self._on_outputs, site.layer)
 

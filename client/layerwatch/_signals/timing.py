@@ -28,7 +28,9 @@ class Timing(StepListener):
     def __init__(self, log: SignalLog, tree: LayerTree, has_peers: bool) -> None:
         self._log = log
         self._tree = tree
-        self._has_peers = has_peers
+        # A pipeline's stages wait for each other by design, which cannot be told from other waits.
+        self._is_stage = tree.is_stage
+        self._has_peers = has_peers and not self._is_stage
         self._device = torch.device("cpu")
         self._began: float | None = None
         self._beginning: _Mark = None
@@ -44,7 +46,7 @@ class Timing(StepListener):
     def pass_began(self, moment: Moment, has_gradients: bool) -> None:
         if self._began is None and has_gradients:
             self._began, self._device = now(), self._tree.device()
-        if self._idle_since is not None:
+        if self._idle_since is not None and not self._is_stage:
             self._waits.append((self._idle_since, self._mark()))
             self._idle_since = None
 

@@ -10,7 +10,7 @@ from layerwatch._recording.signal_log import SignalLog
 from layerwatch._signals.adam import AdamRatio
 from layerwatch._signals.attention import Attention
 from layerwatch._signals.experts import ExpertLoad
-from layerwatch._signals.gradient_norm import GradientNorm
+from layerwatch._signals.gradient_norm import EngineGradientNorm, GradientNorm
 from layerwatch._signals.learning_rate import LearningRates
 from layerwatch._signals.loss import TrueLoss
 from layerwatch._signals.memory import Memory
@@ -34,11 +34,15 @@ def subscribe(
     """Without an optimizer, a step is a call, and has no update to time or to describe."""
     found = [
         TrueLoss(log).subscription(),
-        GradientNorm(log, tree, notices, stopwatch).subscription(every),
         Objective(log, optimizers).subscription(every),
         Attention(log, selection, notices, stopwatch).subscription(every),
         ExpertLoad(log, selection, notices, stopwatch).subscription(every),
     ]
+    # A stage has only some of the gradients, and an engine reduces them after the backward pass.
+    if not (tree.is_stage or optimizers.has_engine):
+        found.append(GradientNorm(log, tree, notices, stopwatch).subscription(every))
+    elif optimizers.masters is not None:
+        found.append(EngineGradientNorm(log, optimizers.masters).subscription())
     if optimizers.members:
         found += [
             LearningRates(log, optimizers).subscription(),

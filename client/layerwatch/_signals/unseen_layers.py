@@ -32,9 +32,9 @@ class UnseenLayers:
         )
 
     def _look(self, weights: Sequence[Weight], moment: Moment, scaling: Scaling) -> None:
-        learning = (
-            w.layer for w in weights if w.parameter.is_leaf and w.parameter.grad is not None
-        )
+        # In a flat holder, an unused parameter has a gradient too.
+        whole = (w for w in weights if w.piece is None and w.parameter.is_leaf)
+        learning = (w.layer for w in whole if w.parameter.grad is not None)
         layers = dict.fromkeys(learning) if not moment.is_repeat else {}
         for layer in layers:
             if layer.is_hooked and not layer.has_run and not layer.is_root:

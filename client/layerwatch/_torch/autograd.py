@@ -148,7 +148,8 @@ def softmax_dimension(node: Any) -> int | None:
 
 def _roots(call: dict[str, Any]) -> Sequence[Any]:
     """None are given for a pass that begins with gradients of the program's own."""
-    if call.get("grad_tensors", call.get("grad_outputs")) is not None:
+    given = call.get("grad_tensors", call.get("grad_outputs"))
+    if any(each is not None for each in (given if isinstance(given, list | tuple) else [given])):
         return ()
     roots: Sequence[Any] = call.get("tensors", call.get("outputs", ()))
     return roots

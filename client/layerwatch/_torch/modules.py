@@ -6,11 +6,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from layerwatch._torch.instances import is_instance
 from layerwatch._torch.private import find, has
 
 # The one child that each wrapper holds: torch.compile, FSDP and checkpointing.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+DEEPSPEED_ENGINE = ("deepspeed.runtime.engine", "DeepSpeedEngine")
+# The name under which FSDP1 lists a flat parameter among those of a module.
+FLAT_NAME = "_flat_param"
 _FLAT_MARKS = frozenset({"_fsdp_flattened", "ds_id"})
 
 _has_tables = has(nn.Module(), "_modules _parameters", "the quick way to list a module's members")
@@ -40,10 +44,15 @@ def persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 
 def wrapped_by(module: nn.Module) -> nn.Module | None:
-    """The module inside, if this one is among torch's wrappers."""
+    """The module inside, if this one is among torch's wrappers, or DeepSpeed's engine."""
     members = children(module)
-    keys = ("module",) if isinstance(module, _PARALLEL) else _WRAPPED
+    is_parallel = isinstance(module, _PARALLEL) or is_instance(module, *DEEPSPEED_ENGINE)
+    keys = ("module",) if is_parallel else _WRAPPED
     return next((members[key] for key in keys if key in members), None)
+
+
+def unwrapped_fully(module: nn.Module) -> nn.Module:
+    return module if (inner := wrapped_by(module)) is None else unwrapped_fully(inner)
 
 
 def is_flat(parameter: Tensor) -> bool:

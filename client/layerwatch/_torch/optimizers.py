@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
+from layerwatch._torch.instances import with_subclasses
 from layerwatch._torch.private import find, has
 
 _SCALING = "following a GradScaler"
@@ -73,7 +74,7 @@ def live_scalers() -> tuple[list[GradScaler], bool]:
     """
     global _last_search
     if have_scalers_changed():
-        counts, classes = _counts(), _classes()
+        counts, classes = _counts(), with_subclasses(GradScaler)
         holders = gc.get_referrers(*classes)
         # `isinstance` would ask proxies for their class, which can have effects.
         found = [weakref.ref(each) for each in holders if type(each) in classes]
@@ -84,12 +85,5 @@ def live_scalers() -> tuple[list[GradScaler], bool]:
     return enabled, _last_search.is_complete
 
 
-def _classes() -> list[type]:
-    classes: list[type] = [GradScaler]
-    for kind in classes:
-        classes += kind.__subclasses__()
-    return classes
-
-
 def _counts() -> list[int]:
-    return list(map(sys.getrefcount, _classes()))
+    return list(map(sys.getrefcount, with_subclasses(GradScaler)))

@@ -1,15 +1,17 @@
 """What tensors hold, and do not show."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from layerwatch._torch.instances import is_instance
 from layerwatch._torch.private import find, has
 
-_has_versions = has(torch.empty(0), "_version", "noticing changes in place between layers")
+# A service may first call `watch` in inference mode, whose tensors have no versions.
+with torch.inference_mode(False):
+    _has_versions = has(torch.empty(0), "_version", "noticing changes in place between layers")
 _map_only = find("torch.utils._pytree:tree_map_only", "copying the tensors in nested arguments")
 
 
@@ -21,14 +23,14 @@ def version(tensor: Tensor, changes_ago: int = 0) -> object:
 
 
 def is_distributed(tensor: object) -> bool:
-    return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
+    return is_instance(tensor, "torch.distributed.tensor", "DTensor")
 
 
 def held_by(tensor: Any) -> Tensor | None:
     """The tensor with the elements of one of torch's own subclasses, on this rank."""
     if is_distributed(tensor):
         return getattr(tensor, "_local_tensor", None)
-    if _is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+    if is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         result: Tensor = tensor.trigger_wait()
         return result
     if tensor.layout is torch.jagged and tensor.lengths() is None:
@@ -39,8 +41,3 @@ def held_by(tensor: Any) -> Tensor | None:
 def map_nested(kind: type, function: Callable[[Any], Any], nested: Any) -> Any:
     """A copy of nested containers, with the function applied to each member of this type."""
     return nested if _map_only is None else _map_only(kind, function, nested)
-
-
-def _is_instance(tensor: object, module: str, name: str) -> bool:
-    """Without importing the module: if it is not loaded, no such tensor exists."""
-    return isinstance(tensor, getattr(sys.modules.get(module), name, ()))

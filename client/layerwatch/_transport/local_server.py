@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import filelock
 
 from layerwatch._base.notices import one_line
-from layerwatch._base.places import LOCAL, state_folder
+from layerwatch._base.places import LOCAL, named_server, state_folder
 from layerwatch_proto import extras, limits, loopback, owner_token, tickets
 
 _START_SECONDS = 60.0
@@ -37,8 +37,7 @@ class LocalServer:
     is_open: bool
 
 
-def ingest_address() -> str:
-    """The address of this user's server, which is started if need be and outlives the caller."""
+def _ensure() -> LocalServer:
     folder = state_folder()
     folder.mkdir(0o700, parents=True, exist_ok=True)
     data = folder / _SHARED
@@ -51,6 +50,19 @@ def ingest_address() -> str:
             # For a job that shares this folder and not the home folder, as in a container.
             with suppress(OSError):
                 owner_token.save(folder, owner_token.find_or_create())
+    return server
+
+
+def ensure_quietly() -> LocalServer:
+    """For a caller that tells the user itself."""
+    server = _ensure()
+    _announced.add(server.pid)
+    return server
+
+
+def ingest_address() -> str:
+    """The address of this user's server, which is started if need be and outlives the caller."""
+    server, data = _ensure(), state_folder() / _SHARED
     if server.pid not in _announced:
         _announced.add(server.pid)
         # The last is the copy in this folder, which is the server's in any home.
@@ -67,7 +79,7 @@ def ingest_address() -> str:
 
 def is_in_use() -> bool:
     """Whether this process's runs go there."""
-    return bool(_announced) or os.environ.get("LAYERWATCH_SERVER", "").strip() == LOCAL
+    return bool(_announced) or named_server() == LOCAL
 
 
 def find_shared() -> LocalServer | None:

@@ -29,6 +29,7 @@ from layerwatch_proto.messages import (
     RecordKind,
     Sketch,
     Skip,
+    TrackerName,
 )
 
 _MOST_SKIPS = 10_000
@@ -49,6 +50,7 @@ class Outbox:
         self._cost: Cost | None = None
         self._cost_before = self._total_cost = Cost(0.0, 0.0)
         self._all_layers: dict[str, LayerInfo] = {}
+        self._links: dict[TrackerName, str] = {}
         # These wait for room in a form that does not grow with the length of an outage.
         self._layers: dict[str, LayerInfo] = {}
         self._gaps: dict[str, Gap] = {}
@@ -82,6 +84,9 @@ class Outbox:
             self._checks[note.check, note.state] = note
         if self._has_room():
             self._number_notes()
+            if draft.links != self._links:
+                self._links = draft.links
+                self._append(links=draft.links)
         details = sorted(draft.details, key=_step_of)
         for parts in in_batches(draft.parts):
             steps = parts.rows["step"]

@@ -52,7 +52,7 @@ class Sender:
         source: Source,
         destination: Destination | None,
         reader: LocalReader,
-        on_welcome: Callable[[Welcome], None],
+        on_welcome: Callable[[Welcome, str | None], None],
         on_alert: Callable[[AlertNote], None],
         notices: Notices,
     ) -> None:
@@ -189,8 +189,8 @@ class Sender:
             if draft.restart_at is not None:
                 self._restart(self.destination, draft.restart_at)
             seconds = self.seconds + time.thread_time() - self._began_work
-            cost = replace(draft.cost, sender_seconds=seconds)
-            self._streams[-1].outbox.add(dataclasses.replace(draft, cost=cost))
+            cost, links = replace(draft.cost, sender_seconds=seconds), self._reader.links()
+            self._streams[-1].outbox.add(dataclasses.replace(draft, cost=cost, links=links))
         for flush in waiting:
             if draft.mark >= flush.mark:
                 self._note_read(flush)
@@ -254,7 +254,7 @@ class Sender:
     def _on_welcome(self, stream: Stream, welcome: Welcome) -> None:
         self.dashboard = welcome.public_url or self._on_its_host(welcome.http_port)
         self.owner_token = stream.owner_token
-        self._tell_welcome(welcome)
+        self._tell_welcome(welcome, self.dashboard)
         self._source.use_baselines(welcome)
         if welcome.baseline_error is not None:
             cause = one_line(welcome.baseline_error)

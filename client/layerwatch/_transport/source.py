@@ -13,6 +13,7 @@ from layerwatch_proto.messages import (
     OddCall,
     Series,
     Skip,
+    TrackerName,
     Welcome,
 )
 from layerwatch_proto.parts import Parts
@@ -35,6 +36,7 @@ class Draft:
     calls: list[OddCall] = field(default_factory=list)
     details: list[Detail] = field(default_factory=list)
     checks: list[CheckNote] = field(default_factory=list)
+    links: dict[TrackerName, str] = field(default_factory=dict)
 
 
 class Source(Protocol):
@@ -63,6 +65,9 @@ class LocalReader(Protocol):
     """Whatever reads a run's drafts in its own process."""
 
     def add(self, draft: Draft, is_flush: bool) -> None: ...
+
+    def links(self) -> dict[TrackerName, str]:
+        """To the runs of the trackers that it passes them on to."""
 
     def rest(self) -> None:
         """The run has ended, and nothing is waiting."""

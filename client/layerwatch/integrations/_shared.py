@@ -3,34 +3,20 @@
 import inspect
 import itertools
 from collections.abc import Callable, Mapping
-from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any
 
 import layerwatch
 from layerwatch._base.arguments import job_id
-from layerwatch._base.notices import process_notices
 from layerwatch_proto.trials import is_derived
 
-_Arguments = ParamSpec("_Arguments")
+# Begins a run. The launcher has its own, which gives None where `watch` would raise.
+Watch = Callable[[Any, Any, dict[str, Any]], "layerwatch.Run | None"]
 
 
 def checked(options: dict[str, Any]) -> dict[str, Any]:
     """A misspelt option raises now, and not once training starts."""
     inspect.signature(layerwatch.watch).bind(None, None, **options)
     return options
-
-
-def guarded(method: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
-    """As in a hook, an error of layerwatch's is logged, and never reaches the trainer."""
-
-    @wraps(method)
-    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
-        try:
-            method(*args, **kwargs)
-        except Exception as error:
-            process_notices.internal_error(error)
-
-    return call
 
 
 def watch_training(model: Any, optimizer: Any, options: dict[str, Any]) -> "layerwatch.Run":

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 import layerwatch
-from layerwatch._base.notices import one_line
+from layerwatch._base.notices import guarded, one_line
 from layerwatch.integrations import _lightning, _shared
 
 __all__ = ["LayerwatchCallback"]
@@ -27,6 +27,7 @@ class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
         self.run: layerwatch.Run | None = None
         self._options = _shared.checked(options)
+        self._watch: _shared.Watch = _shared.watch_training
         self._id: str | None = None
         self._is_fitting = False
         # A step ends with a batch in which any optimizer steps. Lightning counts each one's steps.
@@ -61,7 +62,9 @@ class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
             "scaler": getattr(trainer.precision_plugin, "scaler", None),
             "config": ChainMap({"trainer": settings}, module.hparams),
         }
-        self.run = run = _shared.watch_training(module, trainer.optimizers, found | self._options)
+        self.run = run = self._watch(module, trainer.optimizers, found | self._options)
+        if run is None:
+            return
         if (loop := run._capture.loop) is not None:
             # A tuner takes the callbacks away for its trials, and then rolls those back.
             loop.is_paused = lambda: self not in trainer.callbacks
@@ -73,7 +76,7 @@ class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
         # The last epoch's metrics are complete only after every `on_train_epoch_end`.
         self._log(trainer)
 
-    @_shared.guarded
+    @guarded
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, *place: Any) -> None:
         self._log(trainer)
         self._global_step = trainer.global_step
@@ -100,14 +103,14 @@ class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
     def on_train_end(self, trainer: Any, module: Any) -> None:
         self._log(trainer)
 
-    @_shared.guarded
+    @guarded
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         was_fitting, self._is_fitting = self._is_fitting, False
         if self.run is not None and was_fitting:
             self.run._finish()
             self._id = _shared.current_id(self.run)
 
-    @_shared.guarded
+    @guarded
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
         self._labelling.close()
         was_fitting, self._is_fitting = self._is_fitting, False
@@ -127,7 +130,7 @@ class LayerwatchCallback(*_lightning.CALLBACKS):  # type: ignore[misc]
         else:
             self._labelling.enter_context(run.label(labels))
 
-    @_shared.guarded
+    @guarded
     def _log(self, trainer: Any, is_of_batch: bool = False) -> None:
         """Lightning keeps each metric's last value for ever, so only new ones are logged."""
         if self.run is None or self.run._is_closed:

@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Any
 
 import layerwatch
+from layerwatch._base.notices import guarded
 from layerwatch.integrations import _shared
 from layerwatch_proto import extras as _extras
 
@@ -31,6 +32,7 @@ class LayerwatchCallback(TrainerCallback):
     def __init__(self, **options: Any) -> None:
         self.run: layerwatch.Run | None = None
         self._options = _shared.checked(options)
+        self._watch: _shared.Watch = _shared.watch_training
         # From the trainer's count to the run's, which `start_step` may set apart.
         self._offset = 0
 
@@ -48,12 +50,14 @@ class LayerwatchCallback(TrainerCallback):
             "start_step": state.global_step,
             "config": {"training": used, "model": getattr(model, "config", None)},
         }
-        self.run = _shared.watch_training(model, context["optimizer"], found | self._options)
+        self.run = self._watch(model, context["optimizer"], found | self._options)
+        if self.run is None:
+            return
         state.stateful_callbacks[_STATE_KEY] = {"id": _shared.current_id(self.run)}
         self._metrics = _shared.TrainerMetrics(self.run)
         self._offset = self.run.step - state.global_step
 
-    @_shared.guarded
+    @guarded
     def on_step_begin(self, args: Any, state: Any, control: Any, **context: Any) -> None:
         if self.run is not None:
             self.run.set_step(state.global_step + self._offset)
@@ -67,14 +71,14 @@ class LayerwatchCallback(TrainerCallback):
             votes = reduce(torch.tensor(float(self.run.should_stop), device=args.device), "sum")
             control.should_training_stop |= bool(votes)
 
-    @_shared.guarded
+    @guarded
     def on_log(self, args: Any, state: Any, control: Any, **context: Any) -> None:
         # Every rank holds the same values, which the trainer has already reduced.
         if self.run is not None and not self.run._is_closed and state.is_world_process_zero:
             values = context.get("logs") or {}
             self._metrics.log({name: v for name, v in values.items() if isinstance(v, Real)})
 
-    @_shared.guarded
+    @guarded
     def on_train_end(self, args: Any, state: Any, control: Any, **context: Any) -> None:
         if self.run is not None:
             self.run._finish()

@@ -34,10 +34,18 @@ LOSS = Origin(
     "came from the loss, since the model's output was sound",
     "Check the targets, and how the loss is computed and scaled.",
 )
+OF_OTHER_STAGE = "Check that stage, whose own rank will name the layer if it is watched."
+_EARLIER_STAGE = Origin(None, "came from an earlier stage of the pipeline", OF_OTHER_STAGE)
+_LATER_STAGE = Origin(None, "came from a later stage of the pipeline", OF_OTHER_STAGE)
 
 
 def locate(points: Sequence[Point], first: Point, layers: Layers, source: float | None) -> Origin:
     """`points` are all of the step's, in their order. `source` is that layer's `FAULT_SOURCE`."""
+    # A layer that several stages share is listed under the last of them.
+    known = [layers[each.layer] for each in points if each.layer in layers]
+    stage, stages = min(((each.stage, each.stages) for each in known), default=(0, 1))
+    if first.side == "input" and stage:
+        return _EARLIER_STAGE
     if first.side == "input":
         account = f"came into {quoted(first.layer)} with its input `{first.tensor}`"
         return Origin("", account, "Check the data and its preprocessing.")
@@ -47,7 +55,7 @@ def locate(points: Sequence[Point], first: Point, layers: Layers, source: float 
     previous = next((each.layer for each in reversed(earlier) if each.layer != first.layer), None)
     if first.side == "grad_output":
         if previous is None or _is_root(first.layer, layers):
-            return LOSS
+            return LOSS if stage + 1 == stages else _LATER_STAGE
         sound = {each.layer for each in earlier} - {first.layer}
         takers = _takers(first.layer, previous, {each.layer for each in points}, sound, layers)
         return _going_back(first.layer, takers, layers)
@@ -118,6 +126,7 @@ def _between(start: str | None, end: str, layers: Layers) -> list[str]:
         name: info.order
         for name, info in layers.items()
         if info.order is not None and (-1 if first is None else first) < info.order < last
+        if info.stage == layers[end].stage
         if name not in around and (_is_root(end, layers) or not holds(end, name))
     }
     doers = [name for name, info in layers.items() if info.parameters or info.role == CUSTOM]

@@ -58,6 +58,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     is_exact: bool = False
     # The step in which it began left the weights as they were.
     was_skipped: bool = False
+    # Another stage of a pipeline has sent it, so that one's finding says more.
+    is_passed_on: bool = False
     plot: Plot | None = None
     # The detector's own severity, where a setting has replaced it.
     untuned: Severity | None = None
@@ -71,6 +73,11 @@ class Finding(Struct, frozen=True, kw_only=True):
     @property
     def level(self) -> int:
         return SEVERITIES.index(self.severity)
+
+    @property
+    def vagueness(self) -> int:
+        """Of two findings of one fault, the lesser tells better where it began."""
+        return (self.layer is None) + self.is_passed_on
 
     @property
     def earliest(self) -> int:

@@ -104,7 +104,7 @@ class Incident(Struct, eq=False):
             first,
             key=lambda each: (
                 _PRECEDENCE.get(each.rule, 0),
-                each.finding.layer is None,
+                each.finding.vagueness,
                 -each.finding.level,
                 each.finding.since,
             ),
@@ -144,9 +144,9 @@ class Incident(Struct, eq=False):
             (each.rule, each.key) == (new.rule, new.key) and each.is_current(finding.step, 0)
             for each in self.earlier
         )
-        is_better = (-finding.level, finding.layer is None, finding.step) < (
+        is_better = (-finding.level, finding.vagueness, finding.step) < (
             -known.level,
-            known.layer is None,
+            known.vagueness,
             known.step,
         )
         if is_edit or is_correction or finding.level > known.level or (is_better and not is_past):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from layerwatch_proto.boundaries import FROM_ITSELF
 from layerwatch_proto.messages import LayerInfo
-from layerwatch_server._alerting.boundary_origin import LOSS, Origin, locate
+from layerwatch_server._alerting.boundary_origin import LOSS, OF_OTHER_STAGE, Origin, locate
 from layerwatch_server._alerting.finding import quoted
 from layerwatch_server._alerting.layout import Point, holds
 from layerwatch_server._store.rows import SeriesName
@@ -69,7 +69,7 @@ def diagnose(evidence: Evidence, layers: Layers, first_step: int) -> Diagnosis:
     first = next((each for each in evidence.faults() if each.point), None)
     if is_open and first and first.point:
         origin = _at_boundaries(first.point, evidence, layers)
-        if origin.layer or origin is LOSS or not diagnosis:
+        if origin.layer or origin is LOSS or origin.advice == OF_OTHER_STAGE or not diagnosis:
             said = f"{'NaN' if first.nans else 'infinite'} values {origin.account}."
             diagnosis, explain = (origin.layer, said, origin.advice), None
     layer, summary, advice = diagnosis or _in_metric(evidence)

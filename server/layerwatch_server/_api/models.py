@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from layerwatch_proto import limits
 from layerwatch_proto.boundaries import Side
-from layerwatch_proto.messages import IdReason, Mode, Phase, RecordKind, Severity
+from layerwatch_proto.messages import IdReason, Mode, Phase, RecordKind, Severity, TrackerName
 from layerwatch_server._reading.history import State
 from layerwatch_server._store.access import Role
 
@@ -124,6 +124,9 @@ class Run(BaseModel):
     firing_at_end: dict[Severity, int] = Field(description="Those that fired until the run ended.")
     raised: dict[Severity, int] = Field(description="All of its alerts.")
     cost: Cost | None = Field(description="Summed over all processes of all attempts.")
+    links: dict[TrackerName, str] = Field(
+        description="The same training in other trackers: its address, or else its id there."
+    )
 
 
 class Stretch(BaseModel):

@@ -4,13 +4,14 @@ import json
 import time
 from collections import Counter
 from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Query, Request
 
 from layerwatch_proto import limits
 from layerwatch_proto.masking import masked, masked_text
+from layerwatch_proto.messages import TrackerName
 from layerwatch_server._api import models
 from layerwatch_server._api.parameters import (
     LISTING,
@@ -176,6 +177,17 @@ def _summary(control: ControlStore, run: RunRow, streams: list[StreamRow]) -> di
         "skipped_steps": skipped_steps.total(),
         **control.alerts.counts(run.number),
         "cost": history.cost(streams),
+        "links": _links(streams),
+    }
+
+
+def _links(streams: list[StreamRow]) -> dict[str, str]:
+    """The latest attempt's that has any, and of its ranks the first's."""
+    ordered = sorted(streams, key=lambda each: (each.attempt, -each.rank))
+    # Most runs have none, and a list of runs has many streams.
+    known = [json.loads(each.environment) for each in ordered if '_run"' in each.environment]
+    return {
+        n: each[f"{n}_run"] for each in known for n in get_args(TrackerName) if f"{n}_run" in each
     }
 
 

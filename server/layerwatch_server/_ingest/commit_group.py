@@ -5,6 +5,7 @@ second, with the watermark that decides what is acknowledged. After a crash betw
 client resends, and only the records are added.
 """
 
+import json
 from dataclasses import dataclass, field
 
 import msgpack
@@ -114,6 +115,10 @@ def _note(control: ControlStore, session: Session, accepted: AcceptedBatch) -> N
         stream.cost = msgspec.json.encode(batch.cost).decode()
     if batch.layers:
         control.structure.save_layers(stream.run, stream.attempt, batch.layers)
+    if batch.links:
+        links = {f"{name}_run": masked_text(link) for name, link in batch.links.items()}
+        stream.environment = json.dumps(json.loads(stream.environment) | links)
+        control.runs.save_environment(stream)
     if batch.skips:
         control.notes.add_skips(stream.run, batch.skips)
     for call, parts in zip(batch.calls, accepted.calls, strict=True):

@@ -148,6 +148,10 @@ class Runs(Tables):
             )
             self._database.execute("DELETE FROM unchecked_streams WHERE stream = ?", stream)
 
+    def save_environment(self, stream: StreamRow) -> None:
+        statement = "UPDATE streams SET environment = ? WHERE number = ?"
+        self._database.execute(statement, stream.environment, stream.number)
+
     def save_progress(self, streams: Iterable[StreamRow]) -> None:
         changes = ", ".join(f"{name} = ?" for name in _PROGRESS)
         self._database.execute_many(

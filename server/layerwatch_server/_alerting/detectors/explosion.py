@@ -20,7 +20,7 @@ from pydantic import Field
 from layerwatch_proto.boundaries import BACKWARD
 from layerwatch_proto.messages import OddRows
 from layerwatch_proto.parts import Array
-from layerwatch_server._alerting.boundary_origin import Origin, locate
+from layerwatch_server._alerting.boundary_origin import OF_OTHER_STAGE, Origin, locate
 from layerwatch_server._alerting.columns import widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, number
@@ -193,6 +193,7 @@ class Explosion(Detector[ExplosionSettings]):
             expected=size / leap.factor,
             plot=Plot("grad_output", "l2") if is_backward else Plot("output"),
             is_exact=not is_gradual,
+            is_passed_on=origin.advice == OF_OTHER_STAGE,
         )
         return with_rows(finding, self._odd_rows(step.number, passed, leap), layout)
 

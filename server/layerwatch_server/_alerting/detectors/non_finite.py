@@ -16,6 +16,7 @@ from layerwatch_proto.merge import run_starts
 from layerwatch_proto.messages import FINITE_INPUTS, LOSS_SCALE, SKIPPED, OddCall, Severity
 from layerwatch_proto.parts import PART, Array, is_nonfinite
 from layerwatch_proto.signals import LOSS
+from layerwatch_server._alerting.boundary_origin import OF_OTHER_STAGE
 from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot
@@ -187,6 +188,7 @@ class NonFinite(Detector[Settings]):
             observed=first.nans + first.infs,
             expected=0.0,
             was_skipped=evidence.was_skipped and evidence.step == since,
+            is_passed_on=advice == OF_OTHER_STAGE,
             plot=Plot(first.point.side)
             if first.point
             else Plot.of_series(self.layout.series[first.series], "rms"),

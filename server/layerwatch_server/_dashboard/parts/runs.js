@@ -51,6 +51,8 @@ export function healthBadges(run) {
 }
 
 /** `steps` is the zoom, which the tabs share. */
+const TRACKERS = { wandb: "W&B", mlflow: "MLflow" };
+
 export function runHeader(run, current, steps) {
   const tabs = [
     ["Overview", ""],
@@ -77,6 +79,9 @@ export function runHeader(run, current, steps) {
     stateBadge(run),
     healthBadges(run),
     h("span.faint", about.filter(Boolean).join(" · ")),
+    Object.entries(run.links)
+      .filter(([, url]) => /^https?:\/\//.test(url))
+      .map(([name, url]) => h("a", { href: url, rel: "noreferrer" }, TRACKERS[name])),
     h(
       "nav.push",
       { "aria-label": "Run" },
