@@ -10,8 +10,8 @@ import pytest
 from tests.support.training import ROOT, finish, script
 
 CLIENT = ROOT / "client" / "layerwatch"
-# Those of Python itself: frames, locks and named tuples.
-OF_PYTHON = {"_getframe", "_current_frames", "_is_owned", "_fields", "_asdict", "_replace"}
+# Those of Python itself: `os._exit`, frames, locks and named tuples.
+OF_PYTHON = {"_exit", "_getframe", "_current_frames", "_is_owned", "_fields", "_asdict", "_replace"}
 
 
 def trees():

@@ -265,3 +265,24 @@ def test_names_that_fit_no_input_are_explained(service, notices):
     serve(model, drawn(8))
     assert run.flush()
     assert ["has 2 names, and the inputs have 11 columns" in x for x in notices.warnings] == [True]
+
+
+def test_a_row_that_comes_as_one_tensor_a_column_stays_in_the_process(watch, client):
+    class Sum(torch.nn.Module):
+        def forward(self, age, income):
+            return torch.cat([age, income], 1).sum(1)
+
+    model = Sum()
+    run = watch(model, mode="serve", window=3600)
+
+    def call(*ages):
+        for age in ages:
+            model(age=torch.tensor([[age]]), income=torch.tensor([[5.0]]))
+        run.flush()
+        return {r["tensor"]: (r["numel"], r["nans"]) for r in client.records(run.id, kind="input")}
+
+    assert call(41.0, torch.nan) == {"age": (1, 1)}
+    assert sum(client.run(run.id)["skipped"].values()) == 2
+    assert call(*map(float, range(20, 30))) == {"age": (11, 1), "income": (10, 0)}
+    kept = [r for each in client.calls(run.id) for r in each["tensors"] if r["kind"] == "input"]
+    assert [(r["tensor"], r["nans"]) for r in kept] == [("age", 1)]

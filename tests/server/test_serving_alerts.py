@@ -1,5 +1,6 @@
 """Odd requests, shifts and baselines of a served model."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -97,3 +98,14 @@ def test_requests_of_varying_sizes_after_a_blank_warm_up(watch, client):
             items, length = torch.randint(1, 9, ()), torch.randint(2, 200, ())
             model((1000 ** torch.rand(items, length)).long())
     assert client.alerts(run.id) == []
+
+
+def test_bursts_of_one_users_images_raise_no_warning(watch, client, model):
+    images, random = digits()[0], np.random.default_rng(0)
+    with watch(model, mode="serve") as run, torch.inference_mode():
+        for _ in range(12):
+            serve(model, run, range(700))
+            own = images[random.integers(len(images))][None]
+            for _ in range(random.integers(100, 300)):
+                model(own * (1 + 0.1 * torch.randn(1, 1, 8, 8)))
+    assert [each["message"] for each in client.alerts(run.id) if each["severity"] != "info"] == []

@@ -28,6 +28,8 @@ class Converted:
     is_flush: bool
     details: list[Detail] = field(default_factory=list)
     calls: list[OddCall] = field(default_factory=list)
+    # The series of the inputs that have held one cell of a single row.
+    single_cells: set[int] = field(default_factory=set)
     # By request: how far it lies from the usual ones. Odd from 1 on.
     oddness: dict[int, float] = field(default_factory=dict)
     # The requests that the model's hidden features show to be unfamiliar, with their scores.

@@ -8,6 +8,7 @@ from layerwatch._recording.signal import Converted, Reader
 from layerwatch._signals.call_scores import CallScores
 from layerwatch._signals.odd_calls import OddCalls
 from layerwatch._signals.sketches import Sketches
+from layerwatch._signals.split_rows import SplitRows
 from layerwatch._signals.table_forms import TableForms
 from layerwatch_proto.messages import Welcome
 
@@ -22,6 +23,7 @@ class RequestSketches(Sketches):
         super().__init__(recorder.buffers, forms)
         self._scores = CallScores(recorder.registry.series)
         self._odd_calls = OddCalls()
+        self._split_rows = SplitRows(recorder.buffers, recorder.registry.series)
 
     def reader(self, site: Site) -> Reader | None:
         return partial(self._read, site) if site.layer.is_root else None
@@ -38,8 +40,10 @@ class RequestSketches(Sketches):
         for number, score in converted.oddness.items():
             scores[number] = max(score, scores.get(number, 0.0))
         converted.details += self._scores.release(window, also_open=converted.is_flush)
+        self._split_rows.take_out(converted)
         requests = (converted.requests, converted.finished_requests)
         converted.calls += self._odd_calls.add(
             converted.parts, *requests, scores, converted.unfamiliar
         )
         converted.calls += self._odd_calls.release(window, also_open=converted.is_flush)
+        self._split_rows.release(converted)

@@ -95,6 +95,7 @@ class Tables(Signal):
         self._tables: dict[_Form, _Table] = {}
         self._references: list[Profile] = []
         self._idle_until = 0.0
+        self._single_cells: set[int] = set()
         self._has_used_names = not forms.given
 
     def reader(self, site: Site) -> Reader | None:
@@ -116,6 +117,7 @@ class Tables(Signal):
                 self._take(_within_limit(probes), moment, table)
 
     def finish(self, converted: Converted) -> None:
+        converted.single_cells = self._single_cells
         for table in self._tables.values():
             if table.picks:
                 rows, moments = np.concatenate(table.picks), table.moments
@@ -150,6 +152,7 @@ class Tables(Signal):
             del self._tables[next(iter(self._tables))]
         count = probes[0].grid.rows
         if len(probes) > 1:
+            self._single_cells.update(x.series for x in probes if x.grid.width == count == 1)
             probes = sorted(probes, key=lambda probe: table.order[probe.name])
         pieces = [results.picked(probe.pick).reshape(count, -1) for probe in probes]
         table.picks.append(pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1))

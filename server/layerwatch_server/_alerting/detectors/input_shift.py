@@ -77,7 +77,7 @@ class InputShift(Detector[ShiftSettings]):
         elif scored.stretch is not None and tracker.level is not None:
             moves, settings = tracker.excursions, self.settings
             if tracker.is_serving:
-                earlier = self.varieties.get(key, [])[1 - _LASTING_STRETCHES :]
+                earlier = self.varieties.get(key, [])[-_BURST_CALLS // tracker.periods.stretch :]
                 self.varieties[key] = [*earlier, _variety(scored.stretch, scored.baseline)]
             has_moved = moves.effect >= settings.effect * tracker.leeway * self.leeway(scored)
             has_moved &= moves.sigmas >= settings.sigmas
@@ -120,7 +120,10 @@ class InputShift(Detector[ShiftSettings]):
         return math.inf if is_table and self.context.mode == "serve" else 1.0
 
     def may_be_burst(self, scored: ScoredSketch) -> bool:
-        return float(np.median(self.varieties.get(scored.key, [1]))) < _BURST_VARIANCE
+        """One anywhere in the longest excursion counts, since chance may prolong that."""
+        longest = max(int(scored.tracker.excursions.stretches.max()), _LASTING_STRETCHES)
+        is_narrow = np.array(self.varieties.get(scored.key, [1])[-longest:]) < _BURST_VARIANCE
+        return bool((is_narrow[1:] & is_narrow[:-1]).any())
 
     def _length(self, scored: ScoredSketch, stretches: float) -> float:
         """How long a change must last."""

@@ -1,5 +1,7 @@
 """A model's outputs answer to changes that its inputs' features miss (arXiv 1810.11953)."""
 
+import dataclasses
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -12,6 +14,8 @@ from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 
 # Where predictions have profiles, sketches need only show the large changes sooner.
 _PROFILED_LEEWAY = 3.0
+# The mean confidence must move this far, or what it lacks to 1 must change by this factor.
+_CONFIDENCE_STEP, _DOUBT_FACTOR = 0.05, 1.5
 
 
 class OutputShift(InputShift):
@@ -31,6 +35,9 @@ class OutputShift(InputShift):
     def on_profile(self, scored: ScoredProfile) -> None:
         self.has_predictions |= scored.profile.kind == "predictions"
         self.has_columns |= scored.profile.kind == "columns"
+        if scored.changes and "confidence" in (names := scored.profile.names or ()):
+            kept = [x for x in scored.changes if names[x.column] != "confidence" or _matters(x)]
+            scored = dataclasses.replace(scored, changes=kept)
         super().on_profile(scored)
 
     def may_be_burst(self, scored: ScoredSketch) -> bool:
@@ -57,6 +64,12 @@ class OutputShift(InputShift):
 
     def advice(self, usual: str) -> str:
         return "Check what the requests hold, and whether the weights or the mode have changed."
+
+
+def _matters(change: Change) -> bool:
+    """Where a model is equally sure of everything, chance cannot explain even a tiny change."""
+    less, more = sorted(1 - float(each.mean()) for each in (change.points, change.usual))
+    return not (more - less < _CONFIDENCE_STEP and more < _DOUBT_FACTOR * less)
 
 
 def _account(change: Change, name: str) -> Account:

@@ -84,6 +84,11 @@ def answer(points: Array, values: Array) -> Array:
     return np.concatenate([below, above, 1 - below - above - missing, missing], axis=1)
 
 
+def share(points: Array, kind: int, value: float) -> float:
+    """One column's answer to one question."""
+    return float((points < value, points > value, points == value, points != points)[kind].mean())
+
+
 def least_evidence(questions: int, test: int) -> float:
     """The tests of a run share its rate out, so that later ones need a little more.
 
@@ -200,7 +205,7 @@ def _evidence(first: Array, second: Array, first_rows: int, second_rows: int) ->
     return found
 
 
-def _divergence(share: Array, other: Array) -> Array:
-    p, q = (each.astype(np.float64).clip(1e-12, 1 - 1e-12) for each in (share, other))
+def _divergence(own: Array, other: Array) -> Array:
+    p, q = (each.astype(np.float64).clip(1e-12, 1 - 1e-12) for each in (own, other))
     found: Array = p * np.log(p / q) + (1 - p) * np.log((1 - p) / (1 - q))
     return found

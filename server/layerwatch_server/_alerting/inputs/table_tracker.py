@@ -80,10 +80,7 @@ class Change(Struct):
         return float(np.ptp(change_test.angle(np.array([self.share, self.usual_share]))))
 
     def share_in(self, points: Array) -> float:
-        own = points[self.column]
-        return float(
-            (own < self.value, own > self.value, own == self.value, own != own)[self.kind].mean()
-        )
+        return change_test.share(points[self.column], self.kind, self.value)
 
 
 @dataclass
@@ -205,12 +202,8 @@ class TableTracker(Struct):
                 found *= 2 * abs(now - origin.mean(axis=-1)) > abs(now - before.mean(axis=-1))
             for column in set(np.flatnonzero(found.any(axis=1)).tolist()) - self.changes.keys():
                 question = int(found[column].argmax())
-                first, leap = change_test.onset(answers[column, question], known)
-                rises = after[column].mean(axis=-1) - before[column].mean(axis=-1)
-                # A rhythm moves all scores a little, and some foreign requests only the tail.
-                is_tail = are_scores and rises[ABOVE_MEDIAN] < rises[question] + _TAIL_SLACK
-                is_leap = leap > (_TAIL_LEAP if is_tail else 1)
-                if (is_leap or IS_GROSS[question]) and not _is_clock(whole, column, known):
+                first = _leap(answers[column], question, known, lasting, are_scores)
+                if first is not None and not _is_clock(whole, column, known):
                     since = self.marks[max(first - len(whole), -len(self.marks))]
                     # The first of them may have begun before the change did.
                     latest = whole[min(max(first + 1 - len(whole), 1 - lasting), -2) :]
@@ -234,6 +227,15 @@ class TableTracker(Struct):
                 self.changes[column] = _change(self.source, self.marks[-_LASTING], *evidence_of)
 
 
+def _leap(answers: Array, question: int, known: int, lasting: int, are_scores: bool) -> int | None:
+    """The profile at which one column's change began, unless a rhythm explains it as well."""
+    first, leap = change_test.onset(answers[question], known)
+    rises = answers[:, -lasting:].mean(axis=-1) - answers[:, :known].mean(axis=-1)
+    # A rhythm moves all scores a little, and some foreign requests only the tail.
+    is_tail = are_scores and rises[ABOVE_MEDIAN] < rises[question] + _TAIL_SLACK
+    return first if leap > (_TAIL_LEAP if is_tail else 1) or IS_GROSS[question] else None
+
+
 def _may_count(before: Array, after: Array, are_scores: bool) -> Array | bool:
     return IS_TAIL & (after.mean(axis=-1) > before.mean(axis=-1)) if are_scores else True
 
@@ -254,10 +256,9 @@ def _change(
     latest: list[Array],
 ) -> Change:
     points, before = (profiles.pooled([x[column] for x in each]) for each in (latest, usual))
-    change = Change(0, against, since, *shares.question(column, question), 0, 0, points, before)
-    change.share, change.usual_share = change.share_in(points[None]), change.share_in(before[None])
-    change.column = column
-    return change
+    asked = shares.question(column, question)
+    now, usual_share = (change_test.share(each, *asked) for each in (points, before))
+    return Change(column, against, since, *asked, now, usual_share, points, before)
 
 
 def _spreads(points: Array) -> Array:
