@@ -59,7 +59,9 @@ class InputShift(Detector[ShiftSettings]):
     kind: ClassVar[str] = "input"
     profiles: ClassVar[tuple[ProfileKind, ...]] = ("columns", "channels")
 
+    # By tensor: how many stretches in a row have been usual, or have not.
     usual_stretches: dict[str, int] = {}
+    moved_stretches: dict[str, int] = {}
     # Of each tensor's latest stretches.
     varieties: dict[str, list[float]] = {}
 
@@ -82,7 +84,13 @@ class InputShift(Detector[ShiftSettings]):
             has_moved = moves.effect >= settings.effect * tracker.leeway * self.leeway(scored)
             has_moved &= moves.sigmas >= settings.sigmas
             length = self._length(scored, _LASTING_STRETCHES)
-            if (has_lasted := has_moved & (moves.length >= length)).any() and is_steady:
+            has_lasted = has_moved & (moves.length >= length)
+            # Chance may have begun the excursion, and a burst shows only two stretches later.
+            moved = self.moved_stretches[key] = (self.moved_stretches.get(key, 0) + 1) * int(
+                has_moved.any()
+            )
+            is_settled = moved >= _LASTING_STRETCHES or not tracker.is_serving
+            if has_lasted.any() and is_steady and is_settled:
                 feature = int(np.argmax(moves.sigmas * has_lasted))
                 if key not in self.findings and _is_gradual(tracker, feature):
                     tracker.follow()
