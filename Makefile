@@ -48,18 +48,24 @@ test-gpu: $(VENV)/.dev
 bytecode: $(VENV)/.dev
 	$(BIN)/python -m compileall -q client server proto
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.dev node_modules/.bin/biome
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	node_modules/.bin/biome ci --error-on-warnings
 
-format: $(VENV)/.dev
+format: $(VENV)/.dev node_modules/.bin/biome
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+	node_modules/.bin/biome check --write
 
 clean:
-	rm -rf $(VENV) $(VENV)-newest $(VENV)-oldest build dist
+	rm -rf $(VENV) $(VENV)-newest $(VENV)-oldest build dist node_modules
+
+node_modules/.bin/biome: package-lock.json
+	npm ci --no-audit --no-fund
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

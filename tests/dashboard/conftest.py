@@ -72,11 +72,11 @@ class Tab:
         return self.plot(label).evaluate("plot => plot.layout.xaxis.range")
 
     def heatmap(self, trace=0):
-        """By each line's label, the shade of the column that begins at each step."""
+        """By each line's label, the shade of the column that begins at each step, if it has one."""
         drawn = self.traces("Layers against steps")[trace]
         labels = self.page.locator(".heatmap .label bdi").all_text_contents()
         return {
-            label: dict(zip(drawn["x"], row, strict=False))
+            label: {x: z for x, z in zip(drawn["x"], row, strict=False) if z is not None}
             for label, row in zip(labels, drawn["z"], strict=True)
         }
 

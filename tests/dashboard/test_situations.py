@@ -65,16 +65,19 @@ def test_a_live_run_grows_and_its_alert_appears_and_is_handled(tab, server, watc
     tab.open(server, f"alerts/{alert['id']}")
     tab.get_by_label("Note").fill("restarting")
     tab.keyboard.press("Enter")
-    expect(tab.get_by_text("acknowledged", exact=True)).to_be_visible()
+    expect(tab.get_by_role("cell", name="Acknowledged by")).to_be_visible()
     tab.press_button("Silence")
-    expect(tab.get_by_text("silenced")).to_be_visible()
+    tab.press_button("Silence")
+    expect(tab.get_by_text("non_finite is muted until")).to_have_count(1)
     assert (client.alert(alert["id"])["note"], client.alert(alert["id"])["silenced"]) == (
         "restarting",
         True,
     )
     tab.open(server, f"alerts?run={run.id}")
-    silence = tab.locator("section", has_text="Silences").get_by_role("row").filter(has_text=run.id)
-    silence.get_by_role("button", name="End").click()
+    silence = tab.locator("section", has_text="Silences").get_by_role("row")
+    silence.filter(has=tab.locator(f"a[href$='{run.id}']")).get_by_role(
+        "button", name="End"
+    ).click()
     wait_for(lambda: not client.alert(alert["id"])["silenced"])
 
 
@@ -94,7 +97,7 @@ def test_a_graver_effect_heads_its_alert_which_is_acknowledged_and_closed(tab, s
     expect(tab.get_by_role("button", name="Close", exact=True)).to_be_hidden()
     tab.open(server, f"runs/{raw.run}")
     expect(tab.get_by_text("1 critical, over")).to_be_visible()
-    expect(tab.get_by_text("nothing firing")).to_be_hidden()
+    expect(tab.get_by_text("no warning")).to_be_hidden()
 
 
 def test_a_thousand_layers_fold_without_hiding_a_spike(tab, server, connect):
@@ -143,7 +146,7 @@ def test_gaps_and_skips_are_shown_with_their_reasons(tab, server, connect):
     steps = [*range(0, 50, 10), *range(150, 200, 10)]
     raw.store(*map(part, steps), gaps=[gap], skips=[skip])
     cells = tab.open(server, f"runs/{raw.finish()}").heatmap()["a"]
-    assert cells == dict.fromkeys(steps, 0) | {50: None}
+    assert cells == dict.fromkeys(steps, 0)
     omissions = tab.locator("section", has_text="Dropped and skipped")
     for text in ("10 records dropped: spool full", "steps 50 to 149", "3 tensors skipped: sparse"):
         expect(omissions).to_contain_text(text)
@@ -242,8 +245,8 @@ def test_signing_in(tab, tmp_path, connect, request):
     expect(tab.locator("tbody td:nth-child(3)")).to_have_text(["ours / ours-run"])
     expect(tab.get_by_role("banner")).to_contain_text("reader · read")
     tab.get_by_role("link", name="non_finite").click()
-    tab.press_button("Acknowledge")
-    expect(tab.get_by_role("alert")).to_contain_text("this needs write")
+    expect(tab.get_by_role("button", name="Acknowledge")).to_be_disabled()
+    expect(tab.get_by_text("Your token can only read.")).to_be_visible()
     assert not any(reader in each for each in tab.requests)
     tab.get_by_role("button", name="Sign out").click()
     expect(tab.get_by_role("heading", name="Sign in")).to_be_visible()

@@ -20,8 +20,8 @@ def test_runs_are_listed_filtered_sorted_and_picked(tab, demo):
     assert names_in(tab) == ["table", "service", "jolted", "misfed", "faulty", "healthy"]
     last_loss = demo.client.records(demo.ids["healthy"], tensor="loss")[-1]["mean"]
     healthy = tab.get_by_role("row").filter(has_text="healthy")
-    expect(healthy).to_contain_text(re.compile(r"finished.*nothing firing.*599"))
-    shown = healthy.locator("td").nth(7).inner_text().split()[-1]
+    expect(healthy).to_contain_text(re.compile(r"finished.*no warning.*599"))
+    shown = healthy.locator("td", has=tab.locator("svg")).inner_text().split()[-1]
     assert float(shown) == pytest.approx(last_loss, rel=0.01)
     expect(tab.get_by_role("row").filter(has_text="faulty")).to_contain_text(
         re.compile("1 critical.*not finite")
@@ -73,7 +73,7 @@ def test_the_heatmaps_numbers_are_the_records(tab, demo):
 def test_values_that_are_not_finite_stand_out(tab, demo):
     broken = tab.open(demo, f"runs/{demo.ids['faulty']}").heatmap(trace=1)
     assert broken["compress"][NAN_STEP + 2]
-    assert not any(row[NAN_STEP - 3] for row in broken.values())
+    assert not any(NAN_STEP - 3 in row for row in broken.values())
     assert min(tab.lines("Metrics")["NaN or infinite"]) == NAN_STEP
 
 
@@ -152,7 +152,7 @@ def test_runs_are_compared(tab, demo):
     expect(tab.locator("section", has_text="Config").locator("td")).to_have_text(
         ["fault_step", "null", str(FAULT_STEP)]
     )
-    assert list(tab.lines("Metric")) == ["healthy", "jolted"]
+    assert list(tab.lines("loss")) == ["healthy", "jolted"]
     weights = tab.lines("Layer")
     assert weights["jolted"][FAULT_STEP] / weights["healthy"][FAULT_STEP] == pytest.approx(25)
     cells = tab.heatmap()

@@ -13,6 +13,7 @@ from tests.support.device import StandInDevice
 from tests.support.language import CLASSES, LENGTH, Language, ids, next_token_loss
 from tests.support.training import (
     Apply,
+    Experts,
     assert_training_unchanged,
     batch,
     finish,
@@ -116,18 +117,8 @@ def test_code_that_is_first_compiled_inside_attention_sees_no_mode(server, first
     assert int(finish(script(source, server.address, first_step))[0]) == 1
 
 
-class FusedExperts(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.router, self.experts = nn.Linear(8, 6), nn.Parameter(torch.randn(6, 8, 8))
-
-    def forward(self, x):
-        gates, chosen = self.router(x).softmax(-1).topk(2)
-        return torch.einsum("nk,nkij,nj->ni", gates, self.experts[chosen], x)
-
-
 def test_the_load_of_fused_experts(watch, signals):
-    model, x = nn.Sequential(FusedExperts()), batch(shape=(200, 8))
+    model, x = nn.Sequential(Experts()), batch(shape=(200, 8))
     shares = model[0].router(x).topk(2).indices.flatten().bincount(minlength=6) / 200
     train(model, optimizer := sgd(model), 1, run := watch(model, optimizer), lambda _: x)
     load = signals(run, "0")["expert_load"]

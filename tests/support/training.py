@@ -136,3 +136,15 @@ def convolutional():
         nn.Flatten(),
         nn.Linear(16, 3),
     )
+
+
+class Experts(nn.Module):
+    """Six of them, fused into one parameter."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = nn.Linear(8, 6), nn.Parameter(torch.randn(6, 8, 8))
+
+    def forward(self, x):
+        gates, chosen = self.router(x).softmax(-1).topk(2)
+        return torch.einsum("nk,nkij,nj->ni", gates, self.experts[chosen], x)

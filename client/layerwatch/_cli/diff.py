@@ -43,12 +43,20 @@ def _print_parting(found: Json, names: dict[str, str]) -> None:
         agreement = f"They agree in all {found['compared']} records that both have."
         output.say(agreement if found["compared"] else "They have no record in common.")
         return
+    _print_place("They first part at ", first, names)
+    if found["last_agreed_step"] is not None:
+        output.say(f"They agree up to step {found['last_agreed_step']}.")
+    elif found["first_departure"] is None:
+        output.say("They never agreed exactly, as with different seeds, but keep the same levels.")
+    else:
+        _print_place("Their levels part at ", found["first_departure"], names)
+
+
+def _print_place(opening: str, first: Json, names: dict[str, str]) -> None:
     where = output.series_name(first["layer"], first["kind"], first["tensor"])
     values = ", ".join(f"{output.number(first[side], 6)} in {name}" for side, name in names.items())
     output.say(
-        "They first part at ",
+        opening,
         output.styled(f"step {first['step']}, in {where}", "bold"),
         f" ({first['kind']} {first['field']}): {values}.",
     )
-    if found["last_agreed_step"] is not None:
-        output.say(f"They agree up to step {found['last_agreed_step']}.")

@@ -1,6 +1,9 @@
 """`layerwatch runs`, and finding the run that a user means."""
 
+import json
+import re
 from collections import Counter
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
@@ -11,10 +14,12 @@ from layerwatch._cli import output
 from layerwatch._cli.output import CommandError
 from layerwatch._query.client import Client
 from layerwatch._query.http import Json
+from layerwatch_proto.configs import flattened
 from layerwatch_proto.messages import SEVERITIES
 
 SEVERITY_STYLES = {"info": "cyan", "warning": "yellow", "critical": "bold red"}
 _STATE_STYLES = {"running": "cyan", "failed": "bold red", "lost": "yellow", "preempted": "yellow"}
+_COLUMN = re.compile(r"(config|last|best|min|max)\..")
 _SHORT_ID, _MOST_NAMED, _MOST_SEARCHED = 8, 5, 200
 
 
@@ -38,6 +43,12 @@ def find_run(client: Client, given: str, project: str | None) -> Json:
     return found[0]
 
 
+def find_runs(client: Client, given: Sequence[str], project: str | None) -> list[Json]:
+    """All are found before any is changed."""
+    found = (find_run(client, each, project) for each in given)
+    return list({run["id"]: run for run in found}.values())
+
+
 def require_project(client: Client, project: str | None) -> None:
     """Otherwise a misspelt project would seem to be in good health."""
     names = [] if project is None else [each["name"] for each in client.projects()]
@@ -55,15 +66,25 @@ def require_records(client: Client, run: Json, layer: str | None, rank: int | No
         raise CommandError(f"no recorded layer matches {layer!r}{nearest(layer, layers)}")
 
 
-def list_runs(client: Client, limit: int, is_json: bool, **filters: Any) -> None:
-    runs = list(islice(client._runs(limit=min(limit + 1, 1000), **filters), limit + 1))
+def list_runs(
+    client: Client, limit: int, is_json: bool, columns: list[str], sort: str | None, **filters: Any
+) -> None:
+    if wrong := [each for each in columns if not _COLUMN.match(each)]:
+        raise CommandError(
+            f"`--column`: {wrong[0]!r} is not like config.lr, last.loss or best.loss"
+        )
+    if _COLUMN.match(key := (sort or "").removeprefix("-")) and key not in columns:
+        columns = [*columns, key]
+    found = client._runs(limit=min(limit + 1, 1000), sort=sort, details=True, **filters)
+    runs = list(islice(found, limit + 1))
     if is_json:
         output.print_json(runs[:limit])
     elif runs:
         width = _id_width([run["id"] for run in runs])
         headings = ("id", "project", "name", "state", "alerts", "owner", output.numbers("step"))
+        rows = ([*_row(run, width), *(_cell(run, x) for x in columns)] for run in runs[:limit])
         output.print_table(
-            (*headings, "started"), (_row(run, width) for run in runs[:limit]), may_wrap=False
+            (*headings, "started", *map(output.visible, columns)), rows, may_wrap=False
         )
     else:
         output.say(
@@ -84,16 +105,29 @@ def _row(run: Json, id_width: int) -> list[output.Cell]:
     return [*names, state_of(run), _alerts_of(run) or "-", *facts]
 
 
+def _cell(run: Json, column: str) -> str:
+    prefix, _, key = column.partition(".")
+    if prefix == "config":
+        config = dict(flattened(run["config"]))
+        return json.dumps(config[key], ensure_ascii=False) if key in config else "-"
+    if (metric := run["metrics"].get(key)) is None:
+        return "-"
+    return "not finite" if metric[prefix] is None else output.number(metric[prefix], 4)
+
+
 def _alerts_of(run: Json) -> Text:
-    """Those that fire or did to the end, and the critical ones that are over."""
+    """Those that fire or did to the end, the gravest that are over, and what is not watched."""
     lasting: Counter[str] = Counter(run["firing"]) + Counter(run["firing_at_end"])
     pieces = [
         Text(f"{lasting[severity]} {severity}", SEVERITY_STYLES[severity])
         for severity in reversed(SEVERITIES)
         if lasting[severity]
     ]
-    if over := run["raised"].get("critical", 0) - lasting["critical"]:
-        pieces.append(Text(f"{over} critical over", "dim"))
+    status = run["health"]["status"]
+    if (over := run["raised"].get(status, 0) - lasting[status]) > 0:
+        pieces.append(Text(f"{over} {status} over", "dim"))
+    if status == "partial":
+        pieces.append(Text("partly watched", "dim"))
     return Text(", ").join(pieces)
 
 

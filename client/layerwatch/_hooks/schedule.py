@@ -16,6 +16,7 @@ from layerwatch._hooks.subscriptions import (
 from layerwatch._steps.moment import Moment
 
 _Key = TypeVar("_Key")
+_DENSE_HISTOGRAMS_EVERY = 10
 _Value = TypeVar("_Value")
 
 
@@ -132,6 +133,10 @@ class Schedule:
 
     def for_recomputation(self, index: int) -> Plan:
         return self._plan(self.for_step(index).due, True)
+
+    def is_dense_histogram(self, index: int) -> bool:
+        """Whether it is one of the few steps after an alert that get histograms out of turn."""
+        return index in self._dense[::_DENSE_HISTOGRAMS_EVERY]
 
     def sample_densely(self, steps: int) -> None:
         """From the next step on. Any thread may ask."""

@@ -61,17 +61,21 @@ class Client:
         tag: str | Iterable[str] = (),
         state: str | Iterable[str] = (),
         config: str | Iterable[str] | Mapping[str, Any] = (),
+        where: str | Iterable[str] = (),
+        health: str | Iterable[str] = (),
+        details: bool = False,
         sort: str | None = None,
     ) -> list[Json]:
-        """Newest first. `config` takes conditions such as "lr<0.01", or a dict of values."""
+        """Newest first. `config` takes conditions such as "lr<0.01", or a dict of values.
+
+        `where` also takes those on metrics, such as "best.val_loss<0.2".
+        """
         if isinstance(config, Mapping):
             config = [f"{key}={json.dumps(value)}" for key, value in flattened(config)]
         filters = {"tag": _several(tag), "state": _several(state), "config": _several(config)}
-        return list(
-            self._runs(
-                project=project, name=name, id_prefix=id_prefix, owner=owner, sort=sort, **filters
-            )
-        )
+        filters |= {"where": _several(where), "health": _several(health)}
+        names = {"project": project, "name": name, "id_prefix": id_prefix, "owner": owner}
+        return list(self._runs(sort=sort, details=details, **names, **filters))
 
     def run(self, run_id: str) -> Json:
         """With its attempts, and the detail of what was dropped or skipped."""
@@ -85,6 +89,17 @@ class Client:
     ) -> Json:
         change = {"add_tags": _several(add), "remove_tags": _several(remove)}
         return self._http.ask("PATCH", run_path(run_id), change)
+
+    def note(self, run_id: str, text: str) -> Json:
+        """Replaces the run's note."""
+        return self._http.ask("PATCH", run_path(run_id), {"note": text})
+
+    def report(
+        self, run_id: str, path: str | os.PathLike[str], alert_id: int | None = None
+    ) -> None:
+        """Save the run, or one of its alerts, as an HTML file that needs no server."""
+        with self._http.stream("GET", run_path(run_id, "/report"), alert=alert_id) as response:
+            files.save(response.iter_bytes(), Path(path))
 
     def delete(self, run_id: str) -> None:
         """For good, with its records and alerts."""
@@ -128,13 +143,13 @@ class Client:
         )
 
     def series(self, runs: str | Iterable[str], field: str = "mean", **options: Any) -> list[Json]:
-        """One field over the steps. Takes the filters of `records`, `points` and `by_rank`."""
-        chosen = _known(options, "points", "by_rank")
+        """One field over the steps. Takes `points`, `by_rank`, `smooth` and the filters."""
+        chosen = _known(options, "points", "by_rank", "smooth")
         return list(self._http.items("/series", run=_several(runs), field=field, **chosen))
 
     def matrix(self, run_id: str, field: str = "l2", **options: Any) -> Json:
-        """Layers against steps. Takes `columns`, `reduce`, `digits` and the filters."""
-        chosen = _known(options, "columns", "reduce", "digits")
+        """Layers against steps. Takes `columns`, `reduce`, `digits`, `steps_of` and the filters."""
+        chosen = _known(options, "columns", "reduce", "digits", "steps_of")
         return self._http.get(run_path(run_id, "/matrix"), field=field, **chosen)
 
     def histograms(self, run_id: str, **options: Any) -> Json:

@@ -38,6 +38,8 @@ class BufferQueue:
         # With this many items among its entries, a buffer is full.
         self.most_items = _BUFFER_NUMBERS // _NUMBERS_PER_ITEM
         self._histograms_every = histograms_every
+        # Whether the step with this index gets histograms out of turn.
+        self.is_extra: Callable[[int], bool] = lambda index: False
         self._most_numbers, self._most_waiting = _BUFFER_NUMBERS, _QUEUE_NUMBERS
         if most_bytes is not None:
             numbers = most_bytes // _BYTES_PER_NUMBER
@@ -71,7 +73,7 @@ class BufferQueue:
             buffer.moment = moment
             buffer.moments.append((moment, len(buffer.entries)))
             buffer.has_histograms = every > 0 and (
-                moment.is_validation or moment.index % every == 0
+                moment.is_validation or moment.index % every == 0 or self.is_extra(moment.index)
             )
         return buffer
 

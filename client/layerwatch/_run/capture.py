@@ -117,6 +117,7 @@ class Capture:
             self._own_subscriptions(signals, identity.world_size > 1)
             + [tap.subscription(n) for tap, n in self._taps.items()]
         )
+        self.buffers.is_extra = self.schedule.is_dense_histogram
         self.builder = BatchBuilder(
             recorder, signals, self._description, self.steps, notices, stopwatch
         )

@@ -1,7 +1,9 @@
 """Each router's load on its experts. It is read from the choice, so the experts may be fused."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -18,12 +20,19 @@ _NAMED = re.compile("Rout(er|ing)|Mo[eE]|Expert|Gate$|Gating|Switch")
 _OF_ROUTERS = re.compile("expert|router", re.IGNORECASE)
 _TOP = (torch.topk, Tensor.topk)
 _MOST_TOKENS, _FEWEST_TOKENS, _MOST_EXPERTS = 2048, 16, 4096
+# Up to so many experts each have a series of their own, with one reading in this many.
+_MOST_NAMED, _EACH_EVERY = 256, 5
 
 
 class ExpertLoad(InnerCalls):
     """Records, for each expert, the share of the tokens that are sent to it."""
 
     functions = frozenset({*_TOP, torch.argmax, Tensor.argmax, torch.max, Tensor.max})
+
+    @cached_property
+    def _readings(self) -> Counter[str]:
+        """The sender's: how many each router has had."""
+        return Counter()
 
     def is_likely(self, layer: Layer) -> bool:
         names = names_in_forward(layer)
@@ -61,3 +70,7 @@ class ExpertLoad(InnerCalls):
 
     def values(self, layer: str, vector: Array) -> Iterator[Value]:
         yield Value(EXPERT_LOAD, vector, layer)
+        if self._readings[layer] % _EACH_EVERY == 0 and len(vector) <= _MOST_NAMED:
+            for number, share in enumerate(vector.tolist()):
+                yield Value(f"{EXPERT_LOAD}.{number}", share, layer)
+        self._readings[layer] += 1

@@ -16,7 +16,7 @@ from layerwatch_proto import messages
 from layerwatch_proto.boundaries import BACKWARD, SIDES, Side, measured_by
 from layerwatch_proto.messages import LayerInfo
 from layerwatch_proto.parts import Array
-from layerwatch_proto.signals import ADAM_RATIO
+from layerwatch_proto.signals import ADAM_RATIO, EXPERT_LOAD
 from layerwatch_server._alerting.copies import originals
 from layerwatch_server._store.rows import SeriesName
 
@@ -144,8 +144,9 @@ class Layout:
             info = self.layers.get(layer)
             return (Slot.INPUT if (info.root if info else not layer) else Slot.NONE), 0
         if kind == "signal":
-            # No detector reads it, and a large model has dozens.
-            return (Slot.NONE if tensor == ADAM_RATIO else Slot.SIGNAL), 0
+            # No detector reads these, and a large model has many.
+            is_idle = tensor == ADAM_RATIO or tensor.startswith(f"{EXPERT_LOAD}.")
+            return (Slot.NONE if is_idle else Slot.SIGNAL), 0
         return (Slot.METRIC if kind == "metric" else Slot.NONE), 0
 
     def _describe(self) -> None:

@@ -27,13 +27,15 @@ class RuleRegistry:
             self.from_file = policy
             self._load()
 
-    def put_rule(self, rule: Rule) -> None:
+    def put_rule(self, rule: Rule, may_replace: bool = True) -> None:
         (key,) = keyed([rule])
         with self._lock:
             if key in self.from_file.rules:
                 raise PolicyError(
                     f"`name`: {rule.name} is in the configuration file; change it there"
                 )
+            if key in self.policy.rules and not may_replace:
+                raise PolicyError(f"`name`: there is a rule called {rule.name} already")
             count = sum(project == rule.project for project, _ in self.policy.rules)
             if key not in self.policy.rules and count >= MOST_RULES:
                 raise PolicyError(f"a project has at most {MOST_RULES} rules")
@@ -57,5 +59,6 @@ class RuleRegistry:
     def _load(self) -> None:
         rules = {key: Rule.model_validate_json(body) for key, body in self._policies.all("rule")}
         tunings = {key: json.loads(body) for key, body in self._policies.all("detector")}
+        self.tunings = tunings
         overlaid = self.from_file.overlaid(Policy(rules, tunings))
         self.policy = Policy({**rules, **self.from_file.rules}, overlaid.tunings)

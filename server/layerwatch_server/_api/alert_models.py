@@ -108,7 +108,8 @@ class Alert(Incident):
     acknowledgements: list[Remark] = Field(description="All that it has had, the oldest first.")
     note: str = Field(description="The latest that an acknowledgement had.")
     closed: Remark | None
-    silenced: bool
+    silenced: bool = Field(description="Whether nothing of it gets through.")
+    silences: list["Silence"] = Field(description="Those in force that mute any of it.")
 
 
 class NewRemark(UserInput):
@@ -155,6 +156,7 @@ class Detector(BaseModel):
     name: str
     description: str
     settings: dict[str, Any] = Field(description="Those in force for the project.")
+    tuned: dict[str, Any] = Field(description="Of those, the ones that were set for it over HTTP.")
     settings_schema: dict[str, Any] = Field(description="As JSON Schema.")
 
 

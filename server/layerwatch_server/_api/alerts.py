@@ -30,7 +30,7 @@ from layerwatch_server._api.parameters import (
     find_run,
 )
 from layerwatch_server._api.traffic import ConcurrencyLimit
-from layerwatch_server._delivery.muting import is_silenced
+from layerwatch_server._delivery.muting import acting_on, is_silenced
 from layerwatch_server._store.alert_rows import AlertRow, Remark
 from layerwatch_server._store.control import ControlStore
 
@@ -207,4 +207,6 @@ class _Presenter:
         return self.of_alert(public.of_row(row, self._run(row.run)))
 
     def of_alert(self, alert: public.Json) -> public.Json:
-        return alert | {"silenced": is_silenced(alert, self._silences)}
+        acting = acting_on(alert, self._silences)
+        muting = {"silenced": is_silenced(alert, acting), "silences": msgspec.to_builtins(acting)}
+        return alert | muting

@@ -15,6 +15,7 @@ from layerwatch_server._api import (
     problems,
     queries,
     records,
+    report,
     rules,
     runs,
     sign_in,
@@ -23,6 +24,7 @@ from layerwatch_server._api.metrics import Metrics
 from layerwatch_server._api.middleware import AccessMiddleware
 from layerwatch_server._api.origins import Origins
 from layerwatch_server._ingest.worker import IngestWorker
+from layerwatch_server._reading.digests import Digests
 from layerwatch_server._services import Services
 
 _PREFIX = "/api/v1"
@@ -42,13 +44,13 @@ def create_app(
     )
     app.state.services, app.state.ingest = services, ingest
     app.state.instance, app.state.operator = instance, operator
-    app.state.metrics = Metrics(services)
+    app.state.metrics, app.state.digests = Metrics(services), Digests(services.stores)
 
     # This only describes the token. `AccessMiddleware` checks it.
     about = "What `layerwatch token` prints, or one that was made for a server with `--auth`."
     bearer = Depends(HTTPBearer(auto_error=False, description=about))
     api = APIRouter(prefix=_PREFIX, responses=problems.RESPONSES, dependencies=[bearer])
-    for routes in (operation, runs, records, queries, bulk, alerts, rules, delivery):
+    for routes in (operation, runs, records, queries, bulk, report, alerts, rules, delivery):
         api.include_router(routes.router)
     app.include_router(operation.open_router, prefix=_PREFIX, responses=problems.RESPONSES)
     app.include_router(api)

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 from fastapi import APIRouter, HTTPException
+from msgspec.structs import asdict, replace
 
 from layerwatch_server._alerting.detectors import DETECTORS
 from layerwatch_server._alerting.user_input import plain_name
@@ -32,7 +33,10 @@ def list_silences(stores: TheStores, caller: TheCaller) -> Any:
 
 @router.post("/silences", response_model=models.Silence, status_code=201)
 def add_silence(silence: models.NewSilence, services: TheServices, writer: TheWriter) -> Any:
-    """Keep matching alerts from the destinations for a while. They are still raised and listed."""
+    """Keep matching alerts from the destinations for a while. They are still raised and listed.
+
+    One that is the same as a silence in force prolongs that.
+    """
     silences, now = services.stores.control.silences, time.time()
     project = scope_of(silence.project if "project" in silence.model_fields_set else None, writer)
     if sum(each.project == project for each in silences.active(now)) >= _MOST_SILENCES:
@@ -45,8 +49,12 @@ def add_silence(silence: models.NewSilence, services: TheServices, writer: TheWr
     }
     if silence.rule not in own:
         fields["rule"] = _detectors_meant(silence.rule)
-    fields |= {"project": project, "created": now, "until": now + silence.seconds}
-    return fields | {"id": silences.add(SilenceRow(None, **fields))}
+    fields["project"] = project
+    with services.stores.control.transaction():
+        same = [x for x in silences.active(now) if asdict(x).items() >= fields.items()]
+        row = same[0] if same else SilenceRow(None, created=now, until=now, **fields)
+        row = replace(row, until=max(row.until, now + silence.seconds))
+        return asdict(row) | {"id": silences.add(row)}
 
 
 @router.delete("/silences/{id}", status_code=204)
@@ -79,4 +87,4 @@ def _status(worker: DeliveryWorker) -> dict[str, Any]:
     row = worker.row
     is_retrying = row.pending is not None and row.attempts > 0
     state = "gone" if row.is_gone else "retrying" if is_retrying else "ok"
-    return msgspec.structs.asdict(row) | {"type": worker.destination.type, "state": state}
+    return asdict(row) | {"type": worker.destination.type, "state": state}

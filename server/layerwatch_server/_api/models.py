@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from layerwatch_proto import limits
 from layerwatch_proto.boundaries import Side
 from layerwatch_proto.messages import IdReason, Mode, Phase, RecordKind, Severity, TrackerName
+from layerwatch_server._reading.digests import HealthStatus
 from layerwatch_server._reading.history import State
 from layerwatch_server._store.access import Role
 
@@ -78,9 +79,10 @@ class Project(BaseModel):
 
 
 class RunChange(Request):
-    """A new name or new tags for a run. What is left out stays as it is."""
+    """A new name, note or tags for a run. What is left out stays as it is."""
 
     name: _Label | None = None
+    note: str | None = Field(default=None, max_length=10_000, description="Empty for none.")
     tags: _Tags | None = Field(default=None, description="Replaces them all.")
     add_tags: _Tags = []
     remove_tags: _Tags = []
@@ -98,6 +100,27 @@ class Cost(BaseModel):
     sender_share: float | None = Field(description="Of `seconds`.")
 
 
+class MetricSummary(BaseModel):
+    """One metric over a run's whole history. Values that are not finite are left out."""
+
+    last: float | None = Field(description="Null if that one is not finite.")
+    step: int = Field(description="Of the last.")
+    min: float | None
+    max: float | None
+    best: float | None = Field(description="`max` for an accuracy or a reward, and else `min`.")
+
+
+class RunHealth(BaseModel):
+    """The worst that is known of a run, and what keeps more from being known."""
+
+    status: HealthStatus = Field(
+        description="The severity of its gravest warning ever. Without any, `partial` if some of "
+        "the main detectors lack their data or are off, and else `healthy`."
+    )
+    lacking: list[str] = Field(description="The main groups of detectors that lack their data.")
+    disabled: list[str] = Field(description="The detectors that are off in its project.")
+
+
 class Run(BaseModel):
     """A watched training or service, over all of its attempts and ranks."""
 
@@ -111,8 +134,10 @@ class Run(BaseModel):
     state: State
     config: dict[str, Any] = Field(description="The latest attempt's, with secrets masked.")
     tags: list[str]
+    note: str
     created: float
     last_seen: float
+    start_step: int = Field(description="The lowest at which any attempt began.")
     last_step: int | None
     thinned: float | None = Field(description="When retention last thinned its records.")
     attempt: int = Field(description="The latest attempt, counted from 0.")
@@ -124,6 +149,10 @@ class Run(BaseModel):
     firing_at_end: dict[Severity, int] = Field(description="Those that fired until the run ended.")
     raised: dict[Severity, int] = Field(description="All of its alerts.")
     cost: Cost | None = Field(description="Summed over all processes of all attempts.")
+    health: RunHealth | None = Field(default=None, description="In a list, only with `details`.")
+    metrics: dict[str, MetricSummary] | None = Field(
+        default=None, description="The first 200. In a list, only with `details`."
+    )
     links: dict[TrackerName, str] = Field(
         description="The same training in other trackers: its address, or else its id there."
     )

@@ -12,6 +12,7 @@ from layerwatch_proto.messages import Phase, RecordKind
 from layerwatch_server._access import ALL_PROJECTS, Grant
 from layerwatch_server._api.traffic import ConcurrencyLimit
 from layerwatch_server._reading.records import RunSlice, SeriesFilter
+from layerwatch_server._reading.run_list import Listing
 from layerwatch_server._services import Services
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.rows import RunRow
@@ -52,6 +53,15 @@ TheServices = Annotated[Services, Depends(_services)]
 TheStores = Annotated[Stores, Depends(_stores)]
 TheCaller = Annotated[Grant, Depends(_grant)]
 TheWriter = Annotated[Grant, Depends(_writer)]
+
+
+async def _listing(request: Request, services: TheServices) -> Listing:
+    return Listing(
+        services.stores.control, request.app.state.digests, services.rule_registry.policy
+    )
+
+
+TheListing = Annotated[Listing, Depends(_listing)]
 
 
 def find_run(id: str, stores: TheStores, caller: TheCaller) -> RunRow:

@@ -4,7 +4,6 @@ import json
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-import numpy as np
 from fastapi import APIRouter, HTTPException, Query, Response
 
 from layerwatch_proto import limits
@@ -46,6 +45,10 @@ def read_series(
     field: FieldName = "mean",
     points: Annotated[int, Query(ge=series.FEWEST_POINTS, le=100_000)] = 1000,
     by_rank: Annotated[bool, Query(description="A series for each rank.")] = False,
+    smooth: Annotated[
+        int | None,
+        Query(ge=1, le=1 << 50, description="Means over so many steps, raised to a power of two."),
+    ] = None,
 ) -> Response:
     """One field over the steps, for many runs. Downsampling keeps real records, and spikes."""
     reads: list[tuple[RunRow, RunReader, list[int], int | None]] = []
@@ -64,13 +67,10 @@ def read_series(
             )
     items = []
     for row, reader, chosen, rank in reads:
-        lines = series.lines(reader.values(chosen, replace(run_slice, rank=rank), field), points)
-        for number, line in sorted(lines.items()):
+        values = reader.values(chosen, replace(run_slice, rank=rank), field)
+        for number, line in sorted(series.lines(values, points, smooth).items()):
             place = {"run_id": row.id, "rank": rank, "records": line.records}
-            columns = {f"{name}s": line.points[name].tolist() for name in ("step", "value")}
-            for flag in ("nonfinite", "incomplete"):
-                columns[flag] = np.flatnonzero(line.points[flag]).tolist()
-            items.append(place | reader.series[number]._asdict() | columns)
+            items.append(place | reader.series[number]._asdict() | line.shown())
     return as_json({"items": items, "next": None})
 
 
@@ -88,20 +88,29 @@ def list_names(run: TheRun, stores: TheStores, wanted: TheFilter) -> Response:
 def read_matrix(
     run: TheRun,
     stores: TheStores,
+    caller: TheCaller,
     wanted: TheFilter,
     run_slice: TheRunSlice,
     field: FieldName = "l2",
     columns: _Columns = 500,
     reduce: grid.Reduction = "extreme",
     digits: Annotated[int | None, Query(ge=1, le=15, description="Rounds, to save bytes.")] = None,
+    steps_of: Annotated[
+        str | None, Query(max_length=limits.NAME_CHARS, description="Only steps that this run has.")
+    ] = None,
 ) -> Response:
     """Layers against steps. `kind` is by default `output`, and `phase` `train` if there is any."""
     reader, wanted = RunReader(stores, run.number), replace(wanted, kind=wanted.kind or "output")
-    chosen = reader.select(replace(wanted, phase=wanted.phase or "train")) or reader.select(wanted)
+    chosen = reader.select_one_phase(wanted)
     if len(chosen) > _MOST_ROWS:
         raise HTTPException(422, f"a matrix has at most {_MOST_ROWS} rows: narrow it with `layer`")
     chosen.sort(key=reader.execution_order())
-    cells = grid.matrix(reader.values(chosen, run_slice, field), chosen, reduce, columns, digits)
+    values = reader.values(chosen, run_slice, field, grid.preference(reduce, field))
+    if steps_of is not None:
+        other = RunReader(stores, find_run(steps_of, stores, caller).number)
+        steps = RunSlice(None, None, run_slice.min_step, run_slice.max_step)
+        values = grid.at_steps(values, other.values(other.select_one_phase(wanted), steps, "numel"))
+    cells = grid.matrix(values, chosen, reduce, columns, digits)
     return as_json({"rows": [reader.series[number]._asdict() for number in chosen]} | cells)
 
 
@@ -115,7 +124,7 @@ def read_histograms(
 ) -> Response:
     """One series' histograms over the steps, on common buckets. Within a column, counts add."""
     reader = RunReader(stores, run.number)
-    chosen = reader.select(replace(wanted, phase=wanted.phase or "train")) or reader.select(wanted)
+    chosen = reader.select_one_phase(wanted)
     if not chosen:
         raise HTTPException(404, "no series of the run has this `layer`, `kind` and `tensor`")
     if len(chosen) > 1:

@@ -28,6 +28,9 @@ class Series(SeriesName):
     rank: int | None = Field(description="Null when ranks are merged.")
     records: int = Field(description="How many the points were chosen from.")
     steps: list[int]
+    last_steps: list[int] | None = Field(
+        default=None, description="With `smooth`, the last step of each mean."
+    )
     values: list[float | None]
     nonfinite: list[int] = Field(description="The positions of points with NaN or infinities.")
     incomplete: list[int] = Field(description="Those of points that lack a rank's shard.")
@@ -178,6 +181,9 @@ class Diff(BaseModel):
 
     config: list[ConfigDifference]
     first_difference: Difference | None
+    first_departure: Difference | None = Field(
+        description="Where one lastingly leaves the other's level, if they never agreed exactly."
+    )
     last_agreed_step: int | None
     compared: int = Field(description="Records that both runs have, up to the first difference.")
     layers_only_in_a: list[str] = Field(description="The first 1,000.")

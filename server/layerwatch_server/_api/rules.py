@@ -50,10 +50,15 @@ def list_rules(rule_registry: TheRuleRegistry, caller: TheCaller, project: Name 
 
 
 @router.post("/rules", response_model=models.RuleInForce)
-def put_rule(rule: Rule, rule_registry: TheRuleRegistry, writer: TheWriter) -> Any:
+def put_rule(
+    rule: Rule,
+    rule_registry: TheRuleRegistry,
+    writer: TheWriter,
+    replace: Annotated[bool, Query(description="If false, a name in use is refused.")] = True,
+) -> Any:
     """Add a rule, or replace the one with its project and name. Running jobs get it at once."""
     project = scope_of(rule.project if "project" in rule.model_fields_set else None, writer)
-    rule_registry.put_rule(rule := rule.model_copy(update={"project": project}))
+    rule_registry.put_rule(rule := rule.model_copy(update={"project": project}), replace)
     return _in_force(rule, rule_registry)
 
 
@@ -127,5 +132,6 @@ def _detector(name: str, project: str, rule_registry: RuleRegistry) -> dict[str,
         "name": name,
         "description": DETECTORS[name].__doc__,
         "settings": settings.model_dump(),
+        "tuned": rule_registry.tunings.get((project, name), {}),
         "settings_schema": settings.model_json_schema(),
     }

@@ -18,25 +18,31 @@ from layerwatch_server._api.parameters import (
     Count,
     Name,
     TheCaller,
+    TheListing,
     ThePaging,
     TheRun,
     TheStores,
     TheWriter,
     find_run,
 )
+from layerwatch_server._api.query_models import MOST_RUNS
 from layerwatch_server._api.traffic import ConcurrencyLimit
 from layerwatch_server._reading import coverage, history, run_list
+from layerwatch_server._reading.digests import HealthStatus
 from layerwatch_server._reading.records import RunReader
+from layerwatch_server._reading.run_list import LazyRun, Listing
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.control_runs import DeletedError
-from layerwatch_server._store.rows import RunRow, StreamRow
+from layerwatch_server._store.rows import StreamRow
 
 router = APIRouter(tags=["runs"])
 
 # Each change pauses ingest.
 _CHANGING = Depends(ConcurrencyLimit("changes", in_all=2, each=1))
 _MOST_LISTED, _MOST_ATTEMPTS = 1000, 100
-_SORT = "A field, or `config.KEY`. With `-` before it, in falling order."
+_WHERE = "As `config`, but a key may also be a metric's name, or begin as `sort` does."
+_SORT = "A field, `config.KEY`, or a metric after `last.`, `best.`, `min.` or `max.`."
+_SORT += " With `-` before it, in falling order."
 _CONDITION = "Such as `lr<0.01` or `optimizer.name=adam`. Repeat it to require all."
 
 
@@ -44,45 +50,51 @@ _CONDITION = "Such as `lr<0.01` or `optimizer.name=adam`. Repeat it to require a
 def list_runs(
     stores: TheStores,
     caller: TheCaller,
+    listing: TheListing,
     paging: ThePaging,
     project: Name = None,
     name: Annotated[
         str | None, Query(max_length=limits.NAME_CHARS, description="Or a glob.")
     ] = None,
+    id: Annotated[list[str], Query(max_length=MOST_RUNS, description="Any of these.")] = [],  # noqa: B006
     id_prefix: Name = None,
     owner: Name = None,
     tag: Annotated[list[str], Query(max_length=limits.TAGS, description="All of these.")] = [],  # noqa: B006
     state: Annotated[list[history.State], Query(description="Any of these.")] = [],  # noqa: B006
     config: Annotated[list[str], Query(max_length=64, description=_CONDITION)] = [],  # noqa: B006
+    where: Annotated[list[str], Query(max_length=64, description=_WHERE)] = [],  # noqa: B006
+    health: Annotated[list[HealthStatus], Query(description="Any of these.")] = [],  # noqa: B006
+    details: Annotated[bool, Query(description="With each one's `health` and `metrics`.")] = False,
     sort: Annotated[
         str | None, Query(pattern=run_list.SORT_PATTERN, max_length=1000, description=_SORT)
     ] = None,
 ) -> Any:
     """Runs, by default newest first."""
-    control, wanted = stores.control, run_list.RunFilter(name, owner, tag, state, config)
+    control = stores.control
+    wanted = run_list.RunFilter(name, owner, tag, state, health, config, where)
     (position,) = paging.position(0 if sort else limits.LARGEST_COUNT)
     rows = control.runs.newest(caller.within(project), limits.LARGEST_COUNT if sort else position)
-    rows = (row for row in rows if row.id.startswith(id_prefix or ""))
+    rows = (row for row in rows if row.id.startswith(id_prefix or "") and (not id or row.id in id))
     try:
-        found = wanted.apply(control, rows)
+        found = wanted.apply(listing, rows)
+        if sort:
+            numbers = run_list.in_order(found, sort)[position : position + paging.limit + 1]
+        else:
+            numbers = [run.row.number for run in islice(found, paging.limit + 1)]
     except run_list.ConditionError as error:
         raise HTTPException(422, str(error)) from None
-    if sort:
-        numbers = run_list.in_order(found, sort)[position : position + paging.limit + 1]
-    else:
-        numbers = [run.row.number for run in islice(found, paging.limit + 1)]
     page = paging.page(numbers, lambda n: position + paging.limit if sort else n, int)
-    return page | {"items": [each for n in page["items"] if (each := _listed(control, n))]}
+    return page | {"items": [each for n in page["items"] if (each := _listed(listing, n, details))]}
 
 
 @router.get("/runs/{id}", response_model=models.RunDetail)
-def get_run(run: TheRun, stores: TheStores) -> Any:
+def get_run(run: TheRun, listing: TheListing) -> Any:
     """One run, with its attempts and their processes, and what was dropped or skipped."""
-    control = stores.control
-    streams = control.runs.streams(run.number)
+    control, found = listing.control, LazyRun(listing, run)
+    streams = found.streams
     places = {s.number: {"attempt": s.attempt, "rank": s.rank} for s in streams}
     gaps = control.notes.gaps(run.number, _MOST_LISTED)
-    return _summary(control, run, streams) | {
+    return summary(control, found, has_details=True) | {
         "attempts": _attempts(control, streams, slice(-_MOST_ATTEMPTS, None)),
         "streams": [_stream(stream) for stream in streams],
         "gaps": [msgspec.to_builtins(g) | places[g.stream] for g in gaps if g.stream in places],
@@ -92,19 +104,25 @@ def get_run(run: TheRun, stores: TheStores) -> Any:
 
 @router.patch("/runs/{id}", response_model=models.Run, dependencies=[_CHANGING])
 def change_run(
-    request: Request, run: TheRun, stores: TheStores, writer: TheWriter, change: models.RunChange
+    request: Request,
+    run: TheRun,
+    stores: TheStores,
+    listing: TheListing,
+    writer: TheWriter,
+    change: models.RunChange,
 ) -> Any:
-    """Rename or tag a run. Rules that select by name or tag follow at once."""
+    """Rename, tag or annotate a run. Rules that select by name or tag follow at once."""
     with request.app.state.ingest.paused() as handler:
         run = find_run(run.id, stores, writer)
         tags = [*(json.loads(run.tags) if change.tags is None else change.tags), *change.add_tags]
         tags = [tag for tag in dict.fromkeys(tags) if tag not in change.remove_tags]
         if len(tags) > limits.TAGS:
             raise HTTPException(422, f"a run has at most {limits.TAGS} tags")
-        run = msgspec.structs.replace(run, name=change.name or run.name, tags=json.dumps(tags))
+        name, note = change.name or run.name, run.note if change.note is None else change.note
+        run = msgspec.structs.replace(run, name=name, tags=json.dumps(tags), note=note)
         stores.control.runs.save(run)
         handler.relabel(run)
-        return _listed(stores.control, run.number)
+        return _listed(listing, run.number, has_details=False)
 
 
 @router.delete("/runs/{id}", status_code=204, dependencies=[_CHANGING])
@@ -151,14 +169,19 @@ def read_coverage(run: TheRun, stores: TheStores) -> Any:
     return {"items": [each._asdict() for each in groups], "next": None}
 
 
-def _listed(control: ControlStore, number: int) -> dict[str, Any] | None:
+def _listed(listing: Listing, number: int, has_details: bool) -> dict[str, Any] | None:
+    control = listing.control
     try:
-        return _summary(control, control.runs.numbered(number), control.runs.streams(number))
+        return summary(control, LazyRun(listing, control.runs.numbered(number)), has_details)
     except DeletedError:
         return None
 
 
-def _summary(control: ControlStore, run: RunRow, streams: list[StreamRow]) -> dict[str, Any]:
+def summary(control: ControlStore, found: LazyRun, has_details: bool) -> dict[str, Any]:
+    run, streams, details = found.row, found.streams, {}
+    if has_details:
+        metrics = {name: each._asdict() for name, each in found.digest.metrics.items()}
+        details = {"health": found.health, "metrics": metrics}
     latest = history.latest_attempt(streams)
     # All ranks of an attempt skip the same steps.
     skipped_steps: Counter[int] = Counter()
@@ -169,13 +192,15 @@ def _summary(control: ControlStore, run: RunRow, streams: list[StreamRow]) -> di
         "tags": json.loads(run.tags),
         "state": history.state(latest, time.time()),
         "last_seen": max(stream.last_seen for stream in streams),
+        "start_step": min(stream.start_step for stream in streams),
         "last_step": history.last_step(streams),
         "attempt": latest[0].attempt,
         "world_size": history.world_size(latest),
         "dropped": control.notes.dropped(run.number),
         "skipped": control.notes.skipped(run.number),
         "skipped_steps": skipped_steps.total(),
-        **control.alerts.counts(run.number),
+        **found.alert_counts,
+        **details,
         "cost": history.cost(streams),
         "links": _links(streams),
     }

@@ -1,6 +1,6 @@
 // Shows the view that the address names.
 
-import { get, hasToken, onUnauthorized, signInByLink } from "./core/api.js";
+import { onUnauthorized, signInByLink, whoAmI } from "./core/api.js";
 import { h } from "./core/dom.js";
 import { listenToKeys } from "./core/keys.js";
 import { Page } from "./core/page.js";
@@ -9,7 +9,9 @@ import { showBar } from "./parts/bar.js";
 import alert from "./views/alert.js";
 import alerts from "./views/alerts.js";
 import compare from "./views/compare.js";
+import detectors from "./views/detectors.js";
 import inputs from "./views/inputs.js";
+import internals from "./views/internals.js";
 import layer from "./views/layer.js";
 import rules from "./views/rules.js";
 import run from "./views/run.js";
@@ -21,7 +23,9 @@ const ROUTES = [
   [/^\/runs\/([^/]+)$/, run],
   [/^\/runs\/([^/]+)\/layer$/, layer],
   [/^\/runs\/([^/]+)\/inputs$/, inputs],
+  [/^\/runs\/([^/]+)\/internals$/, internals],
   [/^\/compare$/, compare],
+  [/^\/detectors$/, detectors],
   [/^\/alerts$/, alerts],
   [/^\/alerts\/(\d+)$/, alert],
   [/^\/rules$/, rules],
@@ -44,18 +48,16 @@ function open(view, ...parameters) {
 
 async function route() {
   await signInByLink();
+  caller = await whoAmI();
   path = location.hash.slice(1).split("?")[0];
   const [pattern, view] = ROUTES.find(([each]) => each.test(path)) ?? [/^/, nowhere];
   open(view, ...pattern.exec(path).slice(1));
   showBar(path, caller);
-  if (hasToken() && !caller) {
-    caller = await get("me").catch(() => null);
-    showBar(path, caller);
-  }
 }
 
 onUnauthorized((refusal) => {
-  showBar((path = ""), (caller = null));
+  [path, caller] = ["", null];
+  showBar(path, caller);
   open((page) => signIn(page, refusal, route));
 });
 onThemeChange(() => {
@@ -66,10 +68,13 @@ addEventListener("resize", () => {
   clearTimeout(resizing);
   resizing = setTimeout(() => page?.refresh(), RESIZE_MS);
 });
+// A view is empty until it has loaded, so the browser cannot go back to its place by itself.
+history.scrollRestoration = "manual";
+addEventListener("scrollend", () => page?.notePlace());
+addEventListener("click", () => page?.notePlace(), { capture: true });
 listenToKeys(() => page);
 addEventListener("hashchange", () => {
   route();
-  scrollTo(0, 0);
   document.querySelector("main").focus({ preventScroll: true });
 });
 route();

@@ -30,6 +30,12 @@ def is_silenced(alert: Json, silences: Sequence[SilenceRow]) -> bool:
     return all(_is_muted(each, alert, silences) for each in firing or findings)
 
 
+def acting_on(alert: Json, silences: Sequence[SilenceRow]) -> list[SilenceRow]:
+    """Those that mute any of its findings."""
+    findings = wording.distinct(alert)
+    return [each for each in silences if any(_is_muted(x, alert, [each]) for x in findings)]
+
+
 def wanted(alert: Json, destination: Destination, silences: Sequence[SilenceRow]) -> list[Json]:
     if not any(matches(alert["project"], each) for each in destination.projects):
         return []

@@ -9,6 +9,7 @@ import numpy as np
 from layerwatch_proto.configs import flattened
 from layerwatch_proto.fields import measure
 from layerwatch_proto.parts import Array
+from layerwatch_server._reading.departure import Departure, may_show_it
 from layerwatch_server._reading.key_index import KeyIndex
 from layerwatch_server._reading.records import RunReader, RunSlice, SeriesFilter
 from layerwatch_server._store.rows import SeriesName
@@ -62,6 +63,7 @@ def of_records(
         "compared": 0,
         "last_agreed_step": None,
         "first_difference": None,
+        "first_departure": None,
     }
     for left, right in _pairs(a, b, in_a, in_b, as_in_a, run_slice):
         differs = _differences(left, right, tolerance)
@@ -83,7 +85,25 @@ def of_records(
                 "records": len(rows),
             }
             break
+    if found["first_difference"] and found["last_agreed_step"] is None:
+        levels = [(x, y) for x, y in zip(in_a, in_b, strict=True) if may_show_it(a.series[x])]
+        pairs = _pairs(a, b, [x for x, _ in levels], [y for _, y in levels], as_in_a, run_slice)
+        found["first_departure"] = _first_of(Departure(a.series).find(pairs), a)
     return found
+
+
+def _first_of(
+    parted: Mapping[int, tuple[int, float, float]], a: RunReader
+) -> dict[str, Any] | None:
+    if not parted:
+        return None
+    order = a.execution_order()
+    first = min(parted, key=lambda number: _when(a.series[number], order(number)))
+    step, *sizes = parted[first]
+    values = dict(zip("ab", map(float, sizes), strict=True))
+    return (
+        a.series[first]._asdict() | {"step": step, "field": "rms", "records": len(parted)} | values
+    )
 
 
 def _pairs(

@@ -1,20 +1,21 @@
 """Tables whose columns are buckets of steps: the matrix of layers, and histograms over time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from layerwatch_proto import histogram
+from layerwatch_proto.fields import measure
 from layerwatch_proto.merge import run_starts
-from layerwatch_proto.parts import Array
+from layerwatch_proto.parts import Array, is_nonfinite
 from layerwatch_server._reading import extremes
-from layerwatch_server._reading.ranks import MergedRecords
+from layerwatch_server._reading.ranks import MergedRecords, Preference
 from layerwatch_server._reading.values import Values
 
 Reduction = Literal["extreme", "max", "min", "mean"]
 MOST_CELLS = 2_000_000
-_FLAGS = ("nonfinite", "incomplete")
+FLAGS = ("nonfinite", "incomplete")
 # Sums are held this much smaller, so that none overflows.
 SUM_SCALE = 2.0**-60
 
@@ -25,11 +26,12 @@ class Grid:
     Each plane combines its cells' values with its own function.
     """
 
-    def __init__(self, rows: int, most_columns: int, **planes: np.ufunc) -> None:
+    def __init__(self, rows: int, most_columns: int, shift: int = 0, **planes: np.ufunc) -> None:
+        """Its columns are at least `2**shift` steps wide."""
         self.first_steps = self.last_steps = np.zeros(0, np.int64)
         self._combine = planes
         self._most_columns = most_columns
-        self._shift = 0
+        self._shift = shift
         # With room for more columns, since copying them all at each stretch would cost the most.
         self._cells = {name: np.zeros((0, rows)) for name in planes}
 
@@ -85,20 +87,21 @@ def matrix(
     how: Reduction,
     columns: int,
     digits: int | None = None,
+    shift: int = 0,
 ) -> dict[str, Any]:
     """A row for each of `series`, in that order."""
     row_of = np.zeros(max(series, default=0) + 1, np.int64)
     row_of[list(series)] = np.arange(len(series))
     planes = {"sum": np.add, "count": np.add} if how == "mean" else {"max": np.fmax, "min": np.fmin}
     columns = max(min(columns, MOST_CELLS // max(len(series), 1)), 1)
-    grid = Grid(len(series), columns, **planes, **dict.fromkeys(_FLAGS, np.add))
+    grid = Grid(len(series), columns, shift, **planes, **dict.fromkeys(FLAGS, np.add))
     for stretch in stretches:
         values = stretch.value
         if how == "mean":
             own = {"sum": np.nan_to_num(values) * SUM_SCALE, "count": 1.0 * ~np.isnan(values)}
         else:
             own = {"max": values, "min": values}
-        own |= {flag: getattr(stretch, flag) for flag in _FLAGS}
+        own |= {flag: getattr(stretch, flag) for flag in FLAGS}
         grid.add(row_of[stretch.series], stretch.step, **own)
     cells = grid.planes
     if how == "mean":
@@ -109,8 +112,27 @@ def matrix(
     else:
         values = cells[how]
     values = values if digits is None else _rounded(values, digits)
-    flags = {flag: _columns_of_rows(cells[flag].T) for flag in _FLAGS}
+    flags = {flag: _columns_of_rows(cells[flag].T) for flag in FLAGS}
     return grid.steps() | {"values": values.T.tolist()} | flags
+
+
+def preference(how: Reduction, field: str) -> Preference | None:
+    """Of replicas that differ, a column shows the one that it would choose among steps."""
+
+    def of(rows: Array) -> Array:
+        values = measure(rows, field)
+        liking = {"min": values, "max": -values}.get(how, -abs(values))
+        return np.where(is_nonfinite(rows), -np.inf, liking)
+
+    return None if how == "mean" else of
+
+
+def at_steps(stretches: Iterable[Values], others: Iterable[Values]) -> Iterator[Values]:
+    """Only the steps that the others have too."""
+    steps = np.concatenate([np.zeros(0, np.int64), *(_distinct(each.step) for each in others)])
+    for stretch in stretches:
+        if (is_kept := np.isin(stretch.step, steps)).any():
+            yield Values(*(column[is_kept] for column in stretch))
 
 
 def _rounded(values: Array, digits: int) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from layerwatch_server._alerting.inputs import reference
 from layerwatch_server._alerting.inputs.explanation import explain_difference
 from layerwatch_server._alerting.inputs.reference import NoBaselineError, TensorKey
 from layerwatch_server._reading import history
+from layerwatch_server._reading.before_faults import is_before_faults
 from layerwatch_server._reading.grid import Grid
 from layerwatch_server._reading.records import RunSlice
 from layerwatch_server._store.folder import Stores
@@ -51,7 +52,9 @@ def against_baselines(
                 yield [s for s in known if series[s.series].kind == kind and not s.validation]
 
     first = islice(chain.from_iterable(read(0, history.NO_END)), _LEARNT_SKETCHES)
-    baselines = _baselines(stores, run, own, first, series)
+    baselines = _baselines(
+        stores, run, own, takewhile(is_before_faults(stores, run), first), series
+    )
     histories: dict[TensorKey, _FeatureHistory] = {}
     end = history.NO_END if run_slice.max_step is None else run_slice.max_step + 1
     for stretch in read(run_slice.min_step, end):

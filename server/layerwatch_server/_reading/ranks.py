@@ -1,6 +1,6 @@
 """Merges the parts of each record: all of a rank's, then one replica of each shard."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,8 @@ from layerwatch_server._store.records import StoredParts
 
 # Replicas merged from different parts differ by rounding alone.
 _REPLICA_TOLERANCE = 1e-9
+# A number for each row. Of several replicas, that with the lowest stands for all.
+Preference = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,16 @@ class MergedRecords:
         return MergedRecords(self.parts.take(index), self.streams[index], self.complete[index])
 
 
-def merge_ranks(stored: StoredParts, rank_of: Mapping[int, int]) -> MergedRecords:
+def merge_ranks(
+    stored: StoredParts, rank_of: Mapping[int, int], preference: Preference | None = None
+) -> MergedRecords:
     """`stored` is sorted by series, step and stream, and so is the result."""
     rows, origins = stored.parts.rows, stored.origins
     if len(run_starts(rows["step"], rows["series"])) == len(rows):
         return MergedRecords(stored.parts, origins["stream"], origins["shards"] <= 1)
     starts = run_starts(rows["step"], rows["series"], origins["stream"])
     by_rank = StoredParts(merge(stored.parts, starts), origins[starts])
-    distinct = _without_replicas(by_rank, rank_of)
+    distinct = _without_replicas(by_rank, rank_of, preference)
     rows, origins = distinct.parts.rows, distinct.origins
     starts = run_starts(rows["step"], rows["series"])
     shard_starts = run_starts(rows["step"], rows["series"], origins["shard"])
@@ -42,8 +46,10 @@ def merge_ranks(stored: StoredParts, rank_of: Mapping[int, int]) -> MergedRecord
     return MergedRecords(merge(distinct.parts, starts), origins["stream"][starts], complete)
 
 
-def _without_replicas(stored: StoredParts, rank_of: Mapping[int, int]) -> StoredParts:
-    """Sorted by series, step and shard. Of several replicas, the lowest rank's stays."""
+def _without_replicas(
+    stored: StoredParts, rank_of: Mapping[int, int], preference: Preference | None
+) -> StoredParts:
+    """Sorted by series, step and shard. Of equally preferred replicas, the lowest rank's stays."""
     streams, position = np.unique(stored.origins["stream"], return_inverse=True)
     if len(streams) == 1:
         return stored
@@ -51,8 +57,9 @@ def _without_replicas(stored: StoredParts, rank_of: Mapping[int, int]) -> Stored
     rows, origins = stored.parts.rows, stored.origins
     # Where ranks may hold slices, this order puts equal ones, the replicas, side by side.
     likeness = [np.where(origins["may_be_split"], rows[name], 0) for name in ("mean", "max", "min")]
+    liking = [] if preference is None else [preference(rows)]
     stored = stored.take(
-        np.lexsort((ranks, *likeness, origins["shard"], rows["step"], rows["series"]))
+        np.lexsort((ranks, *liking, *likeness, origins["shard"], rows["step"], rows["series"]))
     )
     rows, origins = stored.parts.rows, stored.origins
     is_kept = np.zeros(len(rows), bool)

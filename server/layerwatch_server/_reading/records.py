@@ -14,7 +14,7 @@ from layerwatch_proto.messages import LEARNING_RATE_PREFIX, LOSS_SCALE, SKIPPED,
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.layout import WEIGHT_KINDS, orders
 from layerwatch_server._reading import history
-from layerwatch_server._reading.ranks import MergedRecords, merge_ranks
+from layerwatch_server._reading.ranks import MergedRecords, Preference, merge_ranks
 from layerwatch_server._reading.values import Values, columns_for, of_one_rank, of_rows
 from layerwatch_server._store import arrow
 from layerwatch_server._store.folder import Stores
@@ -77,6 +77,10 @@ class RunReader:
             return [number for number in chosen if self.series[number].kind != "signal"]
         return chosen
 
+    def select_one_phase(self, wanted: SeriesFilter) -> list[int]:
+        """By default, those of training if there are any."""
+        return self.select(replace(wanted, phase=wanted.phase or "train")) or self.select(wanted)
+
     def layers(self) -> dict[str, LayerInfo]:
         """Those of all attempts, each as its latest described it."""
         return {
@@ -105,17 +109,24 @@ class RunReader:
         run_slice: RunSlice,
         histograms: bool = False,
         rows: int = MOST_ROWS_AT_ONCE,
+        preference: Preference | None = None,
     ) -> Iterator[MergedRecords]:
         """Consecutive stretches of steps, each sorted by series and step."""
         columns = arrow.PARTS.names if histograms else arrow.WITHOUT_HISTOGRAMS
         for table in self._read(series, run_slice, columns, rows):
-            records = merge_ranks(arrow.from_table(table), self._ranks)
+            records = merge_ranks(arrow.from_table(table), self._ranks, preference)
             yield records if run_slice.rank is None else _whole(records)
 
-    def values(self, series: Sequence[int], run_slice: RunSlice, field: str) -> Iterator[Values]:
+    def values(
+        self,
+        series: Sequence[int],
+        run_slice: RunSlice,
+        field: str,
+        preference: Preference | None = None,
+    ) -> Iterator[Values]:
         """The same stretches, as one field. One rank's need only a few columns, and no copy."""
         if run_slice.rank is None and len(set(self._ranks.values())) > 1:
-            for each in self.stretches(series, run_slice):
+            for each in self.stretches(series, run_slice, preference=preference):
                 yield of_rows(each.parts.rows, field, ~each.complete)
         else:
             may_lack_shards = run_slice.rank is None and any(s.world_size > 1 for s in self.streams)

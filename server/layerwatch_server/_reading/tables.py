@@ -16,6 +16,7 @@ from layerwatch_proto.profiles import Distribution
 from layerwatch_server._alerting.inputs import reference
 from layerwatch_server._alerting.inputs.table_tracker import TableKey, table_key
 from layerwatch_server._reading import history
+from layerwatch_server._reading.before_faults import is_before_faults
 from layerwatch_server._reading.records import RunSlice
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.rows import RunRow, SeriesName, StreamRow
@@ -57,12 +58,16 @@ def against_baselines(
         return []
     since, others = _baseline_sources(stores, run, own)
     firsts: dict[TableKey, list[Array]] = {key: [] for key in tables}
+    is_sound, spoilt = is_before_faults(stores, run, since), dict[TableKey, int]()
     for key, profile in islice(read(since, history.NO_END), 2 * _FIRST * pooled * len(tables)):
+        if firsts.get(key) and not is_sound(profile):
+            spoilt.setdefault(key, len(firsts[key]))
         firsts.get(key, []).append(Distribution.of(profile).points)
     found = []
     for key, table in tables.items():
         # A short run gives half of its profiles, so that the rest can differ.
-        first = firsts[key][: min((len(firsts[key]) + 1) // 2, _FIRST * pooled)]
+        most = spoilt.get(key, (len(firsts[key]) + 1) // 2)
+        first = firsts[key][: min(most, _FIRST * pooled)]
         source, baseline = others.get(key, (run.id, first))
         found.append(
             table.shown(series, baseline, limit) | {"baseline_run": source if baseline else None}

@@ -23,6 +23,7 @@ class RunRow(Struct, frozen=True):
     thinned: float | None
     asked_id: str | None = None
     id_reason: IdReason | None = None
+    note: str = ""
 
 
 class StreamRow(Struct):

@@ -1,6 +1,7 @@
 // Folds a matrix's rows into blocks, by their layers' dotted names.
 
 import { seriesName } from "../core/format.js";
+import { isInside } from "../core/glob.js";
 
 // Blocks open by themselves, a level at a time, for as long as this many rows suffice.
 const ROOM = 48;
@@ -13,7 +14,8 @@ const MOST_CHILDREN = 40;
 export function fold(rows, { opened = [], shut = [], origins = [], isFlat = false }) {
   const root = treeOf(rows);
   const open = isFlat ? null : openByDefault(root);
-  const holdsOrigin = (block) => block.members.some((at) => origins.includes(rows[at].layer));
+  const isOrigin = ({ layer }) => origins.some((each) => each === layer || isInside(layer, each));
+  const holdsOrigin = (block) => block.members.some((at) => isOrigin(rows[at]));
   const isOpen = (block) =>
     !shut.includes(block.key) &&
     (isFlat || open.has(block) || opened.includes(block.key) || holdsOrigin(block));
@@ -72,10 +74,10 @@ function ranged(nodes) {
 
 function openByDefault(root) {
   const open = new Set();
-  for (let shown = root.children; shown.some((node) => node.children);) {
+  for (let shown = root.children; shown.some((node) => node.children); ) {
     const deeper = shown.flatMap((node) => node.children ?? [node]);
     if (deeper.length > ROOM) break;
-    shown.forEach((node) => open.add(node));
+    for (const node of shown) open.add(node);
     shown = deeper;
   }
   return open;

@@ -1,12 +1,13 @@
 // Layers against steps. The labels are HTML, so that a keyboard reaches them.
 
 import { fill, h } from "../core/dom.js";
-import { count, number, plural, seriesName } from "../core/format.js";
+import { number, plural, seriesName, stepsOf } from "../core/format.js";
+import { isInside } from "../core/glob.js";
 import { colour } from "../core/theme.js";
 import { button } from "../parts/controls.js";
+import { columnsOf } from "./columns.js";
 import { fold } from "./folding.js";
-import { Plot, axis, literal } from "./plot.js";
-import { columnsOf } from "./steps.js";
+import { axis, literal, Plot } from "./plot.js";
 
 export const WIDE_MARGIN = { l: 230, r: 76 };
 
@@ -18,14 +19,17 @@ const MOST_ORIGINS = 3;
 export class Heatmap {
   #page;
   #steps;
+  #isFlat;
   #labels = h("div.labels");
   #hatch = h("div.hatch");
   #legend = h("div.legend");
 
-  constructor(page, steps) {
+  /** With `isFlat`, it never folds. */
+  constructor(page, steps, label = "Layers against steps", isFlat = false) {
+    this.#isFlat = isFlat;
     this.#page = page;
     this.#steps = steps;
-    this.plot = new Plot(steps, "Layers against steps", { ...WIDE_MARGIN, t: 8 });
+    this.plot = new Plot(steps, label, { ...WIDE_MARGIN, t: 8 });
     const parts = [this.#hatch, this.#labels, this.plot.element, this.#legend];
     this.element = h("div.heatmap", parts);
   }
@@ -53,7 +57,9 @@ export class Heatmap {
       if (!matrix.steps.length) return this.plot.say("No layer has such records in these steps.");
       if (this.plot.isStale(matrix, ...sources, JSON.stringify(folding))) {
         const hrefOf = (row) => layerHref(matrix.rows[row]);
-        await this.#draw(matrix, shade(), fold(matrix.rows, folding), marked, hrefOf);
+        const flat = matrix.rows.map((row, at) => ({ label: seriesName(row), members: [at] }));
+        const lines = this.#isFlat ? flat : fold(matrix.rows, folding);
+        await this.#draw(matrix, shade(), lines, marked, hrefOf);
       }
       return true;
     });
@@ -61,8 +67,7 @@ export class Heatmap {
   }
 
   async #draw(matrix, shading, lines, alerts, hrefOf) {
-    const { edges, places } = columnsOf(matrix);
-    if (edges.at(-1) >= this.#steps.range[1]) edges[edges.length - 1] = this.#steps.shown[1];
+    const { edges, places } = columnsOf(matrix, this.plot.limits);
     const cells = lines.map((line) => cellsOf(line, matrix, shading, places, edges.length - 1));
     const lineHeight =
       lines.length > MOST_LABELLED
@@ -145,7 +150,10 @@ export class Heatmap {
     const [from, to] = this.#steps.range;
     return alerts.slice(0, 4 * MOST_ORIGINS).flatMap((alert) => {
       const isOrigin = (row) => row.layer === alert.layer && (row.layer || row.kind === "input");
-      const y = lines.findIndex((line) => line.members.some((at) => isOrigin(matrix.rows[at])));
+      const find = (test) => lines.findIndex((x) => x.members.some((at) => test(matrix.rows[at])));
+      // A container without records is marked at the first layer inside it.
+      const y =
+        find(isOrigin) >= 0 ? find(isOrigin) : find((row) => isInside(row.layer, alert.layer));
       if (y < 0 || alert.since < from || alert.since > to) return [];
       const tone = colour(alert.severity);
       const isEarly = alert.since - from < (to - from) / 5;
@@ -219,9 +227,8 @@ function nonfiniteTraces(grid, cells, lineHeight) {
 }
 
 function hint(matrix, shading, { line, row, column }) {
-  if (column < 0) return [line.label, "No records"];
-  const [first, last] = [matrix.steps[column], matrix.last_steps[column]];
-  const steps = first === last ? `Step ${count(first)}` : `Steps ${count(first)} to ${count(last)}`;
+  if (column < 0) return [line.label, "Not measured"];
+  const steps = stepsOf(matrix, column);
   if (row === undefined) return [line.label, steps, "Nothing to show"];
   return [
     seriesName(matrix.rows[row]),
@@ -237,7 +244,7 @@ function legend(matrix, lines) {
   return [
     h("span"),
     h("span", h("i.nonfinite"), "NaN or infinite"),
-    h("span", h("i.gap"), "no records"),
+    h("span", h("i.gap"), "not measured"),
     lines.some((line) => line.key) && h("span", "A folded block shows its most extreme layer."),
     partial > 0 && h("span.warning", `${plural(partial, "cell")} without a rank's shard`),
   ];

@@ -1,9 +1,9 @@
 // One series' histograms over the steps.
 
-import { count, number } from "../core/format.js";
+import { number, stepsOf } from "../core/format.js";
 import { isDark } from "../core/theme.js";
+import { columnsOf } from "./columns.js";
 import { axis, colourBar, colourScale } from "./plot.js";
-import { columnsOf } from "./steps.js";
 
 const BINS = 64;
 // Of each column's values, this share at either end may lie off an even axis.
@@ -15,12 +15,11 @@ export function drawHistograms(plot, histograms, isLog) {
     return plot.say("These steps have no histogram. By default, every tenth sampled step has one.");
   }
   const { shares, bounds } = isLog ? asStored(histograms) : evenly(histograms);
-  const { edges, places } = columnsOf(histograms);
+  const { edges, places } = columnsOf(histograms, plot.limits);
   const z = bounds.map(() => Array(edges.length - 1).fill(null));
   // The root keeps thin tails in sight.
-  shares.forEach((column, at) =>
-    column.forEach((share, bin) => (z[bin][places[at]] = Math.sqrt(share))),
-  );
+  for (const [at, column] of shares.entries())
+    for (const [bin, share] of column.entries()) z[bin][places[at]] = Math.sqrt(share);
   const ticks = [0, 0.25, 0.5, 0.75, 1].map((share) => Math.round(share * (bounds.length - 1)));
   const y = isLog
     ? [...bounds.keys(), bounds.length]
@@ -38,10 +37,7 @@ export function drawHistograms(plot, histograms, isLog) {
     const at = places.indexOf(place);
     if (at < 0) return ["No histogram"];
     const range = bounds[bin].map((edge) => number(edge)).join(" to ");
-    return [
-      `Step ${count(histograms.steps[at])}`,
-      `${number(100 * shares[at][bin])}% from ${range}`,
-    ];
+    return [stepsOf(histograms, at), `${number(100 * shares[at][bin])}% from ${range}`];
   };
   const trace = {
     type: "heatmap",

@@ -1,8 +1,8 @@
 // Series as lines, with their bands and their non-finite points.
 
 import { colour, colours } from "../core/theme.js";
+import { columnsOf } from "./columns.js";
 import { axis, literal } from "./plot.js";
-import { columnsOf } from "./steps.js";
 
 const DASHES = ["solid", "dash", "dot"];
 const FEW_POINTS = 30;
@@ -11,13 +11,21 @@ const WIDE_RATIO = 30;
 // Downsampled points lie unevenly, so only a pause far longer than those around it is a gap.
 const [GAP_RATIO, NEIGHBOURS] = [8, 6];
 const NONFINITE = { name: "NaN or infinite", symbol: "x-thin", tint: "nonfinite", height: 0.96 };
+const ABOVE = { name: "above the axis", symbol: "y-up", tint: "ink", height: 0.99 };
+const BELOW = { name: "below the axis", symbol: "y-down", tint: "ink", height: 0.01 };
+const PADDING = 0.05;
 const ZERO = { name: "zero or less", symbol: "y-down", tint: "ink", height: 0.04 };
 
 /**
  * A line has a `name`, `steps` and `values`, and perhaps `nonfinite` positions, a band from `low`
- * to `high`, a `colour` and a `dash`. A level has a `name` and a `value`, or a `low` and a `high`.
+ * to `high` or a `band` with steps of its own, a `colour` and a `dash`. A level has a `name` and a
+ * `value`, or a `low` and a `high`. `bounds` are the least and the greatest value to show.
  */
-export function drawLines(plot, lines, { levels = [], scale = null, empty, ...layout } = {}) {
+export function drawLines(
+  plot,
+  lines,
+  { levels = [], scale = null, bounds = null, empty, ...layout } = {},
+) {
   const drawn = lines.filter((line) => line.steps.length);
   if (!drawn.length) return plot.say(empty ?? "There are no records in these steps.");
   const palette = colours("lines");
@@ -25,37 +33,58 @@ export function drawLines(plot, lines, { levels = [], scale = null, empty, ...la
     const dash = DASHES[Math.floor(at / palette.length) % DASHES.length];
     return tracesOf({ colour: palette[at % palette.length], dash, ...line });
   });
-  const { ratio, isPositive } = extentOf([...drawn, ...levels.map(asLine)]);
+  const bands = drawn.flatMap((line) => line.band ?? []);
+  const all = bounds ? [{ values: bounds }] : [...drawn, ...bands, ...levels.map(asLine)];
+  const { ratio, isPositive } = extentOf(all);
+  const where = (test) => (line) => [...line.steps.keys()].filter((at) => test(line, at));
   const isLog = scale ? scale === "log" : isPositive && ratio > WIDE_RATIO;
   const dtick = ratio > 100 ? Math.ceil(Math.log10(ratio) / 5) : ratio > 5 ? "D2" : undefined;
   const marks = [
     ...marksAt(drawn, (line) => line.nonfinite ?? [], NONFINITE),
     ...marksAt(
       isLog ? drawn : [],
-      (line) => [...line.steps.keys()].filter((at) => isOffLog(line.values[at])),
+      where((line, at) => isOffLog(line.values[at])),
       ZERO,
+    ),
+    ...marksAt(
+      bounds ? drawn : [],
+      where((line, at) => ((line.high ?? line.values)[at] ?? -Infinity) > bounds[1]),
+      ABOVE,
+    ),
+    ...marksAt(
+      bounds ? drawn : [],
+      where((line, at) => ((line.low ?? line.values)[at] ?? Infinity) < bounds[0]),
+      BELOW,
     ),
   ];
   const logarithmic = { type: "log", dtick, minorloglabels: "complete" };
   return plot.draw([...levels.flatMap(levelTraces), ...traces, ...marks], {
     showlegend: true,
     hovermode: "x unified",
-    yaxis: axis({ type: "linear", hoverformat: ".4~g", nticks: 6, ...(isLog && logarithmic) }),
+    yaxis: axis({
+      type: "linear",
+      hoverformat: ".4~g",
+      nticks: 6,
+      ...(isLog && logarithmic),
+      ...rangeOf(bounds, isLog),
+    }),
     yaxis2: axis({ overlaying: "y", range: [0, 1], visible: false }),
     xaxis2: axis({ overlaying: "x", range: [0, 1], visible: false }),
     ...layout,
   });
 }
 
-/** Of answers of `/matrix` for one series, by `reduce`. */
-export function bandOf(name, middle, low, high) {
-  const on = (matrix) => {
-    const byStep = new Map(matrix.steps.map((step, at) => [step, matrix.values[0][at]]));
-    return middle.steps.map((step) => byStep.get(step) ?? null);
-  };
-  const { steps, last_steps, nonfinite } = middle;
-  const line = { name, steps, last_steps, values: on(middle), nonfinite: nonfinite[0] };
-  return { ...line, low: on(low), high: on(high) };
+/** Of answers of `/matrix` for one series: the least and the greatest in each column. */
+export function bandOf(low, high) {
+  const byStep = new Map(high.steps.map((step, at) => [step, high.values[0][at]]));
+  const values = low.values[0] ?? [];
+  return { ...low, values, low: values, high: low.steps.map((step) => byStep.get(step) ?? null) };
+}
+
+function rangeOf(bounds, isLog) {
+  const [low, high] = (bounds ?? []).map((each) => (isLog ? Math.log10(each) : each));
+  const padding = PADDING * (high - low) || 1;
+  return Number.isFinite(high - low) ? { range: [low - padding, high + padding] } : {};
 }
 
 function asLine({ value, low, high }) {
@@ -84,21 +113,30 @@ function tracesOf(line) {
   const trace = {
     name,
     legendgroup: name,
-    x: joined(line.steps),
+    x: joined(middlesOf(line)),
     y: joined(line.values),
     mode: sizes.includes(5) ? "lines+markers" : "lines",
     marker: { size: joined(sizes).map(Number), opacity: 1, line: { width: 0 } },
     line: { color: line.colour, width: 1.5, dash: line.dash },
   };
-  if (!line.low) return [trace];
+  const around = line.band ?? line;
+  if (!around.low) return [trace];
   const outline = (there, back) =>
-    stretches.flatMap((each) => [
+    stretchesOf(around).flatMap((each) => [
       ...each.map((at) => there[at]),
       ...each.toReversed().map((at) => back[at]),
       null,
     ]);
-  const band = { x: outline(line.steps, line.steps), y: outline(line.low, line.high) };
+  const band = {
+    x: outline(middlesOf(around), middlesOf(around)),
+    y: outline(around.low, around.high),
+  };
   return [{ ...band, ...shaded(line.colour), legendgroup: name, showlegend: false }, trace];
+}
+
+/** What stands for several steps is drawn in their middle. */
+function middlesOf({ steps, last_steps: lasts }) {
+  return lasts ? steps.map((step, at) => (step + lasts[at]) / 2) : steps;
 }
 
 /** Positions of points that a line may join. */

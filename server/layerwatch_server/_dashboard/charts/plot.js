@@ -7,19 +7,23 @@ import { colour, isDark } from "../core/theme.js";
 const CONFIG = { displayModeBar: false, responsive: true, doubleClick: false, showTips: false };
 const LONGEST_LABEL = 80;
 const DOUBLE_CLICK_MS = 320;
+// In pixels: a legend's row, the sample and space of an entry, and a letter.
+const [LEGEND_ROW, LEGEND_ENTRY, LETTER] = [19, 46, 6.6];
+const MOST_LEGEND_ROWS = 8;
 
 let loading = null;
 
 /** Starting it holds the page up, so call this once the slowest query is under way. */
 export function loadPlotly() {
-  return (loading ??= new Promise((resolve, reject) => {
+  loading ??= new Promise((resolve, reject) => {
     const onerror = () => {
       loading = null;
       reject(new ApiError("The server does not answer.", 0));
     };
     const src = document.getElementById("plotly").href;
     document.head.append(h("script", { src, onload: resolve, onerror }));
-  }));
+  });
+  return loading;
 }
 
 /** Plotly reads tags and entities in any label. */
@@ -49,6 +53,15 @@ export function colourBar(options = {}) {
   };
 }
 
+/** Once its entries need a second row, Plotly gives each the width of the widest. */
+function legendRows(traces, width) {
+  const widths = traces.map(
+    ({ name }) => LEGEND_ENTRY + LETTER * name.replace(/&#\d+;/g, "x").length,
+  );
+  if (widths.reduce((a, b) => a + b, 0) <= width) return 1;
+  return Math.ceil(widths.length / Math.max(Math.floor(width / Math.max(...widths)), 1));
+}
+
 export class Plot {
   #canvas = h("div", { role: "img" });
   #note = h("p.note", "Loading…");
@@ -57,7 +70,8 @@ export class Plot {
   #drawn = null;
   #isListening = false;
   #hint = h("div.hint", { hidden: true });
-  element = h("div", this.#note, this.#canvas, this.#hint);
+  #remark = h("p.faint.remark");
+  element = h("div", this.#note, this.#canvas, this.#remark, this.#hint);
   onClick = () => {};
   // Gives the lines to show beside the pointer, where labels for all points would be too many.
   onHover = null;
@@ -73,9 +87,19 @@ export class Plot {
     return { ...this.#margin, l: Math.min(this.#margin.l, Math.round(innerWidth / 3.5)) };
   }
 
+  /** Of the area between its margins. */
+  get width() {
+    return Math.max(this.element.clientWidth - this.margin.l - this.margin.r, 50);
+  }
+
+  /** For `columnsOf`. */
+  get limits() {
+    return this.#steps.limits(this.width);
+  }
+
   /** Whether the plot would look different. What `sources` holds is compared by identity. */
   isStale(...sources) {
-    const now = [this.#steps.signature, isDark(), this.margin.l, ...sources];
+    const now = [this.#steps.signature, isDark(), this.width, ...sources];
     const isSame = now.length === this.#drawn?.length && now.every((x, n) => x === this.#drawn[n]);
     this.#drawn = now;
     return !isSame;
@@ -87,6 +111,7 @@ export class Plot {
     this.#note.classList.toggle("problem", isProblem);
     this.#note.hidden = false;
     this.#canvas.hidden = true;
+    fill(this.#remark);
   }
 
   /** A refused query spoils only its own plot. */
@@ -99,7 +124,7 @@ export class Plot {
     }
   }
 
-  async draw(traces, { height = 230, shapes = [], annotations = [], ...layout }) {
+  async draw(traces, { height = 230, shapes = [], annotations = [], remark = "", ...layout }) {
     await loadPlotly().catch((error) => {
       this.#drawn = null;
       throw error;
@@ -107,12 +132,18 @@ export class Plot {
     if (!this.element.isConnected) return;
     this.#note.hidden = true;
     this.#canvas.hidden = false;
-    this.#canvas.style.height = `${height}px`;
+    const names = layout.showlegend ? traces.filter((x) => x.name && x.showlegend !== false) : [];
+    const rows = legendRows(names, this.width);
+    const isListed = rows <= MOST_LEGEND_ROWS;
+    const extra = isListed ? LEGEND_ROW * Math.max(rows - 1, 0) : 0;
+    const unlisted = !isListed && `There are too many lines to list. Point at one for its name.`;
+    fill(this.#remark, [remark, unlisted].filter(Boolean).join(" ") || null);
+    this.#canvas.style.height = `${height + extra}px`;
     const [from, to] = this.#steps.shown;
     const marks = this.#steps.marks();
     const whole = {
-      height,
-      margin: this.margin,
+      height: height + extra,
+      margin: { ...this.margin, t: this.margin.t + extra },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       font: { family: "system-ui, sans-serif", size: 11.5, color: colour("faint") },
@@ -127,7 +158,7 @@ export class Plot {
         x: 0,
         y: 1,
         yanchor: "bottom",
-        maxheight: this.margin.t,
+        maxheight: this.margin.t + extra + LEGEND_ROW,
         uirevision: "kept",
       },
       xaxis: axis({
@@ -140,6 +171,7 @@ export class Plot {
       shapes: [...shapes, ...marks],
       annotations,
       ...layout,
+      ...(!isListed && { showlegend: false, hovermode: "closest" }),
     };
     await Plotly.react(this.#canvas, traces, whole, CONFIG);
     this.#listen();

@@ -50,24 +50,27 @@ export function byHistory(matrix, whole, field, alerts) {
   const onsets = faults.map((alert) => whole.last_steps.findIndex((step) => step >= alert.since));
   const end = Math.min(...onsets.filter((column) => column >= STEADY_COLUMNS));
   const referencesOf = (values) => earlierMedians(values, end, MAGNITUDES.has(field));
-  return against(matrix, whole, referencesOf, field, "its usual", Infinity);
-}
-
-export function byRun(matrix, other, field) {
-  const spacing = other.steps.at(-1) - other.last_steps.at(-2) || 1;
-  const end = other.last_steps.at(-1) + spacing;
-  return against(matrix, other, numbers, field, "the other run's", end);
-}
-
-function against(matrix, source, referencesOf, field, name, end) {
-  const isRatio = MAGNITUDES.has(field);
-  const keyOf = ({ layer, tensor }) => JSON.stringify([layer, tensor]);
-  const sourceRows = new Map(source.rows.map((row, at) => [keyOf(row), source.values[at]]));
   let latest = -1;
   const columns = matrix.steps.map((step) => {
-    while (source.steps[latest + 1] <= step) latest += 1;
-    return step < end ? latest : -1;
+    while (whole.steps[latest + 1] <= step) latest += 1;
+    return latest;
   });
+  return against(matrix, whole, columns, referencesOf, field, "its usual");
+}
+
+/** Only columns of the very same steps are compared. */
+export function byRun(matrix, other, field) {
+  const spanOf = (of, at) => `${of.steps[at]} ${of.last_steps[at]}`;
+  const theirs = new Map(other.steps.map((_, at) => [spanOf(other, at), at]));
+  const columns = matrix.steps.map((_, at) => theirs.get(spanOf(matrix, at)) ?? -1);
+  return against(matrix, other, columns, numbers, field, "the other run's");
+}
+
+/** `columns` has, for each of the matrix's, the one of `source` that it is compared with. */
+function against(matrix, source, columns, referencesOf, field, name) {
+  const isRatio = MAGNITUDES.has(field);
+  const keyOf = ({ layer, kind, tensor }) => JSON.stringify([layer, kind, tensor]);
+  const sourceRows = new Map(source.rows.map((row, at) => [keyOf(row), source.values[at]]));
   const references = matrix.rows.map((row) => referencesOf(sourceRows.get(keyOf(row)) ?? []));
   const shades = matrix.values.map((values, row) => {
     const found = new Float64Array(values.length);

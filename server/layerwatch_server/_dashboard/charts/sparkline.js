@@ -1,9 +1,8 @@
 import { h } from "../core/dom.js";
-import { number } from "../core/format.js";
 
-const [WIDTH, HEIGHT] = [130, 24];
+const [WIDTH, HEIGHT] = [90, 24];
 
-/** A small line with its last value, for a table. */
+/** A small line, for a table. */
 export function sparkline({ steps, values, nonfinite, tensor }) {
   const known = values.filter((value) => value !== null);
   const [least, most] = [Math.min(...known), Math.max(...known)];
@@ -13,13 +12,11 @@ export function sparkline({ steps, values, nonfinite, tensor }) {
     const pen = at && values[at - 1] !== null ? "L" : "M";
     return value === null ? "" : `${pen}${x(at).toFixed(1)} ${y(at).toFixed(1)}`;
   });
-  const picture = h(
+  return h(
     "svg.spark",
     { width: WIDTH, height: HEIGHT, role: "img" },
     h("title", tensor),
     h("path", { d: moves.join("") }),
     nonfinite.length > 0 && h("text", { x: x(nonfinite[0]), y: HEIGHT / 2 + 4 }, "✕"),
   );
-  const isBroken = nonfinite.at(-1) === steps.length - 1;
-  return h("span.field", picture, isBroken ? "not finite" : number(values.at(-1)));
 }

@@ -6,6 +6,14 @@ import { button } from "../parts/controls.js";
 
 const FEWEST = 4;
 const MOST_MARKS = 50;
+// A step that is this wide can be seen by itself. A narrower sample is drawn that wide.
+const [PLAIN_PIXELS, CELL_PIXELS] = [4, 9];
+
+/** Whether a later attempt has taken the alert's step out of the run's history. */
+export function isDiscarded(run, { attempt, since }) {
+  const hidden = (run.attempts ?? []).flatMap((each) => each.hides);
+  return hidden.some((x) => x.attempt === attempt && x.first_step <= since && since <= x.last_step);
+}
 
 export class Steps {
   #page;
@@ -14,6 +22,8 @@ export class Steps {
   #usual = null;
   #alerts = [];
   #gaps = [];
+  #restarts = [];
+  #attempt = null;
 
   constructor(page) {
     this.#page = page;
@@ -28,21 +38,52 @@ export class Steps {
     });
   }
 
-  /** `usual` is the range to show until the user zooms. By default it is the whole run. */
-  follow(runs, alerts = [], usual = null) {
-    const starts = runs.flatMap((run) => run.streams.map((stream) => stream.start_step));
-    this.#first = starts.reduce((a, b) => Math.min(a, b));
-    this.#last = Math.max(this.#first + 1, ...runs.map((run) => run.last_step ?? 0));
-    this.#alerts = alerts.slice(0, MOST_MARKS).map(({ since, severity }) => ({ since, severity }));
-    this.#gaps = runs.length === 1 ? (runs[0].gaps ?? []).slice(0, MOST_MARKS) : [];
+  /**
+   * `usual` is the range to show until the user zooms, by default the whole run. `attempt` is the
+   * one to show until the user chooses, by default the run's history without what was discarded.
+   */
+  follow(runs, alerts = [], usual = null, attempt = null) {
+    const alone = runs.length === 1 ? runs[0] : {};
+    const number = this.#page.value("attempt") === null ? attempt : this.#page.count("attempt");
+    const chosen = alone.attempts?.find((each) => each.attempt === number);
+    const spans = chosen ? [chosen] : runs;
+    this.#attempt = chosen?.attempt ?? null;
+    this.#first = Math.min(...spans.map((each) => each.start_step));
+    this.#last = Math.max(this.#first + 1, ...spans.map((each) => each.last_step ?? 0));
+    const marked = alerts.filter((alert) => this.shows(alone, alert)).slice(0, MOST_MARKS);
+    this.#alerts = marked.map(({ since, severity }) => ({ since, severity }));
+    this.#gaps = (alone.gaps ?? []).slice(0, MOST_MARKS);
+    const later = chosen ? [] : (alone.attempts ?? []).filter((each) => each.attempt > 0);
+    this.#restarts = later.filter((each) => each.first_step !== null).slice(-MOST_MARKS);
     this.#usual = usual;
+  }
+
+  /** Whether the alert is about the records that are shown. */
+  shows(run, alert) {
+    return this.#attempt === null ? !isDiscarded(run, alert) : alert.attempt === this.#attempt;
+  }
+
+  get attempt() {
+    return this.#attempt;
   }
 
   /** For links to other views. */
   get state() {
     const [from, to] = [this.#page.count("from"), this.#page.count("to")];
-    if (from === null && to === null && this.#usual) return this.#usual;
-    return { from, to: to !== null && to > (from ?? 0) ? to : null };
+    if (from === null && to === null && this.#usual)
+      return { ...this.#usual, attempt: this.#attempt };
+    return { from, to: to !== null && to > (from ?? 0) ? to : null, attempt: this.#attempt };
+  }
+
+  /** For `columnsOf`, in a plot that is so many pixels wide. */
+  limits(pixels) {
+    const [from, to] = this.shown;
+    const perStep = pixels / (to - from);
+    const cuts = [
+      ...this.#alerts.map((alert) => alert.since),
+      ...[...this.#restarts, ...this.#gaps].map((each) => each.first_step),
+    ];
+    return { reach: perStep >= PLAIN_PIXELS ? 1 : Math.ceil(CELL_PIXELS / perStep), cuts };
   }
 
   get isZoomed() {
@@ -50,7 +91,7 @@ export class Steps {
   }
 
   get query() {
-    return { min_step: this.state.from || null, max_step: this.state.to };
+    return { min_step: this.state.from || null, max_step: this.state.to, attempt: this.#attempt };
   }
 
   get range() {
@@ -65,7 +106,7 @@ export class Steps {
   }
 
   get signature() {
-    return JSON.stringify([this.range, this.#alerts, this.#gaps]);
+    return JSON.stringify([this.range, this.#alerts, this.#gaps, this.#restarts.length]);
   }
 
   /** A range that reaches the latest step goes on following it. */
@@ -110,7 +151,21 @@ export class Steps {
       x1: since,
       line: { color: colour(severity), width: 1.2, dash: "dot" },
     }));
-    return [...drops, ...onsets];
+    const restarts = this.#restarts.map(({ first_step, attempt }) => ({
+      ...across,
+      type: "line",
+      x0: first_step,
+      x1: first_step,
+      line: { color: colour("faint"), width: 1.2, dash: "longdash" },
+      label: {
+        text: ` attempt ${attempt}`,
+        textposition: "end",
+        textangle: 0,
+        xanchor: "left",
+        yanchor: "top",
+      },
+    }));
+    return [...drops, ...restarts, ...onsets];
   }
 
   #move(factor, shift) {
@@ -120,23 +175,4 @@ export class Steps {
     const kept = Math.max(Math.min(start, this.#last - width), this.#first);
     this.zoomTo(kept, kept + width);
   }
-}
-
-/**
- * The edges of a heatmap's columns, and each column's place among them. A column reaches to the
- * next, unless far more steps lie between them than between their neighbours: that is a gap.
- */
-export function columnsOf({ steps, last_steps: lasts }) {
-  const pause = (at) => steps[at + 1] - lasts[at] || 0;
-  const edges = [];
-  const places = steps.map((step, at) => {
-    const place = edges.push(step) - 1;
-    const usual = Math.max(pause(at - 1), pause(at + 1));
-    const isGap = pause(at - 1) && pause(at + 1) && pause(at) > 2.5 * usual;
-    if (at === steps.length - 1 || isGap) {
-      edges.push(lasts[at] + (usual || 1));
-    }
-    return place;
-  });
-  return { edges, places };
 }

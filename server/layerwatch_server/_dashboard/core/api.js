@@ -7,8 +7,10 @@ export const isFramed = window.top !== window;
 
 // The token's id, for the user of a private server.
 const OWNER = "owner";
+const KEPT_FILE_MS = 60_000;
 
 let unauthorized = () => {};
+let caller = null;
 
 export class ApiError extends Error {
   /** `status` is 0 where the server gave no answer. `isPrivate` is whether it has an owner. */
@@ -27,13 +29,24 @@ export function onUnauthorized(callback) {
   unauthorized = callback;
 }
 
+/** Whose token is in use, or null. It is asked once. */
+export async function whoAmI() {
+  if (hasToken())
+    caller ??= await request("GET", "api/v1/me", {}, { token: recall("token") }).catch(() => null);
+  return caller;
+}
+
+export function mayWrite() {
+  return caller?.role !== "read";
+}
+
 export function hasToken() {
   return recall("token") !== null;
 }
 
 export async function signIn(token) {
   if (!/^[!-~]+$/.test(token)) throw new ApiError("A token is one word that begins with lw_.", 401);
-  const caller = await request("GET", "api/v1/me", {}, { token });
+  caller = await request("GET", "api/v1/me", {}, { token });
   remember("token", caller.token === OWNER ? (await ticketsFor(token)).browser : token);
 }
 
@@ -53,7 +66,7 @@ export async function signInByLink() {
 }
 
 /** A frame's storage is not a tab's, so the owner's link takes a ticket along. */
-export async function linkForTab(caller) {
+export async function linkForTab() {
   if (caller?.token !== OWNER) return location.href;
   const { link } = await ticketsFor(recall("token"));
   const hash = location.hash || "#/";
@@ -82,6 +95,13 @@ export async function send(method, path, body = undefined, query = {}) {
   return authorized(method, path, query, { body });
 }
 
+/** Saves the answer as a file. A plain link could not send the token. */
+export async function download(path, query, name) {
+  const href = URL.createObjectURL(await authorized("GET", path, query, { isFile: true }));
+  Object.assign(document.createElement("a"), { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), KEPT_FILE_MS);
+}
+
 /** Lists repeat their name, and what is null or undefined is left out. */
 export function parameters(query) {
   const pairs = Object.entries(query).flatMap(([name, value]) =>
@@ -94,18 +114,22 @@ async function authorized(method, path, query, options) {
   try {
     return await request(method, `api/v1/${path}`, query, { token: recall("token"), ...options });
   } catch (error) {
-    if (error.status === 401) unauthorized(error);
+    if (error.status === 401) {
+      caller = null;
+      unauthorized(error);
+    }
     throw error;
   }
 }
 
-async function request(method, path, query, { token, body, signal }) {
+async function request(method, path, query, { token, body, signal, isFile }) {
   const headers = { "Content-Type": "application/json" };
   if (token) headers.Authorization = `Bearer ${token}`;
   let response, answer;
   try {
     const options = { method, headers, signal, body: JSON.stringify(body), cache: "no-store" };
     response = await fetch(`${path}?${parameters(query)}`, options);
+    if (isFile && response.ok) return await response.blob();
     answer = response.headers.get("Content-Type")?.includes("json") ? await response.json() : null;
   } catch {
     signal?.throwIfAborted();

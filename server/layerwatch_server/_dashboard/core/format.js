@@ -55,6 +55,12 @@ export function count(value) {
   return value === null ? "–" : String(value).replace(/\B(?=(\d{3})+$)/g, ",");
 }
 
+/** Those that a column of a matrix covers. */
+export function stepsOf({ steps, last_steps: lasts }, at) {
+  const [first, last] = [steps[at], lasts[at]];
+  return first === last ? `Step ${count(first)}` : `Steps ${count(first)} to ${count(last)}`;
+}
+
 export function plural(amount, noun) {
   return `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 }
@@ -72,11 +78,17 @@ export function when(time) {
   return !unit ? "just now" : seconds < 0 ? `${span} ago` : `in ${span}`;
 }
 
+export function timeOf(time) {
+  const style = { dateStyle: "medium", timeStyle: "short" };
+  return `${new Date(1000 * time).toLocaleString(undefined, style)} (${when(time)})`;
+}
+
 export function layerName(layer, kind = "output") {
   return layer || (kind === "input" ? "(input)" : "(model)");
 }
 
-export function seriesName({ layer, kind, tensor }) {
+export function seriesName({ layer, kind, tensor, label }) {
+  if (label) return label;
   if (kind === "metric" || (kind === "signal" && !layer)) return tensor;
   if (tensor === "0" || (tensor === kind && !layer)) return layerName(layer, kind);
   if (!layer) return `${layerName(layer, kind)} ${tensor}`;
@@ -84,6 +96,9 @@ export function seriesName({ layer, kind, tensor }) {
   const isParameter = ["param", "param_grad", "update"].includes(kind);
   return isParameter ? `${layer}.${tensor}` : `${layer}[${tensor}]`;
 }
+
+/** For `sort`: 2 comes before 10. */
+export const naturally = new Intl.Collator("en", { numeric: true }).compare;
 
 export function distinct(items, key) {
   return [...new Set(items.map((item) => item[key]))];

@@ -24,6 +24,8 @@ export class Page {
   #isClosed = false;
   #kept = new Map();
   #used = new Set();
+  // How far down it was when the user left it, until it is there again.
+  #place = history.state?.place ?? 0;
   // What single keys do here.
   keys = {};
 
@@ -33,6 +35,7 @@ export class Page {
     this.#path = path;
     this.#state = new URLSearchParams(query.join("?"));
     main.replaceChildren(this.#root, this.#failure);
+    scrollTo(0, 0);
   }
 
   /** A view lays the page out, and returns the function that loads it, again and again. */
@@ -43,6 +46,11 @@ export class Page {
       return this.#fail(error);
     }
     this.refresh();
+  }
+
+  notePlace() {
+    if (!this.#place && history.state?.place !== scrollY)
+      history.replaceState({ place: scrollY }, "");
   }
 
   close() {
@@ -81,12 +89,12 @@ export class Page {
 
   set(changes) {
     // A place in one list means nothing in another.
-    if (!("pick" in changes)) this.#state.delete("cursor");
+    if (!("pick" in changes || "column" in changes)) this.#state.delete("cursor");
     for (const name of Object.keys(changes)) this.#state.delete(name);
     for (const [name, value] of parameters(changes)) this.#state.append(name, value);
     const text = String(this.#state);
     const address = `#/${this.#path}${text && `?${text}`}`;
-    if (address !== location.hash) history.pushState(null, "", address);
+    if (address !== location.hash) history.pushState({ place: scrollY }, "", address);
     this.refresh();
   }
 
@@ -94,7 +102,8 @@ export class Page {
     if (this.#isClosed) return;
     clearTimeout(this.#timer);
     this.#loading.abort();
-    const { signal } = (this.#loading = new AbortController());
+    this.#loading = new AbortController();
+    const { signal } = this.#loading;
     const started = performance.now();
     this.#main.ariaBusy = "true";
     this.#used.clear();
@@ -103,6 +112,8 @@ export class Page {
       signal.throwIfAborted();
       showBanner("");
       if (this.#root.hidden) return this.#recover();
+      if (this.#place) scrollTo(0, this.#place);
+      this.#place = 0;
       for (const key of this.#kept.keys()) if (!this.#used.has(key)) this.#kept.delete(key);
     } catch (error) {
       if (signal.aborted) return;

@@ -1,11 +1,12 @@
 // Acknowledging, closing and silencing an alert, and who has done so.
 
 import { send } from "../core/api.js";
-import { h, table } from "../core/dom.js";
-import { when } from "../core/format.js";
+import { fill, h, table } from "../core/dom.js";
+import { timeOf, when } from "../core/format.js";
+import { escaped } from "../core/glob.js";
 import { recall, remember } from "../core/storage.js";
 import { hasLasted } from "./alerts.js";
-import { field, form, select } from "./controls.js";
+import { action, field, form, select, writing } from "./controls.js";
 
 const DURATIONS = [
   [3600, "1 hour"],
@@ -30,18 +31,18 @@ export class AlertActions {
     size: 28,
   });
   #name = field("Your name", h("input", { name: "user", size: 12, value: recall("user") }));
-  #close = h("button", { name: "action", value: "close" }, "Close");
+  #silences = h("div");
+  #close = h("button", { name: "verb", value: "close" }, "Close");
 
   constructor(page) {
     this.#page = page;
-    this.element = h(
-      "div.row.actions.changes",
+    const forms = writing(
       form(
         "form.row",
         (values) => this.#remark(values),
         field("Note", this.#note),
         this.#name,
-        h("button.primary", { name: "action", value: "acknowledge" }, "Acknowledge"),
+        h("button.primary", { name: "verb", value: "acknowledge" }, "Acknowledge"),
         this.#close,
       ),
       form(
@@ -52,6 +53,7 @@ export class AlertActions {
         h("button", "Silence"),
       ),
     );
+    this.element = h("div.actions", forms, this.#silences);
     // There is nothing to act on until the alert has loaded.
     this.element.hidden = true;
   }
@@ -61,11 +63,17 @@ export class AlertActions {
     this.#alert = alert;
     this.#name.hidden = caller.user !== null || caller.token !== null;
     this.#close.hidden = !hasLasted(alert);
+    const said = ({ rule, until }) =>
+      `${rule === "*" ? "All rules are" : `${rule} is`} muted until ${timeOf(until)}.`;
+    fill(
+      this.#silences,
+      alert.silences.map((each) => h("div.row", said(each), ending(this.#page, each))),
+    );
   }
 
-  async #remark({ action, note, user }) {
+  async #remark({ verb, note, user }) {
     remember("user", user.trim() || null);
-    await send("POST", `alerts/${this.#alert.id}/${action}`, { note, user: user.trim() || null });
+    await send("POST", `alerts/${this.#alert.id}/${verb}`, { note, user: user.trim() || null });
     this.#note.value = "";
     this.#page.refresh();
   }
@@ -73,7 +81,7 @@ export class AlertActions {
   /** Only up to the severity that is on the screen, so that nothing graver is muted unseen. */
   async #silence({ scope, seconds }) {
     const { project, run_id, severity, cause, effects } = this.#alert;
-    const run = scope === "project" ? "*" : run_id.replace(/[[*?]/g, "[$&]");
+    const run = scope === "project" ? "*" : escaped(run_id);
     const rules = new Map(scope === "all" ? [["*", severity]] : []);
     for (const each of scope === "all" ? [] : [cause, ...effects.filter((e) => e.separate)])
       if (rules.get(each.rule) !== "critical") rules.set(each.rule, each.severity);
@@ -81,6 +89,11 @@ export class AlertActions {
       await send("POST", "silences", { project, run, rule, severity, seconds: Number(seconds) });
     this.#page.refresh();
   }
+}
+
+export function ending(page, silence) {
+  const end = () => send("DELETE", `silences/${silence.id}`).then(() => page.refresh());
+  return writing(action("End", end, { "data-key": `end ${silence.id}` }));
 }
 
 export function remarksOf({ acknowledgements, closed }) {

@@ -4,7 +4,7 @@ import { runPath } from "../core/api.js";
 import { badge, h, link, prose, table } from "../core/dom.js";
 import { count, layerName, when } from "../core/format.js";
 import { href } from "../core/page.js";
-import { SEVERITIES, SIGNS, layerHref } from "./runs.js";
+import { layerHref, SEVERITIES, SIGNS } from "./runs.js";
 
 const MOST_OF_A_RUN = 200;
 const ENDINGS = {
@@ -40,9 +40,13 @@ export function titleOf({ rule, trigger }, wrap = (name) => name) {
 }
 
 export function originOf(finding, runId) {
+  const attempt = finding.resolution === "superseded" ? finding.attempt : null;
   if (finding.layer === null) return "–";
   if (finding.layer === "") return link(href(runPath(runId, "inputs")), layerName("", "input"));
-  return link(layerHref(runId, { layer: finding.layer, kind: finding.plot?.kind }), finding.layer);
+  return link(
+    layerHref(runId, { layer: finding.layer, kind: finding.plot?.kind }, { attempt }),
+    finding.layer,
+  );
 }
 
 /** Of alerts, or with `runId` of findings that are not stored as such. */
@@ -63,9 +67,13 @@ export function alertTable(alerts, { hasRuns = false, runId = null } = {}) {
 }
 
 export function marksOf(alert) {
+  const user = alert.acknowledgements.at(-1)?.user;
+  const until = Math.max(0, ...alert.silences.map((each) => each.until));
   return [
-    alert.acknowledged !== null && badge("resolved", "acknowledged"),
-    alert.silenced && badge("resolved", "silenced"),
+    alert.acknowledged !== null &&
+      badge("resolved", user ? `acknowledged by ${user}` : "acknowledged"),
+    until > 0 &&
+      badge("resolved", `${alert.silenced ? "" : "partly "}silenced, ends ${when(until)}`),
   ];
 }
 

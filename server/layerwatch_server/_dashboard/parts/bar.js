@@ -8,6 +8,7 @@ const SECTIONS = [
   ["Runs", "#/", /^\/?$|^\/runs|^\/compare/],
   ["Alerts", "#/alerts", /^\/alerts/],
   ["Rules", "#/rules", /^\/rules/],
+  ["Detectors", "#/detectors", /^\/detectors/],
 ];
 
 export function showBar(path, caller) {
@@ -27,7 +28,7 @@ export function showBar(path, caller) {
     h("nav", { "aria-label": "Sections" }, sections),
     h("span.push.faint", caller?.token && `${caller.user ?? "token"} · ${caller.role}`),
     isFramed
-      ? button("Open in a tab", async () => open(await linkForTab(caller), "_blank", "noopener"))
+      ? button("Open in a tab", async () => open(await linkForTab(), "_blank", "noopener"))
       : h("a", { href: "docs" }, "API"),
     button("Keys", showKeys),
     button(isDark() ? "Light" : "Dark", toggleTheme, { "data-key": "theme" }),

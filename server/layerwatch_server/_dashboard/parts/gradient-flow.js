@@ -1,9 +1,10 @@
 // The size of gradients over the steps, for bands of layers from the input to the output.
 
+import { drawLines } from "../charts/lines.js";
+import { median } from "../charts/statistics.js";
 import { runPath } from "../core/api.js";
 import { seriesName } from "../core/format.js";
 import { colours } from "../core/theme.js";
-import { drawLines } from "../charts/lines.js";
 import { versionOf } from "./runs.js";
 
 export async function showGradientFlow(plot, get, run, names, filters) {
@@ -33,10 +34,4 @@ export async function showGradientFlow(plot, get, run, names, filters) {
     };
   });
   await drawLines(plot, lines, { scale: "log", height: 190 });
-}
-
-function median(values) {
-  const sorted = Float64Array.from(values.filter((value) => value !== null)).sort();
-  const size = sorted.length;
-  return size ? sorted[size >> 1] / 2 + sorted[(size - 1) >> 1] / 2 : null;
 }

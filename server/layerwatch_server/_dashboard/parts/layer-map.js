@@ -1,11 +1,12 @@
 // The heatmap of a run, with the choice of what it shows.
 
-import { runPath } from "../core/api.js";
-import { fill, h } from "../core/dom.js";
-import { FIELDS, KINDS, distinct, fieldsOf, kindsIn } from "../core/format.js";
 import { Heatmap } from "../charts/heatmap.js";
 import { loadPlotly } from "../charts/plot.js";
 import { byHistory, byRun, byValue } from "../charts/shading.js";
+import { runPath } from "../core/api.js";
+import { fill, h } from "../core/dom.js";
+import { distinct, FIELDS, fieldsOf, KINDS, kindsIn } from "../core/format.js";
+import { amongLayers } from "../core/glob.js";
 import { choice, labelled, search } from "./controls.js";
 import { layerHref, rankOptions, versionOf } from "./runs.js";
 
@@ -24,13 +25,13 @@ export class LayerMap {
     this.#page = page;
     this.#steps = steps;
     this.#heatmap = new Heatmap(page, steps);
-    const only = search(page, "layers", "Only", "a glob: *.attn");
+    const only = search(page, "layers", "Only", "a name or a glob: *.attn");
     this.tools = [this.#meaning, this.#buttons, h("div.row.whole", this.#choices, only)];
     this.element = this.#heatmap.element;
   }
 
   /** `usual` has the `kind`, `field`, `phase`, `rank` and `shade` to begin with. `other` is a run. */
-  async show(get, run, names, alerts, { other = null, ...usual } = {}) {
+  async show(get, run, names, alerts, { other = null, hasRanks = true, ...usual } = {}) {
     const page = this.#page;
     const chosen = (name, options) =>
       page.among(name, options.includes(usual[name]) ? [usual[name], ...options] : options);
@@ -48,11 +49,14 @@ export class LayerMap {
     if (other) shadings.run = `against ${other.name}`;
     const shade = chosen("shade", Object.keys(shadings));
     const reduce = page.among("reduce", Object.keys(REDUCTIONS));
-    const filters = { kind, field, phase, reduce, layer: page.value("layers"), columns: COLUMNS };
+    const recorded = names.filter((name) => name.kind === kind).map((name) => name.layer);
+    const layer = amongLayers(page.value("layers"), recorded);
+    const filters = { kind, field, phase, reduce, layer, columns: COLUMNS, digits: 5 };
     const ranks = ["all", ...rankOptions(run)];
     const rank = chosen("rank", ranks) === "all" ? null : chosen("rank", ranks);
-    const read = (of, steps) =>
-      get(runPath(of.id, "matrix"), { ...filters, rank, digits: 5, ...steps }, versionOf(of));
+    const version = shade === "run" ? versionOf(run, other) : versionOf(run);
+    const read = (of, more) =>
+      get(runPath(of.id, "matrix"), { ...filters, rank, ...more }, version);
 
     const showChoices = (hasWideColumns) =>
       fill(
@@ -61,7 +65,7 @@ export class LayerMap {
         choice(page, "field", "Statistic", labelled(fieldsOf(kind), FIELDS), field),
         choice(page, "shade", "Colour", Object.entries(shadings), shade),
         choice(page, "phase", "Phase", phases, phase),
-        choice(page, "rank", "Rank", ranks, rank ?? "all"),
+        hasRanks && choice(page, "rank", "Rank", ranks, rank ?? "all"),
         hasWideColumns && choice(page, "reduce", "Per column", Object.entries(REDUCTIONS), reduce),
       );
     if (!this.#choices.firstChild) showChoices(false);
@@ -69,20 +73,21 @@ export class LayerMap {
 
     const hrefOf = (row) => layerHref(run.id, row, { field, phase, rank, ...this.#steps.state });
     await this.#heatmap.show(alerts, hrefOf, async () => {
-      const pending = read(run, this.#steps.query);
+      const query = this.#steps.query;
+      const pending = read(run, { ...query, steps_of: shade === "run" ? other.id : null });
       const [matrix, source] = await Promise.all([
         pending,
         shade === "run"
-          ? read(other, this.#steps.query)
+          ? read(other, { ...query, attempt: null, steps_of: run.id })
           : shade === "history" && this.#steps.isZoomed
-            ? read(run, {})
+            ? read(run, { attempt: query.attempt })
             : pending,
         loadPlotly(),
       ]);
       showChoices(matrix.steps.some((step, at) => step < matrix.last_steps[at]));
       const [shader, meaning] = {
         history: [byHistory, "against each layer's earlier median"],
-        run: [byRun, `against the same step of ${other?.name}`],
+        run: [byRun, `against ${other?.name}, at the steps that both have sampled`],
         value: [() => byValue(matrix, field), "by value"],
       }[shade];
       fill(this.#meaning, `The ${FIELDS[field]} of ${KINDS[kind]}, ${meaning}.`);

@@ -1,7 +1,8 @@
 // What a run lost or left out, what watching it cost, its attempts, and its config.
 
-import { card, facts, h, prose, table } from "../core/dom.js";
-import { KINDS, count, number, plural, seriesName, when } from "../core/format.js";
+import { card, facts, h, link, prose, table } from "../core/dom.js";
+import { count, KINDS, number, plural, seriesName, when } from "../core/format.js";
+import { href } from "../core/page.js";
 import { flattened, stateBadge } from "./runs.js";
 
 const MOST_LISTED = 20;
@@ -91,16 +92,13 @@ export function processes(run) {
     stream.attempt,
     stream.rank,
     [stateBadge(stream), " ", stream.detail],
-    stream.last_step === null ? "none" : `${count(stream.start_step)} to ${count(stream.last_step)}`,
+    stream.last_step === null
+      ? "none"
+      : `${count(stream.start_step)} to ${count(stream.last_step)}`,
     stream.environment.host,
   ]);
-  const { host, ...environment } = streams[0].environment;
-  const about = facts([
-    ["id", run.id],
-    ["asked for", run.asked_id ?? ""],
-    ["tags", run.tags.join(", ")],
-    ...Object.entries(environment),
-  ]);
+  const environment = Object.entries(streams[0].environment).filter(([name]) => name !== "host");
+  const about = facts([["id", run.id], ["asked for", run.asked_id ?? ""], ...environment]);
   return card(
     "Processes",
     null,
@@ -109,9 +107,26 @@ export function processes(run) {
   );
 }
 
-export function config(run) {
-  const entries = flattened(run.config);
-  return entries.length > 0 && card("Config", null, facts(entries));
+export function config(values, attempt) {
+  const [entries, of] = [flattened(values), attempt === null ? "" : ` of attempt ${attempt}`];
+  return entries.length > 0 && card(`Config${of}`, null, facts(entries));
+}
+
+export function coverage(run, groups) {
+  const lacking = groups.filter((each) => each.status === "lacking");
+  const { disabled } = run.health;
+  const off = link(href("detectors", { project: run.project }), disabled.join(", "));
+  return (
+    lacking.length + disabled.length > 0 &&
+    card(
+      "What is not watched",
+      null,
+      lacking.map((x) =>
+        h("p", h("b", { title: x.detectors.join(", ") }, x.group), ": ", prose(x.remedy)),
+      ),
+      disabled.length > 0 && h("p", h("b", "turned off"), ": ", off),
+    )
+  );
 }
 
 function listed(headings, rows) {

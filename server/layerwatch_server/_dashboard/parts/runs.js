@@ -1,15 +1,17 @@
 // What several views show of a run.
 
-import { runPath } from "../core/api.js";
+import { download, runPath } from "../core/api.js";
 import { badge, h, link } from "../core/dom.js";
 import { count, plural, when } from "../core/format.js";
 import { href } from "../core/page.js";
+import { action, choice } from "./controls.js";
 
 export const SEVERITIES = ["critical", "warning", "info"];
 export const SIGNS = { critical: "■", warning: "▲", info: "●" };
 
 // A process that has just spoken may have more on its way, which need not change its last step.
 const SETTLING_SECONDS = 10;
+const TRACKERS = { wandb: "W&B", mlflow: "MLflow" };
 
 /** Changes when the run's records may have. */
 export function versionOf(...runs) {
@@ -34,30 +36,59 @@ export function stateBadge(run) {
 }
 
 export function healthBadges(run) {
-  const firing = SEVERITIES.filter((severity) => run.firing[severity]);
-  const ended = SEVERITIES.filter((severity) => run.firing_at_end[severity]);
+  const { status, lacking, disabled } = run.health;
+  const counted = (counts, ending) =>
+    SEVERITIES.filter((each) => counts[each]).map((each) =>
+      badge(each, `${SIGNS[each]} ${counts[each]} ${each}${ending}`),
+    );
   const over =
-    (run.raised.critical ?? 0) - (run.firing.critical ?? 0) - (run.firing_at_end.critical ?? 0);
+    (run.raised[status] ?? 0) - (run.firing[status] ?? 0) - (run.firing_at_end[status] ?? 0);
   const lost = Object.values(run.dropped).reduce((a, b) => a + b, 0);
+  const blind = [
+    lacking.length > 0 && `no data on ${lacking.join(", ")}`,
+    disabled.length > 0 && `${plural(disabled.length, "detector")} off`,
+  ];
   return h(
     "span.row",
-    firing.map((each) => badge(each, `${SIGNS[each]} ${run.firing[each]} ${each}`)),
-    ended.map((each) => badge(each, `${SIGNS[each]} ${run.firing_at_end[each]} ${each} at its end`)),
-    over > 0 && badge("resolved", `${SIGNS.critical} ${over} critical, over`),
-    !firing.length && !ended.length && !over && badge("healthy", "✓ nothing firing"),
+    counted(run.firing, ""),
+    counted(run.firing_at_end, " at its end"),
+    over > 0 && badge(status, `${SIGNS[status]} ${over} ${status}, over`),
+    status === "healthy" && badge("healthy", "✓ no warning"),
+    blind.map((text) => text && badge("resolved", text)),
     Object.keys(run.dropped).length > 0 &&
       badge("warning", `${lost ? plural(lost, "record") : "records"} dropped`),
   );
 }
 
-/** `steps` is the zoom, which the tabs share. */
-const TRACKERS = { wandb: "W&B", mlflow: "MLflow" };
+export function reportButton(run, alert = null) {
+  const name = `layerwatch-${run.id}${alert ? `-${alert.id}` : ""}.html`;
+  const save = () => download(runPath(run.id, "report"), { alert: alert?.id }, name);
+  return action("Save as a file", save, { class: "changes" });
+}
 
+/** The attempt and the rank that all of a page's plots show. */
+export function scopeChoices(page, run, steps, rank = page.count("rank")) {
+  const attempts = run.attempts.map(({ attempt }) => [attempt, `only attempt ${attempt}`]);
+  return [
+    attempts.length > 1 &&
+      choice(
+        page,
+        "attempt",
+        "Steps of",
+        [["all", "the run's history"], ...attempts],
+        steps.attempt ?? "all",
+      ),
+    choice(page, "rank", "Rank", ["all", ...rankOptions(run)], rank ?? "all"),
+  ];
+}
+
+/** `steps` is the zoom, which the tabs share. */
 export function runHeader(run, current, steps) {
   const tabs = [
     ["Overview", ""],
     ["Layer", "layer"],
     ["Inputs", "inputs"],
+    ...(run.mode === "train" ? [["Attention and experts", "internals"]] : []),
   ].map(([name, rest]) => {
     const place = { href: href(runPath(run.id, rest), steps), "data-key": name };
     return h("a", { ...place, "aria-current": name === current && "page" }, name);
@@ -93,7 +124,7 @@ export function runHeader(run, current, steps) {
 }
 
 export function rankOptions(run) {
-  const ranks = new Set(run.streams.map((stream) => stream.rank));
+  const ranks = new Set((run.streams ?? []).map((stream) => stream.rank));
   return run.world_size > 1 ? [...ranks].sort((a, b) => a - b).map(String) : [];
 }
 

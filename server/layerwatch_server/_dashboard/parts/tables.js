@@ -1,8 +1,8 @@
 // The columns of a model's inputs, by how far each has moved from its baseline.
 
+import { sparkline } from "../charts/sparkline.js";
 import { card, h, note, table } from "../core/dom.js";
 import { count, number, plural } from "../core/format.js";
-import { sparkline } from "../charts/sparkline.js";
 
 const [WIDTH, HEIGHT] = [220, 30];
 const TITLES = {

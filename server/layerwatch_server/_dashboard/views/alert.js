@@ -1,14 +1,14 @@
 // One incident with its evidence. Notifications link here.
 
-import { runPath } from "../core/api.js";
-import { card, facts, fill, h, link, prose } from "../core/dom.js";
-import { FIELDS, KINDS, count, number, seriesName, when } from "../core/format.js";
-import { href } from "../core/page.js";
-import { colour } from "../core/theme.js";
 import { WIDE_MARGIN } from "../charts/heatmap.js";
 import { drawLines } from "../charts/lines.js";
 import { Plot } from "../charts/plot.js";
-import { Steps } from "../charts/steps.js";
+import { isDiscarded, Steps } from "../charts/steps.js";
+import { runPath } from "../core/api.js";
+import { card, facts, fill, h, link, prose, table } from "../core/dom.js";
+import { count, FIELDS, KINDS, number, seriesName, when } from "../core/format.js";
+import { href } from "../core/page.js";
+import { colour } from "../core/theme.js";
 import { AlertActions, remarksOf } from "../parts/alert-actions.js";
 import {
   alertTable,
@@ -18,11 +18,23 @@ import {
   summaryOf,
   titleOf,
 } from "../parts/alerts.js";
-import { drawBoundaries, isAtBoundaries, stepsAround } from "../parts/boundaries.js";
+import { BoundaryMaps, drawBoundaries, isAtBoundaries } from "../parts/boundaries.js";
 import { choice } from "../parts/controls.js";
 import { drawFeature } from "../parts/input-feature.js";
 import { LayerMap } from "../parts/layer-map.js";
-import { mainMetric, peersOf, runLink, runOptions, stateBadge, versionOf } from "../parts/runs.js";
+import {
+  layerHref,
+  mainMetric,
+  peersOf,
+  reportButton,
+  runLink,
+  runOptions,
+  scopeChoices,
+  stateBadge,
+  versionOf,
+} from "../parts/runs.js";
+import { StepSignals } from "../parts/step-signals.js";
+import { tableCard } from "../parts/tables.js";
 
 // The features of inputs, by what alerts call them.
 const MEASURES = {
@@ -30,8 +42,11 @@ const MEASURES = {
   "difference between neighbours": "roughness",
   "share of repeats": "roughness",
 };
-const STEPS_AROUND = 300;
+// A fault of one step is looked at more closely.
+const [STEPS_AROUND, CLOSE_STEPS] = [300, 60];
+const MOST_BOUNDARY_STEPS = 1000;
 const MOST_LINES = 4;
+const NONFINITE_SCORE = 1e300;
 
 export default function alertView(page, id) {
   const steps = new Steps(page);
@@ -46,17 +61,25 @@ export default function alertView(page, id) {
   const evidence = new Plot(steps, "Evidence", WIDE_MARGIN);
   let alert = null;
   const actions = new AlertActions(page);
+  const [boundaries, signals] = [new BoundaryMaps(page, steps), new StepSignals(steps)];
+  const [scope, columns] = [h("div.row"), h("div.stack")];
+  const evidenceCard = card(title, tools, evidence.element);
+  const rank = () => (page.value("rank") === null ? alert.rank : page.count("rank"));
   page.show(
     "Alert",
     header,
     h("section.card", story, actions.element),
-    card(title, tools, evidence.element),
+    scope,
+    columns,
+    evidenceCard,
+    boundaries.element,
+    signals.element,
     card("Layers", map.tools, map.element),
     effects,
   );
 
   async function showInput(get, run) {
-    const query = { rank: alert.rank, ...steps.query };
+    const query = { rank: rank(), ...steps.query };
     const answer = await get(runPath(run.id, "inputs"), query, versionOf(run));
     const input =
       answer.items.find((each) => alert.message.includes(`\`${each.tensor}\``)) ?? answer.items[0];
@@ -68,8 +91,36 @@ export default function alertView(page, id) {
       await drawFeature(evidence, input, feature, { height: 240 });
   }
 
+  /** Of a wider range than one page holds, those around the onset. */
+  function readBoundaries(get, run) {
+    const [from, to] = steps.range;
+    const near = Math.min(alert.since - MOST_BOUNDARY_STEPS / 2, to + 1 - MOST_BOUNDARY_STEPS);
+    const query = {
+      ...steps.query,
+      min_step: Math.max(from, near),
+      rank: rank(),
+      limit: MOST_BOUNDARY_STEPS,
+    };
+    return get(runPath(run.id, "boundaries"), query, versionOf(run));
+  }
+
+  /** The columns that it names, or the scores, beside their baseline. */
+  async function showColumns(get, run) {
+    const kinds =
+      { unfamiliar_inputs: ["scores"], output_shift: ["predictions"] }[alert.rule] ??
+      (alert.features.length ? ["columns", "channels"] : []);
+    const query = { rank: rank(), limit: MOST_LINES + alert.features.length, ...steps.query };
+    const { items } = kinds.length
+      ? await get(runPath(run.id, "inputs/tables"), query, versionOf(run))
+      : { items: [] };
+    const shown = items.filter((each) => kinds.includes(each.kind));
+    fill(columns, shown.map(tableCard));
+    columns.hidden = !shown.length;
+    return shown.length > 0;
+  }
+
   async function showBoundaries(get, run) {
-    const answer = await get(runPath(run.id, "boundaries"), stepsAround(alert), versionOf(run));
+    const answer = await readBoundaries(get, run);
     fill(title, `Evidence: the largest row of ${KINDS[alert.plot.kind]}, at every step`);
     if (evidence.isStale(answer)) await drawBoundaries(evidence, answer.items, alert);
   }
@@ -81,7 +132,13 @@ export default function alertView(page, id) {
     const read = (of, name) =>
       get(
         "series",
-        { run: of.id, ...name, field, rank: of === run ? alert.rank : null, ...steps.query },
+        {
+          run: of.id,
+          ...name,
+          field,
+          ...steps.query,
+          ...(of === run ? { rank: rank() } : { attempt: null }),
+        },
         versionOf(of),
       );
     const runs = other ? [run, other] : [run];
@@ -118,11 +175,17 @@ export default function alertView(page, id) {
     const [run, caller] = await Promise.all([get(runPath(alert.run_id)), get("me", {}, 0)]);
     const latest = alert.trigger ?? alert.cause;
     page.title = `${latest.rule} · ${run.name}`;
-    const end = Math.max(alert.step, latest.step) + STEPS_AROUND;
-    steps.follow([run], [alert], {
-      from: Math.max(alert.since - STEPS_AROUND, 0),
-      to: end < run.last_step ? end : null,
-    });
+    const around = isAtBoundaries(alert) ? CLOSE_STEPS : STEPS_AROUND;
+    const end = Math.max(alert.step, latest.step) + around;
+    const attempt = isDiscarded(run, alert)
+      ? run.attempts.find((x) => x.attempt === alert.attempt)
+      : null;
+    const range = {
+      from: Math.max(alert.since - around, 0),
+      to: end < (attempt ?? run).last_step ? end : null,
+    };
+    steps.follow([run], [alert], range, attempt?.attempt);
+    fill(scope, scopeChoices(page, run, steps, rank()), steps.buttons());
     const name = h("h1", titleOf(alert), h("span.faint", " in "), runLink(run));
     fill(
       header,
@@ -131,6 +194,7 @@ export default function alertView(page, id) {
       marksOf(alert),
       h("span.faint", "The run is"),
       stateBadge(run),
+      h("span.push", reportButton(run, alert)),
     );
     fill(story, storyOf(alert));
     actions.show(alert, caller);
@@ -159,9 +223,19 @@ export default function alertView(page, id) {
     const isOfInputs = kind === "input" && alert.plot.layer === null;
     const usual = ["input", "metric", "signal"].includes(kind) ? {} : { kind, field, phase };
     const show = isAtBoundaries(alert) ? showBoundaries : isOfInputs ? showInput : showSeries;
+    const hrefOf = (row) => layerHref(run.id, { layer: row.layer }, steps.state);
+    evidenceCard.hidden = await showColumns(get, run);
     await Promise.all([
-      evidence.guarded(() => show(get, run, other, names)),
-      map.show(get, run, names, [alert], { other, rank: String(alert.rank), ...usual }),
+      evidenceCard.hidden || evidence.guarded(() => show(get, run, other, names)),
+      run.mode === "train" &&
+        readBoundaries(get, run).then((answer) => boundaries.show(answer, alert, hrefOf)),
+      signals.show(get, run, names, rank()),
+      map.show(get, run, names, [alert], {
+        other,
+        rank: String(alert.rank),
+        hasRanks: false,
+        ...usual,
+      }),
     ]);
   };
 }
@@ -194,7 +268,12 @@ function seriesOf({ plot, layer: origin }, names) {
 function storyOf(alert) {
   const hasValues = alert.measure !== null && alert.observed !== null;
   const against = alert.expected === null ? "" : `, against ${number(alert.expected)}`;
-  const rows = alert.rows.map(({ index, label }) => (label ? `${index} (${label})` : index));
+  const scoreOf = (score) => (score >= NONFINITE_SCORE ? "not finite" : `${number(score)} times`);
+  const rows = alert.rows.map(({ index, label, score }) => [
+    count(index),
+    label ?? "–",
+    scoreOf(score),
+  ]);
   return [
     h("p.lead", prose(summaryOf(alert))),
     alert.advice && h("p", prose(alert.advice)),
@@ -206,9 +285,11 @@ function storyOf(alert) {
       [alert.measure, hasValues && number(alert.observed) + against],
       ["request", alert.label],
       ["rank", alert.rank],
-      ["rows", rows.join(", ")],
+      ["attempt", alert.attempt > 0 && alert.attempt],
       ["features", alert.features.map(({ index, name }) => name ?? index).join(", ")],
     ]),
+    rows.length > 0 &&
+      h("div.fitted", table(["Row of the batch", "Label", "Differs from the median row"], rows)),
     remarksOf(alert),
   ];
 }

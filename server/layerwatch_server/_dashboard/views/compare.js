@@ -1,27 +1,20 @@
-// Runs overlaid, with their configs' differences and where each first parts from the first.
+// Runs overlaid or grouped, with their configs' differences and where each parts from the first.
 
-import { runPath } from "../core/api.js";
-import { card, fill, h, link, note, table } from "../core/dom.js";
-import {
-  FIELDS,
-  KINDS,
-  count,
-  fieldsOf,
-  kindsIn,
-  layerName,
-  number,
-  plural,
-  seriesName,
-} from "../core/format.js";
-import { colours } from "../core/theme.js";
-import { drawLines } from "../charts/lines.js";
 import { Plot } from "../charts/plot.js";
 import { Steps } from "../charts/steps.js";
-import { button, choice, field, labelled, select } from "../parts/controls.js";
+import { runPath } from "../core/api.js";
+import { card, fill, h, link, note, table } from "../core/dom.js";
+import { FIELDS, fieldsOf, KINDS, kindsIn, plural, seriesName } from "../core/format.js";
+import { adder, choice, field, labelled, remover } from "../parts/controls.js";
 import { LayerMap } from "../parts/layer-map.js";
+import { drawOverlay, groupsOf, listed } from "../parts/overlay.js";
+import { parting, partingOf } from "../parts/parting.js";
+import { differingKeys, metricsOf } from "../parts/run-columns.js";
 import * as parts from "../parts/runs.js";
 
-const MOST_RUNS = 16;
+const [MOST_RUNS, MOST_METRICS] = [100, 6];
+// With more runs, only the chosen one is compared record by record, and configs have a row each.
+const FEW_RUNS = 6;
 const TOLERANCES = [
   ["0.0001", "0.01%"],
   ["0.01", "1%"],
@@ -29,64 +22,87 @@ const TOLERANCES = [
   ["0.5", "50%"],
   ["0.9", "90%"],
 ];
+const SMOOTHINGS = [["", "none"], ...[4, 16, 64, 256, 1024].map((n) => [n, `${n} steps`])];
+const SCALES = [["", "automatic"], "linear", "log"];
 
 export default function compare(page) {
   const steps = new Steps(page);
   const map = new LayerMap(page, steps);
-  const [header, partings, configs] = [h("div.row"), h("div", note("Comparing…")), h("div")];
+  const [header, hint, partings, configs] = [
+    h("div.row"),
+    h("div"),
+    h("div", note("Comparing…")),
+    h("div"),
+  ];
   const [partingTools, metricTools, layerTools, subjectTools] = [1, 2, 3, 4].map(() =>
     h("span.row"),
   );
-  const [metrics, layers] = [new Plot(steps, "Metric"), new Plot(steps, "Layer")];
-  const mapCard = card("Layers", [subjectTools, ...map.tools], map.element);
-  const partingCard = card("Where they first part", partingTools, partings);
+  const [curves, layers] = [h("div.columns.two"), new Plot(steps, "Layer")];
+  // By metric: its plot, and the card around it.
+  const plots = new Map();
   const body = [
-    h("div.columns.two", partingCard, card("Config differences", null, configs)),
+    h("section.card", h("header", h("h2", "Metrics"), metricTools, axisEnds(page)), curves),
     h(
       "div.columns.two",
-      card("Metric", metricTools, metrics.element),
-      card("Layer", layerTools, layers.element),
+      card("Where they first part", [subjectTools, partingTools], partings),
+      card("Config differences", null, configs),
     ),
-    mapCard,
+    card("Layer", layerTools, layers.element),
+    card("Layers", map.tools, map.element),
   ];
-  const hint = h("div");
   page.show("Compare", header, hint, ...body);
 
-  async function overlay(plot, get, runs, filters) {
-    const query = { run: runs.map((run) => run.id), ...filters, ...steps.query };
-    const answer = await get("series", query, parts.versionOf(...runs));
-    if (!plot.isStale(answer)) return;
-    const lines = runs.flatMap((run, at) =>
-      answer.items
-        .filter((each) => each.run_id === run.id)
-        .map((each) => ({ ...each, ...styleOf(runs, at) })),
+  async function showMetrics(get, runs, signals, look) {
+    const logged = metricsOf(runs);
+    const options = [...new Set([...logged, ...signals])];
+    const asked = page.values("metric");
+    const chosen = (asked.length ? asked.filter(Boolean) : usualMetrics(logged)).slice(
+      0,
+      MOST_METRICS,
     );
-    await drawLines(plot, lines, { height: 280 });
+    const keys = differingKeys(runs);
+    fill(
+      metricTools,
+      chosen.length < MOST_METRICS && adder(page, "metric", "Metric", options, chosen),
+      choice(page, "group", "Group by", [["", "nothing"], ...keys]),
+      choice(page, "smooth", "Smooth over", SMOOTHINGS),
+      choice(page, "axis", "Axis", SCALES),
+    );
+    for (const [name, { element }] of plots) if (!chosen.includes(name)) element.hidden = true;
+    const ends = ["low", "high"].map((name) =>
+      page.value(name) ? Number(page.value(name)) : null,
+    );
+    const drawing = chosen.map((tensor, order) => {
+      if (!plots.has(tensor)) {
+        const [plot, title] = [new Plot(steps, tensor), h("h3.row")];
+        plots.set(tensor, {
+          plot,
+          title,
+          element: curves.appendChild(h("div", title, plot.element)),
+        });
+      }
+      const { plot, title, element } = plots.get(tensor);
+      [element.hidden, element.style.order] = [false, order];
+      fill(title, tensor, remover(page, "metric", tensor, chosen));
+      return { plot, filters: { layer: "", tensor } };
+    });
+    const own = { ...look, ends: ends.map((end) => (Number.isFinite(end) ? end : null)) };
+    await Promise.all(
+      drawing.map(({ plot, filters }) => plot.guarded(() => drawOverlay(plot, get, filters, own))),
+    );
   }
 
-  async function showMetric(get, runs, names) {
-    const curves = parts.curvesIn(names);
-    const logged = [...curves.keys()];
-    if (!logged.length) return metrics.say("These runs have logged nothing.");
-    const tensor = page.among("metric", [parts.mainMetric(logged) ?? logged[0], ...logged]);
-    fill(metricTools, choice(page, "metric", "Metric", logged, tensor));
-    await overlay(metrics, get, runs, curves.get(tensor));
-  }
-
-  async function showLayer(get, runs, names, parting) {
+  async function showLayer(get, names, found, look) {
     const kinds = kindsIn(names);
     if (!kinds.length) return layers.say("No layer has been recorded.");
-    const kind = page.among("of", kinds.includes(parting?.kind) ? [parting.kind, ...kinds] : kinds);
-    const options = new Map(
-      names
-        .filter((each) => each.kind === kind)
-        .map((each) => [seriesName(each), each])
-        .reverse(),
-    );
-    const labels = [...options.keys()].reverse();
+    const kind = page.among("of", kinds.includes(found?.kind) ? [found.kind, ...kinds] : kinds);
+    const options = new Map();
+    for (const each of names.filter((name) => name.kind === kind))
+      if (!options.has(seriesName(each))) options.set(seriesName(each), each);
+    const labels = [...options.keys()];
     const label = page.among(
       "layer",
-      parting?.kind === kind ? [seriesName(parting), ...labels] : labels,
+      found?.kind === kind ? [seriesName(found), ...labels] : labels,
     );
     const statistic = page.among("statistic", fieldsOf(kind));
     fill(
@@ -95,146 +111,124 @@ export default function compare(page) {
       choice(page, "layer", "In", labels, label),
       choice(page, "statistic", "Show", labelled(fieldsOf(kind), FIELDS), statistic),
     );
-    await overlay(layers, get, runs, { ...options.get(label), field: statistic });
+    await drawOverlay(layers, get, { ...options.get(label), field: statistic }, look);
   }
 
   return async (get) => {
-    const ids = [...new Set(page.values("run"))].slice(0, MOST_RUNS);
-    const runs = await Promise.all(ids.map((id) => get(runPath(id))));
+    const asked = [...new Set(page.values("run").filter(Boolean))];
+    const ids = asked.slice(0, MOST_RUNS);
+    const { items } = ids.length ? await get("runs", { id: ids, details: true }) : { items: [] };
+    const runs = ids.flatMap((id) => items.find((run) => run.id === id) ?? []);
     const { items: recent } = await get("runs", { project: runs[0]?.project, limit: 100 }, 0);
-    fill(
-      header,
-      h("h1", "Compare"),
-      runs.map((_, at) => chip(page, runs, at)),
-      adder(page, recent, ids),
-    );
-    fill(
-      hint,
+    const key = page.among("group", ["", ...differingKeys(runs)]);
+    const groups = groupsOf(runs, key);
+    const chips = groups.flatMap((group) => group.runs.map((run) => chip(page, run, group, asked)));
+    const adding =
+      ids.length < MOST_RUNS && adder(page, "run", "Run", parts.runOptions(recent), asked);
+    fill(header, h("h1", "Compare"), adding, h("div.row.whole.chips", chips));
+    const gone = ids.filter((id) => !runs.some((run) => run.id === id));
+    const remarks = [
+      gone.length > 0 && h("p.warning", `Left out, since there is no such run: ${listed(gone)}.`),
+      asked.length > MOST_RUNS &&
+        h("p.warning", `These are the first ${MOST_RUNS} of ${plural(asked.length, "run")}.`),
       runs.length < 2 &&
-        h(
-          "section.card",
-          note("Add a run to compare with, or pick some among ", link("#/", "the runs"), "."),
-        ),
-    );
+        note("Add a run to compare with, or pick some among ", link("#/", "the runs"), "."),
+    ];
+    fill(hint, remarks.some(Boolean) && h("section.card", remarks));
     for (const part of body) part.hidden = runs.length < 2;
     if (runs.length < 2) return;
 
     const [first, ...others] = runs;
-    const subject = runs[ids.indexOf(page.among("subject", ids.slice(1)))];
+    const subject = others.find((run) => run.id === page.value("subject")) ?? others[0];
     const tolerance = page.among(
       "tolerance",
       TOLERANCES.map(([value]) => value),
     );
+    const smooth = page.count("smooth") ?? 0;
+    const look = {
+      steps,
+      groups,
+      isGrouped: key !== "",
+      smooth,
+      scale: page.among("axis", ["", "linear", "log"]),
+    };
     steps.follow(runs);
     fill(configs, configTable(runs));
     fill(partingTools, choice(page, "tolerance", "By more than", TOLERANCES, tolerance));
-    fill(subjectTools, choice(page, "subject", "Run", parts.runOptions(others), subject.id));
+    fill(subjectTools, choice(page, "subject", "Of the run", parts.runOptions(others), subject.id));
     const namesOf = async (run) =>
       (await get(runPath(run.id, "names"), {}, parts.versionOf(run))).items;
-    const names = await Promise.all(runs.map(namesOf));
-    await metrics.guarded(() => showMetric(get, runs, names.flat()));
-    const diffs = [];
-    for (const run of others) {
-      diffs.push(
+    const [own, theirs] = await Promise.all([subject, first].map(namesOf));
+    const signals = [...own, ...theirs]
+      .filter((x) => x.kind === "signal" && !x.layer)
+      .map((x) => x.tensor);
+    await showMetrics(get, runs, signals, look);
+
+    const diffs = new Map();
+    for (const run of runs.length > FEW_RUNS ? [subject] : others)
+      diffs.set(
+        run,
         await get("diff", { a: first.id, b: run.id, tolerance }, parts.versionOf(first, run)),
       );
-    }
     fill(
       partings,
-      others.map((run, at) => parting(first, run, diffs[at])),
+      [...diffs].map(([run, diff]) => parting(first, run, diff)),
     );
-    const found = diffs[others.indexOf(subject)].first_difference;
-    const onset = found && { since: found.step, severity: "info", rule: "first difference" };
+    const found = partingOf(diffs.get(subject));
+    const onset = found && { since: found.step, severity: "info", rule: "they part" };
     const marks = found ? [{ ...onset, layer: found.kind === "metric" ? null : found.layer }] : [];
     steps.follow(runs, marks);
+    const detailed = await get(runPath(subject.id), {}, parts.versionOf(subject));
     await Promise.all([
-      metrics.guarded(() => showMetric(get, runs, names.flat())),
-      layers.guarded(() => showLayer(get, runs, names.flat(), found)),
-      map.show(get, subject, names[runs.indexOf(subject)], marks, { other: first, shade: "run" }),
+      showMetrics(get, runs, signals, look),
+      layers.guarded(() => showLayer(get, [...theirs, ...own], found, look)),
+      map.show(get, detailed, own, marks, { other: first, shade: "run" }),
     ]);
   };
 }
 
-function styleOf(runs, at) {
-  const palette = colours("lines");
-  const { id, name } = runs[at];
-  const isShared = runs.some((other) => other.id !== id && other.name === name);
-  const dash = at < palette.length ? "solid" : "dash";
-  return {
-    name: isShared ? `${name} (${id.slice(0, 6)})` : name,
-    colour: palette[at % palette.length],
-    dash,
-  };
+/** The loss in training, and beside it that in validation. */
+function usualMetrics(logged) {
+  const main = parts.mainMetric(logged) ?? logged[0];
+  const heldOut = logged.find(
+    (name) => name !== main && /(val|eval).*loss|loss.*(val|eval)/i.test(name),
+  );
+  return [main, heldOut].filter((name) => name !== undefined);
 }
 
-function chip(page, runs, at) {
-  const run = runs[at];
-  const remove = () => page.set({ run: page.values("run").filter((id) => id !== run.id) });
+function axisEnds(page) {
+  const end = (name, label) => {
+    const onchange = (event) => page.set({ [name]: event.target.value || null });
+    return field(
+      label,
+      h("input.short", { type: "number", step: "any", value: page.value(name), onchange }),
+    );
+  };
+  return h("span.row", end("low", "From"), end("high", "To"));
+}
+
+function chip(page, run, { colour }, ids) {
   return h(
     "span.field",
-    h("b", { style: `color: ${styleOf(runs, at).colour}` }, "●"),
+    h("b", { style: `color: ${colour}` }, "●"),
     parts.runLink(run),
-    parts.stateBadge(run),
-    button("×", remove, { "aria-label": `Remove ${run.name}` }),
+    run.state !== "finished" && parts.stateBadge(run),
+    remover(page, "run", run.id, ids, run.name),
   );
-}
-
-function adder(page, recent, ids) {
-  const options = parts.runOptions(recent.filter((run) => !ids.includes(run.id)));
-  const onchange = (event) => page.set({ run: [...page.values("run"), event.target.value] });
-  const picker = select([["", "a run…"], ...options], "", { onchange, "data-key": "add" });
-  return options.length > 0 && ids.length < MOST_RUNS && field("Add", picker);
 }
 
 function configTable(runs) {
   const configs = runs.map((run) => new Map(parts.flattened(run.config)));
-  const keys = [...new Set(configs.flatMap((config) => [...config.keys()]))].sort();
-  const rows = keys
-    .filter((key) => configs.some((config) => config.get(key) !== configs[0].get(key)))
-    .map((key) => [
-      h("code", key),
-      ...configs.map((config) => config.get(key) ?? h("span.faint", "not set")),
-    ]);
-  const names = runs.map((_, at) => styleOf(runs, at).name);
-  return rows.length ? table(["Key", ...names], rows) : note("Their configs are the same.");
-}
-
-function parting(first, run, diff) {
-  const found = diff.first_difference;
-  const alone = [
-    [first, diff.layers_only_in_a],
-    [run, diff.layers_only_in_b],
-  ].map(
-    ([of, layers]) =>
-      layers.length > 0 &&
-      ` Only ${of.name} has ${layerName(layers[0])}${layers.length > 1 ? ` and ${count(layers.length - 1)} more` : ""}.`,
-  );
-  const name = h("b", run.name);
-  if (!found && !diff.compared)
-    return h("p", name, ` has no record in common with ${first.name}.`, alone);
-  if (!found)
-    return h(
-      "p",
-      name,
-      ` agrees with ${first.name} in all ${plural(diff.compared, "record")} that both have.`,
-      alone,
-    );
-  const where =
-    found.kind === "metric"
-      ? h("code", found.tensor)
-      : [
-          link(parts.layerHref(run.id, found), seriesName(found)),
-          ` (${KINDS[found.kind]}, ${FIELDS[found.field]})`,
-        ];
-  const values = `: ${number(found.b, 5)} against ${number(found.a, 5)}.`;
-  return h(
-    "p",
-    name,
-    ` parts from ${first.name} at `,
-    h("b", `step ${count(found.step)}`),
-    ", in ",
-    where,
-    values,
-    alone,
+  const keys = differingKeys(runs);
+  if (!keys.length) return note("Their configs are the same.");
+  const cell = (config, key) => config.get(key) ?? h("span.faint", "not set");
+  const names = groupsOf(runs, null).map((group) => group.name);
+  if (runs.length > FEW_RUNS) {
+    const rows = configs.map((config, at) => [names[at], ...keys.map((key) => cell(config, key))]);
+    return h("div.tall", table(["Run", ...keys], rows));
+  }
+  return table(
+    ["Key", ...names],
+    keys.sort().map((key) => [h("code", key), ...configs.map((x) => cell(x, key))]),
   );
 }

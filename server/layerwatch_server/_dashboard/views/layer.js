@@ -1,17 +1,20 @@
 // One layer: its range, its histograms, train against eval, and rank by rank.
 
-import { runPath } from "../core/api.js";
-import { card, facts, fill, h, note } from "../core/dom.js";
-import { FIELDS, KINDS, distinct, fieldsOf, kindsIn, layerName } from "../core/format.js";
 import { drawHistograms } from "../charts/histograms.js";
 import { bandOf, drawLines } from "../charts/lines.js";
 import { Plot } from "../charts/plot.js";
 import { Steps } from "../charts/steps.js";
-import { alertTable, alertsOf } from "../parts/alerts.js";
+import { runPath } from "../core/api.js";
+import { card, facts, fill, h, link, note } from "../core/dom.js";
+import { distinct, FIELDS, fieldsOf, KINDS, kindsIn, layerName } from "../core/format.js";
+import { escaped, isInside } from "../core/glob.js";
+import { href } from "../core/page.js";
+import { alertsOf, alertTable } from "../parts/alerts.js";
 import { button, choice, field, labelled, select } from "../parts/controls.js";
-import { rankOptions, runHeader, versionOf } from "../parts/runs.js";
+import { runHeader, scopeChoices, versionOf } from "../parts/runs.js";
 
 const MARGIN = { l: 64, r: 64 };
+const MOST_INSIDE = 12;
 const BINS = [
   ["", "even"],
   ["log", "logarithmic"],
@@ -43,16 +46,21 @@ export default function layer(page, id) {
   return async (get) => {
     const run = await get(runPath(id));
     const read = (path, query) => get(path, query, versionOf(run));
-    const [alerts, { items: names }] = await Promise.all([
+    const [raised, { items: names }] = await Promise.all([
       alertsOf(get, run),
       read(runPath(id, "names")),
     ]);
-    steps.follow([run], alerts);
+    steps.follow([run], raised);
+    const alerts = raised.filter((alert) => steps.shows(run, alert));
     fill(header, runHeader(run, "Layer", steps.state));
     const recorded = names.filter((each) => each.kind !== "metric");
     const layers = distinct(recorded, "layer");
     const name = page.value("name") ?? layers.find(Boolean) ?? "";
-    const own = recorded.filter((each) => each.layer === name);
+    // A container without records of its own is shown by the last layer that runs inside it.
+    const inner = layers.filter((each) => isInside(each, name));
+    const outputs = recorded.filter((x) => x.kind === "output" && inner.includes(x.layer));
+    const shown = layers.includes(name) ? name : (outputs.at(-1)?.layer ?? inner.at(-1) ?? name);
+    const own = recorded.filter((each) => each.layer === shown);
     const kind = page.among("kind", kindsIn(own));
     const tensors = distinct(
       own.filter((each) => each.kind === kind),
@@ -72,7 +80,7 @@ export default function layer(page, id) {
       button("↓", () => page.keys.j(), { "aria-label": "Next layer" }),
       choice(page, "kind", "Kind", labelled(kindsIn(own), KINDS), kind),
       choice(page, "tensor", "Tensor", tensors, tensor),
-      choice(page, "rank", "Rank", [["", "all"], ...rankOptions(run)]),
+      scopeChoices(page, run, steps),
       steps.buttons(),
     ];
     const { items: modules } = await read(runPath(id, "layers"), { limit: 10_000 });
@@ -84,12 +92,15 @@ export default function layer(page, id) {
       h("header", h("h2", layerName(name)), tools),
       module && description(module),
       caused.length > 0 && alertTable(caused),
+      shown !== name &&
+        h("p", "It has no records of its own. The plots are of ", h("code", shown), "."),
+      inner.length > 0 && insideOf(id, name, inner, steps.state),
       !own.length && note("Nothing has been recorded of this layer."),
     );
     plots.hidden = !own.length;
     if (!own.length) return;
 
-    const filters = { layer: name, kind, tensor, rank: page.count("rank"), ...steps.query };
+    const filters = { layer: shown, kind, tensor, rank: page.count("rank"), ...steps.query };
     const phases = distinct(
       own.filter((each) => each.kind === kind && each.tensor === tensor),
       "phase",
@@ -106,22 +117,22 @@ export default function layer(page, id) {
     rankCard.hidden = run.world_size < 2;
     histogramCard.classList.toggle("whole", rankCard.hidden);
 
+    /** The line goes through real records. The band also covers those between, and all ranks'. */
     async function showBands(plot, [middle, low, high]) {
       const matrix = (phase, field, reduce) =>
         read(runPath(id, "matrix"), { ...filters, phase, field, reduce, columns: 400 });
       const ofPhase = (each) =>
         Promise.all([
-          matrix(each, middle, "mean"),
+          read("series", { run: id, ...filters, phase: each, field: middle }),
           matrix(each, low, "min"),
           matrix(each, high, "max"),
         ]);
       const answers = await Promise.all(phases.map(ofPhase));
       if (!plot.isStale(...answers.flat())) return;
-      await drawLines(
-        plot,
-        phases.map((each, at) => bandOf(each, ...answers[at])),
-        { height: 260 },
+      const lines = answers.flatMap(([{ items }, ...ends], at) =>
+        items.map((each) => ({ ...each, name: phases[at], band: bandOf(...ends) })),
       );
+      await drawLines(plot, lines, { height: 260 });
     }
 
     async function showHistograms() {
@@ -153,6 +164,19 @@ export default function layer(page, id) {
       rankCard.hidden || ranks.guarded(showRanks),
     ]);
   };
+}
+
+function insideOf(id, name, inner, state) {
+  const children = inner
+    .slice(0, MOST_INSIDE)
+    .map((each) =>
+      link(href(runPath(id, "layer"), { name: each, ...state }), each.slice(name.length + 1)),
+    );
+  const all = link(
+    href(runPath(id), { layers: `${escaped(name)}.*`, ...state }),
+    `All ${inner.length} in the heatmap`,
+  );
+  return h("p.row", h("span.faint", "Inside it:"), children, all);
 }
 
 function description(module) {

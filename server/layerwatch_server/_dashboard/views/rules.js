@@ -1,64 +1,50 @@
 // The users' rules, and a form that tries a new one on a stored run before it is saved.
 
-import { runPath, send } from "../core/api.js";
-import { card, fill, h, link, note, table } from "../core/dom.js";
-import { FIELDS, KINDS, count, plural, seriesName } from "../core/format.js";
-import { href } from "../core/page.js";
 import { drawLines } from "../charts/lines.js";
 import { Plot } from "../charts/plot.js";
 import { Steps } from "../charts/steps.js";
+import { runPath, send } from "../core/api.js";
+import { card, fill, h, link, note, table } from "../core/dom.js";
+import { plural, seriesName } from "../core/format.js";
+import { matches } from "../core/glob.js";
+import { href } from "../core/page.js";
 import { alertTable } from "../parts/alerts.js";
-import { attempt, button, field, form, select } from "../parts/controls.js";
-import { SEVERITIES, runOptions, versionOf } from "../parts/runs.js";
+import { action, writing } from "../parts/controls.js";
+import { DRAFT, draftOf, ruleForm, ruleOf, sentence } from "../parts/rule-form.js";
+import { versionOf } from "../parts/runs.js";
 
-const CONDITIONS = {
-  above: "is above",
-  below: "is below",
-  ratio_above: "is above its baseline times",
-  ratio_below: "is below its baseline times",
-  absent: "stops coming",
-};
-const DRAFT = [
-  "name",
-  "project",
-  "run",
-  "layer",
-  "kind",
-  "tensor",
-  "field",
-  "when",
-  "limit",
-  "for_steps",
-  "severity",
-  "advice",
-  "on",
-];
 const MOST_LINES = 6;
 
 export default function rules(page) {
   const steps = new Steps(page);
   const [list, editor, verdict] = [h("div"), h("div"), h("div")];
-  const problem = h("p.problem", { role: "alert", hidden: true });
   const plot = new Plot(steps, "Backtest");
-  const save = button("Save the rule", () => attempt(problem, store), { class: "primary push" });
-  const trial = card("Backtest", save, verdict, plot.element);
-  const writing = h("section.card.changes", h("header", h("h2", "Write a rule")), editor);
+  const saving = action("Save the rule", store, { class: "primary" });
+  const save = saving.firstChild;
+  const trial = card("Backtest", h("span.push", writing(saving)), verdict, plot.element);
+  // The project and the name of the rule that is being edited.
+  const original = page.value("was") && { project: page.value("was_in"), name: page.value("was") };
+  const title = original ? `Edit the rule ${original.name}` : "Write a rule";
+  const composing = h("section.card.changes", h("header", h("h2", title)), editor);
   trial.hidden = true;
-  page.show(
-    "Rules",
-    h("section.card", h("header", h("h1", "Rules")), list),
-    writing,
-    trial,
-    problem,
-  );
+  page.show("Rules", h("section.card", h("header", h("h1", "Rules")), list), composing, trial);
   const draft = () => Object.fromEntries(DRAFT.map((name) => [name, page.value(name, "")]));
   // Only what has been tried is saved.
   let [tried, isEdited] = [null, false];
-  editor.addEventListener("input", () => (save.disabled = isEdited = true));
+  editor.addEventListener("input", () => {
+    [save.disabled, isEdited] = [true, true];
+  });
 
   async function store() {
-    await send("POST", "rules", ruleOf(draft()));
+    const rule = ruleOf(draft());
+    const replace = original?.name === rule.name && original.project === rule.project;
+    await send("POST", "rules", rule, { replace });
+    if (original && !replace) await remove(original);
     location.assign("#/rules");
+  }
+
+  function remove({ project, name }) {
+    return send("DELETE", `rules/${encodeURIComponent(name)}`, undefined, { project });
   }
 
   function submit(values) {
@@ -67,17 +53,12 @@ export default function rules(page) {
   }
 
   function row(rule) {
-    const path = `rules/${encodeURIComponent(rule.name)}`;
-    const remove = () =>
-      confirm(`Delete the rule ${rule.name}?`) &&
-      attempt(problem, () =>
-        send("DELETE", path, undefined, { project: rule.project }).then(() => page.refresh()),
-      );
-    const draft = draftOf(rule);
+    const drop = () =>
+      confirm(`Delete the rule ${rule.name}?`) && remove(rule).then(() => page.refresh());
     const actions = h(
       "span.row.changes",
-      draft && link(href("rules", draft), "Edit"),
-      button("Delete", remove, { "data-key": `${rule.project} ${rule.name}` }),
+      link(href("rules", { ...draftOf(rule), was: rule.name, was_in: rule.project }), "Edit"),
+      writing(action("Delete", drop, { "data-key": `${rule.project} ${rule.name}` })),
     );
     const scope = `${rule.project} / ${rule.run}${rule.tags.map((tag) => ` #${tag}`).join("")}`;
     const severity = rule.enabled ? rule.severity : "disabled";
@@ -146,7 +127,11 @@ export default function rules(page) {
       get("me", {}, 0),
       get("projects", {}, 0),
     ]);
-    const none = note("There are no rules of your own. The built-in detectors need none.");
+    const none = note(
+      "There are no rules of your own. ",
+      link("#/detectors", "The built-in detectors"),
+      " need none.",
+    );
     fill(
       list,
       inForce.items.length
@@ -194,91 +179,4 @@ async function likeliest(get, run, rule, alerts) {
     ({ phase, layer, kind, tensor }) => JSON.stringify({ phase, layer, kind, tensor }),
   );
   return [...new Set(names)].slice(0, MOST_LINES).map((text) => JSON.parse(text));
-}
-
-function ruleForm(draft, projects, runs, submit) {
-  const input = (name, label, attributes = {}) =>
-    field(label, h("input", { name, value: draft[name], ...attributes }));
-  const menu = (name, label, options, usual) =>
-    field(label, select(options, draft[name] || usual, { name }));
-  return form(
-    "form.grid",
-    submit,
-    input("name", "Name", { required: true, placeholder: "loud-attention" }),
-    menu(
-      "project",
-      "Project",
-      projects.map((name) => [name, name === "*" ? "all" : name]),
-    ),
-    input("run", "Runs", { placeholder: "* (a glob)" }),
-    input("layer", "Layers", { placeholder: "* (a glob, as in *.attn)" }),
-    menu(
-      "kind",
-      "Kind",
-      [["", "any"], ...Object.entries(KINDS), ["metric", "metrics"]],
-      draft.name ? "" : "output",
-    ),
-    input("tensor", "Tensor or metric", { placeholder: "* (a glob)" }),
-    menu("field", "Statistic", Object.entries(FIELDS), "mean"),
-    menu("when", "Condition", Object.entries(CONDITIONS)),
-    input("limit", "Limit", { type: "number", step: "any" }),
-    input("for_steps", "For steps", { type: "number", min: 0, placeholder: "0" }),
-    menu("severity", "Severity", SEVERITIES, "warning"),
-    input("advice", "Advice", { maxlength: 500, placeholder: "ends the message" }),
-    h(
-      "div.row",
-      runs.length > 0 && menu("on", "Try it on", runOptions(runs)),
-      h("button.primary", "Backtest"),
-    ),
-  );
-}
-
-function ruleOf({ when, limit, for_steps, on, ...texts }) {
-  const rule = Object.fromEntries(Object.entries(texts).filter(([, text]) => text));
-  const condition = when === "absent" ? true : limit === "" ? undefined : Number(limit);
-  return { field: "mean", ...rule, [when || "above"]: condition, for_steps: Number(for_steps) };
-}
-
-/** Null for a rule that says more than the form can. */
-function draftOf(rule) {
-  const [when, ...more] = conditionsOf(rule);
-  const isPlain =
-    !more.length && !rule.tags.length && !rule.phase && !rule.for_seconds && rule.layer;
-  if (!isPlain || !rule.enabled || rule.baseline_records !== 20) return null;
-  const fields = Object.fromEntries(DRAFT.map((name) => [name, rule[name]]));
-  return { ...fields, when, limit: when === "absent" ? null : rule[when] };
-}
-
-function conditionsOf(rule) {
-  return Object.keys(CONDITIONS).filter((name) => (rule[name] ?? false) !== false);
-}
-
-function sentence(rule) {
-  const conditions = conditionsOf(rule).map(
-    (name) => `${CONDITIONS[name]}${name === "absent" ? "" : ` ${rule[name]}`}`,
-  );
-  const [layer, tensor] = [rule.layer ?? "*", rule.tensor ?? "*"];
-  const records = [
-    KINDS[rule.kind] ?? rule.kind ?? "records",
-    tensor !== "*" && tensor,
-    layer !== "*" && `in ${layer || "the model"}`,
-  ];
-  const lasting = [
-    rule.for_steps && ` for ${plural(rule.for_steps, "step")}`,
-    rule.for_seconds && ` for ${count(rule.for_seconds)} s`,
-  ];
-  return `the ${FIELDS[rule.field]} of ${records.filter(Boolean).join(" ")} ${conditions.join(" or ")}${lasting.filter(Boolean).join("")}`;
-}
-
-function matches(text, glob = "*") {
-  const pattern = glob
-    .replace(/[.+^${}()|\\]/g, "\\$&")
-    .replaceAll("*", ".*")
-    .replaceAll("?", ".")
-    .replaceAll("[!", "[^");
-  try {
-    return text === glob || new RegExp(`^${pattern}$`, "s").test(text);
-  } catch {
-    return false;
-  }
 }

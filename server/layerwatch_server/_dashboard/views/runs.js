@@ -1,161 +1,162 @@
-// Every run, to filter, sort and pick from.
+// Every run, to filter, sort, pick from and change.
 
-import { runPath } from "../core/api.js";
-import { badge, fill, h, link, note, table } from "../core/dom.js";
+import { sparkline } from "../charts/sparkline.js";
+import { badge, fill, h, link, note, prose, table } from "../core/dom.js";
 import { count, when } from "../core/format.js";
 import { href } from "../core/page.js";
-import { sparkline } from "../charts/sparkline.js";
-import { button, choice, pager, search } from "../parts/controls.js";
-import { healthBadges, mainMetric, runLink, stateBadge, versionOf } from "../parts/runs.js";
+import { filterOf, otherReadings } from "../core/run-filter.js";
+import { adder, button, choice, pager, remover, search } from "../parts/controls.js";
+import { RunActions } from "../parts/run-actions.js";
+import { cellOf, columnOptions, partsOf, titleOf, usualColumns } from "../parts/run-columns.js";
+import { healthBadges, runLink, stateBadge, versionOf } from "../parts/runs.js";
 
-const PAGE = 50;
+const PAGE = 100;
+// The most runs that one request names.
+const MOST_PICKED = 200;
 const STATES = ["running", "finished", "failed", "preempted", "lost"];
-const HEADINGS = [
-  ["Run", "name"],
-  ["Project", "project"],
-  ["State", "state"],
-  ["Health"],
-  ["Owner", "owner"],
-  ["Last step", "last_step"],
-  ["Loss"],
-  ["Started", "created"],
-];
+const HEALTHS = ["healthy", ["partial", "partly watched"], "warning", "critical"];
 
 export default function runs(page) {
-  const [choices, picking, list] = [h("span.row"), h("span.push"), h("div")];
-  const filter = search(page, "q", "Filter", "name   owner:NAME   tag:NAME   lr<0.01");
-  filter.lastChild.size = 40;
-  const overview = h("section.card", h("header", h("h1", "Runs"), filter, choices, picking), list);
+  const [choices, picking, list] = [h("span.row"), h("span.push"), h("div.runs")];
+  const filter = search(page, "q", "Filter", 'name   tag:"a b"   lr<0.01   best.loss<0.2');
+  filter.lastChild.size = 38;
+  const actions = new RunActions(page, (gone) =>
+    page.set({ pick: page.values("pick").filter((id) => !gone.includes(id)) }),
+  );
+  const header = h("header", h("h1", "Runs"), filter, choices, picking);
+  const overview = h("section.card", header, actions.element, list);
   const welcome = h("div");
   page.show("Runs", welcome, overview);
   let trends = new Map();
 
   return async (get) => {
-    const picked = page.values("pick");
-    const query = { ...conditions(page.value("q", "")), limit: PAGE };
-    for (const name of ["project", "state", "sort", "cursor"]) query[name] = page.value(name);
+    const picked = page.values("pick").slice(0, MOST_PICKED);
     const compare = () => location.assign(href("compare", { run: picked }));
     const label = picked.length < 2 ? "Pick runs to compare" : `Compare ${picked.length} runs`;
-    fill(
-      picking,
-      button(label, compare, {
-        class: "primary",
-        disabled: picked.length < 2,
-        title: picked.join(),
-      }),
-    );
+    const look = { class: "primary", disabled: picked.length < 2, title: picked.join() };
+    fill(picking, button(label, compare, look));
     let found;
     try {
-      found = await get("runs", query);
+      found = await matching(page, get);
     } catch (error) {
       if (error.status !== 422) throw error;
-      return fill(list, h("p.note.problem", error.message));
+      return fill(list, h("p.note.problem", prose(error.message)));
     }
     const { items: projects } = await get("projects", {}, found.items.map((run) => run.id).join());
     overview.hidden = !projects.length;
     fill(welcome, !projects.length && (await firstSteps(get)));
+    const chosen = page.values("column");
+    const columns = chosen.length ? chosen.filter(Boolean) : usualColumns(found.items);
+    const sorted = page.value("sort", "").replace(/^-/, "");
+    if (sorted.includes(".") && !chosen.length && !columns.includes(sorted)) columns.push(sorted);
     fill(
       choices,
       choice(page, "project", "Project", [["", "all"], ...projects.map((each) => each.name)]),
       choice(page, "state", "State", [["", "any"], ...STATES]),
+      choice(page, "health", "Health", [["", "any"], ...HEALTHS]),
+      adder(page, "column", "Column", columnOptions(found.items), columns),
     );
-    const show = () => fill(list, listOf(page, found, trends));
+    const curve = columns.find((column) => column.startsWith("last."));
+    const show = () => fill(list, listOf(page, found, columns, curve, trends));
     show();
-    trends = await lossTrends(get, found.items);
+    actions.show(picked.length ? (await get("runs", { id: picked })).items : []);
+    trends = await trendsOf(get, found.items, curve);
     show();
   };
 }
 
-function conditions(text) {
-  const query = { tag: [], config: [] };
-  const words = [];
-  for (const word of text
-    .replace(/\s*([<>!]?=|[<>])\s*/g, "$1")
-    .split(/\s+/)
-    .filter(Boolean)) {
-    const [, key, value] = /^(owner|tag):(.+)/.exec(word) ?? [];
-    if (key === "owner") query.owner = value;
-    else if (key === "tag") query.tag.push(value);
-    else if (/^[\w./-]+([<>!]?=|[<>])./.test(word)) query.config.push(word);
-    else words.push(word.replaceAll("[", "[[]"));
+async function matching(page, get) {
+  const [text, query] = [page.value("q", ""), { limit: PAGE, details: true }];
+  for (const name of ["project", "state", "sort", "cursor"]) query[name] = page.value(name);
+  const ask = ({ health = [], ...filter }) =>
+    get("runs", { ...query, ...filter, health: health.length ? health : page.value("health") });
+  const typed = await ask(filterOf(text)).catch((error) => {
+    if (error.status !== 422) throw error;
+    return { items: [], error };
+  });
+  for (const reading of typed.items.length ? [] : otherReadings(text)) {
+    const found = await ask(reading);
+    if (found.items.length) return found;
   }
-  // Globs tell case apart, and people who search do not.
-  const eitherCase = (letter) => `[${letter.toLowerCase()}${letter.toUpperCase()}]`;
-  const name = words.length ? `*${words.join("*").replace(/[a-z]/gi, eitherCase)}*` : null;
-  return { ...query, name };
+  if (typed.error) throw typed.error;
+  return typed;
 }
 
-function listOf(page, { items, next }, trends) {
+function listOf(page, { items, next }, columns, curve, trends) {
   const pages = pager(page, next);
   if (!items.length) return [note("No run matches. ", link("#/", "Clear the filters.")), pages];
+  const trendOf = (run) => trends.get(`${curve} ${run.id}`);
   const rows = items.map((run) => [
-    pickBox(page, run),
-    h(
-      "span.row",
-      runLink(run),
-      run.tags.map((tag) => badge("resolved", tag)),
-    ),
+    pickBox(page, [run], `Pick ${run.name}`),
+    [
+      h(
+        "span.row",
+        runLink(run),
+        run.tags.map((tag) => badge("resolved", tag)),
+      ),
+      run.note && h("div.faint.brief", { title: run.note }, run.note),
+    ].filter(Boolean),
     run.project,
     stateBadge(run),
     healthBadges(run),
+    ...columns.map((column) =>
+      column === curve && trendOf(run)
+        ? h("span.field", sparkline(trendOf(run)), cellOf(run, column))
+        : cellOf(run, column),
+    ),
     run.owner,
     count(run.last_step),
-    trends.has(run.id) && sparkline(trends.get(run.id)),
-    h("span.faint", when(run.created)),
+    h("span.faint.brief", when(run.created)),
   ]);
-  return [table(["", ...HEADINGS.map((each) => heading(page, ...each))], rows), pages];
+  const fixed = (...pairs) => pairs.map(([text, key]) => heading(page, text, key));
+  const own = (column) => remover(page, "column", column, columns, titleOf(column));
+  const headings = [
+    h("th", pickBox(page, items, "Pick all of these")),
+    ...fixed(["Run", "name"], ["Project", "project"], ["State", "state"], ["Health", "health"]),
+    ...columns.map((column) => heading(page, titleOf(column), column, own(column))),
+    ...fixed(["Owner", "owner"], ["Last step", "last_step"], ["Started", "created"]),
+  ];
+  return [table(headings, rows), pages];
 }
 
-function heading(page, text, key) {
-  if (!key) return text;
+function heading(page, text, key, more = null) {
   const sort = page.value("sort", "-created");
   const order = sort === key ? "ascending" : sort === `-${key}` && "descending";
   const flip = () => page.set({ sort: page.value("sort") === key ? `-${key}` : key });
   const arrow = { ascending: " ↑", descending: " ↓" }[order] ?? "";
-  return h("th", { "aria-sort": order }, button(text + arrow, flip, { "data-key": key }));
+  return h("th", { "aria-sort": order }, button(text + arrow, flip, { "data-key": key }), more);
 }
 
-function pickBox(page, run) {
+function pickBox(page, runs, label) {
+  const ids = runs.map((run) => run.id);
   function onchange({ target }) {
-    const others = page.values("pick").filter((id) => id !== run.id);
-    page.set({ pick: target.checked ? [...others, run.id] : others });
+    const others = page.values("pick").filter((id) => !ids.includes(id));
+    page.set({ pick: target.checked ? [...others, ...ids].slice(0, MOST_PICKED) : others });
   }
-  const checked = page.values("pick").includes(run.id);
-  const names = { "aria-label": `Pick ${run.name}`, "data-key": `pick ${run.id}` };
+  const checked = ids.every((id) => page.values("pick").includes(id));
+  const names = { "aria-label": label, "data-key": `pick ${ids.join()}` };
   return h("input", { type: "checkbox", checked, onchange, ...names });
 }
 
 /** Runs that have ended are asked for apart, so that their answer can be kept. */
-async function lossTrends(get, runs) {
-  const trends = new Map();
-  const read = async (group, tensor) => {
+async function trendsOf(get, runs, column) {
+  const [trends, [, tensor]] = [new Map(), partsOf(column ?? "")];
+  const having = runs.filter((run) => column && Object.hasOwn(run.metrics, tensor));
+  for (const isLive of [true, false]) {
+    const group = having.filter((run) => (run.state === "running") === isLive);
+    if (!group.length) continue;
     const query = { run: group.map((run) => run.id), layer: "", tensor, points: 80 };
-    const { items } = group.length
-      ? await get("series", query, versionOf(...group))
-      : { items: [] };
-    const curves = items.filter(({ kind }) => kind === "metric" || kind === "signal");
-    for (const series of curves) trends.set(series.run_id, series);
-  };
-  const training = runs.filter((run) => run.mode === "train");
-  await read(
-    training.filter((run) => run.state === "running"),
-    "loss",
-  );
-  await read(
-    training.filter((run) => run.state !== "running"),
-    "loss",
-  );
-  for (const run of training.filter((each) => !trends.has(each.id))) {
-    const { items } = await get(runPath(run.id, "names"), { kind: "metric" }, versionOf(run));
-    const tensor = mainMetric(items.map((name) => name.tensor));
-    if (tensor !== undefined) await read([run], tensor);
+    const { items } = await get("series", query, versionOf(...group));
+    for (const series of items.filter(({ kind }) => kind === "metric" || kind === "signal"))
+      trends.set(`${column} ${series.run_id}`, series);
   }
   return trends;
 }
 
 async function firstSteps(get) {
   const [health, caller] = await Promise.all([get("health", {}, 0), get("me", {}, 0)]);
-  const options = [`server="tcp://${location.hostname}:${health.ingest_port}"`];
+  const address = `tcp://${location.hostname}:${health.ingest_port}`;
+  const options = [`server="${address}"`];
   if (!caller.projects.includes("*")) options.push(`project=${JSON.stringify(caller.projects[0])}`);
   const python = `import layerwatch
 
@@ -169,7 +170,12 @@ with layerwatch.watch(model, optimizer, ${options.join(", ")}) as run:
   return h(
     "section.card.narrow",
     h("h1", "No runs yet"),
-    h("p", "Add these lines to a training script, and its run appears here."),
+    h(
+      "p",
+      "Start your script with ",
+      h("code", `layerwatch run --server ${address}`),
+      ", or add these lines to it.",
+    ),
     h("pre", python),
     health.auth && h("p", "Set ", h("code", "LAYERWATCH_TOKEN"), " to a token that may write."),
     h("p.faint", "Or look around first with ", h("code", "layerwatch demo"), "."),

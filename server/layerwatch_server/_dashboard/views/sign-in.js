@@ -11,7 +11,10 @@ export default function signInView(page, refusal, onSignedIn) {
   const entry = form("form.row", submit, field("Token", input), h("button.primary", "Sign in"));
   const content = refusal.isPrivate
     ? [
-        h("p", "This server is private to the user who started it. If that is you, run this there:"),
+        h(
+          "p",
+          "This server is private to the user who started it. If that is you, run this there:",
+        ),
         h("pre", `layerwatch open --url ${location.origin}`),
         h("p", "Its link signs this browser in. Through a tunnel, paste what this prints:"),
         h("pre", "layerwatch token"),
