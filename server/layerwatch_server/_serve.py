@@ -34,6 +34,7 @@ from layerwatch_server._store.clickhouse.address import Address
 from layerwatch_server._store.folder import announce, open_folder
 from layerwatch_server._store.permissions import make_private
 from layerwatch_server._upkeep.first_steps import look_up_first_steps
+from layerwatch_server._upkeep.rollup_worker import rolling_up
 from layerwatch_server._upkeep.watchdog import watching
 from layerwatch_server._upkeep.worker import UpkeepWorker
 
@@ -90,6 +91,7 @@ def serve(options: Options) -> None:
         stack.enter_context(watching(stores.records, services.health))
         look_up_first_steps(stores)
         stack.enter_context(UpkeepWorker(services))
+        stack.enter_context(rolling_up(stores))
         ingest = stack.enter_context(IngestWorker(address, options.ingest_port, services))
         app = create_app(services, ingest, origins, instance, operator)
         config = uvicorn.Config(

@@ -19,9 +19,10 @@ class Storage(_Section):
 
 
 class Limits(_Section):
-    """The `[limits]` section: the rate of requests, and the time and memory of a SQL query."""
+    """The `[limits]` section: the rate of requests, and the time and memory of queries."""
 
     requests_per_second: float = Field(default=300, gt=0)
+    query_seconds: float = Field(default=60, gt=0, le=3600)
     sql_seconds: float = Field(default=30, gt=0, le=3600)
     sql_memory_mb: int = Field(default=1024, ge=64, le=1 << 20)
 

@@ -57,7 +57,8 @@ def test_a_live_run_grows_and_its_alert_appears_and_is_handled(tab, server, watc
     train(model, optimizer, 1, run, lambda step: batch() * torch.nan)
     run.flush()
     expect(tab.get_by_role("link", name="non_finite")).to_be_visible()
-    assert list(tab.settled().heatmap()["head"]) == list(range(6))
+    assert list(tab.settled().heatmap()["head"]) == list(range(5))
+    assert tab.heatmap(trace=1)["head"] == {5: 1}
     expect(typed).to_be_focused()
     expect(typed).to_have_value("half a gl")
 

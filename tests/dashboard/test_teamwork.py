@@ -118,9 +118,9 @@ def test_each_experts_load_is_drawn(tab, server, watch):
 
 
 def test_a_resumed_run_is_marked_and_keeps_its_attempts_apart(tab, server, connect):
-    (raw := connect()).open(config={"lr": 9})
+    (raw := connect()).open(config='{"lr": 9}')
     raw.store(*falling_loss(range(80)), part(80, 0.0, nans=1), part(81, 0.0, nans=1))
-    (resumed := connect()).open(run=raw.finish(), start_step=60, config={"lr": 1})
+    (resumed := connect()).open(run=raw.finish(), start_step=60, config='{"lr": 1}')
     resumed.store(*falling_loss(range(60, 120)))
     tab.open(server, f"runs/{resumed.finish()}")
     marks = "plot => plot.layout.shapes.map((shape) => shape.x0)"
@@ -139,7 +139,7 @@ def test_nothing_is_painted_over_steps_that_were_not_measured(tab, demo):
         tab.open(demo, f"runs/{run}/layer?name=compress").traces("Histograms")[0],
     ):
         at = max(n for n, edge in enumerate(drawn["x"]) if edge <= NAN_STEP)
-        assert {(row + [None])[at] for row in drawn["z"]} == {None}
+        assert {[*row, None][at] for row in drawn["z"]} == {None}
 
 
 def test_a_long_series_keeps_its_spike(tab, server, connect):
@@ -180,7 +180,9 @@ def test_a_detector_is_tried_tuned_and_turned_off(tab, server, connect, client):
     raw.finish()
 
     def tuned():
-        return next(x["tuned"] for x in client.detectors(project) if x["name"] == "loss_spike")
+        return next(
+            x["tuned"] for x in client.detectors(project=project) if x["name"] == "loss_spike"
+        )
 
     tab.open(server, f"detectors?project={project}&name=loss_spike")
     tab.get_by_label("sigmas").fill("5000")
@@ -189,7 +191,7 @@ def test_a_detector_is_tried_tuned_and_turned_off(tab, server, connect, client):
     assert tuned() == {}
     tab.press_button("Save")
     wait_for(lambda: tuned() == {"sigmas": 5000})
-    tab.wait_for_url(re.compile(f"{project}$"))
+    expect(tab.get_by_label("sigmas")).to_be_hidden()
     tab.settled().press_button("Turn loss_spike off")
     wait_for(lambda: tuned() == {"sigmas": 5000, "enabled": False})
     expect(tab.open(server, f"runs/{raw.run}").locator("main")).to_contain_text("1 detector off")
@@ -215,14 +217,17 @@ def test_a_rule_keeps_every_field_when_renamed_and_replaces_no_other(tab, server
         if name == "taken":
             expect(tab.get_by_role("alert")).to_contain_text("there is a rule called taken")
             expect(tab.get_by_role("alert")).to_be_in_viewport()
-    tab.wait_for_url(re.compile("rules$"))
-    after = {each["name"]: each for each in client.rules(project) if each["project"] == project}
+    expect(tab.get_by_role("heading", name="Write a rule")).to_be_visible()
+    after = {
+        each["name"]: each for each in client.rules(project=project) if each["project"] == project
+    }
     assert (after.keys(), after["new"]) == ({"new", "taken"}, before | {"name": "new"})
 
 
 def test_failing_delivery_is_shown(tab, own_server, connect):
     own_server.configure(
-        f'[[destinations]]\nname = "pager"\ntype = "webhook"\nurl = "{own_server.url}/nowhere"'
+        f'[[destinations]]\nname = "pager"\ntype = "webhook"\nurl = "{own_server.url}/nowhere"\n'
+        f'secret = "{"a" * 44}"'
     )
     (raw := connect(own_server.start())).open()
     raw.store(part(0, 0.0, nans=1), part(1))

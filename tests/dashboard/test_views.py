@@ -116,7 +116,9 @@ def test_a_cell_names_its_layer_and_leads_to_it(tab, demo):
     assert band["y"][:-1] == [r["min"] for r in records] + [r["max"] for r in records[::-1]]
     assert set(tab.lines("Statistic")) == {"train", "eval"}
     (histograms,) = tab.traces("Histograms")
-    for column in zip(*histograms["z"], strict=True):
+    columns = [each for each in zip(*histograms["z"], strict=True) if each[0] is not None]
+    assert len(columns) >= STEPS // 100
+    for column in columns:
         assert sum(root**2 for root in column) == pytest.approx(1, abs=0.005)
     tab.keyboard.press("j")
     expect(tab.get_by_role("heading", name="blocks.1.gelu")).to_be_visible()
@@ -164,7 +166,7 @@ def test_runs_are_compared(tab, demo):
     ("name", "title", "line"),
     [
         ("jolted", "root mean square of weights", "blocks.1.up.weight in healthy"),
-        ("faulty", "largest row of outputs, at every step", "compress (0)"),
+        ("faulty", "largest row of outputs, at every step", "compress"),
         ("misfed", "standard deviation of (input)", "baseline"),
     ],
 )

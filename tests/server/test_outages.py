@@ -45,7 +45,7 @@ class Scene:
         group = self.handler.take_group()
         assert "Refusal" not in repr(group.replies)
         if is_stored and group.watermarks:
-            group.append_to(self.services.stores.records)
+            group.append_to(self.services.stores)
 
     def greet(self, peer=b"job"):
         self.say("hello", peer, run="run", name="", relayed=peer != b"job")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import layerwatch
 from layerwatch_proto.parts import PART
-from layerwatch_server._reading import grid, series
+from layerwatch_server._reading import matrix, series
 from layerwatch_server._reading.values import of_rows
 from tests.support.training import Residual, batch, mlp, sgd, train, without_signals
 from tests.support.wire import part
@@ -58,7 +58,7 @@ def test_downsampling_keeps_real_points_the_ends_the_extremes_and_the_first_nan(
 @given(histories(), st.integers(1, 50), st.sampled_from(["max", "min", "mean", "extreme"]))
 def test_a_matrix_cell_reduces_its_columns_records(history, most, how):
     steps, table, cuts = history
-    found = grid.matrix(stretches(steps, table, cuts), [1, 0], how, most)
+    found = matrix.cells(matrix.filled(stretches(steps, table, cuts), [1, 0], how, most), how)
     assert len(found["steps"]) == len(steps) if len(steps) <= most else len(found["steps"]) <= most
     columns = np.split(table[::-1], steps.searchsorted(found["steps"][1:]), axis=1)
     assert found["last_steps"] == steps[np.cumsum([c.shape[1] for c in columns]) - 1].tolist()

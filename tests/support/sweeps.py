@@ -1,5 +1,6 @@
 """A sweep whose numbers are known."""
 
+import json
 import secrets
 
 from tests.support.wire import part
@@ -22,7 +23,8 @@ def sweep(connect, server=None, rates=RATES, seeds=SEEDS):
     project, ids = secrets.token_hex(4), {}
     for rate in rates:
         for seed in range(seeds):
-            name, config = f"trial-{len(ids) + 2}", {"lr": rate, "seed": seed, "model": "same"}
+            name = f"trial-{len(ids) + 2}"
+            config = json.dumps({"lr": rate, "seed": seed, "model": "same"})
             (raw := connect(server)).open(_METRICS, name=name, project=project, config=config)
             raw.store(
                 *(part(step, loss_at(step, rate, seed)) for step in range(STEPS)),

@@ -121,6 +121,7 @@ def accept(
 
     with connected(url, token) as client:
         client.accept_shift(find_run(client, run, project)["id"])
+    print("Accepted. The baseline is learnt afresh.")
 
 
 @app.command()
@@ -135,6 +136,7 @@ def pin(
 
     with connected(url, token) as client:
         client.pin_baseline(find_run(client, run, project)["id"])
+    print("Pinned.")
 
 
 @app.command()

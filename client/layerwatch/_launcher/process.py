@@ -42,6 +42,8 @@ def _patch(patcher: str, runs: Runs, module: ModuleType) -> None:
 
 def _explain(launch: Launch, runs: Runs) -> None:
     if launch.is_first_process and not (launch.take_sign() or runs.has_found):
-        reason = runs.obstacle if "torch" in sys.modules else "the program never imported torch"
+        reason = (
+            runs.obstacle if "torch" in sys.modules else "the program ended without importing torch"
+        )
         if os.environ.get("RANK", "0") == "0":
             say(f"found nothing to watch: {reason}")

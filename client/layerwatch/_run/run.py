@@ -278,6 +278,7 @@ class Run:
     def _ask_to_end(self, end: End) -> Flush:
         had_ended, self._has_ended = self._has_ended, True
         self._id.release()
+        self._readers.trackers.look_for_runs()
         mark = self._capture.seal()
         ending = None if had_ended else (end, self._capture.steps.last_step)
         return self._sender.ask(Flush(mark, ending=ending))

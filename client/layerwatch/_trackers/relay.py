@@ -18,7 +18,7 @@ from layerwatch_proto.parts import Parts
 _SUMMARY_SECONDS = 10.0
 _MOST_WAITING = 100
 # The longest that a run's end waits for it.
-_CLOSE_SECONDS = 5.0
+_CLOSE_SECONDS, _LOOK_SECONDS = 5.0, 0.5
 _Job = Callable[[Tracker], None]
 
 
@@ -58,6 +58,12 @@ class Relay:
         if is_due and (summary := self._sample.take()) is not None:
             self._summarized_at = time.monotonic()
             self._submit(methodcaller("summarize", summary), can_wait=False)
+
+    def look_for_run(self) -> None:
+        """Before the run's last batch, which carries the link to one that has only just begun."""
+        if self.their_run is None and not self._is_closed:
+            self._submit(lambda tracker: None, can_wait=False, size=0)
+            self._worker.wait(time.monotonic() + _LOOK_SECONDS)
 
     def close(self, deadline: float | None) -> None:
         """On the program's thread, once the run's last alerts have come. None does not wait."""

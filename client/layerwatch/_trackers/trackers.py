@@ -37,6 +37,10 @@ class Trackers:
         for each in self._relays.values():
             each.add(parts, is_flush)
 
+    def look_for_runs(self) -> None:
+        for each in self._relays.values():
+            each.look_for_run()
+
     def close(self, deadline: float | None) -> None:
         for each in self._relays.values():
             each.close(deadline)

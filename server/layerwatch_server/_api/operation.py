@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,8 +17,11 @@ from layerwatch_server._api.parameters import LISTING, TheCaller, TheServices, T
 from layerwatch_server._api.traffic import ConcurrencyLimit
 from layerwatch_server._errors import StartupError
 from layerwatch_server._reading.projects import projects
+from layerwatch_server._store.control_runs import DeletedError
+from layerwatch_server._store.records import DamageError
 from layerwatch_server._upkeep import backup
 from layerwatch_server._upkeep.check import check_served
+from layerwatch_server._upkeep.rolling import advance
 
 open_router = APIRouter(tags=["server"])
 router = APIRouter(tags=["server"])
@@ -75,10 +79,14 @@ def list_projects(services: TheServices, caller: TheCaller) -> Any:
     dependencies=[Depends(ConcurrencyLimit("compactions", in_all=2, each=1))],
 )
 def compact(request: Request, stores: TheStores, caller: TheCaller) -> None:
-    """Do now what the server does by itself in time: sort recent rows, and return disk space."""
+    """Do now what the server does by itself in time: sort rows, roll them up, return disk space."""
     if not caller.has("admin") or caller.projects is not None:
         raise HTTPException(403, "this needs an `admin` token for all projects")
     stores.records.compact(request.app.state.is_stopping, "all")
+    for run in stores.records.runs():
+        with suppress(DeletedError, DamageError):
+            while not request.app.state.is_stopping() and advance(stores, run):
+                pass
 
 
 @root_router.get("/metrics", dependencies=[LISTING])

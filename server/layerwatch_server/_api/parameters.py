@@ -1,5 +1,6 @@
 """What the routes share: the services, the caller, the run in the path, filters and paging."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
@@ -53,6 +54,20 @@ TheServices = Annotated[Services, Depends(_services)]
 TheStores = Annotated[Stores, Depends(_stores)]
 TheCaller = Annotated[Grant, Depends(_grant)]
 TheWriter = Annotated[Grant, Depends(_writer)]
+
+
+async def _deadline(services: TheServices) -> Callable[[], None]:
+    seconds, started = services.settings.limits.query_seconds, time.monotonic()
+
+    def check_time() -> None:
+        if time.monotonic() - started > seconds:
+            advice = "narrow it with `layer`, `kind`, `min_step` or `max_step`"
+            raise HTTPException(422, f"the query took over {seconds:g} seconds: {advice}")
+
+    return check_time
+
+
+TheDeadline = Annotated[Callable[[], None], Depends(_deadline)]
 
 
 async def _listing(request: Request, services: TheServices) -> Listing:

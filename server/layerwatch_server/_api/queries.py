@@ -15,6 +15,7 @@ from layerwatch_server._api.parameters import (
     COSTLY,
     Count,
     TheCaller,
+    TheDeadline,
     TheFilter,
     TheRun,
     TheRunSlice,
@@ -22,7 +23,7 @@ from layerwatch_server._api.parameters import (
     as_json,
     find_run,
 )
-from layerwatch_server._reading import diff, grid, inputs, ranking, series, tables
+from layerwatch_server._reading import diff, grid, inputs, matrix, ranking, series, tables
 from layerwatch_server._reading.records import RunReader, RunSlice
 from layerwatch_server._store.rows import RunRow
 
@@ -93,7 +94,7 @@ def read_matrix(
     run_slice: TheRunSlice,
     field: FieldName = "l2",
     columns: _Columns = 500,
-    reduce: grid.Reduction = "extreme",
+    reduce: matrix.Reduction = "extreme",
     digits: Annotated[int | None, Query(ge=1, le=15, description="Rounds, to save bytes.")] = None,
     steps_of: Annotated[
         str | None, Query(max_length=limits.NAME_CHARS, description="Only steps that this run has.")
@@ -105,12 +106,12 @@ def read_matrix(
     if len(chosen) > _MOST_ROWS:
         raise HTTPException(422, f"a matrix has at most {_MOST_ROWS} rows: narrow it with `layer`")
     chosen.sort(key=reader.execution_order())
-    values = reader.values(chosen, run_slice, field, grid.preference(reduce, field))
+    theirs = None
     if steps_of is not None:
         other = RunReader(stores, find_run(steps_of, stores, caller).number)
         steps = RunSlice(None, None, run_slice.min_step, run_slice.max_step)
-        values = grid.at_steps(values, other.values(other.select_one_phase(wanted), steps, "numel"))
-    cells = grid.matrix(values, chosen, reduce, columns, digits)
+        theirs = other.values(other.select_one_phase(wanted), steps, "numel")
+    cells = matrix.of_run(reader, chosen, run_slice, field, reduce, columns, digits, theirs)
     return as_json({"rows": [reader.series[number]._asdict() for number in chosen]} | cells)
 
 
@@ -139,6 +140,7 @@ def read_histograms(
 def read_top(
     run: TheRun,
     stores: TheStores,
+    check_time: TheDeadline,
     wanted: TheFilter,
     run_slice: TheRunSlice,
     field: FieldName = "l2",
@@ -150,7 +152,7 @@ def read_top(
     limit: Annotated[int, Query(ge=1, le=10_000)] = 10,
 ) -> Any:
     """The layers' series with the highest, or the lowest, values of a field."""
-    reader, is_descending = RunReader(stores, run.number), order == "desc"
+    reader, is_descending = RunReader(stores, run.number, check_time), order == "desc"
     apart = () if wanted.kind else ("metric", "signal")
     chosen = [n for n in reader.select(wanted) if reader.series[n].kind not in apart]
     how = reduce or ("max" if is_descending else "min")
@@ -196,6 +198,7 @@ def read_tables(
 def diff_runs(
     stores: TheStores,
     caller: TheCaller,
+    check_time: TheDeadline,
     a: _RunId,
     b: _RunId,
     wanted: TheFilter,
@@ -205,7 +208,7 @@ def diff_runs(
 ) -> Response:
     """How two runs' configs differ, and the step and the layer where their records first part."""
     runs = [find_run(each, stores, caller) for each in (a, b)]
-    first, second = (RunReader(stores, run.number) for run in runs)
+    first, second = (RunReader(stores, run.number, check_time) for run in runs)
     found = diff.of_records(
         first, second, wanted, RunSlice(None, None, min_step or 0, max_step), tolerance
     )

@@ -48,6 +48,9 @@ class Matrix(_Columns):
 
     rows: list[SeriesName] = Field(description="In the order of execution.")
     values: list[list[float | None]] = Field(description="By row, and then by column.")
+    ranks: list[list[int | None]] | None = Field(
+        description="Where ranks are merged, the one that held each cell's NaN or largest element."
+    )
     nonfinite: list[list[int]] = Field(description="Each row's columns with NaN or infinities.")
     incomplete: list[list[int]] = Field(description="Those that lack a rank's shard.")
 

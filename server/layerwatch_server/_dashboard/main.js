@@ -72,6 +72,10 @@ addEventListener("resize", () => {
 history.scrollRestoration = "manual";
 addEventListener("scrollend", () => page?.notePlace());
 addEventListener("click", () => page?.notePlace(), { capture: true });
+// Of a view's several requests, only the first to be given up is awaited.
+addEventListener("unhandledrejection", (event) => {
+  if (event.reason?.name === "AbortError") event.preventDefault();
+});
 listenToKeys(() => page);
 addEventListener("hashchange", () => {
   route();

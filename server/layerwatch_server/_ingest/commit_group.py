@@ -19,11 +19,11 @@ from layerwatch_proto.parts import Parts, joined
 from layerwatch_server._ingest.session import AcceptedBatch, Session
 from layerwatch_server._store import arrow
 from layerwatch_server._store.control import ControlStore
+from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.losses import note_stand_in
 from layerwatch_server._store.position import Position
 from layerwatch_server._store.records import (
     ORIGIN,
-    RecordStore,
     StoredParts,
     StoredSketches,
     Watermark,
@@ -44,6 +44,8 @@ class CommitGroup:
     watermarks: dict[int, Watermark] = field(default_factory=dict)
     stored: list[StoredParts] = field(default_factory=list)
     sketches: list[StoredSketches] = field(default_factory=list)
+    # By run.
+    first_steps: dict[int, int] = field(default_factory=dict)
     # Of the messages that brought it.
     bytes: int = 0
 
@@ -66,6 +68,7 @@ class CommitGroup:
         if len(rows):
             steps = rows["step"].copy()
             first, last = int(steps.min()), int(steps.max())
+            self.first_steps[stream.run] = min(self.first_steps.get(stream.run, first), first)
             stream.last_step = max(stream.last_step or 0, last)
             stream.first_step = (
                 first if stream.first_step is None else min(stream.first_step, first)
@@ -80,12 +83,14 @@ class CommitGroup:
                 _note(control, session, accepted)
             session.alerts.evaluate(batch, accepted.stored, accepted.details, is_new, now)
 
-    def append_to(self, records: RecordStore, position: Position | None = None) -> int:
+    def append_to(self, stores: Stores, position: Position | None = None) -> int:
         """Says how many parts it stored. `position` is the control store's, after its commit."""
         parts = Parts.concatenate([each.parts for each in self.stored])
         origins = [np.zeros(0, ORIGIN), *(each.origins for each in self.stored)]
         stored = StoredParts(parts, joined(origins, ORIGIN))
-        records.append(arrow.to_tables(stored, self.sketches), self.watermarks, position)
+        tables = arrow.to_tables(stored, self.sketches)
+        with stores.rollups.changing(self.first_steps):
+            stores.records.append(tables, self.watermarks, position)
         return len(parts)
 
 

@@ -147,7 +147,7 @@ class IngestWorker:
         group = self._handler.take_group()
         if group.watermarks:
             stores = self._services.stores
-            parts = self._writer.submit(group.append_to, stores.records, stores.control.position)
+            parts = self._writer.submit(group.append_to, stores, stores.control.position)
             self._writing = _Writing(group, parts, time.monotonic())
         else:
             self._answer(group)

@@ -1,19 +1,16 @@
-"""Tables whose columns are buckets of steps: the matrix of layers, and histograms over time."""
+"""Tables whose columns are buckets of steps: the base of matrices, and histograms over time."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from layerwatch_proto import histogram
-from layerwatch_proto.fields import measure
 from layerwatch_proto.merge import run_starts
-from layerwatch_proto.parts import Array, is_nonfinite
+from layerwatch_proto.parts import Array
 from layerwatch_server._reading import extremes
-from layerwatch_server._reading.ranks import MergedRecords, Preference
-from layerwatch_server._reading.values import Values
+from layerwatch_server._reading.ranks import MergedRecords
 
-Reduction = Literal["extreme", "max", "min", "mean"]
 MOST_CELLS = 2_000_000
 FLAGS = ("nonfinite", "incomplete")
 # Sums are held this much smaller, so that none overflows.
@@ -31,7 +28,7 @@ class Grid:
         self.first_steps = self.last_steps = np.zeros(0, np.int64)
         self._combine = planes
         self._most_columns = most_columns
-        self._shift = shift
+        self.shift = shift
         # With room for more columns, since copying them all at each stretch would cost the most.
         self._cells = {name: np.zeros((0, rows)) for name in planes}
 
@@ -42,14 +39,14 @@ class Grid:
 
     def add(self, rows: Array, steps: Array, **values: Array) -> None:
         """The steps follow all earlier ones."""
-        new, known = _distinct(steps), self.planes
+        new, known = distinct(steps), self.planes
         firsts, lasts = (np.concatenate([old, new]) for old in (self.first_steps, self.last_steps))
-        self._shift = extremes.shift_for(firsts, self._most_columns, self._shift)
-        starts = run_starts(firsts >> self._shift)
+        self.shift = extremes.shift_for(firsts, self._most_columns, self.shift)
+        starts = run_starts(firsts >> self.shift)
         old_starts = starts[starts < len(self.first_steps)]
         self.first_steps, self.last_steps = firsts[starts], np.maximum.reduceat(lasts, starts)
         # Neighbours mostly share a cell, and combining them in place is quicker than scattering.
-        cell_starts = run_starts(rows, steps >> self._shift)
+        cell_starts = run_starts(rows, steps >> self.shift)
         columns = self.first_steps.searchsorted(steps[cell_starts], "right") - 1
         for name, combine in self._combine.items():
             old, cells = known[name], self._cells[name]
@@ -71,81 +68,13 @@ class Grid:
         return {"steps": self.first_steps.tolist(), "last_steps": self.last_steps.tolist()}
 
 
-def _distinct(steps: Array) -> Array:
+def distinct(steps: Array) -> Array:
     first = steps.min()
     if steps.max() - first > len(steps):
         return np.unique(steps)
     is_there = np.zeros(len(steps) + 1, bool)
     is_there[steps - first] = True
     found: Array = np.flatnonzero(is_there) + first
-    return found
-
-
-def matrix(
-    stretches: Iterable[Values],
-    series: Sequence[int],
-    how: Reduction,
-    columns: int,
-    digits: int | None = None,
-    shift: int = 0,
-) -> dict[str, Any]:
-    """A row for each of `series`, in that order."""
-    row_of = np.zeros(max(series, default=0) + 1, np.int64)
-    row_of[list(series)] = np.arange(len(series))
-    planes = {"sum": np.add, "count": np.add} if how == "mean" else {"max": np.fmax, "min": np.fmin}
-    columns = max(min(columns, MOST_CELLS // max(len(series), 1)), 1)
-    grid = Grid(len(series), columns, shift, **planes, **dict.fromkeys(FLAGS, np.add))
-    for stretch in stretches:
-        values = stretch.value
-        if how == "mean":
-            own = {"sum": np.nan_to_num(values) * SUM_SCALE, "count": 1.0 * ~np.isnan(values)}
-        else:
-            own = {"max": values, "min": values}
-        own |= {flag: getattr(stretch, flag) for flag in FLAGS}
-        grid.add(row_of[stretch.series], stretch.step, **own)
-    cells = grid.planes
-    if how == "mean":
-        with np.errstate(all="ignore"):
-            values = cells["sum"] / cells["count"] / SUM_SCALE
-    elif how == "extreme":
-        values = np.where(cells["max"] >= -cells["min"], cells["max"], cells["min"])
-    else:
-        values = cells[how]
-    values = values if digits is None else _rounded(values, digits)
-    flags = {flag: _columns_of_rows(cells[flag].T) for flag in FLAGS}
-    return grid.steps() | {"values": values.T.tolist()} | flags
-
-
-def preference(how: Reduction, field: str) -> Preference | None:
-    """Of replicas that differ, a column shows the one that it would choose among steps."""
-
-    def of(rows: Array) -> Array:
-        values = measure(rows, field)
-        liking = {"min": values, "max": -values}.get(how, -abs(values))
-        return np.where(is_nonfinite(rows), -np.inf, liking)
-
-    return None if how == "mean" else of
-
-
-def at_steps(stretches: Iterable[Values], others: Iterable[Values]) -> Iterator[Values]:
-    """Only the steps that the others have too."""
-    steps = np.concatenate([np.zeros(0, np.int64), *(_distinct(each.step) for each in others)])
-    for stretch in stretches:
-        if (is_kept := np.isin(stretch.step, steps)).any():
-            yield Values(*(column[is_kept] for column in stretch))
-
-
-def _rounded(values: Array, digits: int) -> Array:
-    with np.errstate(all="ignore"):
-        scale = 10.0 ** (digits - 1 - np.floor(np.log10(np.abs(values))))
-        rounded = np.round(values * scale) / scale
-    return np.where(np.isfinite(rounded), rounded, values)
-
-
-def _columns_of_rows(is_set: Array) -> list[list[int]]:
-    found: list[list[int]] = [[] for _ in range(len(is_set))]
-    for row in np.flatnonzero(is_set.any(axis=1)).tolist():
-        found[row] = np.flatnonzero(is_set[row]).tolist()
     return found
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ from layerwatch_proto.fields import public_fields
 from layerwatch_proto.messages import LEARNING_RATE_PREFIX, LOSS_SCALE, SKIPPED, LayerInfo
 from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.layout import WEIGHT_KINDS, orders
-from layerwatch_server._reading import history
-from layerwatch_server._reading.ranks import MergedRecords, Preference, merge_ranks
+from layerwatch_server._reading import history, rollup_rows
+from layerwatch_server._reading.ranks import MergedRecords, merge_ranks
 from layerwatch_server._reading.values import Values, columns_for, of_one_rank, of_rows
 from layerwatch_server._store import arrow
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.records import MOST_ROWS_AT_ONCE, Scan
+from layerwatch_server._store.rollup_files import Index, Tile, TileCursor
+from layerwatch_server._store.rollups import MERGED
 from layerwatch_server._store.rows import SeriesName
 
 Key = tuple[int, int]
@@ -33,6 +36,10 @@ class RunSlice:
     attempt: int | None = None
     min_step: int = 0
     max_step: int | None = None
+
+    @property
+    def end(self) -> int:
+        return history.NO_END if self.max_step is None else self.max_step + 1
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,11 @@ class RunReader:
     Each request or job makes its own.
     """
 
-    def __init__(self, stores: Stores, run: int) -> None:
+    def __init__(
+        self, stores: Stores, run: int, check_time: Callable[[], None] = lambda: None
+    ) -> None:
+        """`check_time` may raise, between two stretches."""
+        self._check_time = check_time
         self._stores = stores
         self._run = run
         self.streams = stores.control.runs.streams(run)
@@ -103,30 +114,29 @@ class RunReader:
 
         return place
 
+    def merges_ranks(self, run_slice: RunSlice) -> bool:
+        return run_slice.rank is None and len(set(self._ranks.values())) > 1
+
     def stretches(
         self,
         series: Sequence[int],
         run_slice: RunSlice,
         histograms: bool = False,
         rows: int = MOST_ROWS_AT_ONCE,
-        preference: Preference | None = None,
+        with_extremes: bool = False,
     ) -> Iterator[MergedRecords]:
         """Consecutive stretches of steps, each sorted by series and step."""
+        tiles = self._tiles(MERGED, series, run_slice, rollup_rows.merged_columns(histograms))
+        yield from map(rollup_rows.to_merged, tiles)
         columns = arrow.PARTS.names if histograms else arrow.WITHOUT_HISTOGRAMS
-        for table in self._read(series, run_slice, columns, rows):
-            records = merge_ranks(arrow.from_table(table), self._ranks, preference)
+        for table in self._read(series, replace(run_slice, min_step=tiles.end), columns, rows):
+            records = merge_ranks(arrow.from_table(table), self._ranks, with_extremes)
             yield records if run_slice.rank is None else _whole(records)
 
-    def values(
-        self,
-        series: Sequence[int],
-        run_slice: RunSlice,
-        field: str,
-        preference: Preference | None = None,
-    ) -> Iterator[Values]:
+    def values(self, series: Sequence[int], run_slice: RunSlice, field: str) -> Iterator[Values]:
         """The same stretches, as one field. One rank's need only a few columns, and no copy."""
-        if run_slice.rank is None and len(set(self._ranks.values())) > 1:
-            for each in self.stretches(series, run_slice, preference=preference):
+        if self.merges_ranks(run_slice):
+            for each in self.stretches(series, run_slice):
                 yield of_rows(each.parts.rows, field, ~each.complete)
         else:
             may_lack_shards = run_slice.rank is None and any(s.world_size > 1 for s in self.streams)
@@ -134,18 +144,70 @@ class RunReader:
             for table in _ahead(self._read(series, run_slice, columns, MOST_ROWS_AT_ONCE)):
                 yield of_one_rank(table, field)
 
+    def levels(self, run_slice: RunSlice, columns: int) -> list[int]:
+        """Of the rollups whose buckets may be no wider than so many columns, the coarsest first."""
+        if (index := self._index(run_slice)) is None:
+            return []
+        first = max(run_slice.min_step, min(each.first_step or 0 for each in self.streams))
+        last = min(run_slice.end - 1, history.last_step(self.streams) or 0)
+        coarse = sorted(index.tiles.keys() - {MERGED}, reverse=True)
+        return [x for x in coarse if (last >> x - 1) - (first >> x - 1) >= columns]
+
+    def extremes(
+        self, series: Sequence[int], run_slice: RunSlice, field: str, level: int = MERGED
+    ) -> Iterator[Values]:
+        """The values, with those of replicas that differ. At a level, only its buckets' ends."""
+        has_ranks = self.merges_ranks(run_slice)
+        if level != MERGED:
+            known = index.tiles if (index := self._index(run_slice)) else {}
+            finer = max((each for each in known if each < level), default=MERGED)
+            start = min(-(-run_slice.min_step >> level) << level, run_slice.end)
+            end = max(run_slice.end >> level << level, start)
+            yield from self.extremes(series, replace(run_slice, max_step=start - 1), field, finer)
+            inner = replace(run_slice, min_step=start, max_step=end - 1)
+            tiles = self._tiles(level, series, inner, rollup_rows.bucket_columns(field))
+            yield from (rollup_rows.ends_of(each, field, has_ranks) for each in tiles)
+            yield from self.extremes(series, replace(run_slice, min_step=tiles.end), field, finer)
+        elif has_ranks:
+            for each in self.stretches(series, run_slice, with_extremes=True):
+                rows, incomplete, peaks = rollup_rows.with_variants(each)
+                yield of_rows(rows, field, incomplete)._replace(peak=peaks)
+        else:
+            yield from self.values(series, run_slice, field)
+
+    def _index(self, run_slice: RunSlice) -> Index | None:
+        """Rollups are of all ranks, and of the history as it is seen."""
+        is_history = run_slice.attempt is None or all(
+            each.attempt == run_slice.attempt for each in self.streams
+        )
+        index = self._stores.rollups.index(self._run)
+        if index is None or run_slice.rank is not None or not is_history:
+            return None
+        return index.as_seen(history.visible_ends(self.streams, None))
+
+    def _tiles(
+        self, level: int, series: Sequence[int], run_slice: RunSlice, columns: Sequence[str]
+    ) -> TileCursor:
+        def read(tile: Tile, steps: range) -> pa.Table | None:
+            self._check_time()
+            return self._stores.rollups.read(self._run, tile, steps, np.unique(series), columns)
+
+        steps = range(run_slice.min_step, run_slice.end if series else 0)
+        return TileCursor(partial(self._index, run_slice), level, steps, read)
+
     def _read(
         self, series: Sequence[int], run_slice: RunSlice, columns: Sequence[str], rows: int
     ) -> Iterator[pa.Table]:
-        last_end = history.NO_END if run_slice.max_step is None else run_slice.max_step + 1
         ends = {
-            number: min(end, last_end)
+            number: min(end, run_slice.end)
             for number, end in history.visible_ends(self.streams, run_slice.attempt).items()
             if run_slice.rank in (None, self._ranks[number])
         }
-        if series and ends:
+        if series and ends and run_slice.min_step < run_slice.end:
             scan = Scan(self._run, series, ends, run_slice.min_step, columns, rows)
-            yield from self._stores.records.read(scan)
+            for table in self._stores.records.read(scan):
+                self._check_time()
+                yield table
 
     def attempts(self, records: MergedRecords) -> Array:
         numbers, attempts = np.array(sorted((s.number, s.attempt) for s in self.streams)).T

@@ -33,6 +33,11 @@ class Values(NamedTuple):
     nonfinite: Array
     # Where a rank's shard is missing.
     incomplete: Array
+    # As in `MergedRecords`, for a matrix of several ranks.
+    peak: Array | None = None
+
+    def take(self, index: Array) -> "Values":
+        return Values._make(None if column is None else column[index] for column in self)
 
 
 def columns_for(field: str, may_lack_shards: bool) -> list[str]:
@@ -60,6 +65,6 @@ def of_one_rank(table: pa.Table, field: str) -> Values:
         # Merging scales by the largest magnitude, for which these stand in.
         rows["max"] = np.maximum.reduce([np.abs(rows["mean"]), rows["spread"], rows["abs_mean"]])
     merged = of_rows(merge(split, run_starts(rows["series"], rows["step"])).rows, field)
-    found = Values(*(column[starts] for column in parts))
+    found = parts.take(starts)
     found.value[sizes > 1], found.nonfinite[sizes > 1] = merged.value, merged.nonfinite
     return found

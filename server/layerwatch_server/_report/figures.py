@@ -9,7 +9,8 @@ import numpy as np
 from layerwatch_proto.boundaries import BACKWARD, measured_by
 from layerwatch_proto.parts import Array
 from layerwatch_proto.signals import GRADIENT_NORM, LEARNING_RATE, LOSS, STEP_SECONDS
-from layerwatch_server._reading import grid, series
+from layerwatch_server._reading import series
+from layerwatch_server._reading.matrix import of_run as matrix_of
 from layerwatch_server._reading.records import RunReader, RunSlice, SeriesFilter
 from layerwatch_server._report import pictures
 from layerwatch_server._report.markup import Content, h
@@ -52,7 +53,7 @@ def boundaries(reader: RunReader, run_slice: RunSlice, axis: Axis) -> Iterator[E
     order = reader.execution_order()
     for is_backward, what in ((False, "forward"), (True, "backward")):
         own = [n for n, each in points.items() if (each.side in BACKWARD) == is_backward]
-        own.sort(key=lambda n: -1 if points[n].side == "input" else order(n))
+        own.sort(key=lambda n: -1 if points[n].side == "input" else order(n), reverse=is_backward)
         labels = [f"{reader.series[n].layer or '(model)'} {points[n].side}" for n in own]
         title = f"The largest row at each boundary, going {what}"
         yield from _section(reader, run_slice, axis, title, own, labels, "max")
@@ -67,8 +68,7 @@ def _section(
     labels: list[str],
     field: str,
 ) -> Iterator[Element]:
-    values = reader.values(chosen, run_slice, field, grid.preference("max", field))
-    matrix = grid.matrix(values, chosen, "max", _COLUMNS)
+    matrix = matrix_of(reader, chosen, run_slice, field, "max", _COLUMNS)
     if not matrix["steps"]:
         return
     sizes = np.array(matrix["values"], float)

@@ -53,7 +53,7 @@ def line(axis: Axis, name: str, points: Mapping[str, Any]) -> Element:
     steps, values = np.array(points["steps"]), np.array(points["values"], float)
     finite = values[~np.isnan(values)]
     least, most = (finite.min(), finite.max()) if len(finite) else (0.0, 0.0)
-    is_log = least > 0 and most / _LOG_RATIO > least
+    is_log = bool(least > 0 and most / _LOG_RATIO > least)
     low, high, *scaled = (np.log if is_log else np.array)([least, most, *values]) / 2
     heights = _LINE_HEIGHT - 6 - (_LINE_HEIGHT - 12) * (np.array(scaled) - low) / (high - low or 1)
     is_joined = np.append(False, ~np.isnan(heights[:-1]))

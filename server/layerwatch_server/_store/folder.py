@@ -23,9 +23,10 @@ from layerwatch_server._store.embedded.duckdb_file import RecordsFileError
 from layerwatch_server._store.embedded.store import EmbeddedRecords
 from layerwatch_server._store.losses import note_losses
 from layerwatch_server._store.records import RecordStore, StoreError, Usage
+from layerwatch_server._store.rollups import Rollups
 
 CONTROL_FILE, NOTE_FILE = "control.sqlite", "server.json"
-_SCRATCH = "scratch"
+ROLLUPS, _SCRATCH = "rollups", "scratch"
 
 
 class LockedError(StartupError):
@@ -42,6 +43,7 @@ class Stores:
     damage: DamageReport
     # What the record store was newly found to lack as it was opened, in words.
     losses: list[str]
+    rollups: Rollups
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -52,6 +54,7 @@ class Stores:
         """In both stores, as a quota counts it."""
         usages = list(map(self.records.usage, runs))
         size = sum(each.bytes for each in usages) + self.control.bytes_of(runs)
+        size += sum(map(self.rollups.bytes_of, runs))
         return Usage(sum(each.parts for each in usages), size)
 
     def delete_run(self, run: int) -> None:
@@ -82,7 +85,8 @@ def open_stores(folder: Path, store: Address | None) -> Iterator[Stores]:
         reserve.keep(folder)
         place = store.place if store else RECORDS_FILE
         losses = [f"{place} lacks {each}" for each in losses]
-        yield Stores(records, control, folder, DamageReport(records, control), losses)
+        rollups = Rollups(folder / ROLLUPS, records, control, are_trusted=not losses)
+        yield Stores(records, control, folder, DamageReport(records, control), losses, rollups)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ _OWN = (
     "sum.control",
     "records.duckdb*",
     "segments",
+    "rollups",
     "scratch",
     "reserve",
     "set-aside",

@@ -1,5 +1,6 @@
 """Verifies a data folder, and on request gives up what is damaged."""
 
+import shutil
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
@@ -14,7 +15,14 @@ from layerwatch_server._store.clickhouse.address import Address
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.embedded.duckdb_file import FILE_NAME, LOG_NAME, RecordsFileError
 from layerwatch_server._store.embedded.rebuild import rebuild, set_aside
-from layerwatch_server._store.folder import CONTROL_FILE, Stores, locked, open_folder, open_stores
+from layerwatch_server._store.folder import (
+    CONTROL_FILE,
+    ROLLUPS,
+    Stores,
+    locked,
+    open_folder,
+    open_stores,
+)
 from layerwatch_server._store.losses import note_holes
 from layerwatch_server._store.records import StoreError
 
@@ -46,6 +54,7 @@ def check_served(stores: Stores, access: AccessStore) -> Findings:
 
 def repair(folder: Path, store: Address | None, say: Callable[[str], None]) -> None:
     with locked(folder):
+        shutil.rmtree(folder / ROLLUPS, ignore_errors=True)
         is_rebuilt = store is None and _repair_duckdb(folder, say)
         with open_stores(folder, store) as stores, closing(AccessStore(folder)):
             for line in (*stores.losses, *_check_records(stores).damage):

@@ -51,7 +51,8 @@ def thin(stores: Stores, run: RunRow, is_stopping: Callable[[], bool]) -> bool:
         is_kept: Array = following <= steps + _STEPS_AROUND_ALERTS
         return is_kept | np.isin(series, whole) | (notable.find(series, steps) >= 0)
 
-    stores.records.thin(run.number, Thinning(kept, judged, MOST_SKETCHES))
+    with stores.rollups.rewriting(run.number):
+        stores.records.thin(run.number, Thinning(kept, judged, MOST_SKETCHES))
     stores.control.notes.thin_calls(run.number, _EXTREME_CALLS)
     return True
 

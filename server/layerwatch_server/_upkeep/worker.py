@@ -97,7 +97,8 @@ class UpkeepWorker:
     def _delete(self, run: int) -> None:
         self._is_swept = False
         reserve.make_room(self._stores.folder, is_deleting=True)
-        self._stores.records.delete(run)
+        with self._stores.rollups.rewriting(run):
+            self._stores.records.delete(run)
         self._stores.control.runs.forget_deleted(run)
 
     def _sweep(self) -> None:

@@ -16,11 +16,12 @@ class RunFailed(Detector[Settings]):
     def on_end(self, end: End, step: int) -> None:
         if end.outcome == "failed" and not end.detail.startswith("KeyboardInterrupt"):
             cause = end.detail[:500].rstrip(".") or "no cause was given"
+            is_raised = not cause.startswith("SystemExit")
             finding = Finding(
                 step=step,
                 since=step,
                 severity="critical",
                 summary=f"The run failed at step {step}: {cause}.",
-                advice="Its own log has the traceback.",
+                advice="Its own log has the traceback." if is_raised else "See its own log.",
             )
             self.report(finding)

@@ -235,6 +235,7 @@ function hint(matrix, shading, { line, row, column }) {
     steps,
     number(matrix.values[row][column]) + shading.describe(row, column),
     matrix.nonfinite[row].includes(column) && "Holds NaN or infinities",
+    matrix.ranks && `The largest element is on rank ${matrix.ranks[row][column]}`,
     matrix.incomplete[row].includes(column) && "A rank's shard is missing",
   ].filter(Boolean);
 }

@@ -155,6 +155,7 @@ export class Plot {
       },
       legend: {
         orientation: "h",
+        tracegroupgap: 0,
         x: 0,
         y: 1,
         yanchor: "bottom",

@@ -45,7 +45,9 @@ export function healthBadges(run) {
     (run.raised[status] ?? 0) - (run.firing[status] ?? 0) - (run.firing_at_end[status] ?? 0);
   const lost = Object.values(run.dropped).reduce((a, b) => a + b, 0);
   const blind = [
-    lacking.length > 0 && `no data on ${lacking.join(", ")}`,
+    lacking.length === 1 && `no data on ${lacking[0]}`,
+    lacking.length > 1 &&
+      h("span", { title: `No data on ${lacking.join(", ")}` }, "partly watched"),
     disabled.length > 0 && `${plural(disabled.length, "detector")} off`,
   ];
   return h(

@@ -121,6 +121,7 @@ const byExpert = remembered((matrix) => {
     ...matrix,
     steps: own.length ? matrix.steps : [],
     rows: labelled,
+    ranks: null,
     values,
     nonfinite,
     incomplete,

@@ -46,7 +46,7 @@ export default function run(page, id) {
     "The median norm in each band of layers, from the input to the output.",
   );
   const actions = new RunActions(page, () => location.assign("#/"));
-  const [scope, noted] = [h("div.row"), h("div")];
+  const [scope, noted] = [h("div.row.grow"), h("div")];
   const editing = h(
     "details.changes",
     h("summary", "Rename, tag, note or delete"),
@@ -55,7 +55,7 @@ export default function run(page, id) {
   page.show(
     "Run",
     header,
-    h("div", scope, noted, editing),
+    h("div", h("div.row.top", editing, scope), noted),
     incidents,
     card("Layers", map.tools, map.element),
     card("Metrics", metricTools, metrics.element),

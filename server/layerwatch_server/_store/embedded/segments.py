@@ -12,9 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from layerwatch_proto.merge import run_starts
 from layerwatch_proto.parts import Array
-from layerwatch_server._store import arrow
+from layerwatch_server._store import arrow, parquet
 from layerwatch_server._store.disk import digest, sync
 from layerwatch_server._store.embedded.manifest import Segment
 from layerwatch_server._store.embedded.verifier import SegmentVerifier, unlisted_files
@@ -25,7 +24,6 @@ _ORDER: dict[Table, tuple[str, ...]] = {
     "parts": ("series", "step", "stream"),
     "sketches": ("stream", "seq", "position"),
 }
-_GROUP_ROWS = 16_384
 _REMEMBERED_FOOTERS = 256
 
 
@@ -54,7 +52,7 @@ class SegmentFiles:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
         try:
-            _write(rows, path)
+            parquet.write(rows, path)
             for each in (path, *path.parents[:3]):
                 sync(each)
             size, checksum = path.stat().st_size, digest(path)
@@ -77,20 +75,13 @@ class SegmentFiles:
     def candidates(self, segment: Segment, row_range: RowRange) -> tuple[pa.Table, Array]:
         """The row groups that matter, and which of their rows have the series and the streams."""
         with self._open(segment) as file:
-            _, least, most = self._footer(segment)
-            groups, series = np.arange(len(least)), row_range.series
-            if series is not None:
-                groups = groups[series.searchsorted(least) < series.searchsorted(most, "right")]
-            rows = file.read_row_groups(
-                groups.tolist(), row_range.columns, use_threads=len(groups) > 2
-            )
+            groups = parquet.groups_with(row_range.series, *self._footer(segment)[1:])
+            rows = file.read_row_groups(groups, row_range.columns, use_threads=len(groups) > 2)
         wanted = np.ones(len(rows), bool)
         if not np.isin(segment.spans["stream"], row_range.streams).all():
             wanted &= np.isin(rows["stream"].to_numpy(), row_range.streams)
-        if series is not None:
-            own = rows["series"].to_numpy()
-            starts = run_starts(own)
-            wanted &= np.repeat(np.isin(own[starts], series), np.diff(starts, append=len(own)))
+        if row_range.series is not None:
+            wanted &= parquet.has_series(rows, row_range.series)
         return rows, wanted
 
     def remove(self, segments: Iterable[Segment]) -> None:
@@ -131,28 +122,4 @@ class SegmentFiles:
     def _read_footer(self, segment: Segment) -> tuple[pq.FileMetaData, Array, Array]:
         """With the least and the greatest series of each row group."""
         footer = pq.read_metadata(self.folder / segment.path)
-        column = footer.schema.names.index("series")
-        groups = [
-            footer.row_group(n).column(column).statistics for n in range(footer.num_row_groups)
-        ]
-        return footer, np.array([g.min for g in groups]), np.array([g.max for g in groups])
-
-
-def _write(rows: pa.Table, path: Path) -> None:
-    # Neighbours are one series' steps, so their integers differ little, and their floats' high
-    # bytes not at all.
-    encodings = {
-        each.name: "BYTE_STREAM_SPLIT" if pa.types.is_floating(each.type) else "DELTA_BINARY_PACKED"
-        for each in rows.schema
-        if pa.types.is_floating(each.type) or pa.types.is_integer(each.type)
-    }
-    pq.write_table(
-        rows,
-        path,
-        row_group_size=_GROUP_ROWS,
-        compression="zstd",
-        use_dictionary=False,
-        column_encoding=encodings,
-        write_statistics=["run", "series", "step"],
-        write_page_checksum=True,
-    )
+        return footer, *parquet.series_ranges(footer)

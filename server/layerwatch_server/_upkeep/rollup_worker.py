@@ -1,0 +1,68 @@
+"""The thread that keeps the rollups up with the records."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from layerwatch_proto import limits
+from layerwatch_server._store.control_runs import DeletedError
+from layerwatch_server._store.disk import shortage
+from layerwatch_server._store.folder import Stores
+from layerwatch_server._store.records import StoreError
+from layerwatch_server._upkeep.rolling import TURN_SECONDS, advance
+
+logger = logging.getLogger("layerwatch_server")
+
+_IDLE_SECONDS = 0.25
+# A run that has caught up is left alone for so many times what its last turn took.
+_REST = 4
+_RETRY_SECONDS = limits.LOST_AFTER_SECONDS
+
+
+@contextmanager
+def rolling_up(stores: Stores) -> Iterator[None]:
+    stopping = threading.Event()
+    thread = threading.Thread(target=_run, args=(stores, stopping), name="rollups")
+    thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        thread.join()
+
+
+def _run(stores: Stores, stopping: threading.Event) -> None:
+    # By run: when its next turn is due.
+    due: dict[int, float] = {}
+    while not stopping.is_set():
+        now = time.monotonic()
+        for run in stores.rollups.take_changed():
+            due.setdefault(run, now)
+        ready = [] if shortage(stores.folder) else [run for run, at in due.items() if at <= now]
+        for run in ready:
+            if stopping.is_set():
+                return
+            started, outcome = time.monotonic(), _turn(stores, run)
+            seconds = time.monotonic() - started
+            del due[run]
+            if outcome is None:
+                due[run] = started + _RETRY_SECONDS
+            elif outcome:
+                # One that took its whole turn has more to do.
+                due[run] = started + (0 if seconds > TURN_SECONDS else _REST * seconds)
+        stopping.wait(0 if ready else _IDLE_SECONDS)
+
+
+def _turn(stores: Stores, run: int) -> bool | None:
+    """None if it failed. Reads then use the records, so nothing is lost."""
+    try:
+        return advance(stores, run)
+    except DeletedError:
+        return False
+    except (StoreError, OSError) as error:
+        logger.warning("a rollup has to wait", extra={"detail": str(error)})
+    except Exception:
+        logger.exception("a rollup failed, and will be tried again")
+    return None
