@@ -54,6 +54,8 @@ BAD_STEP = "bad_step"
 SKIPPED_SPIKE, SKIPPED_NONFINITE, ALLOWED_SPIKE = 1, 2, 3
 FINITE_INPUTS = "finite_inputs"
 DEAD_UNITS = "dead_units"
+# An earlier rank has the same weights, so this step's are only a probe.
+REPLICA = "replica"
 DETACHED = "detached"
 CARRIED_GRADIENT_PREFIX = "carried_grad."
 NO_GRADIENT_PREFIX = "no_grad."

@@ -69,6 +69,14 @@ def serve(
             help="A further name by which browsers and clients reach the server. Repeat it.",
         ),
     ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            envvar="LAYERWATCH_WORKERS",
+            min=1,
+            help="The most processes for the detectors. By default one a core, up to 32.",
+        ),
+    ] = None,
     log_format: Annotated[_logs.Format, typer.Option(envvar="LAYERWATCH_LOG_FORMAT")] = "text",
 ) -> None:
     """Run the server until SIGTERM or Ctrl-C, which commit what has been received."""
@@ -78,10 +86,12 @@ def serve(
     _logs.configure(log_format)
     places = (data.expanduser(), host, port, ingest_port, config and config.expanduser())
     names = [name for each in allowed_host or () for name in each.replace(",", " ").split()]
-    serve(Options(*places, auth, insecure, names, address.parse(store)))
+    serve(Options(*places, auth, insecure, names, address.parse(store), workers))
 
 
 def main() -> None:
+    if sys.platform == "win32":
+        sys.exit("layerwatch-server: the server needs Linux or macOS: run it in WSL or in Docker")
     try:
         app(prog_name="layerwatch-server")
     except (StartupError, extras.MissingExtraError) as error:

@@ -13,6 +13,9 @@ class HealthState:
     commit_seconds: float = 0.0
     live_streams: int = 0
     waiting_bytes: int = 0
+    workers: int = 0
+    workers_died: int = 0
+    streams_behind: int = 0
     refused: Counter[str] = field(default_factory=Counter)
     # While any of these three is set, nothing is acknowledged.
     is_store_down: bool = False

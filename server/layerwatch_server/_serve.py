@@ -21,6 +21,8 @@ from layerwatch_proto import owner_token, tickets
 from layerwatch_server import _config
 from layerwatch_server._access import Owner, TokenVerifier
 from layerwatch_server._alerting.rule_registry import RuleRegistry
+from layerwatch_server._alerting.workers.pool import WorkerPool, usual_workers
+from layerwatch_server._alerting.workers.starter import Starter
 from layerwatch_server._api.app import create_app
 from layerwatch_server._api.origins import Origins, host_name
 from layerwatch_server._delivery.dispatcher import Dispatcher
@@ -61,6 +63,7 @@ class Options:
     insecure: bool
     allowed_hosts: Sequence[str]
     store: Address | None = None
+    workers: int | None = None
 
     @property
     def access(self) -> Literal["private", "tokens", "open"]:
@@ -73,6 +76,8 @@ def serve(options: Options) -> None:
     instance, operator = secrets.token_hex(8), secrets.token_hex(32)
     _prepare_process()
     with ExitStack() as stack:
+        starter = stack.enter_context(closing(Starter()))
+        starter.fork()
         address = _resolve(options.host)
         origins = _origins(options, ipaddress.ip_address(address).is_loopback)
         owner = _owner() if options.access == "private" else None
@@ -92,7 +97,8 @@ def serve(options: Options) -> None:
         look_up_first_steps(stores)
         stack.enter_context(UpkeepWorker(services))
         stack.enter_context(rolling_up(stores))
-        ingest = stack.enter_context(IngestWorker(address, options.ingest_port, services))
+        pool = WorkerPool(starter, options.workers or usual_workers())
+        ingest = stack.enter_context(IngestWorker(address, options.ingest_port, services, pool))
         app = create_app(services, ingest, origins, instance, operator)
         config = uvicorn.Config(
             app,

@@ -104,6 +104,36 @@ def bad_ranks(rank, mesh):
     }
 
 
+def with_a_changed_weight(rank, ranks, factor, **options):
+    """The model itself is watched, as under a trainer."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(6)))
+    forward, optimizer = nn.parallel.DistributedDataParallel(model), faults.adam(model)
+    with layerwatch.watch(model, optimizer, every=2, dense_steps=0, **options) as run:
+        for step in range(70):
+            if step == 30 and rank in ranks:
+                model[3][0].weight.data[0, 0] *= factor
+            x = torch.randn(16, 8, generator=torch.Generator().manual_seed(2 * step + rank))
+            (forward(x) - x / 4).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        # The replica is heard first.
+        for turn in (1, 0):
+            if turn == rank:
+                run.flush()
+            dist.barrier()
+    return run.id
+
+
+def replicas(rank):
+    return {
+        "alike replicas": with_a_changed_weight(rank, [], 1),
+        "every replica": with_a_changed_weight(rank, [], 1, every_replica=True),
+        "a drifting replica": with_a_changed_weight(rank, [1], 1.05),
+        "a NaN weight": with_a_changed_weight(rank, [0, 1], torch.nan),
+    }
+
+
 def alone_in_skipping(rank):
     """Whether it trained, and did not hang."""
     with mock.patch("layerwatch._flight.ranks._PATIENCE_SECONDS", 0.2):
@@ -136,6 +166,7 @@ def two_ranks(rank):
     model = sharded(build(), mesh)
     found["one shard"] = train(model, rank, 2, server=None if rank == 0 else False)
     logging.getLogger("layerwatch").setLevel("ERROR")
+    found |= replicas(rank)
     return found | bad_ranks(rank, mesh) | {"alone in skipping": alone_in_skipping(rank)}
 
 

@@ -67,6 +67,7 @@ def test_merged_records_equal_those_of_one_process(client, runs, alone, name, lo
 def test_meshes_of_two_dimensions(server, client, alone):
     runs = launched(server, 4)
     assert_equals_one_process(client, runs["hybrid sharding"], alone, 4)
+    assert client.records(runs["hybrid sharding"], rank=2, kind="update") == []
     assert_equals_one_process(client, runs["fsdp and tensor parallel"], alone, 2)
 
 
@@ -82,6 +83,29 @@ def test_per_rank_reads_show_a_rank_that_differs(client, runs):
         client.records(runs["a rank that differs"], rank=r, **weight) for r in (0, 1)
     )
     assert second["mean"] - first["mean"] == pytest.approx(1)
+
+
+def test_a_replica_records_only_a_probe_of_its_weights(client, runs):
+    def counts(case):
+        kinds = ("param", "param_grad", "update")
+        return [len(client.records(runs[case], rank=1, kind=kind)) for kind in kinds]
+
+    assert counts("every replica") == [35 * 12] * 3
+    assert counts("alike replicas") == [pytest.approx(12 + 34 * 1.2, abs=2), 0, 0]
+    assert client.diff(runs["alike replicas"], runs["every replica"])["first_difference"] is None
+    assert client.alerts(runs["alike replicas"]) == []
+
+
+def test_a_replica_that_drifts_in_one_weight_is_caught(client, runs):
+    (alert,) = client.alerts(runs["a drifting replica"])
+    assert (alert["rule"], alert["layer"]) == ("rank_difference", "3.0")
+    assert 30 <= alert["since"] <= 50
+
+
+def test_a_nan_weight_is_named_though_a_replica_is_heard_first(client, runs):
+    (alert,) = client.alerts(runs["a NaN weight"])
+    assert (alert["since"], alert["layer"]) == (30, "3.0")
+    assert "3.0.weight" in alert["message"]
 
 
 def test_a_partial_tensor_is_skipped_with_a_reason(client, runs):

@@ -173,7 +173,7 @@ def test_the_compose_file():
     environment = os.environ | {"CLICKHOUSE_PASSWORD": "secret"}
     words = (*compose, "--profile", "clickhouse", "config", "--format=json")
     both = json.loads(run(*words, cwd=ROOT, env=environment).stdout)["services"]
-    store = address.parse(both["layerwatch"]["environment"]["LAYERWATCH_STORE"]).arguments
-    own = both[store["host"]]["environment"]
+    store = address.parse(both["layerwatch"]["environment"]["LAYERWATCH_STORE"])
+    own, store = both[store.hosts[0]["host"]]["environment"], store.arguments
     assert (store["username"], store["password"]) == (own["CLICKHOUSE_USER"], "secret")
     assert (own["CLICKHOUSE_PASSWORD"], "ports" in both["clickhouse"]) == ("secret", False)

@@ -39,7 +39,10 @@ def test_a_program_sees_and_does_the_same(written, tmp_path, is_module):
     )
     assert (launched.returncode, launched.stdout) == (1, alone.stdout)
     assert b"has one too" in alone.stdout
-    assert launched.stderr == alone.stderr + f"{NOTHING}the program ended without importing torch\n".encode()
+    assert (
+        launched.stderr
+        == alone.stderr + f"{NOTHING}the program ended without importing torch\n".encode()
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ import pytest
 from layerwatch_server._access import TokenVerifier
 from layerwatch_server._alerting.rule import Rule
 from layerwatch_server._alerting.rule_registry import RuleRegistry
+from layerwatch_server._alerting.workers.pool import WorkerPool
+from layerwatch_server._alerting.workers.starter import Starter
 from layerwatch_server._health import HealthState
 from layerwatch_server._ingest.fair_queue import QueuedMessage
 from layerwatch_server._ingest.handler import MessageHandler
@@ -21,7 +23,8 @@ from tests.support.wire import columns, part
 class Scene:
     """The real intake and stores, with a clock that the test moves."""
 
-    def __init__(self, stores):
+    def __init__(self, stores, pool):
+        self.pool = pool
         verifier = TokenVerifier(AccessStore(stores.folder), False)
         self.services = Services(
             stores,
@@ -36,7 +39,7 @@ class Scene:
         self.restart()
 
     def restart(self):
-        self.handler = MessageHandler(self.services, set)
+        self.handler = MessageHandler(self.services, self.pool, set)
 
     def say(self, kind, peer=b"job", is_stored=True, **fields):
         frame = msgpack.packb({"v": 1, "type": kind, "stream": "a-stream"} | fields)
@@ -46,6 +49,7 @@ class Scene:
         assert "Refusal" not in repr(group.replies)
         if is_stored and group.watermarks:
             group.append_to(self.services.stores)
+        self.handler.engine.settle(self.now, 60)
 
     def greet(self, peer=b"job"):
         self.say("hello", peer, run="run", name="", relayed=peer != b"job")
@@ -60,17 +64,29 @@ class Scene:
             self.now += 5
             if heartbeats:
                 self.say("heartbeat")
+            self.tick()
+
+    def tick(self):
+        for _ in range(2):
             self.handler.tick(self.now)
+            self.handler.engine.settle(self.now, 60)
 
     def events(self):
         found = self.services.stores.control.alerts.events(0, 99)
         return [(json.loads(each.body)["rule"], each.type) for each in found]
 
 
+@pytest.fixture(scope="module")
+def pool():
+    yield (workers := WorkerPool(starter := Starter(), 1))
+    workers.clear()
+    starter.close()
+
+
 @pytest.fixture
-def scene(tmp_path):
+def scene(tmp_path, pool):
     with open_folder(tmp_path) as stores:
-        begun = Scene(stores)
+        begun = Scene(stores, pool)
         begun.greet()
         for _ in range(8):
             begun.step()
@@ -96,7 +112,7 @@ def test_an_outage_is_no_stall_and_does_not_dull_the_stall_detector(scene, outag
 
 def test_a_server_that_was_held_up_does_not_blame_its_runs(scene):
     scene.now += 100
-    scene.handler.tick(scene.now)
+    scene.tick()
     assert scene.events() == []
     scene.wait(65)
     assert scene.events() == [("run_lost", "fired")]

@@ -2,6 +2,8 @@
 
 import itertools
 import random
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
@@ -174,3 +176,20 @@ def test_a_runaway_query_is_stopped_while_ingest_goes_on(own_server, connect):
         client.sql("SELECT nothing FROM records")
     assert (server.children(), list((own_server.data / "scratch").iterdir())) == ([], [])
     assert client.sql("SELECT count(*) FROM records")["rows"] == [[10]]
+
+
+def test_a_query_does_not_wait_for_sealing(own_server, connect):
+    own_server.constants["_store.embedded.compaction._SEAL_SECONDS"] = 0
+    own_server.constants["_store.parquet.write"] = never_written
+    own_server.start()
+    for value in range(3):
+        (raw := connect(own_server)).open()
+        raw.store(part(0, value), part(1, 1.0), part(1, 3.0))
+    wait_for(lambda: any(own_server.data.glob("segments/*/*")))
+    found = own_server.client.sql("SELECT step, count(*), sum(value) FROM metrics GROUP BY 1")
+    own_server.stop(signal.SIGKILL)
+    assert sorted(found["rows"]) == [[0, 3, 3], [1, 3, 6]]
+
+
+def never_written(rows, path):
+    threading.Event().wait()

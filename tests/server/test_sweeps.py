@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from functools import partial
 
 import pytest
 import torch
@@ -141,3 +142,15 @@ def test_the_same_silence_twice_is_one(client, raw):
     first, second = (client.silence(seconds, run=raw.run) for seconds in (60, 600))
     assert (second["id"], second["until"] > first["until"]) == (first["id"], True)
     assert client.alerts(raw.run)[0]["silences"] == [second]
+
+
+def test_diff_and_top_have_a_deadline(own_server, connect):
+    own_server.configure("[limits]\nquery_seconds = 1e-9").start()
+    _, ids = sweep(connect, own_server, rates=[0.1], seeds=2)
+    a, b = ids.values()
+    for ask in (
+        partial(own_server.client.diff, a, b),
+        partial(own_server.client.top, a, kind="metric"),
+    ):
+        with pytest.raises(layerwatch.QueryError, match="took over"):
+            ask()

@@ -6,7 +6,7 @@ from itertools import chain
 
 import pytest
 
-from tests.support.marks import full
+from tests.support.marks import full_rows
 from tests.support.servers import Server, wait_for
 from tests.support.wire import part
 
@@ -101,7 +101,7 @@ def twins(request, connect, tmp_path):
     ("twins", "ranks"),
     [
         ("duckdb", RANKS),
-        *(pytest.param(*case, marks=full) for case in (("duckdb", 1), ("duckdb", 3), ("chdb", 8))),
+        *full_rows(("duckdb", 1), ("duckdb", 3), ("chdb", RANKS)),
     ],
     indirect=["twins"],
 )
@@ -161,7 +161,7 @@ def test_damaged_rollups_are_made_anew_and_deleted_with_their_run(twins):
     wait_for(lambda: not any(twins.folder.iterdir()))
 
 
-@full
+@pytest.mark.full
 def test_thinning_replaces_the_rollups(twins):
     twins.open(RANKS)
     twins.send(range(2000))

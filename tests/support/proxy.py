@@ -15,6 +15,7 @@ class Proxy:
         self.faults, self.seen = Counter(), bytearray()
         self.odds, self.bytes_per_second = odds, bytes_per_second
         self._port, self._chance = port, random.Random(seed)
+        self._connections = []
         self._listening = socket.create_server(("127.0.0.1", 0))
         self.address = f"tcp://127.0.0.1:{self._listening.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -26,10 +27,16 @@ class Proxy:
         self._listening.shutdown(socket.SHUT_RDWR)
         self._listening.close()
 
+    def cut_all(self):
+        for each in self._connections:
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
     def _accept(self):
         with suppress(OSError):
             while True:
                 near = self._listening.accept()[0]
+                self._connections.append(near)
                 threading.Thread(target=self._serve, args=[near], daemon=True).start()
 
     def _connect(self):

@@ -48,6 +48,7 @@ def run(
     no_boundaries: Annotated[bool, Option("--no-boundaries", help="No flight recorder.")] = False,
     kinds: Annotated[list[str] | None, Option(help="Such as output. Repeat it.")] = None,
     label_column: _Text = None,
+    every_replica: Annotated[bool, Option("--every-replica")] = False,
     skip_bad_steps: Annotated[bool, Option("--skip-bad-steps")] = False,
     stop_on: Annotated[
         Literal["info", "warning", "critical"] | None, Option(help="Stops a trainer.")

@@ -7,6 +7,7 @@ from layerwatch._hooks.selection import Selection
 from layerwatch._hooks.subscriptions import Subscription, WeightsHandler
 from layerwatch._recording.parameters import ParameterWriter
 from layerwatch._recording.recorder import Recorder
+from layerwatch._recording.replicas import Replicas
 from layerwatch._recording.signal import Signal
 from layerwatch._recording.writer import SiteWriter
 
@@ -18,6 +19,7 @@ def subscribe(
     every: int,
     inputs_every: int,
     kinds_every: Mapping[str, int],
+    replicas: Replicas | None,
 ) -> list[Subscription]:
     """One for each interval among the layers' kinds, and one for the model's own inputs."""
     parameters = ParameterWriter(recorder)
@@ -26,6 +28,10 @@ def subscribe(
         "param_grad": parameters.gradients,
         "update": parameters.update,
     }
+
+    for kind, handler in of_weights.items():
+        if replicas is not None:
+            of_weights[kind] = replicas.thinned(kind, handler, kinds_every.get(kind, every))
 
     def writer(site: Site) -> SiteWriter:
         readers = [reader for signal in signals if (reader := signal.reader(site)) is not None]

@@ -29,6 +29,7 @@ from layerwatch._recording.builder import BatchBuilder
 from layerwatch._recording.description import ModelDescription
 from layerwatch._recording.placement import Placements
 from layerwatch._recording.recorder import Recorder
+from layerwatch._recording.replicas import Replicas
 from layerwatch._recording.series import SeriesRegistry
 from layerwatch._recording.signal import Signal
 from layerwatch._recording.signal_log import SignalLog
@@ -66,6 +67,7 @@ class CaptureOptions:
     inputs_every: int
     histograms_every: int
     kinds_every: Mapping[str, int]
+    every_replica: bool
     # The seconds that a step covers, in serving alone.
     window: float | None
     queue_bytes: int
@@ -216,7 +218,11 @@ class Capture:
         options, recorder = self._options, self._recorder
         selection, kinds_every = options.selection, options.kinds_every
         every, inputs_every = (1, 1) if options.window else (options.every, options.inputs_every)
-        found = records.subscribe(recorder, signals, selection, every, inputs_every, kinds_every)
+        may_thin = has_peers and not options.every_replica
+        replicas = Replicas(self.tree, options.optimizers, recorder) if may_thin else None
+        intervals = (every, inputs_every, kinds_every)
+        found = records.subscribe(recorder, signals, selection, *intervals, replicas)
+        found += [replicas.subscription()] if replicas else []
         found.append(self._description.subscription(every))
         found += self.flight.subscriptions()
         if self.answers is not None:

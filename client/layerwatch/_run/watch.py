@@ -94,6 +94,7 @@ def watch(
     feature_names: FeatureNames | None = None,
     feature_layer: str | nn.Module | None = None,
     tracker: object = None,
+    every_replica: bool = False,
 ) -> Run:
     """Record a model's per-layer statistics, and stream them to a layerwatch server.
 
@@ -157,6 +158,8 @@ def watch(
             the inputs' names.
         feature_layer: In serving, the layer by whose output each request is scored. By default,
             that is the input of the model's head.
+        every_replica: Record all weights, gradients and updates on each rank of DDP or HSDP. By
+            default only the first replica does, and the others probe their weights for drift.
         tracker: `"wandb"` or `"mlflow"` sends this run's link, its warnings and a summary of its
             layers to the active run there. It also takes such a run, or a list.
 
@@ -211,6 +214,7 @@ def watch(
         inputs_every=arguments.whole_number("inputs_every", inputs_every, 1),
         histograms_every=arguments.whole_number("histograms_every", histograms_every, 0),
         kinds_every=arguments.intervals(kinds_every),
+        every_replica=arguments.flag("every_replica", every_replica),
         window=window if mode == "serve" else None,
         queue_bytes=queue_bytes,
         tables=TableForms(tree, feature_names, mode == "serve"),

@@ -23,6 +23,11 @@ _NORMS = "knowing batch norm's subclasses"
 BatchNorm: Any = find("torch.nn.modules.batchnorm:_BatchNorm", _NORMS, nn.BatchNorm2d)
 # Batch norm and instance norm, which may keep running statistics.
 RunningNorm: Any = find("torch.nn.modules.batchnorm:_NormBase", _NORMS, BatchNorm)
+_active_wrapper: Callable[[], Any] = find(
+    "torch.nn.parallel:DistributedDataParallel._get_active_ddp_module",
+    "sparing replicas their weights",
+    lambda: None,
+)
 ScriptModule: Any = find("torch.jit:ScriptModule", "knowing TorchScript modules", ())
 
 
@@ -49,6 +54,11 @@ def wrapped_by(module: nn.Module) -> nn.Module | None:
     is_parallel = isinstance(module, _PARALLEL) or is_instance(module, *DEEPSPEED_ENGINE)
     keys = ("module",) if is_parallel else _WRAPPED
     return next((members[key] for key in keys if key in members), None)
+
+
+def active_parallel_wrapper() -> Any:
+    """The DDP whose forward pass is under way, or None."""
+    return _active_wrapper()
 
 
 def unwrapped_fully(module: nn.Module) -> nn.Module:

@@ -1,5 +1,6 @@
 """One attempt's incidents, kept in step with the stored alerts, the rules and the run's end."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -19,6 +20,7 @@ from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.rows import RunRow, StreamRow
 
 _MOST_LOADED = 1000
+_KEYS = itertools.count()
 
 
 class AttemptAlerts:
@@ -29,6 +31,9 @@ class AttemptAlerts:
 
     def __init__(self, control: ControlStore, run: RunRow, attempt: int, layout: Layout) -> None:
         self.layout = layout
+        self.key = next(_KEYS)
+        # The names of the layers that have been described anew, in that order.
+        self.described: list[str] = []
         self.peers = Peers()
         self._control = control
         self.run = run

@@ -16,7 +16,7 @@ from layerwatch_server._alerting.inputs.tracker import ScoredSketch
 from layerwatch_server._alerting.layer_sample import LayerSample
 from layerwatch_server._alerting.layout import Layout
 from layerwatch_server._alerting.odd_rows import RecentOddRows
-from layerwatch_server._alerting.peers import Peers
+from layerwatch_server._alerting.peers import Digest, Peers
 from layerwatch_server._alerting.progress import Progress
 from layerwatch_server._alerting.steps import Step
 from layerwatch_server._alerting.user_input import UserInput
@@ -121,7 +121,7 @@ class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
         self.settings = settings
         self.findings = {key: settings.applied_to(each) for key, each in self.findings.items()}
 
-    def on_rows(self, rows: Array, origins: Array) -> None:
+    def on_rows(self, rows: Array) -> None:
         """Each batch's parts, in the order in which they were measured."""
 
     def on_calls(self, calls: Sequence[OddCall]) -> None:
@@ -147,6 +147,9 @@ class Detector(msgspec.Struct, Generic[SettingsT], kw_only=True, dict=True):
 
     def on_sample(self, sample: LayerSample, step: Step) -> None:
         """Each whole step of training whose layers were sampled and hold no NaN."""
+
+    def on_digest(self, digest: Digest) -> None:
+        """In place of all other hooks, for a detector that compares an attempt's ranks."""
 
     def on_time(self, clock: Clock) -> None:
         """After each batch, and every second."""

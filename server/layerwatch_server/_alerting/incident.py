@@ -7,6 +7,7 @@ from msgspec import Struct
 from layerwatch_proto.messages import SEVERITIES, Severity
 from layerwatch_server._alerting.detectors import DETECTORS
 from layerwatch_server._alerting.finding import Finding
+from layerwatch_server._alerting.layout import holds
 
 Resolution = Literal[
     "recovered", "run_ended", "superseded", "rule_changed", "rule_removed", "closed"
@@ -149,6 +150,8 @@ class Incident(Struct, eq=False):
             known.vagueness,
             known.step,
         )
+        # Only the first of several replicas has the weights, which may show the very layer.
+        is_better |= _is_finer(finding, known)
         if is_edit or is_correction or finding.level > known.level or (is_better and not is_past):
             tracked.finding, tracked.source, tracked.rank = finding, new.source, new.rank
             self.has_news |= finding.level > known.level and not is_edit
@@ -195,3 +198,10 @@ class Incident(Struct, eq=False):
         self.earlier += past
         del self.earlier[1:-_LATEST_OCCURRENCES]
         self.findings = [each for each in self.findings if each not in past]
+
+
+def _is_finer(finding: Finding, known: Finding) -> bool:
+    """Whether it tells of the same onset, and names a layer inside the known one."""
+    is_alike = (finding.level, finding.since) == (known.level, known.since)
+    inner, outer = finding.layer, known.layer
+    return bool(is_alike and inner and outer and inner != outer and holds(outer, inner))

@@ -93,6 +93,7 @@ class Layout:
         self.layers = layers
         self.sites, self.weights = Columns(), Columns()
         self.points: list[Point] = []
+        self.replica_series: list[int] = []
         # By series.
         self.slot: Array = np.zeros(0, np.int8)
         self.column: Array = np.zeros(0, np.int64)
@@ -134,6 +135,7 @@ class Layout:
         if kind in WEIGHT_KINDS:
             return WEIGHT_KINDS[kind], self.weights.number(layer, tensor)
         if kind == "state":
+            self.replica_series += [series] * (tensor == messages.REPLICA)
             if tensor in _SITE_FACTS:
                 return _SITE_FACTS[tensor], self.sites.number(layer, "0")
             for prefix, slot in _WEIGHT_FACTS.items():

@@ -9,12 +9,24 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from layerwatch_proto.messages import Batch, Detail, End, OddFeatures, OddRows, Profile, Sketch
+from layerwatch_proto.messages import (
+    CheckNote,
+    Detail,
+    End,
+    OddCall,
+    OddFeatures,
+    OddRows,
+    Profile,
+    Sketch,
+)
+from layerwatch_proto.parts import Array
 from layerwatch_server._alerting import state_codec
 from layerwatch_server._alerting.detector import Clock, Context, Detector, Settings
 from layerwatch_server._alerting.detectors import DETECTORS
 from layerwatch_server._alerting.finding import Change
 from layerwatch_server._alerting.inputs.baselines import Baselines
+from layerwatch_server._alerting.layout import Slot
+from layerwatch_server._alerting.peers import Digest, Digester
 from layerwatch_server._alerting.progress import Progress
 from layerwatch_server._alerting.rule import Rule
 from layerwatch_server._alerting.steps import Step, StepCutter
@@ -37,6 +49,7 @@ class _State(Baselines):
     step: int = 0
     cutter: StepCutter = msgspec.field(default_factory=StepCutter)
     progress: Progress = msgspec.field(default_factory=Progress)
+    digester: Digester = msgspec.field(default_factory=Digester)
     # How many of the users' marks it has followed.
     marks: int = 0
     detectors: dict[str, bytes] = msgspec.field(default_factory=dict)
@@ -46,7 +59,8 @@ class _State(Baselines):
 class Monitor:
     """Runs the detectors and rules on one stream, and collects their findings.
 
-    One thread owns it: the ingest thread, or that of a backtest's request.
+    A backtest has one for each stream. A live stream has two: one in a worker process, and one on
+    the ingest thread for the detectors that compare ranks.
     """
 
     def __init__(
@@ -66,6 +80,8 @@ class Monitor:
         self._errors = errors
         self._marks = marks
         self.baselines: Baselines = self._state
+        # If it is a list, digests are left there for another monitor.
+        self.digests: list[Digest] | None = None
         self._detectors: dict[str, Detector[Any]] = {}
         self._listeners: dict[str, list[tuple[str, Callable[..., None]]]] = {}
 
@@ -128,7 +144,9 @@ class Monitor:
             self._context.layout.refresh()
             if len(rows):
                 state.step = max(state.step, int(rows["step"].max()))
-                self._tell("on_rows", rows, stored.origins)
+                self._tell("on_rows", self._without_probes(rows))
+                if self._context.world_size > 1:
+                    state.digester.note_origins(rows, stored.origins, self._context.layout)
             for step in state.cutter.add(rows, self._context.layout, end is not None):
                 while waiting and waiting[-1].step <= step.number:
                     self._read(waiting.pop())
@@ -138,10 +156,16 @@ class Monitor:
         if end is not None:
             self._tell("on_end", end, state.step)
 
-    def take_notes(self, batch: Batch) -> None:
+    def take_notes(self, calls: Sequence[OddCall], checks: Sequence[CheckNote]) -> None:
         """What only a live batch has."""
-        self._tell("on_calls", batch.calls)
-        self._tell("on_checks", batch.checks)
+        self._tell("on_calls", calls)
+        self._tell("on_checks", checks)
+
+    def follow(self, seq: int, step: int, progressed_at: float, digests: Sequence[Digest]) -> None:
+        """Keep up with the monitor that is fed."""
+        self._state.seq, self._state.step, self._state.progressed_at = seq, step, progressed_at
+        for digest in digests:
+            self._tell("on_digest", digest)
 
     def tick(
         self, now: float, heard_at: float, progressed_at: float, receptive_since: float = 0.0
@@ -179,12 +203,25 @@ class Monitor:
         rule.redefine(settings)
         return rule
 
+    def _without_probes(self, rows: Array) -> Array:
+        layout, progress = self._context.layout, self._context.progress
+        if layout.replica_series and not progress.is_replica:
+            progress.is_replica = bool(np.isin(layout.replica_series, rows["series"]).any())
+        if not progress.is_replica:
+            return rows
+        return rows.compress(layout.slot.take(rows["series"]) != int(Slot.PARAM))
+
     def _take(self, step: Step) -> None:
         progress = self._context.progress
         progress.begin(step)
         if step.sample is not None and not step.sample.is_ruined:
             self._tell("on_sample", step.sample, step)
         self._tell("on_step", step)
+        if (ranks := self._context.world_size) > 1:
+            for digest in self._state.digester.of(step, self._context.layout, progress, ranks):
+                self._tell("on_digest", digest)
+                if self.digests is not None:
+                    self.digests.append(digest)
         progress.end(step)
 
     def _read(self, detail: Sketch | Profile | OddFeatures) -> None:
@@ -213,6 +250,10 @@ class Monitor:
                 yield
         except Exception as error:
             keep_error(self._errors, ENGINE, error)
+
+
+def compares_ranks(name: str, settings: Settings) -> bool:
+    return not isinstance(settings, Rule) and DETECTORS[name].on_digest is not Detector.on_digest
 
 
 def keep_error(errors: dict[str, str], name: str, error: Exception) -> None:

@@ -131,7 +131,10 @@ class StepCutter(Struct):
         of_weights = (slots >= _PARAM) & (slots < _METRIC)
         if of_weights.any():
             self.is_eval = bool(is_eval[of_weights].all())
-        rows = step.rows.compress((slots < _METRIC) & (is_eval == self.is_eval))
+        # A replica's weights are a probe, and the first of the replicas is judged by all of them.
+        is_replica = layout.replica_series and np.isin(layout.replica_series, series).any()
+        is_judged = slots < (_PARAM if is_replica else _METRIC)
+        rows = step.rows.compress(is_judged & (is_eval == self.is_eval))
         if not len(rows) or (self.is_eval and not of_weights.any()):
             return None
         sample = LayerSample(layout, step.number, rows, self.last_sampled)

@@ -8,6 +8,7 @@ from layerwatch_proto.parts import Array
 from layerwatch_server._alerting.columns import widened
 from layerwatch_server._alerting.detector import Clock, Detector
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, number, quoted
+from layerwatch_server._alerting.layout import Slot
 from layerwatch_server._alerting.rule import Rule
 from layerwatch_server._alerting.steps import Step
 
@@ -164,6 +165,11 @@ class UserRule(Detector[Rule]):
         if now is None and rule.for_seconds:
             return
         series = np.flatnonzero(self.state[0] >= 0)
+        if self.progress.is_replica:
+            # The first replica answers for the weights, and for what has never come.
+            series = series[self.layout.slot[series] != int(Slot.PARAM)]
+            if not len(series):
+                return
         last, last_time = (
             self.state[:2, series]
             if len(series)

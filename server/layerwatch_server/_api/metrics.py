@@ -57,6 +57,7 @@ class _ServerCollector:
             ("parts_stored", "Parts of records committed.", health.parts_stored),
             ("commits", "Groups of batches committed.", health.commits),
             ("commit_seconds", "Time spent on those.", health.commit_seconds),
+            ("workers_died", "Processes of the detectors that were replaced.", health.workers_died),
         ):
             yield CounterMetricFamily(f"layerwatch_{name}", meaning, count)
         for name, meaning, value in (
@@ -65,6 +66,8 @@ class _ServerCollector:
             ("damaged_files", "Those that have been found.", len(damage)),
             ("config_ok", "0 while the file is refused.", health.config_error is None),
             ("live_streams", "Processes that are being followed.", health.live_streams),
+            ("workers", "Processes that run the detectors.", health.workers),
+            ("streams_behind", "Those whose detectors are catching up.", health.streams_behind),
             ("waiting_bytes", "Messages that wait for their turn.", health.waiting_bytes),
             ("disk_free_bytes", "Left on the data folder's disk.", free),
         ):

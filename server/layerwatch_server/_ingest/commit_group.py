@@ -14,8 +14,9 @@ import numpy as np
 
 from layerwatch_proto.columns import to_columns
 from layerwatch_proto.masking import masked_text
-from layerwatch_proto.messages import Gap, ServerMessage
+from layerwatch_proto.messages import Gap
 from layerwatch_proto.parts import Parts, joined
+from layerwatch_server._ingest.held_replies import HeldReply, Reply
 from layerwatch_server._ingest.session import AcceptedBatch, Session
 from layerwatch_server._store import arrow
 from layerwatch_server._store.control import ControlStore
@@ -30,8 +31,6 @@ from layerwatch_server._store.records import (
 )
 from layerwatch_server._store.rows import CallRow
 
-Reply = tuple[bytes, ServerMessage]
-
 
 @dataclass
 class CommitGroup:
@@ -41,9 +40,11 @@ class CommitGroup:
     """
 
     replies: list[Reply] = field(default_factory=list)
+    held: list[HeldReply] = field(default_factory=list)
     watermarks: dict[int, Watermark] = field(default_factory=dict)
     stored: list[StoredParts] = field(default_factory=list)
     sketches: list[StoredSketches] = field(default_factory=list)
+    given_up: list[tuple[int, int, int]] = field(default_factory=list)
     # By run.
     first_steps: dict[int, int] = field(default_factory=dict)
     # Of the messages that brought it.
@@ -60,6 +61,9 @@ class CommitGroup:
             self.sketches.append(
                 StoredSketches(stream.run, stream.number, batch.seq, accepted.details)
             )
+        if not batch.early and (batch.first_seq or (batch.gaps and not len(rows))):
+            last = batch.seq - bool(len(rows) or accepted.details)
+            self.given_up.append((stream.number, batch.first_seq or batch.seq, last))
         if (taken := batch.first_taken) is not None:
             stream.first_taken = (
                 taken if stream.first_taken is None else min(stream.first_taken, taken)
@@ -76,12 +80,12 @@ class CommitGroup:
             stream.own_recorded = max(stream.own_recorded or 0.0, float(rows["time"].max()))
         # The notes and the alerts take batches in their turn alone.
         if not batch.early:
-            if is_new := batch.seq > stream.seq:
+            if batch.seq > stream.seq:
                 if len(rows):
                     control.batches.add(stream.number, batch.seq, first, last, len(rows))
                 control.notes.add_gaps(stream.number, gaps)
                 _note(control, session, accepted)
-            session.alerts.evaluate(batch, accepted.stored, accepted.details, is_new, now)
+            session.alerts.evaluate(batch, accepted.stored, accepted.details, now)
 
     def append_to(self, stores: Stores, position: Position | None = None) -> int:
         """Says how many parts it stored. `position` is the control store's, after its commit."""
@@ -90,7 +94,7 @@ class CommitGroup:
         stored = StoredParts(parts, joined(origins, ORIGIN))
         tables = arrow.to_tables(stored, self.sketches)
         with stores.rollups.changing(self.first_steps):
-            stores.records.append(tables, self.watermarks, position)
+            stores.records.append(tables, self.watermarks, position, self.given_up)
         return len(parts)
 
 

@@ -3,7 +3,7 @@
 import heapq
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -43,6 +43,8 @@ class FairQueue:
         self.bytes = 0
         self._queues: dict[bytes, _PeerQueue] = {}
         self._due: list[tuple[float, bytes]] = []
+        # Connections that are passed over for now, with their turns.
+        self._parked: dict[bytes, float] = {}
         # In seconds of work: when the latest turn was due, and how far ahead of it others are.
         self._clock = 0.0
         self._debts: dict[bytes, float] = {}
@@ -50,7 +52,7 @@ class FairQueue:
         self._rivals: Counter[bytes] = Counter()
 
     def __bool__(self) -> bool:
-        return bool(self._due)
+        return bool(self._queues)
 
     @property
     def is_full(self) -> bool:
@@ -71,6 +73,17 @@ class FairQueue:
         self.bytes += len(queued.frame) + _OVERHEAD_BYTES
         return True
 
+    def park(self, is_busy: Callable[[bytes], bool]) -> bool:
+        """Pass over the next connections while they are busy. Says whether any other waits."""
+        while self._due and is_busy(self._due[0][1]):
+            due, peer = heapq.heappop(self._due)
+            self._parked[peer] = due
+        return bool(self._due)
+
+    def unpark(self, is_busy: Callable[[bytes], bool]) -> None:
+        for peer in [each for each in self._parked if not is_busy(each)]:
+            heapq.heappush(self._due, (max(self._parked.pop(peer), self._clock), peer))
+
     @contextmanager
     def next(self) -> Iterator[QueuedMessage]:
         """The block's time is charged to its connection."""
@@ -89,5 +102,5 @@ class FairQueue:
                 del self._queues[peer]
                 self._rivals[queued.key] -= 1
                 self._debts[peer] = due
-            if not self._due or len(self._debts) > limits.LIVE_STREAMS:
+            if not self._queues or len(self._debts) > limits.LIVE_STREAMS:
                 self._debts.clear()

@@ -15,7 +15,6 @@ from layerwatch_proto import codec, limits
 from layerwatch_proto.errors import ProtocolError
 from layerwatch_proto.messages import (
     ROUTINE_REFUSALS,
-    Ack,
     Baseline,
     Batch,
     ClientMessage,
@@ -27,11 +26,13 @@ from layerwatch_proto.messages import (
 )
 from layerwatch_server._access import Grant
 from layerwatch_server._alerting.engine import AlertEngine
+from layerwatch_server._alerting.workers.pool import WorkerPool
 from layerwatch_server._catalogue import Catalogue
 from layerwatch_server._ingest import registration
 from layerwatch_server._ingest.admission import Admission
 from layerwatch_server._ingest.commit_group import CommitGroup
 from layerwatch_server._ingest.fair_queue import QueuedMessage
+from layerwatch_server._ingest.held_replies import HeldReplies, HeldReply
 from layerwatch_server._ingest.newcomer import SILENT_SECONDS, Newcomer, Presence
 from layerwatch_server._ingest.session import Session
 from layerwatch_server._services import Services
@@ -43,6 +44,7 @@ logger = logging.getLogger("layerwatch_server")
 _FORGET_AFTER_SECONDS = 300.0
 # After such a pause, as on a stalled disk, heartbeats are waiting to be read.
 _HELD_UP_SECONDS = 10.0
+_SETTLE_SECONDS = 2.0
 
 
 class MessageHandler:
@@ -52,13 +54,16 @@ class MessageHandler:
     owns it. Other threads use it only inside `IngestWorker.paused`.
     """
 
-    def __init__(self, services: Services, connected_peers: Callable[[], set[bytes]]) -> None:
+    def __init__(
+        self, services: Services, pool: WorkerPool, connected_peers: Callable[[], set[bytes]]
+    ) -> None:
         self.group = CommitGroup()
+        self.held = HeldReplies()
         self._connected_peers = connected_peers
         self._services = services
         self._stores = stores = services.stores
         self._health = health = services.health
-        self._engine = AlertEngine(stores, services.rule_registry, health.rule_errors)
+        self.engine = AlertEngine(stores, services.rule_registry, health, pool)
         self._admission = Admission(stores, services.verifier, services.settings, health)
         self._has_revived = False
         self._sessions: dict[str, Session] = {}
@@ -70,6 +75,13 @@ class MessageHandler:
         self._ticked_at = math.inf
         self._heard: dict[str, Session] = {}
         self._to_acknowledge: dict[tuple[bytes, str], Session] = {}
+        # By connection: its stream that has given the detectors enough for now.
+        self._busy: dict[bytes, Session] = {}
+
+    def is_busy(self, peer: bytes) -> bool:
+        if peer in self._busy and not self._busy[peer].alerts.is_busy:
+            del self._busy[peer]
+        return peer in self._busy
 
     @contextmanager
     def receiving(self) -> Iterator[None]:
@@ -100,11 +112,8 @@ class MessageHandler:
 
     def take_group(self) -> CommitGroup:
         group, self.group = self.group, CommitGroup()
-        for (peer, key), session in self._to_acknowledge.items():
-            alerts = [] if peer == session.relay else session.alerts.notes()
-            group.replies.append(
-                (peer, Ack(key, session.watermark.seq, alerts, session.alerts.accepted))
-            )
+        for (peer, _), session in self._to_acknowledge.items():
+            group.held.append(HeldReply(peer, session, session.watermark.seq))
         self._to_acknowledge = {}
         return group
 
@@ -112,7 +121,7 @@ class MessageHandler:
         """Let the alerts see time pass, also for runs that have not come back since a restart."""
         control = self._stores.control
         self._revive(now)
-        self._engine.sweep(now)
+        self.engine.sweep(now)
         self._health.live_streams = sum(not s.stream.outcome for s in self._sessions.values())
         was_held_up, self._ticked_at = now - self._ticked_at > _HELD_UP_SECONDS, now
         if not self._sessions:
@@ -120,10 +129,11 @@ class MessageHandler:
         with control.transaction():
             for session in list(self._sessions.values()):
                 if was_held_up:
-                    session.alerts.note_deafness(now)
-                session.alerts.tick(now)
-                if now - max(session.stream.last_seen, session.opened) > _FORGET_AFTER_SECONDS:
-                    session.alerts.save(now)
+                    session.alerts.silence.note_deafness(now)
+                silent = now - max(session.stream.last_seen, session.opened)
+                if silent <= _FORGET_AFTER_SECONDS:
+                    session.alerts.tick(now)
+                elif session.alerts.save():
                     control.runs.stop_following(session.stream.number)
                     self._drop(session)
 
@@ -132,15 +142,17 @@ class MessageHandler:
             session.alerts.relabel(run)
 
     def close_alert(self, alert: AlertRow, remark: Remark) -> None:
-        self._engine.close(alert, remark)
+        self.engine.close(alert, remark)
 
     def mark_baseline(self, run: int, action: BaselineAction, now: float) -> bool:
         """False if none of the run's processes is live."""
         self._revive(now)
+        self.engine.settle(now, _SETTLE_SECONDS)
         live = [each for each in self._sessions_of(run) if each.stream.outcome is None]
         with self._stores.control.transaction():
             for session in live:
                 session.alerts.mark_baseline(action, now)
+        self.engine.settle(now, _SETTLE_SECONDS)
         return bool(live)
 
     def forget(self, run: int) -> None:
@@ -160,7 +172,7 @@ class MessageHandler:
             session.stream.is_relayed |= is_silent
         else:
             if is_silent:
-                session.alerts.note_held_back(now)
+                session.alerts.silence.note_held_back(now)
             session.stream.is_relayed, session.spoke_at, session.speaker = False, now, peer
         session.stream.last_seen = now
         self._heard[key] = session
@@ -170,6 +182,8 @@ class MessageHandler:
             session.declare(message)
         elif isinstance(message, Batch):
             self._take(session, message, now)
+            if session.alerts.is_busy:
+                self._busy[peer] = session
         self._to_acknowledge[peer, key] = session
 
     def _take(self, session: Session, batch: Batch, now: float) -> None:
@@ -177,7 +191,7 @@ class MessageHandler:
             try:
                 self._admission.require_room(session.project, now)
             except ProtocolError:
-                session.alerts.note_held_back(now)
+                session.alerts.silence.note_held_back(now)
                 raise
         if accepted := session.accept(batch):
             self.group.add(self._stores.control, session, accepted, now)
@@ -212,7 +226,7 @@ class MessageHandler:
         )
         if (run := control.runs.numbered(stream.run)).id != hello.run:
             welcome = replace(welcome, run=run.id, id_reason=run.id_reason)
-        self.group.replies.append((peer, welcome))
+        self.group.held.append(HeldReply(peer, session, welcome.seq, welcome))
 
     def _revive(self, now: float) -> None:
         if not self._has_revived:
@@ -240,7 +254,7 @@ class MessageHandler:
             raise ProtocolError("unavailable", cause)
 
     def _insert_attempt(self, run: int, attempt: int) -> None:
-        self._engine.insert_attempt(run, attempt)
+        self.engine.insert_attempt(run, attempt)
         for session in self._sessions_of(run):
             session.stream.attempt += session.stream.attempt >= attempt
 
@@ -248,6 +262,7 @@ class MessageHandler:
         return [each for each in self._sessions.values() if each.stream.run == run]
 
     def _drop(self, session: Session) -> None:
+        session.alerts.close()
         del self._sessions[session.stream.key]
         self._followed[session.project] -= 1
         self._open_streams -= Counter([session.greeter])
@@ -259,7 +274,7 @@ class MessageHandler:
             if catalogue is None:
                 catalogue = Catalogue(control, stream.run, stream.attempt)
                 self._catalogues[stream.run] = catalogue
-            alerts = self._engine.follow(stream, catalogue, now)
+            alerts = self.engine.follow(stream, catalogue, now)
             project = control.runs.numbered(stream.run).project
             watermark = self._stores.records.watermark(stream.number)
             self._sessions[stream.key] = Session(stream, project, catalogue, alerts, watermark, now)

@@ -10,8 +10,8 @@ from layerwatch_proto.columns import from_columns
 from layerwatch_proto.errors import ProtocolError
 from layerwatch_proto.messages import Batch, Declare, Detail, RefusalCode, Series
 from layerwatch_proto.parts import Array, Parts
-from layerwatch_server._alerting.engine import StreamAlerts
 from layerwatch_server._alerting.layout import WEIGHT_KINDS
+from layerwatch_server._alerting.stream_alerts import StreamAlerts
 from layerwatch_server._catalogue import Catalogue
 from layerwatch_server._store.records import ORIGIN, StoredParts, Watermark
 from layerwatch_server._store.rows import SeriesName, StreamRow

@@ -1,4 +1,4 @@
-"""The ingest thread. While one group's records are written, it checks and judges the next."""
+"""The ingest thread. While one group's records are written, it checks the next."""
 
 import logging
 import threading
@@ -10,9 +10,11 @@ from typing import NamedTuple, Self
 
 from layerwatch_proto import limits
 from layerwatch_proto.errors import ProtocolError
+from layerwatch_server._alerting.workers.pool import WorkerPool
 from layerwatch_server._ingest.commit_group import CommitGroup
 from layerwatch_server._ingest.fair_queue import FairQueue, QueuedMessage
 from layerwatch_server._ingest.handler import MessageHandler
+from layerwatch_server._ingest.held_replies import Reply
 from layerwatch_server._ingest.router import RouterSocket
 from layerwatch_server._services import Services
 from layerwatch_server._store.disk import shortage
@@ -47,11 +49,12 @@ class IngestWorker:
     It runs inside its `with` block, and has a second thread write each group's records.
     """
 
-    def __init__(self, host: str, port: int, services: Services) -> None:
+    def __init__(self, host: str, port: int, services: Services, pool: WorkerPool) -> None:
+        self._pool = pool
         self._services = services
         self._health = services.health
         self._router = RouterSocket(host, port, services.verifier, services.health)
-        self._handler = MessageHandler(services, self._router.connected_peers)
+        self._handler = MessageHandler(services, pool, self._router.connected_peers)
         self.address = self._router.address
         self._queue = FairQueue()
         self._writer = ThreadPoolExecutor(1, "writer")
@@ -86,6 +89,7 @@ class IngestWorker:
         while time.monotonic() < deadline and (self._round() or self._queue):
             pass
         with self.paused():
+            self._pool.clear()
             self._writer.shutdown()
             self._router.close()
 
@@ -94,16 +98,29 @@ class IngestWorker:
         with self._turnstile:
             pass
         with self._working, self._recovering():
-            if not self._queue:
-                self._router.wait(_BUSY_SECONDS if self._writing else _IDLE_SECONDS)
+            handler = self._handler
+            self._queue.unpark(handler.is_busy)
+            if self._queue.is_full and not self._has_turn():
+                self._pool.wake.wait(_BUSY_SECONDS)
+            elif not self._has_turn():
+                self._router.wait(_BUSY_SECONDS if self._is_waiting() else _IDLE_SECONDS)
             self._read_router()
-            if is_busy := bool(self._queue):
+            if is_busy := self._has_turn():
                 self._receive()
             self._advance_writing()
             if time.monotonic() - self._ticked_at > _TICK_SECONDS:
                 self._tick()
-            return is_busy or self._writing is not None
+            handler.engine.advance(time.time())
+            self._send(handler.held.take_due())
+            return is_busy or self._is_waiting()
         return True
+
+    def _has_turn(self) -> bool:
+        """Whether a message waits that the detectors have room for."""
+        return self._queue.park(self._handler.is_busy) and not self._handler.engine.is_full
+
+    def _is_waiting(self) -> bool:
+        return bool(self._writing or self._handler.held) or not self._handler.engine.is_idle
 
     def _read_router(self) -> None:
         deadline = time.monotonic() + _READING_SECONDS
@@ -121,7 +138,7 @@ class IngestWorker:
         self._note_disk()
         deadline = time.monotonic() + _ROUND_SECONDS
         with self._handler.receiving():
-            while self._queue and time.monotonic() < deadline:
+            while self._has_turn() and time.monotonic() < deadline:
                 with self._queue.next() as queued:
                     self._handler.receive(queued, time.time())
                 self._read_router()
@@ -170,7 +187,11 @@ class IngestWorker:
         self._answer(writing.group)
 
     def _answer(self, group: CommitGroup) -> None:
-        for peer, reply in group.replies:
+        self._handler.held.add(group.held)
+        self._send(group.replies)
+
+    def _send(self, replies: list[Reply]) -> None:
+        for peer, reply in replies:
             self._router.send(peer, reply)
 
     def _tick(self) -> None:
@@ -203,4 +224,4 @@ class IngestWorker:
                 self._writing.parts.exception()
             # Memory may now be ahead of the disk. Every client greets again, and resends.
             self._writing = None
-            self._handler = MessageHandler(self._services, self._router.connected_peers)
+            self._handler = MessageHandler(self._services, self._pool, self._router.connected_peers)

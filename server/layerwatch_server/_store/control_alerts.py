@@ -12,6 +12,7 @@ from layerwatch_server._store.alert_rows import (
     ToldRow,
     UnattendedAttempt,
 )
+from layerwatch_server._store.control_runs import IS_ATTENDED
 from layerwatch_server._store.rows import StreamRow
 from layerwatch_server._store.sqlite import Tables, among, listed
 
@@ -57,15 +58,13 @@ class Alerts(Tables):
                 min({_ENDED_WELL})
             FROM (SELECT DISTINCT run, attempt FROM alerts WHERE resolved IS NULL)
                 JOIN streams USING (run, attempt)
-            GROUP BY run, attempt HAVING NOT max(outcome IS NULL AND is_followed)"""
+            GROUP BY run, attempt HAVING NOT max({IS_ATTENDED})"""
         return [UnattendedAttempt(*row) for row in self._database.execute(statement).fetchall()]
 
     def is_last_to_end_well(self, stream: StreamRow) -> bool:
-        """Whether all of its attempt's ranks now have. It stores the stream's own outcome."""
-        statement = "UPDATE streams SET outcome = ? WHERE number = ?"
-        self._database.execute(statement, stream.outcome, stream.number)
-        statement = f"""SELECT min({_ENDED_WELL}) AND count(*) >= max(world_size) FROM streams
-            WHERE run = ? AND attempt = ?"""
+        """Whether all of its attempt's ranks now have, and have been judged to their end."""
+        statement = f"""SELECT min({_ENDED_WELL} AND judged >= seq) AND count(*) >= max(world_size)
+            FROM streams WHERE run = ? AND attempt = ?"""
         return bool(self._database.execute(statement, stream.run, stream.attempt).fetchone()[0])
 
     def latest(self, run: int, attempt: int, limit: int) -> list[AlertRow]:
@@ -103,14 +102,25 @@ class Alerts(Tables):
         ) AND id <= ? ORDER BY id"""
         return self._database.select(EventRow, "events", rest, seen_since, up_to)
 
-    def monitor(self, stream: int) -> bytes | None:
-        row = self._database.execute(
-            "SELECT state FROM monitors WHERE stream = ?", stream
-        ).fetchone()
-        return bytes(row[0]) if row else None
+    def monitor(self, stream: int) -> tuple[bytes, bytes] | tuple[None, None]:
+        """The state of its own detectors, and of those that compare it with other ranks."""
+        statement = "SELECT state, comparisons FROM monitors WHERE stream = ?"
+        return self._database.execute(statement, stream).fetchone() or (None, None)
 
-    def save_monitor(self, stream: int, state: bytes) -> None:
-        self._database.execute("REPLACE INTO monitors VALUES (?, ?)", stream, state)
+    def save_monitor(self, stream: int, state: bytes, comparisons: bytes) -> None:
+        self._database.execute("REPLACE INTO monitors VALUES (?, ?, ?)", stream, state, comparisons)
+
+    def keep_notes(self, stream: int, seq: int, notes: bytes) -> None:
+        self._database.execute("REPLACE INTO batch_notes VALUES (?, ?, ?)", stream, seq, notes)
+
+    def notes(self, stream: int, after_seq: int, last_seq: int) -> list[tuple[int, bytes]]:
+        statement = """SELECT seq, notes FROM batch_notes
+            WHERE stream = ? AND seq > ? AND seq <= ? ORDER BY seq"""
+        return self._database.execute(statement, stream, after_seq, last_seq).fetchall()
+
+    def note_judged(self, stream: int, seq: int) -> None:
+        self._database.execute("UPDATE streams SET judged = ? WHERE number = ?", seq, stream)
+        self._database.execute("DELETE FROM batch_notes WHERE stream = ? AND seq <= ?", stream, seq)
 
     def baseline_marks(self, stream: int) -> list[BaselineMark]:
         statement = "SELECT seq, step, action FROM baseline_marks WHERE stream = ? ORDER BY rowid"

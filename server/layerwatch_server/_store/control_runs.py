@@ -11,9 +11,12 @@ from layerwatch_server._store.sqlite import Tables, among, listed
 
 _Row = TypeVar("_Row")
 _OF_RUNS = ("alerts", "calls", "skips", "layers", "series", "configs", "streams")
+# Of a stream: the detectors are still to hear of it.
+IS_ATTENDED = "(is_followed AND (outcome IS NULL OR judged < seq))"
 _PROGRESS = (
     "last_seen",
     "seq",
+    "judged",
     "first_step",
     "first_taken",
     "last_step",
@@ -80,6 +83,7 @@ class Runs(Tables):
                 f"DELETE FROM events WHERE alert IN ({alerts})",
                 f"DELETE FROM gaps WHERE stream IN ({streams})",
                 f"DELETE FROM baseline_marks WHERE stream IN ({streams})",
+                f"DELETE FROM batch_notes WHERE stream IN ({streams})",
                 f"DELETE FROM monitors WHERE stream IN ({streams})",
                 f"DELETE FROM unchecked_streams WHERE stream IN ({streams})",
                 *(f"DELETE FROM {table} WHERE run = ?1" for table in _OF_RUNS),
@@ -128,7 +132,7 @@ class Runs(Tables):
         return dict(self._database.execute("SELECT number, seq FROM streams"))
 
     def followed_streams(self) -> list[StreamRow]:
-        return self._database.select(StreamRow, "streams", "WHERE outcome IS NULL AND is_followed")
+        return self._database.select(StreamRow, "streams", f"WHERE {IS_ATTENDED}")
 
     def stop_following(self, stream: int) -> None:
         self._database.execute("UPDATE streams SET is_followed = 0 WHERE number = ?", stream)

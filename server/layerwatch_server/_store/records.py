@@ -38,6 +38,8 @@ MOST_ROWS_AT_ONCE = 1 << 19
 Table = Literal["parts", "sketches"]
 # What is due anyway; also what is worth doing before a stop; or all that could be done.
 Effort = Literal["due", "parting", "all"]
+# Batches whose jobs have sent a gap in their place: each a stream, and a first and a last number.
+GivenUp = Sequence[tuple[int, int, int]]
 
 
 class StoreError(Exception):
@@ -124,7 +126,7 @@ class Usage(NamedTuple):
 
 
 class Extract(NamedTuple):
-    """A Parquet file of one run's parts. `split` is false only for a record's sole part in it."""
+    """A Parquet file of some runs' parts. `split` is false only for a record's sole part in it."""
 
     path: Path
     spans: Array
@@ -167,10 +169,12 @@ class RecordStore(Protocol):
         tables: Mapping[Table, pa.Table],
         watermarks: Mapping[int, Watermark],
         position: Position | None = None,
+        given_up: GivenUp = (),
     ) -> None:
         """Durably add these rows and each stream's watermark, or add nothing.
 
-        `position` is one at which the control store had all the numbers that the rows use.
+        `position` is one at which the control store had all the numbers that the rows use. Rows
+        that a failed call left of the batches that are `given_up` never count.
         """
 
     def ping(self) -> None:

@@ -62,6 +62,8 @@ class StreamRow(Struct):
     # By its sender's clock: when it began, and when it took its latest record.
     own_started: float | None = None
     own_recorded: float | None = None
+    # The last batch whose findings are stored.
+    judged: int = 0
 
 
 class SeriesName(NamedTuple):

@@ -62,7 +62,7 @@ class NonFinite(Detector[Settings]):
         self._current: Array | None = None
         self._previous: Array | None = None
 
-    def on_rows(self, rows: Array, origins: Array) -> None:
+    def on_rows(self, rows: Array) -> None:
         self._learn_new_series(rows)
         if not (self.faulty or self.side_metrics or is_nonfinite(rows).any()):
             # The usual case costs no loop over steps.

@@ -1,7 +1,7 @@
 """Compares the ranks of a distributed run with each other."""
 
 import math
-from functools import partial
+from collections.abc import Sequence
 from statistics import median
 
 import numpy as np
@@ -9,20 +9,14 @@ from msgspec.structs import replace
 from pydantic import Field
 
 from layerwatch_proto.parts import Array
-from layerwatch_server._alerting.columns import empty, widened
 from layerwatch_server._alerting.detector import Detector, Settings
 from layerwatch_server._alerting.finding import Finding, Plot, and_others, quoted, times
-from layerwatch_server._alerting.layer_sample import LayerSample
-from layerwatch_server._alerting.layout import Slot
-from layerwatch_server._alerting.peers import RankComparison
-from layerwatch_server._alerting.steps import Step
+from layerwatch_server._alerting.peers import Digest, RankComparison, SampleDigest
 
 _COMPARISONS = 4
 _COMPARISONS_TO_CLEAR = 3
 # Replicas' digests may differ by this share through rounding alone.
 _TOLERANCE = 1e-6
-# Under this share of the first loss, ranks' losses differ many times over by chance.
-_CONVERGED_SHARE = 0.05
 _SAME_DATA = "same data"
 
 
@@ -43,8 +37,6 @@ class RankDifference(Detector[RankSettings]):
     caused_by = ("input_shift", "odd_input", "repeated_input", "input_form")
     worsens = True
 
-    # By series: into how many shards it is split, or NaN if that is not known.
-    shards: Array = empty()
     agreements: dict[str, int] = {}
 
     @classmethod
@@ -52,35 +44,23 @@ class RankDifference(Detector[RankSettings]):
         """Equal batches only waste the other ranks."""
         return key != _SAME_DATA
 
-    def on_rows(self, rows: Array, origins: Array) -> None:
-        if self.context.world_size > 1:
-            self.shards = widened(self.shards, len(self.layout.slot)).copy()
-            self.shards[rows["series"]] = np.where(
-                origins["may_be_split"], np.nan, origins["shards"]
-            )
-
-    def on_sample(self, sample: LayerSample, step: Step) -> None:
-        context, layout = self.context, self.layout
-        if context.world_size == 1:
+    def on_digest(self, digest: Digest) -> None:
+        if not isinstance(digest, SampleDigest):
             return
-        shards = widened(self.shards, len(layout.slot))
-        weights = np.full(len(layout.weights), np.nan)
-        replicated = layout.column[(layout.slot == Slot.PARAM) & (shards == 1)]
-        weights[replicated] = sample.param.l2[replicated] + sample.param.mean[replicated]
-        comparison = context.peers.add(sample.step, context.rank, weights)
-        width = min(len(weights), len(comparison.weights))
-        ours, theirs = weights[:width], comparison.weights[:width]
-        if len(differing := np.flatnonzero(abs(ours - theirs) > _TOLERANCE * abs(theirs))):
-            comparison.differing[context.rank] = differing
-        if step.input_numel and shards[step.input_series] == context.world_size:
-            comparison.inputs[context.rank] = step.input_rms
-        loss = self.progress.losses.main
-        if loss is not None and loss.level > _CONVERGED_SHARE * loss.first:
-            comparison.losses[context.rank] = loss.level
+        context, rank = self.context, self.context.rank
+        comparison = context.peers.add(digest.step, rank)
+        for shard, (series, values) in digest.weights.items():
+            first, *theirs = comparison.firsts.setdefault(shard, (rank, series, values))
+            if first != rank:
+                _compare(comparison, (rank, first), (series, values), theirs)
+        if digest.input_rms is not None:
+            comparison.inputs[rank] = digest.input_rms
+        if digest.loss is not None:
+            comparison.losses[rank] = digest.loss
         if len(comparison.arrived) == context.world_size:
-            context.peers.finish(sample.step)
-            self._conclude(comparison, sample.step)
-        self._follow(sample.step)
+            context.peers.finish(digest.step)
+            self._conclude(comparison, digest.step)
+        self._follow(digest.step)
 
     def _conclude(self, comparison: RankComparison, step: int) -> None:
         verdicts = {
@@ -103,17 +83,24 @@ class RankDifference(Detector[RankSettings]):
                 self.clear(step, key)
 
     def _of_weights(self, comparison: RankComparison, step: int) -> Finding | None:
+        peers = self.context.peers
+        peers.drifted -= comparison.compared
         if not comparison.differing:
-            return None
-        odd, others = sorted(comparison.differing), len(comparison.arrived) - 1
-        columns = comparison.differing[odd[0]]
+            # A replica measures only some of its weights in each sample.
+            earlier = peers.streaks.get("weights") if peers.drifted else None
+            return replace(earlier[-1], step=step) if earlier else None
+        self.layout.refresh()
+        odd, others = min(comparison.differing), len(comparison.arrived) - 1
+        other, series = comparison.differing[odd]
+        peers.drifted.update(series.tolist())
+        columns = np.unique(self.layout.column[series])
         names = [self.layout.weights.layer(column) for column in columns.tolist()]
-        if len(odd) == others > 1 and all(
-            map(partial(np.array_equal, columns), comparison.differing.values())
+        if len(comparison.differing) == others > 1 and all(
+            np.array_equal(series, each) for _, each in comparison.differing.values()
         ):
-            who = f"of rank {comparison.rank} have differed from those of the others"
+            who = f"of rank {other} have differed from those of the others"
         else:
-            who = "of ranks {} and {} have differed".format(*sorted([comparison.rank, odd[0]]))
+            who = "of ranks {} and {} have differed".format(*sorted([other, odd]))
         first = self.layout.weights.names[self.layout.weights.first(columns)]
         return Finding(
             step=step,
@@ -163,3 +150,16 @@ class RankDifference(Detector[RankSettings]):
             summary=f"All ranks have had the same batches since step {step}.",
             advice="Give each rank its own data, as with a `DistributedSampler`.",
         )
+
+
+def _compare(
+    comparison: RankComparison,
+    ranks: tuple[int, int],
+    ours: Sequence[Array],
+    theirs: Sequence[Array],
+) -> None:
+    series, here, there = np.intersect1d(ours[0], theirs[0], True, return_indices=True)
+    differs = abs(ours[1][here] - theirs[1][there]) > _TOLERANCE * abs(theirs[1][there])
+    comparison.compared.update(series.tolist())
+    if differs.any():
+        comparison.differing[ranks[0]] = ranks[1], series[differs]

@@ -11,7 +11,7 @@ from pydantic import Field
 from layerwatch_proto import signals
 from layerwatch_server._alerting.detector import Detector
 from layerwatch_server._alerting.finding import Finding, Plot, number
-from layerwatch_server._alerting.steps import Step
+from layerwatch_server._alerting.peers import Digest, TimingDigest
 from layerwatch_server._alerting.waste import WINDOW_STEPS, Waste, WasteSettings
 
 
@@ -35,11 +35,10 @@ class Straggler(Detector[StragglerSettings]):
     window: list[tuple[int, float, float]] = []
     waste: Waste = field(default_factory=Waste)
 
-    def on_step(self, step: Step) -> None:
-        lead, seconds = step.facts.get(signals.LEAD_SECONDS), step.signal(signals.STEP_SECONDS)
-        if lead is None or seconds is None:
+    def on_digest(self, digest: Digest) -> None:
+        if not isinstance(digest, TimingDigest):
             return
-        self.window.append((step.number, seconds.mean, lead))
+        self.window.append(digest)
         if len(self.window) < WINDOW_STEPS:
             return
         (steps, totals, leads), self.window = zip(*self.window, strict=True), []
@@ -51,10 +50,10 @@ class Straggler(Detector[StragglerSettings]):
         is_late = own - usual > self.settings.share * median(totals)
         self.waste.add(steps[0], (own - usual) * len(steps) * is_late)
         if self.waste.since is None:
-            self.clear(step.number)
+            self.clear(digest.step)
         elif self.waste.seconds > self.settings.seconds and not self.findings:
             finding = Finding(
-                step=step.number,
+                step=digest.step,
                 since=self.waste.since,
                 uncertainty=WINDOW_STEPS,
                 summary=f"Rank {rank} straggles: it takes {number(own)} seconds to reach its "

@@ -1,6 +1,7 @@
 """What `--store` says."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ class Address:
     # For `clickhouse_connect.get_client`.
     arguments: dict[str, Any] = field(repr=False)
     cluster: str | None = None
+    # Each one's `host` and `port`. Any node of a cluster will do.
+    hosts: Sequence[dict[str, Any]] = ({},)
 
 
 def parse(url: str | None) -> Address | None:
@@ -48,8 +51,12 @@ def _embedded(text: str) -> Address:
 def _remote(url: str) -> Address:
     try:
         parts = urlsplit(url)
-        port, options = parts.port, dict(parse_qsl(parts.query, True, strict_parsing=True))
-        if not parts.hostname or parts.fragment or "@" in parts.path + parts.query:
+        options = dict(parse_qsl(parts.query, True, strict_parsing=True))
+        nodes = [
+            urlsplit(f"//{each.strip()}") for each in parts.netloc.rpartition("@")[2].split(",")
+        ]
+        ports = [each.port for each in nodes]
+        if not all(x.hostname for x in nodes) or parts.fragment or "@" in parts.path + parts.query:
             raise ValueError
     except ValueError:
         raise StartupError(
@@ -57,21 +64,31 @@ def _remote(url: str) -> Address:
         ) from None
     if unknown := sorted(options.keys() - _OPTIONS):
         raise StartupError(f"--store has no option {unknown[0]!r}: it has {', '.join(_OPTIONS)}")
-    secure = options.get("secure", str(port in (443, 8443) or "ca_cert" in options)).lower()
+    secure = options.get(
+        "secure", str(bool({*ports} & {443, 8443}) or "ca_cert" in options)
+    ).lower()
     if secure not in ("true", "false"):
         raise StartupError("--store: `secure` is true or false")
     database, cluster = parts.path.strip("/") or _DATABASE, options.get("cluster")
     for title, name in (("database", database), ("cluster", cluster)):
         if name is not None and not _NAME.fullmatch(name):
             raise StartupError(f"--store: a {title}'s name has only letters, digits, _ and -")
-    port = port or (8443 if secure == "true" else 8123)
-    host = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
+    if len(nodes) > 1 and cluster is None:
+        raise StartupError(
+            "--store: several hosts must be nodes of one cluster: add `?cluster=NAME`"
+        )
+    hosts = [
+        {
+            "host": f"[{node.hostname}]" if ":" in str(node.hostname) else node.hostname,
+            "port": port or (8443 if secure == "true" else 8123),
+        }
+        for node, port in zip(nodes, ports, strict=True)
+    ]
     arguments = {
         "interface": "https" if secure == "true" else "http",
-        "host": host,
-        "port": port,
         "username": unquote(parts.username or "default"),
         "password": unquote(parts.password or ""),
         "ca_cert": options.get("ca_cert"),
     }
-    return Address(f"clickhouse://{host}:{port}/{database}", database, arguments, cluster)
+    listed = ",".join("{host}:{port}".format_map(each) for each in hosts)
+    return Address(f"clickhouse://{listed}/{database}", database, arguments, cluster, hosts)

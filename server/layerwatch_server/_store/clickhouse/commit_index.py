@@ -4,7 +4,7 @@ Rows go in first, and count once their stream's commit, in the table `ledger`, c
 Thinning writes the rows that stay once more, under a new epoch, and then commits that epoch.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -45,6 +45,8 @@ class StreamCommit(Struct, frozen=True, omit_defaults=True):
     is_deleted: bool = False
     # The control store's, when the stream was last written.
     position: Position | None = None
+    # The first and last of batches that count as empty, whatever a failed commit has left of them.
+    void: list[tuple[int, int]] = []
 
 
 class CommitIndex:
@@ -88,8 +90,23 @@ def counts(rows: pa.Table, commits: Mapping[int, StreamCommit]) -> Array:
     for number, commit in commits.items() if not is_covered.all() else ():
         for first, end in commit.watermark.early:
             is_covered |= (streams == number) & (seqs >= first) & (seqs <= end)
+    for number, commit in commits.items():
+        for first, end in commit.void:
+            is_covered &= (streams != number) | (seqs < first) | (seqs > end)
     found: Array = is_covered & (epochs == np.where(seqs <= thinned[own], epoch[own], 0))
     return found
+
+
+def uncovered(
+    known: Watermark, new: Mapping[Table, pa.Table], stream: int, first: int, last: int
+) -> Iterator[tuple[int, int]]:
+    """The stretches of these batches that have not been committed, nor come early just now."""
+    own = (rows["seq"].to_numpy()[rows["stream"].to_numpy() == stream] for rows in new.values())
+    arrived = [(seq, seq) for seqs in own for seq in np.unique(seqs).tolist()]
+    for start, end in sorted([(0, known.seq), *known.early, *arrived, (last + 1, last + 1)]):
+        if first <= min(start - 1, last):
+            yield first, min(start - 1, last)
+        first = max(first, end + 1)
 
 
 def with_span(spans: list[Span], new: Span) -> list[Span]:

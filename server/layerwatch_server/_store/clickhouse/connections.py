@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -35,12 +35,34 @@ _IN_A_CLUSTER = {
     "insert_quorum": "auto",
     "insert_quorum_parallel": 0,
     "select_sequential_consistency": 1,
+    # Otherwise each try would ask the same replica, the one at the address.
+    "prefer_localhost_replica": 0,
+    "load_balancing": "random",
 }
 # The transfer is in memory.
 _EMBEDDED = {"output_format_arrow_compression_method": "none"}
-# Too many queries, a timeout, the network, memory, a read-only table, too many parts, a shard
-# that is down, no quorum, and Keeper. All may pass.
-_PASSING_CODES = {202, 209, 210, 241, 242, 252, 279, 285, 286, 289, 319, 999}
+# These may all pass.
+_PASSING_CODES = {
+    32: "ATTEMPT_TO_READ_AFTER_EOF",
+    159: "TIMEOUT_EXCEEDED",
+    164: "READONLY",
+    202: "TOO_MANY_SIMULTANEOUS_QUERIES",
+    209: "SOCKET_TIMEOUT",
+    210: "NETWORK_ERROR",
+    236: "ABORTED",
+    241: "MEMORY_LIMIT_EXCEEDED",
+    242: "TABLE_IS_READ_ONLY",
+    243: "NOT_ENOUGH_SPACE",
+    252: "TOO_MANY_PARTS",
+    279: "ALL_CONNECTION_TRIES_FAILED",
+    285: "TOO_FEW_LIVE_REPLICAS",
+    286: "UNSATISFIED_QUORUM_FOR_PREVIOUS_WRITE",
+    289: "REPLICA_IS_NOT_IN_QUORUM",
+    319: "UNKNOWN_STATUS_OF_INSERT",
+    394: "QUERY_WAS_CANCELLED",
+    667: "NOT_INITIALIZED",
+    999: "KEEPER_EXCEPTION",
+}
 # A replica that lags refuses to answer, and the next try may reach another.
 _LAGGING, _PAUSES = 289, (0.05, 0.1, 0.2, 0.5, 1.0)
 _PING_SECONDS, _ANSWER_SECONDS, _UPKEEP_SECONDS = 5, 60, 3600
@@ -56,9 +78,9 @@ class ConnectionPool:
     def __init__(self, address: Address) -> None:
         self.address = address
         self._is_embedded = address.arguments["interface"] == "chdb"
-        self._idle: dict[int, deque[Client]] = {
-            seconds: deque() for seconds in (_PING_SECONDS, _ANSWER_SECONDS, _UPKEEP_SECONDS)
-        }
+        # By the host's place in the address, and by how long an answer may take.
+        self._idle: defaultdict[tuple[int, int], deque[Client]] = defaultdict(deque)
+        self._host = 0
         self._outage: str | None = None
 
     def table(self, name: str) -> str:
@@ -66,13 +88,16 @@ class ConnectionPool:
 
     def ping(self) -> None:
         """After an outage, all else fails at once until this succeeds."""
-        try:
-            with self._client(_PING_SECONDS) as client:
-                # This reaches every shard.
-                client.command(f"SELECT count() FROM {self.table('about')}")
-        except StoreError as error:
-            self._outage = str(error)
-            raise OutageError(self._outage) from error
+        for left in reversed(range(len(self.address.hosts))):
+            try:
+                with self._client(_PING_SECONDS) as client:
+                    # This reaches every shard.
+                    client.command(f"SELECT count() FROM {self.table('about')}")
+                break
+            except StoreError as error:
+                if not left:
+                    self._outage = str(error)
+                    raise OutageError(self._outage) from error
         self._outage = None
 
     def command(self, statement: str) -> None:
@@ -95,7 +120,7 @@ class ConnectionPool:
             client.insert_arrow(self.table(table), rows)
 
     def close(self) -> None:
-        for idle in self._idle.values():
+        for idle in list(self._idle.values()):
             while idle:
                 idle.pop().close()
 
@@ -103,20 +128,34 @@ class ConnectionPool:
     def _client(self, seconds: int) -> Iterator[Client]:
         if self._outage is not None and seconds != _PING_SECONDS:
             raise OutageError(self._outage)
+        host = self._host
         try:
-            client = self._borrow(seconds)
+            host, client = self._borrow(seconds)
             try:
                 yield client
             finally:
-                self._idle[seconds].append(client)
+                self._idle[host, seconds].append(client)
         except (ClickHouseError, HTTPError, pa.ArrowException, OSError) as error:
+            if _may_pass(error) and host == self._host:
+                self._host = (host + 1) % len(self.address.hosts)
             cause = f"{self.address.place}: {' '.join(str(error).split())[:400]}"
             raise (OutageError if _may_pass(error) else StoreError)(cause) from error
 
-    def _borrow(self, seconds: int) -> Client:
+    def _borrow(self, seconds: int) -> tuple[int, Client]:
+        """From the host in use, or else the next that answers."""
+        count = len(self.address.hosts)
+        *firsts, last = [(self._host + each) % count for each in range(count)]
+        for host in firsts:
+            with suppress(OperationalError, HTTPError):
+                client, self._host = self._connect(host, seconds), host
+                return host, client
+        client, self._host = self._connect(last, seconds), last
+        return last, client
+
+    def _connect(self, host: int, seconds: int) -> Client:
         with suppress(IndexError):
-            return self._idle[seconds].pop()
-        arguments: dict[str, Any] = dict(self.address.arguments)
+            return self._idle[host, seconds].pop()
+        arguments: dict[str, Any] = self.address.arguments | self.address.hosts[host]
         settings = _SETTINGS | (_IN_A_CLUSTER if self.address.cluster else {})
         if self._is_embedded:
             settings |= _EMBEDDED

@@ -28,32 +28,27 @@ _BY_SEQ = "INDEX by_seq seq TYPE minmax GRANULARITY 8"
 # Runs are numbered as they begin, so thinning old ones does not rewrite the parts of new ones.
 _OLD_APART = "intDiv(run, 256)"
 
-# Each statement may run again, since ClickHouse has no transaction to hold them together.
-_MIGRATIONS: list[list[_Table]] = [
-    [
-        _Table(
-            "parts",
-            f"""{_PLACE}, shard Int32 CODEC(ZSTD), shards Int32 CODEC(ZSTD),
+_TABLES = [
+    _Table(
+        "parts",
+        f"""{_PLACE}, shard Int32 CODEC(ZSTD), shards Int32 CODEC(ZSTD),
             may_be_split Bool CODEC(ZSTD), time Float64 CODEC(Delta, ZSTD),
             numel Int64 CODEC(ZSTD), zeros Int64 CODEC(T64, ZSTD), nans Int64 CODEC(ZSTD),
             infs Int64 CODEC(ZSTD), mean Float64, spread Float64, min Float64 CODEC(ZSTD),
             max Float64 CODEC(ZSTD), abs_mean Float64, weight_l2 Float64,
             histogram String CODEC(ZSTD), {_BY_SEQ}""",
-            "run, series, step, stream, seq, position, epoch",
-            "run",
-            partition=_OLD_APART,
-        ),
-        _Table(
-            "sketches",
-            f"{_PLACE}, sketch String CODEC(ZSTD), {_BY_SEQ}",
-            "run, stream, step, seq, position, epoch",
-            "run",
-            partition=_OLD_APART,
-        ),
-        _Table(
-            "ledger", "stream Int32, version Int64, entry String", "stream", "stream", "version"
-        ),
-    ],
+        "run, series, step, stream, seq, position, epoch",
+        "run",
+        partition=_OLD_APART,
+    ),
+    _Table(
+        "sketches",
+        f"{_PLACE}, sketch String CODEC(ZSTD), {_BY_SEQ}",
+        "run, stream, step, seq, position, epoch",
+        "run",
+        partition=_OLD_APART,
+    ),
+    _Table("ledger", "stream Int32, version Int64, entry String", "stream", "stream", "version"),
 ]
 _ABOUT = _Table("about", "owner String, version Int64", "owner", "cityHash64(owner)", "version")
 # ClickHouse syncs nothing by default. An insert's part is one file, and so few syncs. Merged parts
@@ -87,16 +82,18 @@ def owners(connections: ConnectionPool) -> dict[str, int]:
 
 
 def migrate(connections: ConnectionPool, owner: str, version: int) -> None:
-    for reached, tables in pending(_MIGRATIONS, version, connections.address.place):
-        for table in tables:
-            _create(connections, table)
+    """Each step may run again, since ClickHouse has no transaction to hold them together."""
+    steps = [_create, _keep_empty_parts]
+    for reached, step in pending(steps, version, connections.address.place):
+        for table in _TABLES:
+            step(connections, table)
         connections.insert("about", pa.table({"owner": [owner], "version": [reached]}))
 
 
 def claim(connections: ConnectionPool, owner: str) -> None:
     # `IF NOT EXISTS` would adopt another program's table.
     address = connections.address
-    for table in _MIGRATIONS[0]:
+    for table in _TABLES:
         if len(connections.select(_existing(address.database, table.name))):
             raise StartupError(
                 f"{address.place} has a table `{table.name}`: choose another database"
@@ -118,6 +115,14 @@ def _existing(database: str, table: str) -> str:
 def _on_cluster(connections: ConnectionPool) -> str:
     cluster = connections.address.cluster
     return f"ON CLUSTER `{cluster}`" if cluster else ""
+
+
+def _keep_empty_parts(connections: ConnectionPool, table: _Table) -> None:
+    """No replica answers once the part of a partition's last quorum insert has been removed."""
+    if connections.address.cluster:
+        connections.command(
+            f"ALTER TABLE {holder(connections, table.name)} MODIFY SETTING remove_empty_parts = 0"
+        )
 
 
 def _create(connections: ConnectionPool, table: _Table) -> None:

@@ -18,6 +18,7 @@ from layerwatch_server._store.clickhouse.commit_index import (
     CommitIndex,
     Span,
     StreamCommit,
+    uncovered,
     with_span,
 )
 from layerwatch_server._store.clickhouse.connections import ConnectionPool
@@ -33,6 +34,7 @@ from layerwatch_server._store.records import (
     DamageError,
     Effort,
     Extract,
+    GivenUp,
     StoreError,
     Table,
     Thinning,
@@ -92,6 +94,7 @@ class ClickHouseRecords(ClickHouseReader):
         tables: Mapping[Table, pa.Table],
         watermarks: Mapping[int, Watermark],
         position: Position | None = None,
+        given_up: GivenUp = (),
     ) -> None:
         with self._writing:
             commits = {
@@ -102,6 +105,10 @@ class ClickHouseRecords(ClickHouseReader):
                 )
                 for stream, mark in watermarks.items()
             }
+            for stream, first, last in given_up:
+                known = self.index.commits.get(stream, StreamCommit()).watermark
+                void = [*commits[stream].void, *uncovered(known, tables, stream, first, last)]
+                commits[stream] = msgspec.structs.replace(commits[stream], void=void)
             for table, rows in tables.items():
                 self._insert(table, rows, commits)
             self._commit(commits)
@@ -164,6 +171,7 @@ class ClickHouseRecords(ClickHouseReader):
                             run=run,
                             watermark=self.watermark(stream),
                             position=self.index.commits[stream].position,
+                            void=self.index.commits[stream].void,
                             has_leftovers=True,
                         )
                         for stream, commit in thinned.items()

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from layerwatch_proto.parts import Array
+from layerwatch_server._store.arrow import WITHOUT_HISTOGRAMS
 from layerwatch_server._store.embedded.duckdb_file import DuckDBFile
 from layerwatch_server._store.embedded.manifest import Generation, Manifest, Segment
 from layerwatch_server._store.position import Position
@@ -147,6 +148,17 @@ class RecordDatabase:
                 statement += _among(cursor, "series", series.astype(np.uint32))
             rows = cursor.sql(statement).to_arrow_table()
         return rows.cast(pa.schema(map(SCHEMAS[table].field, columns)))
+
+    def parts_of(
+        self, generation: Generation, runs: Sequence[int], series: Array, steps: range
+    ) -> pa.Table:
+        """Of any of these runs and series, without their histograms."""
+        statement = f"""SELECT {", ".join(WITHOUT_HISTOGRAMS)} FROM {generation.name("parts")}
+            WHERE step >= {steps.start} AND step < {steps.stop}"""
+        with self.file.cursor() as cursor:
+            statement += _among(cursor, "run", np.array(runs, np.int32))
+            statement += _among(cursor, "series", series.astype(np.uint32))
+            return cursor.sql(statement).to_arrow_table()
 
     def rows_of(self, generation: Generation, run_table: RunTable) -> Iterator[pa.RecordBatch]:
         """In the order of their arrival."""

@@ -8,17 +8,18 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import duckdb
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from layerwatch_proto.parts import Array
 from layerwatch_server._store import arrow
 from layerwatch_server._store.embedded.compaction import SEAL_BYTES, Compaction, Interrupted
 from layerwatch_server._store.embedded.database import RecordDatabase
 from layerwatch_server._store.embedded.duckdb_file import FILE_NAME, RecordsFileError, first_line
-from layerwatch_server._store.embedded.manifest import Manifest
+from layerwatch_server._store.embedded.extracts import write_recent
+from layerwatch_server._store.embedded.manifest import Manifest, Segment
 from layerwatch_server._store.embedded.segment_cursor import SegmentCursor
 from layerwatch_server._store.embedded.segments import SegmentFiles
 from layerwatch_server._store.embedded.unlisted import settle
@@ -29,16 +30,16 @@ from layerwatch_server._store.records import (
     DamageError,
     Effort,
     Extract,
+    GivenUp,
     StoreError,
     Table,
     Thinning,
     Usage,
     Watermark,
 )
-from layerwatch_server._store.row_range import NO_SPANS, SCHEMAS, RowRange, RunTable, spans_by_run
+from layerwatch_server._store.row_range import NO_SPANS, SCHEMAS, RowRange, RunTable
 
-# With more recent rows than this, an extract seals them, and the next one finds that done.
-_MOST_EXTRACTED_ROWS = 250_000
+_Read = TypeVar("_Read")
 _FAULTS = (OSError, duckdb.Error, pa.ArrowException)
 _NO_ROWS = {table: schema.empty_table() for table, schema in SCHEMAS.items()}
 
@@ -63,6 +64,7 @@ class EmbeddedRecords(RecordReader):
         tables: Mapping[Table, pa.Table],
         watermarks: Mapping[int, Watermark],
         position: Position | None = None,
+        given_up: GivenUp = (),
     ) -> None:
         # Ingest yields to sealing that has fallen behind, or reads would get ever slower.
         if self._database.manifest.generations[-1].bytes > 2 * SEAL_BYTES:
@@ -188,25 +190,23 @@ class EmbeddedRecords(RecordReader):
             self._database.save_checksums(checksums)
 
     def _extract(
-        self, runs: Collection[int], scratch: Path, check_time: Callable[[], None], stack: ExitStack
+        self,
+        runs: Mapping[int, Sequence[int]],
+        scratch: Path,
+        check_time: Callable[[], None],
+        stack: ExitStack,
     ) -> list[Extract]:
-        # Without upkeep, no generation is dropped and no segment removed.
-        while not self._upkeep.acquire(timeout=0.1):
+        def attempt(manifest: Manifest) -> tuple[list[Segment], list[Extract]] | None:
+            sealed = [each for run in runs for each in manifest.segments.get(("parts", run), ())]
+            stack.enter_context(self._files.pinned(sealed))
+            # Otherwise a segment may have gone before it was pinned.
+            if manifest.segments is not self._database.manifest.segments:
+                return None
+            return sealed, list(write_recent(self._database, manifest, runs, scratch, check_time))
+
+        while (taken := self._retried(attempt)) is None:
             check_time()
-        try:
-            recent = sum(self._database.manifest.recent_rows(("parts", run)) for run in runs)
-            if recent > _MOST_EXTRACTED_ROWS:
-                self._compaction.seal()
-            manifest = self._database.manifest
-            segments = [each for run in runs for each in manifest.segments.get(("parts", run), ())]
-            stack.enter_context(self._files.pinned(segments))
-            found = []
-            for run in runs:
-                check_time()
-                if manifest.recent_rows(("parts", run)):
-                    found.append(self._extract_recent(manifest, run, scratch))
-        finally:
-            self._upkeep.release()
+        segments, found = taken
         for segment in segments:
             check_time()
             with suppress(DamageError):
@@ -214,15 +214,7 @@ class EmbeddedRecords(RecordReader):
                 found.append(Extract(self._files.folder / segment.path, segment.spans))
         return found
 
-    def _extract_recent(self, manifest: Manifest, run: int, folder: Path) -> Extract:
-        read = self._database.rows_of
-        batches = [batch for each in manifest.generations for batch in read(each, ("parts", run))]
-        rows = pa.Table.from_batches(batches, arrow.PARTS)
-        rows = rows.append_column("split", pa.repeat(True, len(rows)))
-        pq.write_table(rows, path := folder / f"{run}.parquet", use_dictionary=False)
-        return Extract(path, spans_by_run(rows).get(run, NO_SPANS))
-
-    def _retried(self, read: Callable[[Manifest], pa.Table]) -> pa.Table:
+    def _retried(self, read: Callable[[Manifest], _Read]) -> _Read:
         """Compaction may remove what a manifest names. Then the next manifest has the same rows."""
         while True:
             manifest = self._database.manifest

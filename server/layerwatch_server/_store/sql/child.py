@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import duckdb
@@ -32,9 +33,10 @@ def main() -> None:
     job = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=SqlJob)
     # In case the server dies, and cannot end this process.
     signal.alarm(int(job.seconds) + 10)
-    os.nice(10)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_DATA, ((job.memory_mb + _OTHER_MEMORY_MB) << 20,) * 2)
+    # macOS refuses this limit, so there DuckDB's own is the only one.
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_DATA, ((job.memory_mb + _OTHER_MEMORY_MB) << 20,) * 2)
     os.chdir(job.folder)
     try:
         answer, status = _answer(job), 0
@@ -98,7 +100,8 @@ def _load(database: duckdb.DuckDBPyConnection, job: SqlJob) -> None:
         database.from_arrow(pa.table(values, schema=schema)).insert_into(name)
     if job.files:
         files = f"read_parquet({job.files!r}, hive_partitioning = false)"
-        parts = database.sql(f"SELECT *, file_index AS file FROM {files}")
+        columns = ", ".join(arrow.WITHOUT_HISTOGRAMS)
+        parts = database.sql(f"SELECT {columns}, split, file_index AS file FROM {files}")
     else:
         nothing = arrow.PARTS.append(pa.field("split", "bool")).append(pa.field("file", "int32"))
         parts = database.from_arrow(nothing.empty_table())
