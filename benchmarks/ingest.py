@@ -86,6 +86,7 @@ def _through_server(
     from benchmarks.harness import live_server
 
     with live_server(store) as (server, process), load.processes(_SENDERS) as pool:
+        idle_seconds = load.cpu_seconds(process.pid)
         shares = [range(first, runs, _SENDERS) for first in range(min(_SENDERS, runs))]
         jobs = [
             pool.submit(load.drive, recording, server.ingest, s, samples, at_once) for s in shares
@@ -98,6 +99,8 @@ def _through_server(
             sys.exit(f"{records} records were acknowledged, and the server says: {health}")
         seconds = max(each.ended for each in outcomes) - min(each.started for each in outcomes)
         result = {"records": records, "records_per_s": records / seconds, "alerts": len(alerts)}
+        spent = load.cpu_seconds(process.pid) - idle_seconds
+        result["server_cpu_ms_a_sample"] = 1000 * spent / (runs * samples)
         result["server_peak_mb"] = load.peak_megabytes(process.pid)
     if delays := [delay for each in outcomes for delay in each.delays]:
         median, p95, worst = np.percentile(delays, [50, 95, 100])

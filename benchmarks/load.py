@@ -14,6 +14,7 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+import psutil
 import zmq
 from msgspec.structs import replace
 
@@ -28,9 +29,13 @@ from layerwatch_proto.parts import Parts
 
 # One of them has histograms.
 CYCLE_SAMPLES = 10
+MANY_RANKS = "many-ranks"
 _NOISE = 0.03
+_WEIGHTS = ("param", "param_grad", "update")
 _COST = Cost(0.0, 0.0)
 _AHEAD_BYTES = 4 << 20
+# Each connection has threads of its own here, and a thousand would take the server's cores.
+_RANKS_A_CONNECTION = 8
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,13 @@ class Recording:
     def records_per_sample(self) -> float:
         return sum(len(parts) for parts, _ in self.samples) / len(self.samples)
 
-    def replayed(self, seed: int) -> Iterator[tuple[Parts, list[Sketch]]]:
-        """Without end, and with noise, so that no value repeats and compresses unduly."""
+    def replayed(self, seed: int, is_rank: bool = False) -> Iterator[tuple[Parts, list[Sketch]]]:
+        """Without end, and with noise, so that no value repeats and compresses unduly.
+
+        Ranks of one run have the same weights, and so those get none.
+        """
         chance = np.random.default_rng(seed)
-        is_noisy = np.array([each.kind not in ("state", "input") for each in self.series])
+        is_noisy = ~np.isin([x.kind for x in self.series], ["state", "input", *_WEIGHTS * is_rank])
         for first_step in count(0, CYCLE_SAMPLES * self.every):
             for parts, sketches in self.samples:
                 rows, buckets = parts.rows.copy(), parts.buckets.copy()
@@ -74,14 +82,28 @@ class Outcome:
 
 
 class _Run:
-    def __init__(self, recording: Recording, address: str, number: int, samples: int) -> None:
-        hello = Hello(secrets.token_hex(16), f"run-{number}", f"run-{number}", "benchmark")
-        spool = OwnSpool(Path(), address, hello, recording.series)
+    def __init__(
+        self,
+        recording: Recording,
+        connection: Connection,
+        number: int,
+        samples: int,
+        ranks: int = 0,
+    ) -> None:
+        """With `ranks`, it is the rank of that number in one run."""
+        name, series = MANY_RANKS if ranks else f"run-{number}", recording.series
+        hello = Hello(secrets.token_hex(16), name, name, "benchmark")
+        if ranks:
+            hello = replace(hello, launch=name, rank=number, world_size=ranks)
+            series = [
+                x if x.kind in _WEIGHTS else replace(x, shard=number, shards=ranks) for x in series
+            ]
+        spool = OwnSpool(Path(), connection.address, hello, series)
         self.backlog = OwnBacklog(hello.stream, spool, queue_bytes=1 << 40, spool_bytes=0)
-        self.link = Link(Connection(address, None), hello, recording.series, self.backlog, _ignore)
+        self.link = Link(connection, hello, series, self.backlog, _ignore)
         self.left, self.records, self.delays = samples, 0, []
         self._outbox = Outbox(self.backlog, _ignore)
-        self._layers, self._samples = recording.layers, recording.replayed(number)
+        self._layers, self._samples = recording.layers, recording.replayed(number, ranks > 0)
         self._waiting: deque[tuple[int, float, int]] = deque()
 
     @property
@@ -90,7 +112,7 @@ class _Run:
 
     def sample(self, due: float) -> None:
         parts, sketches = next(self._samples)
-        self._outbox.add(Draft(parts, _COST, layers=self._layers, sketches=sketches))
+        self._outbox.add(Draft(parts, _COST, layers=self._layers, details=[*sketches]))
         self._waiting.append((self.backlog.last_seq, due, len(parts)))
         self._layers, self.left = [], self.left - 1
         if not self.left:
@@ -110,7 +132,7 @@ def drive(
     recording: Recording, address: str, numbers: Sequence[int], samples: int, at_once: int
 ) -> Outcome:
     """The first `at_once` samples go as fast as they are taken, and the rest one a second."""
-    runs = [_Run(recording, address, number, samples) for number in numbers]
+    runs = [_Run(recording, Connection(address, None), number, samples) for number in numbers]
     started, paced_from, exchanged = time.time(), None, dict.fromkeys(runs, 0.0)
     while live := [run for run in runs if not run.is_done]:
         poller = zmq.Poller()
@@ -136,6 +158,45 @@ def drive(
     return Outcome(sum(run.records for run in runs), started, time.time(), delays)
 
 
+def drive_ranks(
+    recordings: Sequence[Recording],
+    address: str,
+    numbers: Sequence[int],
+    ranks: int,
+    samples: int,
+    period: float,
+) -> Outcome:
+    """All take each sample at once, as a job's ranks do, and the first has the first recording.
+
+    The first sample is not timed. Without a `period`, each follows when the last has been taken.
+    """
+    connections = [Connection(address, None) for _ in numbers[::_RANKS_A_CONNECTION]]
+    runs = [
+        _Run(recordings[-bool(n)], connections[at // _RANKS_A_CONNECTION], n, samples, ranks)
+        for at, n in enumerate(numbers)
+    ]
+    poller, started, due = zmq.Poller(), time.time(), 0.0
+    for each in connections:
+        poller.register(each.socket, zmq.POLLIN)
+    while not all(run.is_done for run in runs):
+        taken, now = samples - runs[0].left, time.time()
+        is_waiting = any(len(run.delays) < taken for run in runs) and (taken == 1 or not period)
+        if runs[0].left and now >= due and not is_waiting:
+            due = now if taken < 2 else due
+            for run in runs:
+                run.sample(due)
+                run.exchange()
+            due += period
+        poller.poll(200)
+        time.sleep(0.02)
+        for run in runs:
+            run.exchange()
+    for each in connections:
+        each.close()
+    delays = [delay for run in runs for delay in run.delays[1:]]
+    return Outcome(sum(run.records for run in runs), started, time.time(), delays)
+
+
 @contextmanager
 def processes(number: int) -> Iterator[ProcessPoolExecutor]:
     """Already started, so that their imports are not timed."""
@@ -153,10 +214,18 @@ def add_store_option(parser: argparse.ArgumentParser) -> None:
 
 
 def peak_megabytes(pid: int) -> float:
-    status = dict(
-        line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines()
-    )
-    return int(status["VmHWM"].split()[0]) * 1024 / 1e6
+    """The server's own peak, with what its workers now hold."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    peak = int(dict(line.split(":", 1) for line in lines)["VmHWM"].split()[0]) * 1024
+    return float(peak + sum(each.memory_full_info().pss for each in _family(pid)[1:])) / 1e6
+
+
+def cpu_seconds(pid: int) -> float:
+    return sum(sum(each.cpu_times()[:2]) for each in _family(pid))
+
+
+def _family(pid: int) -> list[psutil.Process]:
+    return [server := psutil.Process(pid), *server.children(recursive=True)]
 
 
 def folder_bytes(folder: Path) -> int:

@@ -33,6 +33,8 @@ def test_every_field_of_the_detectors_state_is_read(folder):
             msgpack.unpackb(each, strict_map_key=False)
             for each in (saved, state_codec.encode(state_codec.decode(saved, kind)))
         )
+        # Each batch says anew how its series are split.
+        then.pop("shards", None)
         assert as_then(now, then) == then, kind
 
     with closing(sqlite3.connect(folder / "data/control.sqlite")) as control:

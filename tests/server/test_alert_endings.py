@@ -172,13 +172,13 @@ def test_alerts_end_with_their_runs_last_rank_and_stay_counted(server, connect, 
         assert "critical run_ended non_finite" in line
 
 
-def test_a_lost_runs_alerts_fire_for_a_day_and_again_if_it_comes_back(tmp_path):
+def test_a_lost_runs_alerts_fire_for_a_day_and_again_if_it_comes_back(tmp_path, pool):
     def resolutions():
         rows = stores.control.alerts.matching(None, None)
         return [json.loads(row.shown)["resolution"] for row in rows]
 
     with open_folder(tmp_path) as stores:
-        scene = Scene(stores)
+        scene = Scene(stores, pool)
         scene.services.rule_registry.put_rule(Rule(name="low", below=5))
         scene.greet()
         scene.step()

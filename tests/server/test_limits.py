@@ -154,12 +154,12 @@ def test_each_token_has_its_own_rate(tmp_path):
 def test_one_callers_slow_queries_leave_room_for_anothers(tmp_path):
     server = Server(tmp_path / "data", flags=["--auth"]).configure("[limits]\nsql_seconds = 3600")
     greedy, other = (layerwatch.Client(server.url, server.token("read", "*")) for _ in range(2))
-    process = psutil.Process(server.start().process.pid)
+    server.start()
     with ThreadPoolExecutor(4) as pool:
         try:
             endless = "SELECT sum(hash(range)) FROM range(1000000000000000)"
             jobs = [pool.submit(greedy.sql, endless) for _ in range(4)]
-            (child,) = wait_for(process.children)
+            (child,) = wait_for(server.sql_processes)
             assert other.sql("SELECT 1")["rows"] == [[1]]
             assert not any(job.done() for job in jobs)
         finally:

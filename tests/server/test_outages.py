@@ -8,8 +8,6 @@ import pytest
 from layerwatch_server._access import TokenVerifier
 from layerwatch_server._alerting.rule import Rule
 from layerwatch_server._alerting.rule_registry import RuleRegistry
-from layerwatch_server._alerting.workers.pool import WorkerPool
-from layerwatch_server._alerting.workers.starter import Starter
 from layerwatch_server._health import HealthState
 from layerwatch_server._ingest.fair_queue import QueuedMessage
 from layerwatch_server._ingest.handler import MessageHandler
@@ -74,13 +72,6 @@ class Scene:
     def events(self):
         found = self.services.stores.control.alerts.events(0, 99)
         return [(json.loads(each.body)["rule"], each.type) for each in found]
-
-
-@pytest.fixture(scope="module")
-def pool():
-    yield (workers := WorkerPool(starter := Starter(), 1))
-    workers.clear()
-    starter.close()
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import duckdb
 import numpy as np
-import psutil
 import pytest
 
 import layerwatch
@@ -149,17 +148,16 @@ def test_files_are_out_of_reach_even_without_the_check(tmp_path, monkeypatch):
 
 def test_a_runaway_query_is_stopped_while_ingest_goes_on(own_server, connect):
     client = own_server.configure("[limits]\nsql_seconds = 1").start().client
-    raw, server = connect(own_server), psutil.Process(own_server.process.pid)
-    raw.open()
+    (raw := connect(own_server)).open()
     with pytest.raises(layerwatch.QueryError, match="took over 1 seconds"):
         client.sql(ENDLESS)
-    assert server.children() == []
+    assert own_server.sql_processes() == []
 
     # No other outcome may race with the time limit.
     own_server.reconfigure("[limits]\nsql_seconds = 3600\nsql_memory_mb = 100")
     with ThreadPoolExecutor() as pool:
         endless = pool.submit(client.sql, ENDLESS)
-        (query,) = wait_for(server.children)
+        (query,) = wait_for(own_server.sql_processes)
         try:
             for step in range(10):
                 raw.store(part(step))
@@ -174,7 +172,7 @@ def test_a_runaway_query_is_stopped_while_ingest_goes_on(own_server, connect):
             client.sql(greedy)
     with pytest.raises(layerwatch.QueryError, match='"nothing" not found'):
         client.sql("SELECT nothing FROM records")
-    assert (server.children(), list((own_server.data / "scratch").iterdir())) == ([], [])
+    assert (own_server.sql_processes(), list((own_server.data / "scratch").iterdir())) == ([], [])
     assert client.sql("SELECT count(*) FROM records")["rows"] == [[10]]
 
 

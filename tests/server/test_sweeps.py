@@ -27,7 +27,7 @@ def test_runs_are_ranked_and_filtered_by_their_metrics(client, connect):
     assert names(client, project, where=["loss<0.14", "seed=1"]) == ["9", "6"]
     assert names(client, project, where="max.loss>1.5") == ["4"]
     assert names(client, project, config="loss<0.14") == []
-    metrics = client.run(ids["trial-2"])["metrics"]
+    metrics = client.run(ids["trial-2"], details=True)["metrics"]
     expected = {"last": 0.31, "step": 30, "min": 0.3, "max": 0.32, "best": 0.3}
     assert metrics["val_loss"] == pytest.approx(expected)
     assert metrics["accuracy"]["best"] == pytest.approx(0.7)
@@ -37,7 +37,7 @@ def test_runs_are_ranked_and_filtered_by_their_metrics(client, connect):
 
 def test_a_summary_follows_new_records_and_a_resume(client, connect):
     (raw := connect()).open()
-    summary = lambda: client.run(raw.run)["metrics"]["loss"]  # noqa: E731
+    summary = lambda: client.run(raw.run, details=True)["metrics"]["loss"]  # noqa: E731
     raw.store(part(0, 3.0), part(1, 2.0))
     assert summary()["best"] == 2
     raw.store(part(2, 1.0), part(3, 0.0, nans=1))

@@ -6,8 +6,8 @@ import pytest
 from layerwatch_proto.messages import Sketch
 from layerwatch_proto.parts import BUCKET, PART, Parts
 from layerwatch_server._reading.history import NO_END
-from layerwatch_server._store import arrow
-from layerwatch_server._store.embedded import compaction, database, segment_cursor, segments
+from layerwatch_server._store import arrow, parquet
+from layerwatch_server._store.embedded import compaction, database, segment_cursor
 from layerwatch_server._store.records import ORIGIN, Scan, StoredParts, StoredSketches, Watermark
 
 
@@ -18,7 +18,7 @@ def never():
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr(compaction, "_SEGMENT_BYTES", 20_000)
-    monkeypatch.setattr(segments, "_GROUP_ROWS", 16)
+    monkeypatch.setattr(parquet, "_GROUP_ROWS", 16)
     monkeypatch.setattr(database, "_STREAMED_ROWS", 50)
     monkeypatch.setattr(segment_cursor, "_MANY_ROWS", 30)
     monkeypatch.setattr(segment_cursor, "_MOST_HELD_BYTES", 20_000)

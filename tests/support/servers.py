@@ -9,9 +9,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 import layerwatch
@@ -125,6 +126,13 @@ class Server:
             self.process.send_signal(how)
             self.process.send_signal(signal.SIGCONT)
         return self.process and self.process.wait(30)
+
+    def sql_processes(self):
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):
+                found += [child] * ("layerwatch_server._store.sql.child" in child.cmdline())
+        return found
 
     def configure(self, text):
         """Before the start. Later calls take a moment to apply."""

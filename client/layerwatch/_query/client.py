@@ -77,9 +77,9 @@ class Client:
         names = {"project": project, "name": name, "id_prefix": id_prefix, "owner": owner}
         return list(self._runs(sort=sort, details=details, **names, **filters))
 
-    def run(self, run_id: str) -> Json:
+    def run(self, run_id: str, *, details: bool = False) -> Json:
         """With its attempts, and the detail of what was dropped or skipped."""
-        return self._http.get(run_path(run_id))
+        return self._http.get(run_path(run_id), details=details or None)
 
     def rename(self, run_id: str, name: str) -> Json:
         return self._http.ask("PATCH", run_path(run_id), {"name": name})

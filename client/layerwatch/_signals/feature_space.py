@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from layerwatch_proto.parts import Array
 
@@ -25,6 +26,8 @@ _FEWEST_OF_CLASS = 8
 _RIDGE, _YOUNG_RIDGE = 1e-3, 0.1
 # 95% of the usual rows score below this. A block with many more, or some in a row, is not learnt.
 _USUAL_SCORE, _MOST_UNUSUAL, _MOST_LASTING, _LASTING_BLOCKS = 0.5, 0.11, 0.08, 4
+# In a burst, so many rows have this share of the squared spacing of the latest so many blocks.
+_BURST_ROWS, _BURST_SPACING, _SPACINGS = 16, 0.15, 16
 _SIGNS = np.random.RandomState(0).choice(np.array([-1, 1], np.float32), 4093)
 
 
@@ -78,6 +81,7 @@ class FeatureSpace:
         self._open: list[tuple[Array, Array, Array]] = []
         self._held: deque[tuple[Array, Array]] = deque()
         self._unusual: deque[float] = deque(maxlen=_LASTING_BLOCKS)
+        self._spacings: deque[float] = deque(maxlen=_SPACINGS)
         self._summed = self._fitted = 0
 
     def add(self, features: Array, classes: Array) -> Array:
@@ -104,7 +108,9 @@ class FeatureSpace:
                 return
         is_finite = np.isfinite(rows).all(axis=1)
         # One user's repeats would teach it that nothing varies.
-        if len(np.unique(rows[is_finite], axis=0)) < _BLOCK // 4:
+        if len(np.unique(rows[is_finite], axis=0)) < _BLOCK // 4 or self._has_burst(
+            rows[is_finite]
+        ):
             return
         self._held.append((rows[is_finite], classes[is_finite]))
         self.rows += _BLOCK
@@ -113,6 +119,13 @@ class FeatureSpace:
         if self._summed > _REFIT_GROWTH * self._fitted:
             self._fitted = self._summed
             self.fit = self._fit().calibrated(np.concatenate([rows for rows, _ in self._held]))
+
+    def _has_burst(self, rows: Array) -> bool:
+        """Whether many in a row lie far closer to each other than neighbours usually do."""
+        spacings = (np.diff(rows, axis=0) ** 2).sum(axis=1)
+        self._spacings.append(float(np.median(spacings)))
+        closest = sliding_window_view(spacings, _BURST_ROWS).max(axis=1).min()
+        return bool(closest < _BURST_SPACING * np.median(self._spacings))
 
     def _sum_up(self, rows: Array, classes: Array) -> None:
         rows = rows.astype(np.float64)

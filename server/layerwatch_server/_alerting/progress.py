@@ -34,9 +34,9 @@ class Progress(Struct):
     batch_share: float = 1.0
     usual_batch: float = 0.0
     # Each batch follows from the last, as an agent's observations do.
+    is_sequential: bool = False
     # An earlier rank has the same weights, so this one's records of them are only a probe.
     is_replica: bool = False
-    is_sequential: bool = False
     # When the set of parameters with gradients last grew, as on unfreezing.
     trained_weights: int = 0
     unfrozen_at: int | None = None

@@ -151,7 +151,7 @@ class Run(BaseModel):
     cost: Cost | None = Field(description="Summed over all processes of all attempts.")
     health: RunHealth | None = Field(default=None, description="In a list, only with `details`.")
     metrics: dict[str, MetricSummary] | None = Field(
-        default=None, description="The first 200. In a list, only with `details`."
+        default=None, description="The first 200. Only with `details`."
     )
     links: dict[TrackerName, str] = Field(
         description="The same training in other trackers: its address, or else its id there."

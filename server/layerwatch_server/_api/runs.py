@@ -88,13 +88,18 @@ def list_runs(
 
 
 @router.get("/runs/{id}", response_model=models.RunDetail)
-def get_run(run: TheRun, listing: TheListing) -> Any:
+def get_run(
+    run: TheRun,
+    listing: TheListing,
+    details: Annotated[bool, Query(description="With its `metrics`.")] = False,
+) -> Any:
     """One run, with its attempts and their processes, and what was dropped or skipped."""
     control, found = listing.control, LazyRun(listing, run)
     streams = found.streams
     places = {s.number: {"attempt": s.attempt, "rank": s.rank} for s in streams}
     gaps = control.notes.gaps(run.number, _MOST_LISTED)
-    return summary(control, found, has_details=True) | {
+    return summary(control, found, details) | {
+        "health": found.health,
         "attempts": _attempts(control, streams, slice(-_MOST_ATTEMPTS, None)),
         "streams": [_stream(stream) for stream in streams],
         "gaps": [msgspec.to_builtins(g) | places[g.stream] for g in gaps if g.stream in places],
@@ -180,7 +185,7 @@ def _listed(listing: Listing, number: int, has_details: bool) -> dict[str, Any] 
 def summary(control: ControlStore, found: LazyRun, has_details: bool) -> dict[str, Any]:
     run, streams, details = found.row, found.streams, {}
     if has_details:
-        metrics = {name: each._asdict() for name, each in found.digest.metrics.items()}
+        metrics = {name: each._asdict() for name, each in found.metrics.items()}
         details = {"health": found.health, "metrics": metrics}
     latest = history.latest_attempt(streams)
     # All ranks of an attempt skip the same steps.

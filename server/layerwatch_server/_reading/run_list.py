@@ -17,7 +17,7 @@ from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._alerting.rule import matches
 from layerwatch_server._reading import history
 from layerwatch_server._reading.diff import is_same
-from layerwatch_server._reading.digests import AGGREGATES, Digest, Digests, HealthStatus
+from layerwatch_server._reading.digests import AGGREGATES, Digests, HealthStatus, Metrics
 from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.control_runs import DeletedError
 from layerwatch_server._store.rows import RunRow, StreamRow
@@ -68,17 +68,18 @@ class LazyRun:
         return self._listing.control.alerts.counts(self.row.number)
 
     @cached_property
-    def digest(self) -> Digest:
-        return self._listing.digests.of(self.row, self.streams)
+    def metrics(self) -> Metrics:
+        return self._listing.digests.metrics(self.row, self.streams)
 
     @property
     def health(self) -> dict[str, Any]:
         off = self._listing.disabled(self.row.project)
         disabled = [name for name in off if self.row.mode in DETECTORS[name].modes]
-        is_partial = self.digest.lacking or not _MAIN_DETECTORS.isdisjoint(disabled)
+        lacking = self._listing.digests.lacking(self.row, self.streams)
+        is_partial = lacking or not _MAIN_DETECTORS.isdisjoint(disabled)
         raised = [each for each in ("critical", "warning") if each in self.alert_counts["raised"]]
         status = raised[0] if raised else "partial" if is_partial else "healthy"
-        return {"status": status, "lacking": self.digest.lacking, "disabled": disabled}
+        return {"status": status, "lacking": lacking, "disabled": disabled}
 
     def value(self, field: str) -> Any:
         """None if it has no such value."""
@@ -101,7 +102,7 @@ class LazyRun:
             prefix, name = "config" if key in self.config else "last", key
         if prefix == "config":
             return self.config.get(name, _MISSING)
-        return getattr(self.digest.metrics.get(name), prefix, _MISSING)
+        return getattr(self.metrics.get(name), prefix, _MISSING)
 
 
 @dataclass(frozen=True)

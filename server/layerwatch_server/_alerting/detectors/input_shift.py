@@ -130,8 +130,12 @@ class InputShift(Detector[ShiftSettings]):
     def may_be_burst(self, scored: ScoredSketch) -> bool:
         """One anywhere in the longest excursion counts, since chance may prolong that."""
         longest = max(int(scored.tracker.excursions.stretches.max()), _LASTING_STRETCHES)
-        is_narrow = np.array(self.varieties.get(scored.key, [1])[-longest:]) < _BURST_VARIANCE
-        return bool((is_narrow[1:] & is_narrow[:-1]).any())
+        varieties = np.array(self.varieties.get(scored.key, [1])[-longest:])
+        is_narrow = varieties < _BURST_VARIANCE
+        # A short burst fills only one stretch.
+        return bool(
+            (is_narrow[1:] & is_narrow[:-1]).any() or varieties.min() < _GROSS_BURST_VARIANCE
+        )
 
     def _length(self, scored: ScoredSketch, stretches: float) -> float:
         """How long a change must last."""

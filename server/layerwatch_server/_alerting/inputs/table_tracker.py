@@ -192,7 +192,9 @@ class TableTracker(Struct):
         before = answers[..., :known]
         least = _RESTLESS_FACTOR * change_test.restlessness(before, earlier)
         least += _SCORES_EFFECT if are_scores else _EFFECT
-        for lasting in (n for n in (_LASTING, _GROSS_LASTING) if len(whole) - n >= known):
+        # One user's burst can score far above all others, so scores get no shorter way.
+        durations = (_LASTING,) if are_scores else (_LASTING, _GROSS_LASTING)
+        for lasting in (n for n in durations if len(whole) - n >= known):
             after = answers[..., -lasting:]
             found = change_test.excess(before, after, least, evidence, whole[0].shape[1])
             found *= (IS_GROSS | (lasting == _LASTING)) & _may_count(before, after, are_scores)

@@ -129,6 +129,7 @@ async function request(method, path, query, { token, body, signal, isFile }) {
   try {
     const options = { method, headers, signal, body: JSON.stringify(body), cache: "no-store" };
     response = await fetch(`${path}?${parameters(query)}`, options);
+    if (response.status === 204) return null;
     if (isFile && response.ok) return await response.blob();
     answer = response.headers.get("Content-Type")?.includes("json") ? await response.json() : null;
   } catch {

@@ -35,9 +35,6 @@ _IN_A_CLUSTER = {
     "insert_quorum": "auto",
     "insert_quorum_parallel": 0,
     "select_sequential_consistency": 1,
-    # Otherwise each try would ask the same replica, the one at the address.
-    "prefer_localhost_replica": 0,
-    "load_balancing": "random",
 }
 # The transfer is in memory.
 _EMBEDDED = {"output_format_arrow_compression_method": "none"}
@@ -65,6 +62,7 @@ _PASSING_CODES = {
 }
 # A replica that lags refuses to answer, and the next try may reach another.
 _LAGGING, _PAUSES = 289, (0.05, 0.1, 0.2, 0.5, 1.0)
+_ANY_REPLICA = {"prefer_localhost_replica": 0, "load_balancing": "random"}
 _PING_SECONDS, _ANSWER_SECONDS, _UPKEEP_SECONDS = 5, 60, 3600
 
 # Their warnings would repeat, for each retry, what the server's log says once.
@@ -106,14 +104,16 @@ class ConnectionPool:
 
     def select(self, statement: str) -> pa.Table:
         with self._client(_ANSWER_SECONDS) as client:
+            settings: dict[str, Any] = {}
             for pause in _PAUSES:
                 try:
-                    return _select(client, statement)
+                    return _select(client, statement, settings)
                 except DatabaseError as error:
                     if error.code != _LAGGING:
                         raise
                 time.sleep(pause)
-            return _select(client, statement)
+                settings = _ANY_REPLICA
+            return _select(client, statement, settings)
 
     def insert(self, table: str, rows: pa.Table) -> None:
         with self._client(_ANSWER_SECONDS) as client:
@@ -171,9 +171,9 @@ class ConnectionPool:
         return client
 
 
-def _select(client: Client, statement: str) -> pa.Table:
+def _select(client: Client, statement: str, settings: dict[str, Any]) -> pa.Table:
     """On some servers, `query_arrow` would take histograms' bytes for text."""
-    return pa.ipc.open_file(client.raw_query(statement, fmt="Arrow")).read_all()
+    return pa.ipc.open_file(client.raw_query(statement, settings=settings, fmt="Arrow")).read_all()
 
 
 def _may_pass(error: Exception) -> bool:
