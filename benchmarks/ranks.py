@@ -17,6 +17,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import psutil
 
 import layerwatch
 from benchmarks import load
@@ -25,6 +26,7 @@ from layerwatch_proto.parts import PART, Parts
 
 _LAYERS, _SAMPLES, _EVERY = 100, 100, 10
 _REPEATS, _SENDERS, _PERIOD = 9, 1, 10.0
+_READS_BEFORE_KILL = 10
 _OF_WEIGHTS = ("param", "param_grad", "update")
 
 
@@ -37,12 +39,14 @@ def main() -> None:
     parser.add_argument("--ranks", type=int)
     parser.add_argument("--seconds", type=int, default=120)
     parser.add_argument("--every-replica", action="store_true", help="all ranks send all weights")
+    parser.add_argument("--kill", action="store_true", help="kill a worker after a minute")
     load.add_store_option(parser)
     options = parser.parse_args()
     if options.what == "matrix":
         result = _matrix(options.ranks or 512, options.store)
     else:
-        result = _live(options.ranks or 1024, options.seconds, options.every_replica, options.store)
+        how = (options.every_replica, options.kill, options.store)
+        result = _live(options.ranks or 1024, options.seconds, *how)
     load.report(result, options.json)
 
 
@@ -82,7 +86,9 @@ def _matrix(ranks: int, store: str) -> dict[str, float]:
     return result | {"live_slowest_ms": 1000 * max(live), "live_queries": len(live)}
 
 
-def _live(ranks: int, seconds: int, every_replica: bool, store: str) -> dict[str, float]:
+def _live(
+    ranks: int, seconds: int, every_replica: bool, kills: bool, store: str
+) -> dict[str, float]:
     from benchmarks.harness import live_server
     from benchmarks.recording import record
 
@@ -94,6 +100,8 @@ def _live(ranks: int, seconds: int, every_replica: bool, store: str) -> dict[str
         sending, reads, peak = pool.submit(load.drive_ranks, *job), [], 0.0
         while not sending.done():
             time.sleep(5)
+            if kills and len(reads) == _READS_BEFORE_KILL:
+                psutil.Process(process.pid).children()[0].children()[0].kill()
             peak = max(peak, load.peak_megabytes(process.pid))
             if client.runs():
                 reads.append(_seconds(partial(client.matrix, load.MANY_RANKS, "rms")))
@@ -101,12 +109,12 @@ def _live(ranks: int, seconds: int, every_replica: bool, store: str) -> dict[str
         if health["parts_stored"] != outcome.records or health["rule_errors"]:
             sys.exit(f"{outcome.records} records were acknowledged, and the server says: {health}")
         cores = load.cpu_seconds(process.pid) / (outcome.ended - outcome.started)
-        alerts = len(client.alerts())
+    last = max(outcome.delays[samples - 2 :: samples - 1])
     median, p95, worst = np.percentile(outcome.delays, [50, 95, 100])
     result = {"ranks": ranks, "series": len(first.series), "records": outcome.records}
     result |= {"median_delay_s": median, "p95_delay_s": p95, "worst_delay_s": worst}
     result |= {"matrix_median_s": statistics.median(reads), "matrix_slowest_s": max(reads)}
-    return result | {"server_peak_mb": peak, "server_cores": cores, "alerts": alerts}
+    return result | {"server_peak_mb": peak, "server_cores": cores, "last_delay_s": last}
 
 
 def _of_replica(recording: load.Recording) -> load.Recording:

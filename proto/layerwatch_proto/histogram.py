@@ -55,7 +55,7 @@ def estimated_counts(parts: Parts) -> Array:
 def merged(parts: Parts, groups: Array, group_count: int) -> tuple[Array, Array]:
     """Each group's number of buckets, and the buckets, given each part's group."""
     owners = np.repeat(groups, parts.rows["buckets"])
-    cells, position = np.unique(_cells(owners, parts.buckets["key"]), return_inverse=True)
+    cells, position = _distinct_cells(owners, parts.buckets["key"], group_count)
     counts = np.bincount(position, estimated_counts(parts))
     cell_groups = cells // _KEYS
     largest = np.ones(group_count)
@@ -63,6 +63,19 @@ def merged(parts: Parts, groups: Array, group_count: int) -> tuple[Array, Array]
     # A small tensor's counts stay exact. A large one's use the whole range of a weight.
     weights = counts * np.minimum(1, _LARGEST_WEIGHT / largest)[cell_groups]
     return _buckets(cells, np.maximum(np.rint(weights), 1), group_count)
+
+
+def _distinct_cells(owners: Array, keys: Array, owner_count: int) -> tuple[Array, Array]:
+    """In rising order, with each bucket's place among them. Many ranks' are not worth sorting."""
+    least = int(keys.min())
+    width = int(keys.max()) - least + 1
+    if owner_count * width > 4 * len(keys):
+        return np.unique(_cells(owners, keys), return_inverse=True)
+    places = owners * width + (keys - least)
+    is_there = np.zeros(owner_count * width, bool)
+    is_there[places] = True
+    own_owners, own_keys = np.divmod(np.flatnonzero(is_there), width)
+    return _cells(own_owners, own_keys + least), (np.cumsum(is_there) - 1)[places]
 
 
 def _cells(owners: Array, keys: Array) -> Array:

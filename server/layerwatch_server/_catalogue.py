@@ -20,6 +20,8 @@ class Catalogue:
     def __init__(self, control: ControlStore, run: int, attempt: int) -> None:
         self.series = control.structure.series(run)
         self.layers = {layer.name: layer for layer in control.structure.layers(run, attempt)}
+        # By name: the attempt for which it was last saved, and as what.
+        self._saved: dict[str, tuple[int, LayerInfo]] = {}
         self._control = control
         self._run = run
         self._numbers = {name: number for number, name in enumerate(self.series)}
@@ -36,8 +38,8 @@ class Catalogue:
             self._numbers |= {name: number for number, name in enumerate(new, first)}
         return [self._numbers[name] for name in names]
 
-    def describe(self, layers: Sequence[LayerInfo]) -> list[LayerInfo]:
-        """Returns what is now known of those layers."""
+    def describe(self, layers: Sequence[LayerInfo], attempt: int) -> list[LayerInfo]:
+        """Returns what is now known of those layers, unless its attempt has had just that."""
         added = {layer.name for layer in layers if layer.name not in self.layers}
         if len(self.layers) + len(added) > limits.LAYERS_PER_RUN:
             raise ProtocolError("over_limit", f"a run has at most {limits.LAYERS_PER_RUN} layers")
@@ -47,7 +49,11 @@ class Catalogue:
                 layer = _joined(known, layer)
             if known is None or known.order is None or layer.order is not None:
                 self.layers[layer.name] = layer
-        return [self.layers[layer.name] for layer in layers]
+        # All ranks of a large job describe the same model.
+        known_now = {layer.name: (attempt, self.layers[layer.name]) for layer in layers}
+        new = {name: each for name, each in known_now.items() if self._saved.get(name) != each}
+        self._saved |= new
+        return [layer for _, layer in new.values()]
 
     def skipped_step_series(self) -> list[int]:
         names = (SeriesName(phase, "", "state", SKIPPED) for phase in ("train", "eval"))

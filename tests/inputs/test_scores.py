@@ -136,3 +136,11 @@ def test_foreign_rows_are_not_learnt():
     rows = usual(6000)
     rows[::5] += mixing[15]
     assert space.add(rows, np.zeros(6000, int))[-1000::5].min() > 5
+
+
+def test_one_users_burst_does_not_make_everyone_else_unfamiliar():
+    chance, space = np.random.default_rng(0), FeatureSpace(32)
+    rows = chance.normal(size=(3000, 32)).astype(np.float32)
+    rows[500:780] = rows[499] + rows[500:780] / 10
+    scores = space.add(rows, np.zeros(len(rows), int))
+    assert (scores[800:] > 0.5).mean() < 0.1

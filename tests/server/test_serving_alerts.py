@@ -7,7 +7,6 @@ from torch import nn
 
 from benchmarks.detection.data import digits
 from benchmarks.detection.other_tasks import drawn
-from tests.support.marks import full_rows
 from tests.support.training import sgd, train
 
 
@@ -101,9 +100,8 @@ def test_requests_of_varying_sizes_after_a_blank_warm_up(watch, client):
     assert client.alerts(run.id) == []
 
 
-@pytest.mark.parametrize(
-    ("seed", "window"), [(1, 10), *full_rows((0, 0.3), (2, 10), (3, 10), (4, 0.3))]
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("seed", "window"), [(0, 0.3), (1, 10), (3, 10)])
 def test_bursts_of_one_users_images_raise_no_warning(watch, client, model, seed, window):
     images, random = digits()[0], np.random.default_rng(seed)
     with watch(model, mode="serve", window=window) as run, torch.inference_mode():

@@ -97,14 +97,17 @@ def die(*arguments):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_ranks_in_different_workers_are_compared(server, connect):
+def test_ranks_catch_up_together_and_are_compared_across_workers(server, connect):
     run, ranks = secrets.token_hex(8), [connect(server.start()), connect(server)]
     for rank, raw in enumerate(ranks):
         raw.open([("train", "a", "param", "weight")], run=run, rank=rank, world_size=2, launch=run)
     for step in range(0, 80, 10):
+        for worker in workers_of(server) if step == 10 else ():
+            worker.kill()
         for rank, raw in enumerate(ranks):
             raw.store(part(step, 1 + rank * (step >= 20) / 100))
-    assert (len(workers_of(server)), rules_of(server, raw)) == (2, [("rank_difference", 20)])
+    wait_for(lambda: rules_of(server, raw) == [("rank_difference", 20)])
+    assert len(workers_of(server)) == 2
 
 
 def test_the_workers_end_with_a_server_that_is_killed(server, connect):

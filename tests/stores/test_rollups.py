@@ -16,7 +16,8 @@ SMALL = {
     "_upkeep.rolling._FEWEST_BUCKETS": 2,
     "_upkeep.rolling._BUCKET_RECORDS": 4,
     "_upkeep.rolling._LEVEL_BITS": 3,
-    "_upkeep.rolling.TILE_ROWS": 300,
+    "_upkeep.rolling._TURN_ROWS": 1000,
+    "_upkeep.rolling._STEP_ROWS": 16,
     "_store.rollups.TILE_ROWS": 300,
 }
 NEVER = {"_upkeep.rolling._FEWEST_ROWS": float("inf")}

@@ -2,9 +2,11 @@
 
 import time
 import weakref
+from contextlib import suppress
 
 from layerwatch_server._alerting.attempt import AttemptAlerts
 from layerwatch_server._alerting.layout import Layout
+from layerwatch_server._alerting.monitor import ENGINE, keep_error
 from layerwatch_server._alerting.policy import Policy
 from layerwatch_server._alerting.rule_registry import RuleRegistry
 from layerwatch_server._alerting.stream_alerts import Shared, StreamAlerts
@@ -13,6 +15,7 @@ from layerwatch_server._catalogue import Catalogue
 from layerwatch_server._health import HealthState
 from layerwatch_server._store.alert_rows import AlertRow, Remark
 from layerwatch_server._store.folder import Stores
+from layerwatch_server._store.records import OutageError, StoreError
 from layerwatch_server._store.rows import RunRow, StreamRow
 
 _SWEEP_SECONDS = 30.0
@@ -20,8 +23,8 @@ _SWEEP_SECONDS = 30.0
 _FAILED_SECONDS = 86_400.0
 # How long a run that ended well waits for ranks that have never spoken.
 _MISSING_RANKS_SECONDS = 30.0
-# Catching up takes at most this long at a time, and so many streams at once.
-_CATCH_UP_SECONDS, _CATCHING_UP = 0.05, 16
+# With so many runs' stored batches in memory, no more are read.
+_CATCHING_UP = 4
 _MOST_WAITING_BYTES = 128 << 20
 _POLL_SECONDS = 0.01
 
@@ -49,7 +52,8 @@ class AlertEngine:
 
     @property
     def is_idle(self) -> bool:
-        return all(each.is_idle for each in self._pool.workers)
+        is_fed = not any(each.holds_stored for each in self._shared.behind)
+        return is_fed and all(each.is_idle for each in self._pool.workers)
 
     @property
     def is_full(self) -> bool:
@@ -64,13 +68,7 @@ class AlertEngine:
                 for each in pool.workers:
                     each.take_answers(health.rule_errors)
         health.workers_died += pool.bury()
-        deadline, turns = time.monotonic() + _CATCH_UP_SECONDS, 0
-        for stream in list(self._shared.behind):
-            while time.monotonic() < deadline and not self.is_full and stream.catch_up(now):
-                pass
-            turns += stream.is_replaying
-            if turns >= _CATCHING_UP or time.monotonic() > deadline:
-                break
+        self._catch_up(now)
         health.workers, health.streams_behind = len(pool.workers), len(self._shared.behind)
         pool.flush()
 
@@ -120,6 +118,30 @@ class AlertEngine:
 
     def close(self, alert: AlertRow, remark: Remark) -> None:
         self._idle_attempt(alert.run, alert.attempt).close(alert, remark)
+
+    def _catch_up(self, now: float) -> None:
+        """A run's ranks share its files, so their stored batches are read together."""
+        wanted: dict[int, dict[StreamAlerts, int]] = {}
+        for each in list(self._shared.behind):
+            if not self.is_full and (after := each.catch_up(now)) is not None:
+                wanted.setdefault(each.stream.run, {})[each] = after
+        holding = {each.stream.run for each in self._shared.behind if each.holds_stored}
+        for run in [each for each in wanted if each not in holding][: _CATCHING_UP - len(holding)]:
+            with suppress(OutageError):
+                self._read(run, wanted[run])
+
+    def _read(self, run: int, wanted: dict[StreamAlerts, int]) -> None:
+        records = self.stores.records
+        try:
+            found = records.next_batches(run, {x.stream.number: n for x, n in wanted.items()})
+        except OutageError:
+            raise
+        except StoreError as error:
+            # The detectors do without. To raise would stop ingest for everyone, at each retry.
+            keep_error(self._health.rule_errors, ENGINE, error)
+            found = {x.stream.number: (records.watermark(x.stream.number).seq, []) for x in wanted}
+        for each, after in wanted.items():
+            each.take_stored(after, *found[each.stream.number])
 
     def _attempt(self, run: RunRow, attempt: int, catalogue: Catalogue) -> AttemptAlerts:
         found = self._attempts.get((run.number, attempt))

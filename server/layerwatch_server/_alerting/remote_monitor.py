@@ -44,7 +44,7 @@ class RemoteMonitor:
         self._progressed_at = progressed_at
         self._key = next(_KEYS)
         self._waiting = self._waiting_rows = 0
-        self._is_closed = False
+        self._is_closed = self._has_peers = False
 
     @property
     def is_idle(self) -> bool:
@@ -61,6 +61,7 @@ class RemoteMonitor:
         marks: list[BaselineMark],
         reference: Reference | None,
     ) -> None:
+        self._has_peers = place[-1] > 1
         self._worker.guests[self._guest] = self._attempt.key
         self._describe()
         self._worker.ask("open", self._key, self._attempt.key, place, saved, [*marks], reference)
@@ -86,7 +87,9 @@ class RemoteMonitor:
         then: Then,
     ) -> None:
         self._describe()
-        self.seq, stored = seq, StoredParts(Parts(stored.parts.rows), stored.origins)
+        # Histograms are not judged, and only ranks are compared by their shards.
+        origins = stored.origins if self._has_peers else stored.origins[:0]
+        self.seq, stored = seq, StoredParts(Parts(stored.parts.rows), origins)
         self._ask("feed", seq, stored, details, notes, times, then=then, rows=len(stored.parts))
         self._worker.flush(self._guest)
 

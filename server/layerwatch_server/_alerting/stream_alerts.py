@@ -5,18 +5,16 @@ on the stored batches: in silence as far as their findings are stored, and aloud
 """
 
 import json
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
-import numpy as np
 
 from layerwatch_proto.messages import AlertNote, Baseline, Batch, Detail, Profile
-from layerwatch_proto.parts import Parts
 from layerwatch_server._alerting.attempt import AttemptAlerts
+from layerwatch_server._alerting.backlog import Backlog, Feed
 from layerwatch_server._alerting.detector import Context
 from layerwatch_server._alerting.finding import Change
 from layerwatch_server._alerting.inputs.baselines import Baselines
@@ -32,20 +30,21 @@ from layerwatch_server._alerting.workers.pool import WorkerPool
 from layerwatch_server._store.alert_rows import BaselineAction, BaselineMark
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.records import (
-    ORIGIN,
     DamageError,
     OutageError,
+    StoredBatch,
     StoredParts,
     StoreError,
 )
 from layerwatch_server._store.rows import RunRow, StreamRow
 
 _SAVE_SECONDS, _SAVE_BATCHES = 30.0, 256
+# A state can take half a megabyte, so very many streams save less often.
+_SAVES_A_SECOND = 4
 _RESEND_SECONDS = 20.0
 _TICK_SECONDS = 0.9
 # After so many workers have died on one of its batches, its detectors begin anew after it.
 _MOST_DEATHS = 3
-_NOTHING = StoredParts(Parts(), np.zeros(0, ORIGIN))
 _decode_notes = msgspec.msgpack.Decoder(BatchNotes).decode
 
 
@@ -75,13 +74,13 @@ class StreamAlerts:
         self._states = shared.stores.control.alerts
         self._attempt = attempt
         self._run = run
-        self._stream = stream
+        self.stream = stream
         self._told: Told = {}
         self._marks = self._states.baseline_marks(stream.number)
         self._reference: Reference | None = None
         self._monitor: RemoteMonitor | None = None
         self._policy: Policy | None = None
-        self._replay: Iterator[None] | None = None
+        self._backlog = Backlog()
         self._has_resumed = self._is_reconciled = self._has_sent_end = False
         self._has_asked_to_save = False
         self._is_over = stream.outcome is not None and stream.judged >= stream.seq
@@ -105,9 +104,8 @@ class StreamAlerts:
         return self._monitor is None or self._monitor.is_idle
 
     @property
-    def is_replaying(self) -> bool:
-        """Then it holds a stretch of stored rows in memory."""
-        return self._replay is not None
+    def holds_stored(self) -> bool:
+        return bool(self._backlog.stored)
 
     @property
     def accepted(self) -> int:
@@ -130,9 +128,9 @@ class StreamAlerts:
 
     def mark_baseline(self, action: BaselineAction, now: float) -> None:
         self.now, monitor = now, self._monitor
-        step = monitor.comparing.step if monitor else self._stream.last_step or 0
+        step = monitor.comparing.step if monitor else self.stream.last_step or 0
         mark = BaselineMark(max(self._seen_seq, monitor.seq if monitor else 0), step, action)
-        self._states.add_baseline_mark(self._stream.number, mark)
+        self._states.add_baseline_mark(self.stream.number, mark)
         self._marks.append(mark)
         if monitor is not None:
             is_aloud = self not in self._shared.behind
@@ -147,7 +145,7 @@ class StreamAlerts:
         if batch.layers:
             self._attempt.layout.note_changed_layers()
             self._attempt.described += [each.name for each in batch.layers]
-        self.now, self._seen_seq, stream, monitor = now, batch.seq, self._stream, self._monitor
+        self.now, self._seen_seq, stream, monitor = now, batch.seq, self.stream, self._monitor
         if self._is_over:
             stream.judged = stream.seq
             return
@@ -157,13 +155,15 @@ class StreamAlerts:
             self._states.keep_notes(stream.number, batch.seq, msgspec.msgpack.encode(notes))
         if len(stored.parts):
             self.silence.progressed_at = now
-        if not monitor or self._replay or (batch.first_seq or batch.seq) > monitor.seq + 1:
+        feed = Feed((batch.first_seq or batch.seq) - 1, batch.seq, stored, details, notes)
+        if not monitor or feed.after > monitor.seq:
+            self._backlog.live.append(feed)
             self._fall_behind()
         elif batch.seq > monitor.seq:
-            self._feed(monitor, batch.seq, stored, details, notes)
+            self._feed(monitor, feed)
 
     def tick(self, now: float) -> None:
-        self.now, monitor, stream = now, self._monitor, self._stream
+        self.now, monitor, stream = now, self._monitor, self.stream
         if not monitor or not monitor.is_idle or self in self._shared.behind:
             return
         is_lagging = self._seen_seq < stream.seq
@@ -175,33 +175,33 @@ class StreamAlerts:
         self._follow_policy(monitor, is_aloud=not is_lagging)
         if stream.outcome is not None:
             # Its last records were lost with the server, and its job has not sent them again.
-            for seq, notes in self._kept_notes(monitor.seq, stream.seq):
-                self._feed(monitor, seq, _NOTHING, [], notes)
+            self._seen_seq = stream.seq
+            self.take_stored(monitor.seq, stream.seq, ())
             return
         # If it lags, the process may have died with the server, so the time alone is judged.
         if not is_lagging:
             self._reconcile(monitor)
         monitor.tick(self.silence.times(now), partial(self._take, True))
 
-    def catch_up(self, now: float) -> bool:
-        """Send the worker the next stored batch. False if there is none yet, or no room."""
+    def catch_up(self, now: float) -> int | None:
+        """Give the worker what it has room for. Says after which batch the store must be read."""
         self.now = now
-        try:
-            monitor = self._monitor or self._open()
+        with suppress(OutageError):
+            if (monitor := self._monitor or self._open()) is not None:
+                while not monitor.is_busy and (feed := self._backlog.take(monitor.seq)):
+                    self._feed(monitor, feed)
             if monitor is None or self._has_sent_end or monitor.seq >= self._seen_seq:
-                self._replay = None
+                self._backlog = Backlog()
                 del self._shared.behind[self]
-                return False
-            stored = self._shared.stores.records.watermark(self._stream.number).seq
-            if monitor.is_busy or monitor.seq >= stored:
-                return False
-            self._replay = self._replay or self._replayed(monitor, stored)
-            if next(self._replay, False) is False or monitor.seq >= stored:
-                self._replay = None
-        except OutageError:
-            self._replay = None
-            return False
-        return True
+            elif not (monitor.is_busy or self._backlog.stored):
+                stored = self._shared.stores.records.watermark(self.stream.number).seq
+                return monitor.seq if monitor.seq < stored else None
+        return None
+
+    def take_stored(self, after: int, last: int, batches: Sequence[StoredBatch]) -> None:
+        kept = self._states.notes(self.stream.number, after, last)
+        self._backlog.fill(after, last, batches, [(seq, _decode_notes(x)) for seq, x in kept])
+        self._fall_behind()
 
     def lose_worker(self, is_suspect: bool) -> None:
         self.close()
@@ -211,7 +211,7 @@ class StreamAlerts:
         self._fall_behind()
 
     def close(self) -> None:
-        monitor, self._monitor, self._replay = self._monitor, None, None
+        monitor, self._monitor, self._backlog = self._monitor, None, Backlog()
         self._shared.behind.pop(self, None)
         if monitor is not None:
             monitor.close()
@@ -229,7 +229,7 @@ class StreamAlerts:
             self._shared.behind[self] = None
 
     def _open(self) -> RemoteMonitor | None:
-        shared, stream, attempt = self._shared, self._stream, self._attempt
+        shared, stream, attempt = self._shared, self.stream, self._attempt
         if self._is_over:
             return None
         if stream.baseline is not None and not (self._reference or self.accepted):
@@ -258,51 +258,14 @@ class StreamAlerts:
             cause = f"workers died on the run {self._run.id}, so it is learnt anew"
             keep_error(shared.errors, ENGINE, RuntimeError(cause))
             self._deaths = 0
-            for _ in self._only_notes(monitor, self._seen_seq):
-                pass
+            self.take_stored(monitor.seq, self._seen_seq, ())
         return monitor
 
-    def _replayed(self, monitor: RemoteMonitor, last: int) -> Iterator[None]:
-        stream, records = self._stream, self._shared.stores.records
-        kept = deque(self._kept_notes(monitor.seq, last))
-        try:
-            for seq, stored, details in records.replay(stream.run, stream.number, monitor.seq):
-                if seq > last:
-                    break
-                while kept and kept[0][0] < seq:
-                    self._feed(monitor, kept[0][0], _NOTHING, [], kept.popleft()[1])
-                notes = kept.popleft()[1] if kept and kept[0][0] == seq else BatchNotes()
-                self._feed(monitor, seq, stored, details, notes)
-                yield
-        except OutageError:
-            raise
-        except StoreError as error:
-            # The detectors do without. To raise would stop ingest for everyone, at each retry.
-            keep_error(self._shared.errors, ENGINE, error)
-        yield from self._only_notes(monitor, last)
-
-    def _only_notes(self, monitor: RemoteMonitor, last: int) -> Iterator[None]:
-        for seq, notes in self._kept_notes(monitor.seq, last):
-            self._feed(monitor, seq, _NOTHING, [], notes)
-            yield
-        if monitor.seq < last:
-            self._feed(monitor, last, _NOTHING, [], BatchNotes())
-
-    def _kept_notes(self, after: int, last: int) -> list[tuple[int, BatchNotes]]:
-        kept = self._states.notes(self._stream.number, after, last)
-        return [(seq, _decode_notes(notes)) for seq, notes in kept]
-
-    def _feed(
-        self,
-        monitor: RemoteMonitor,
-        seq: int,
-        stored: StoredParts,
-        details: Sequence[Detail],
-        notes: BatchNotes,
-    ) -> None:
+    def _feed(self, monitor: RemoteMonitor, feed: Feed) -> None:
+        _, seq, stored, details, notes = feed
         if self._has_sent_end:
             return
-        now, is_aloud = self.now, seq > self._stream.judged
+        now, is_aloud = self.now, seq > self.stream.judged
         self._has_sent_end, self._has_asked_to_save = notes.end is not None, False
         self._follow_policy(monitor, is_aloud)
         if not is_aloud:
@@ -311,12 +274,16 @@ class StreamAlerts:
         self._reconcile(monitor)
         self._ticked_at, then = now, partial(self._take_judged, notes)
         monitor.feed(seq, stored, details, notes, self.silence.times(now, is_speaking=True), then)
-        if now - self._saved_at > _SAVE_SECONDS or seq - self._saved_seq >= _SAVE_BATCHES:
+        streams = sum(len(each.guests) for each in self._shared.pool.workers)
+        if (
+            now - self._saved_at > max(_SAVE_SECONDS, streams / _SAVES_A_SECOND)
+            or seq - self._saved_seq >= _SAVE_BATCHES
+        ):
             self._saved_at, self._saved_seq = now, seq
             monitor.save(partial(self._take, True))
 
     def _take_judged(self, notes: BatchNotes, answer: Answer) -> None:
-        stream, now = self._stream, self.now
+        stream, now = self.stream, self.now
         stream.judged, self._deaths = stream.seq if notes.end else answer.seq, 0
         self._take(True, answer)
         if any(notes):
@@ -333,11 +300,11 @@ class StreamAlerts:
 
     def _take(self, is_aloud: bool, answer: Answer) -> None:
         if is_aloud and answer.changes:
-            self._attempt.apply(answer.changes, self._stream, self.now)
-            self._states.note_judged(self._stream.number, self._stream.judged)
+            self._attempt.apply(answer.changes, self.stream, self.now)
+            self._states.note_judged(self.stream.number, self.stream.judged)
         if answer.saved is not None and (monitor := self._monitor):
-            self._states.save_monitor(self._stream.number, answer.saved, monitor.comparing.save())
-            self._states.note_judged(self._stream.number, self._stream.judged)
+            self._states.save_monitor(self.stream.number, answer.saved, monitor.comparing.save())
+            self._states.note_judged(self.stream.number, self.stream.judged)
 
     def _follow_policy(self, monitor: RemoteMonitor, is_aloud: bool) -> None:
         policy, run = self._shared.rule_registry.policy, self._run
@@ -357,7 +324,7 @@ class StreamAlerts:
         def apply(findings: list[Change]) -> None:
             present = {(change.rule, change.key): change for change in findings}
             stored, step = (
-                self._attempt.incidents.shown_by(self._stream.number),
+                self._attempt.incidents.shown_by(self.stream.number),
                 monitor.comparing.step,
             )
             changes = [Change(step, *key, None) for key in stored.keys() - present]
@@ -365,7 +332,7 @@ class StreamAlerts:
                 known, finding = stored.get(key), change.finding
                 if known is None or (finding and known.condition not in ("", finding.condition)):
                     changes.append(change)
-            self._attempt.apply(changes, self._stream, self.now)
+            self._attempt.apply(changes, self.stream, self.now)
 
         if not self._is_reconciled:
             self._is_reconciled = True

@@ -120,7 +120,7 @@ class Session:
         if batch.early:
             self.watermark = Watermark(last, _with(early, batch.seq))
         else:
-            batch.layers[:] = self.catalogue.describe(batch.layers)
+            batch.layers[:] = self.catalogue.describe(batch.layers, self.stream.attempt)
             self.watermark = Watermark(batch.seq, tuple(e for e in early if e[1] > batch.seq))
         origins = np.zeros(len(parts), ORIGIN)
         origins["run"], origins["stream"] = self.stream.run, self.stream.number

@@ -13,6 +13,8 @@ from layerwatch_server._store.records import ORIGIN, StoredParts, StoredSketches
 
 _PART_COLUMNS = [name for name in PART.names or () if name != "buckets"]
 _ORIGIN_COLUMNS = ORIGIN.names or ()
+# So many rows stay in the processor's cache while one column after another is copied.
+_CACHED_ROWS = 8192
 PARTS = pa.schema(
     [
         *((name, pa.from_numpy_dtype(ORIGIN[name])) for name in _ORIGIN_COLUMNS),
@@ -39,12 +41,20 @@ def to_tables(stored: StoredParts, sketches: Sequence[StoredSketches]) -> dict[T
 
 def to_table(stored: StoredParts) -> pa.Table:
     parts = stored.parts
-    columns = [np.ascontiguousarray(stored.origins[name]) for name in _ORIGIN_COLUMNS]
-    columns += [np.ascontiguousarray(parts.rows[name]) for name in _PART_COLUMNS]
+    columns = [*_columns(stored.origins, _ORIGIN_COLUMNS), *_columns(parts.rows, _PART_COLUMNS)]
     offsets = parts.bucket_offsets() * BUCKET.itemsize
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(parts.buckets.tobytes())]
     histograms = pa.Array.from_buffers(pa.large_binary(), len(parts), buffers)
     return pa.table([*columns, histograms], schema=PARTS)
+
+
+def _columns(rows: Array, names: Sequence[str]) -> list[Array]:
+    columns = [np.empty(len(rows), rows.dtype[name]) for name in names]
+    for start in range(0, len(rows), _CACHED_ROWS):
+        own = slice(start, start + _CACHED_ROWS)
+        for name, column in zip(names, columns, strict=True):
+            column[own] = rows[own][name]
+    return columns
 
 
 def _of_sketches(batches: Sequence[StoredSketches]) -> pa.Table:

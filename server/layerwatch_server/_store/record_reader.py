@@ -1,17 +1,25 @@
 """The reads that all stores share. A store need only list a run's spans, and select its rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import pairwise, starmap
 
 import numpy as np
 import pyarrow as pa
 
 from layerwatch_proto import limits
-from layerwatch_proto.messages import Detail, OddRows, Profile, Sketch
+from layerwatch_proto.merge import run_starts
+from layerwatch_proto.messages import OddRows, Profile, Sketch
 from layerwatch_proto.parts import Array, Parts
 from layerwatch_server._store import arrow
-from layerwatch_server._store.records import MOST_ROWS_AT_ONCE, Scan, StoredParts, Watermark
+from layerwatch_server._store.records import (
+    MOST_ROWS_AT_ONCE,
+    Scan,
+    StoredBatch,
+    StoredParts,
+    Watermark,
+)
 from layerwatch_server._store.row_range import SCHEMAS, RowRange, RunTable
 
 # About what a row takes on disk once it is sorted and compressed.
@@ -53,22 +61,37 @@ class RecordReader(ABC):
 
     def replay(
         self, run: int, stream: int, after_seq: int, rows: int = MOST_ROWS_AT_ONCE
-    ) -> Iterator[tuple[int, StoredParts, list[Detail]]]:
-        bounds = (after_seq + 1, self.watermark(stream).seq + 1)
-        parts = RowRange(("parts", run), [stream], "seq", *bounds, arrow.WITHOUT_HISTOGRAMS)
+    ) -> Iterator[StoredBatch]:
+        last = self.watermark(stream).seq
+        while after_seq < last:
+            after_seq, batches = self.next_batches(run, {stream: after_seq}, rows)[stream]
+            yield from batches
+
+    def next_batches(
+        self, run: int, after_seqs: Mapping[int, int], rows: int = MOST_ROWS_AT_ONCE
+    ) -> dict[int, tuple[int, list[StoredBatch]]]:
+        lasts = {stream: self.watermark(stream).seq for stream in after_seqs}
+        bounds = (min(after_seqs.values()) + 1, max(lasts.values()) + 1)
+        parts = RowRange(("parts", run), sorted(lasts), "seq", *bounds, arrow.WITHOUT_HISTOGRAMS)
         sketches = replace(parts, run_table=("sketches", run), columns=arrow.SKETCHES.names)
         heavy = self.spans(sketches.run_table)
         heavy["rows"] *= MOST_ROWS_AT_ONCE // _SKETCHES_AT_ONCE
         spans = np.concatenate([self.spans(parts.run_table), heavy])
-        for start, end in parts.stretches(spans, rows, most_rows=rows):
-            stored = arrow.from_table(self._as_sent(replace(parts, start=start, end=end)))
-            sketched = self._as_sent(replace(sketches, start=start, end=end))
-            seqs, sketch_seqs = stored.origins["seq"].copy(), sketched["seq"].to_numpy()
-            decoded = arrow.to_details(sketched)
-            for seq in np.union1d(seqs, sketch_seqs).tolist():
-                own = slice(*seqs.searchsorted([seq, seq + 1]))
+        start, end = next(parts.stretches(spans, rows, most_rows=rows), bounds)
+        found = {
+            n: (max(min(lasts[n], end - 1), x), list[StoredBatch]()) for n, x in after_seqs.items()
+        }
+        stored = arrow.from_table(self._as_sent(replace(parts, start=start, end=end)))
+        sketched = self._as_sent(replace(sketches, start=start, end=end))
+        of_parts = _by_batch(stored.origins["stream"], stored.origins["seq"])
+        of_details = _by_batch(sketched["stream"].to_numpy(), sketched["seq"].to_numpy())
+        decoded = arrow.to_details(sketched)
+        for stream, seq in sorted(of_parts.keys() | of_details.keys()):
+            if after_seqs[stream] < seq <= found[stream][0]:
+                own, details = (x.get((stream, seq), slice(0)) for x in (of_parts, of_details))
                 batch = StoredParts(Parts(stored.parts.rows[own]), stored.origins[own])
-                yield seq, batch, decoded[slice(*sketch_seqs.searchsorted([seq, seq + 1]))]
+                found[stream][1].append((seq, batch, decoded[details]))
+        return found
 
     def sketches(self, run: int, stream: int, first_step: int, end: int) -> Iterator[list[Sketch]]:
         return map(arrow.to_sketches, self._details(run, stream, first_step, end))
@@ -108,4 +131,10 @@ class RecordReader(ABC):
 
     def _as_sent(self, row_range: RowRange) -> pa.Table:
         rows = self.select(row_range)
-        return rows.take(arrow.order(rows, "seq", "position"))
+        return rows.take(arrow.order(rows, "stream", "seq", "position"))
+
+
+def _by_batch(streams: Array, seqs: Array) -> dict[tuple[int, int], slice]:
+    starts = run_starts(streams, seqs)
+    keys = zip(streams[starts].tolist(), seqs[starts].tolist(), strict=True)
+    return dict(zip(keys, starmap(slice, pairwise([*starts.tolist(), len(seqs)])), strict=True))

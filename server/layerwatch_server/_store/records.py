@@ -83,6 +83,10 @@ class StoredParts:
         return StoredParts(self.parts.take(index), self.origins.take(index))
 
 
+# A batch's number, parts and details, as they were sent, without histograms.
+StoredBatch = tuple[int, StoredParts, list[Detail]]
+
+
 @dataclass(frozen=True)
 class Scan:
     """Which parts to read."""
@@ -195,10 +199,15 @@ class RecordStore(Protocol):
 
     def replay(
         self, run: int, stream: int, after_seq: int, rows: int = MOST_ROWS_AT_ONCE
-    ) -> Iterator[tuple[int, StoredParts, list[Detail]]]:
-        """Each later batch's number, parts and details, as they were sent, without histograms.
+    ) -> Iterator[StoredBatch]:
+        """Each later batch. It holds about so many rows at a time."""
 
-        It holds about so many rows at a time.
+    def next_batches(
+        self, run: int, after_seqs: Mapping[int, int], rows: int = MOST_ROWS_AT_ONCE
+    ) -> dict[int, tuple[int, list[StoredBatch]]]:
+        """The same for many streams, in one read of about so many rows.
+
+        Each stream gets the number of the last batch that the read covers, and its batches.
         """
 
     def sketches(self, run: int, stream: int, first_step: int, end: int) -> Iterator[list[Sketch]]:

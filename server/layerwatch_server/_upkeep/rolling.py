@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import islice
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from layerwatch_proto.parts import Array
@@ -14,8 +15,8 @@ from layerwatch_server._reading import history, rollup_rows
 from layerwatch_server._reading.records import RunReader, RunSlice
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.rollup_files import Index, TileCursor
-from layerwatch_server._store.rollups import MERGED, TILE_ROWS, Draft
-from layerwatch_server._store.row_range import joined
+from layerwatch_server._store.rollups import MERGED, Draft
+from layerwatch_server._store.row_range import RowRange, joined
 
 # A smaller run is read quickly as it is. With fewer ranks, a merged form costs too much disk.
 _FEWEST_ROWS, _FEWEST_RANKS = 200_000, 8
@@ -24,8 +25,8 @@ _FEWEST_ROWS, _FEWEST_RANKS = 200_000, 8
 _FEWEST_BUCKETS, _BUCKET_RECORDS, _LEVEL_BITS = 128, 16, 4
 # A live run's level waits for so many whole buckets.
 _LIVE_BUCKETS = 4
-# Other runs get their turn after this long.
-TURN_SECONDS = 1.0
+# A turn reads about so many rows, and of each step only so many at once.
+_TURN_ROWS, _STEP_ROWS = 2_000_000, 1 << 17
 
 
 def advance(stores: Stores, run: int) -> bool:
@@ -34,20 +35,22 @@ def advance(stores: Stores, run: int) -> bool:
     if spans["rows"].sum() < _FEWEST_ROWS:
         return False
     with stores.rollups.extending(run) as draft:
-        reader, spans = RunReader(stores, run), joined(spans)
+        reader, streams = RunReader(stores, run), joined(spans)
         ends = history.visible_ends(reader.streams, None)
         draft.index = replace(draft.index.as_seen(ends), ends=ends)
-        whole, is_live = _whole_steps(reader, spans)
-        finer = MERGED
-        for level in _levels(reader, spans, draft.index):
+        whole, is_live = _whole_steps(reader, streams)
+        finer, rows = MERGED, _TURN_ROWS
+        for level in _levels(reader, streams, draft.index):
             start, width = draft.index.end(level), 1 << level
             end = min(whole if is_live else whole + width - 1, draft.changed_from) // width * width
             if finer != MERGED and is_live:
                 end = min(end, draft.index.end(finer) // width * width)
             if end - start >= (_LIVE_BUCKETS * width if is_live and level != MERGED else 1):
+                end = _turn_end(run, spans, range(start, end), rows, width)
                 _extend(stores, reader, draft, level, finer, range(start, end))
                 return True
-            finer = level
+            # The next level reads this one, which stands for so many times more rows.
+            finer, rows = level, rows * (len(streams) if level == MERGED else _BUCKET_RECORDS)
     return False
 
 
@@ -69,38 +72,40 @@ def _levels(reader: RunReader, spans: Array, index: Index) -> list[int]:
     return [*[MERGED] * (ranks >= _FEWEST_RANKS), *coarse]
 
 
+def _turn_end(run: int, spans: Array, steps: range, rows: int, width: int) -> int:
+    """So that the steps up to there hold about so many rows, in whole buckets."""
+    streams = np.unique(spans["stream"]).tolist()
+    whole = RowRange(("parts", run), streams, "step", steps.start, steps.stop, ())
+    ends = [end for _, end in islice(whole.stretches(spans, rows, rows), 2)]
+    return min(-(-ends[0] // width) * width, steps.stop) if len(ends) > 1 else steps.stop
+
+
+def _from_records(reader: RunReader, level: int, steps: range) -> Iterator[pa.Table]:
+    """A few series at a time, since one step of a thousand ranks would fill the memory."""
+    # No plot shows buckets of the state.
+    series = [n for n, x in enumerate(reader.series) if level == MERGED or x.kind != "state"]
+    run_slice = RunSlice(None, None, steps.start, steps.stop - 1)
+    has_ranks, count = reader.merges_ranks(run_slice), max(_STEP_ROWS // len(reader.streams), 1)
+    for start in range(0, len(series), count):
+        own = series[start : start + count]
+        for each in reader.stretches(own, run_slice, level == MERGED, _STEP_ROWS, has_ranks):
+            yield (
+                rollup_rows.of_merged(each)
+                if level == MERGED
+                else rollup_rows.buckets_of(each, level)
+            )
+
+
 def _extend(
     stores: Stores, reader: RunReader, draft: Draft, level: int, finer: int, steps: range
 ) -> None:
+    found: Iterable[pa.Table] = _from_records(reader, level, steps)
     if finer != MERGED:
         index = partial(stores.rollups.index, draft.run)
         tiles = TileCursor(index, finer, steps, partial(stores.rollups.read, draft.run))
         found = (rollup_rows.coarser([each], level) for each in tiles)
-    else:
-        # No plot shows buckets of the state.
-        series = [n for n, x in enumerate(reader.series) if level == MERGED or x.kind != "state"]
-        run_slice = RunSlice(None, None, steps.start, steps.stop - 1)
-        has_ranks = reader.merges_ranks(run_slice)
-        stretches = reader.stretches(series, run_slice, level == MERGED, with_extremes=has_ranks)
-        found = (
-            rollup_rows.of_merged(each) if level == MERGED else rollup_rows.buckets_of(each, level)
-            for each in stretches
-        )
-    pieces, end = _one_turn(found, level, steps)
     if level == MERGED:
-        rows = pa.concat_tables([rollup_rows.NO_MERGED, *pieces])
+        rows = pa.concat_tables([rollup_rows.NO_MERGED, *found])
     else:
-        rows = rollup_rows.coarser([rollup_rows.NO_BUCKETS, *pieces], level)
-    stores.rollups.add(draft, level, rows.filter(pc.field("step") < end), end)
-
-
-def _one_turn(found: Iterable[pa.Table], level: int, steps: range) -> tuple[list[pa.Table], int]:
-    """With the step up to which they hold whole buckets."""
-    pieces, deadline = [], time.monotonic() + TURN_SECONDS
-    for rows in found:
-        pieces.append(rows)
-        end = (int(rows["step"].to_numpy().max()) + 1) >> level << level
-        is_enough = sum(map(len, pieces)) >= TILE_ROWS or time.monotonic() > deadline
-        if is_enough and end > steps.start:
-            return pieces, end
-    return pieces, steps.stop
+        rows = rollup_rows.coarser([rollup_rows.NO_BUCKETS, *found], level)
+    stores.rollups.add(draft, level, rows, steps.stop)

@@ -11,13 +11,13 @@ from layerwatch_server._store.control_runs import DeletedError
 from layerwatch_server._store.disk import shortage
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.records import StoreError
-from layerwatch_server._upkeep.rolling import TURN_SECONDS, advance
+from layerwatch_server._upkeep.rolling import advance
 
 logger = logging.getLogger("layerwatch_server")
 
 _IDLE_SECONDS = 0.25
-# A run that has caught up is left alone for so many times what its last turn took.
-_REST = 4
+# After a short turn, a run is left alone for so many times as long. After a long one, it is behind.
+_REST, _LONG_SECONDS = 4, 0.5
 _RETRY_SECONDS = limits.LOST_AFTER_SECONDS
 
 
@@ -50,8 +50,7 @@ def _run(stores: Stores, stopping: threading.Event) -> None:
             if outcome is None:
                 due[run] = started + _RETRY_SECONDS
             elif outcome:
-                # One that took its whole turn has more to do.
-                due[run] = started + (0 if seconds > TURN_SECONDS else _REST * seconds)
+                due[run] = started + (0 if seconds > _LONG_SECONDS else _REST * seconds)
         stopping.wait(0 if ready else _IDLE_SECONDS)
 
 

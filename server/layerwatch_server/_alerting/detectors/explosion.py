@@ -58,24 +58,24 @@ class ExplosionSettings(Settings):
 
 
 class _Levels(Struct):
-    """How high each point has been: ever, of late, and typically, with its number of steps."""
+    """How high each point's size, jump and gain have been."""
 
-    state: Array = field(default_factory=lambda: np.zeros((4, 0)))
+    # The highest, the recent high, the typical logarithm, and the number of steps.
+    state: Array = field(default_factory=lambda: np.zeros((4, 3, 0)))
 
-    def excesses(self, points: Array, values: Array, width: int) -> tuple[Array, Array, Array]:
-        """Over the highest and over the recent high, or NaN if unknown, and each one's slack."""
+    def of(self, points: Array, width: int) -> Array:
         self.state = widened(self.state, width, 0)
-        highest, recent, typical, steps = self.state[:, points]
-        known = np.where(steps >= _FEWEST_STEPS, values, np.nan)
-        return known / highest, known / recent, np.sqrt(np.fmax(recent / np.exp(typical), 1))
+        return self.state.take(points, axis=2)
 
-    def learn(self, points: Array, values: Array) -> None:
-        is_seen = (values > 0) & (values < np.inf)
-        points, values = points[is_seen], values[is_seen]
-        highest, recent, typical, steps = self.state[:, points]
-        typical += (np.log(values) - typical) * np.maximum(1 / (steps + 1), _SMOOTHING)
-        highs = np.maximum(highest, values), np.maximum(recent * (1 - _FADING), values)
-        self.state[:, points] = *highs, typical, steps + 1
+    def learn(self, points: Array, known: Array, values: Array) -> None:
+        """`known` is what `of` gave."""
+        highest, recent, typical, steps = known
+        after = np.empty_like(known)
+        np.maximum(highest, values, out=after[0])
+        np.maximum(recent * (1 - _FADING), values, out=after[1])
+        after[3] = steps + 1
+        after[2] = typical + (np.log(values) - typical) * np.maximum(1 / after[3], _SMOOTHING)
+        self.state[:, :, points] = np.where((values > 0) & (values < np.inf), after, known)
 
 
 class _Leap(NamedTuple):
@@ -92,9 +92,7 @@ class Explosion(Detector[ExplosionSettings]):
     defaults = ExplosionSettings()
     worsens = True
 
-    sizes: _Levels = field(default_factory=_Levels)
-    jumps: _Levels = field(default_factory=_Levels)
-    gains: _Levels = field(default_factory=_Levels)
+    levels: _Levels = field(default_factory=_Levels)
     # Of the latest finding: its key and first point, and the steps since it began.
     key: str = ""
     point: int = -1
@@ -113,14 +111,15 @@ class Explosion(Detector[ExplosionSettings]):
         # A mean over fewer rows has larger gradients, and noisier ones.
         sizes = np.where(is_backward, sizes * share, sizes)
         gains = np.where(is_backward, sizes / sizes[top] * share, np.nan)
-        jumps = gains * share / np.fmax.accumulate(np.append(np.nan, gains[:-1]))
-        ever, lately, slack = self.sizes.excesses(points, sizes, len(layout.points))
-        _, jumped, jump_slack = self.jumps.excesses(points, jumps, len(layout.points))
-        _, gained, gain_slack = self.gains.excesses(points, gains, len(layout.points))
-        leap = None
-        if (lately > _ORIGIN_FACTOR).any():
-            ratios = np.stack([jumped / jump_slack, gained / gain_slack])
-            leap = self._leap(points, ever / slack, lately, slack, ratios)
+        values = np.array([sizes, gains * share, gains])
+        values[1, 0] = np.nan
+        values[1, 1:] /= np.fmax.accumulate(gains[:-1])
+        highest, recent, typical, steps = known = self.levels.of(points, len(layout.points))
+        judged = np.where(steps >= _FEWEST_STEPS, values, np.nan)
+        ever, lately, leap = judged[0] / highest[0], judged / recent, None
+        if (lately[0] > _ORIGIN_FACTOR).any():
+            slack = np.sqrt(np.fmax(recent / np.exp(typical), 1))
+            leap = self._leap(points, ever / slack[0], lately[0], slack[0], (lately / slack)[1:])
         if leap is not None:
             self._note(step, points, sizes, leap)
         else:
@@ -130,9 +129,7 @@ class Explosion(Detector[ExplosionSettings]):
         self.steps += 1
         self.was_growing = bool((ever[~is_backward] > _GROWING_FACTOR).any())
         if leap is None or self.steps > _ADAPT_STEPS:
-            self.sizes.learn(points, sizes)
-            self.jumps.learn(points, jumps)
-            self.gains.learn(points, gains)
+            self.levels.learn(points, known, values)
 
     def _leap(
         self, points: Array, ever: Array, lately: Array, slack: Array, ratios: Array

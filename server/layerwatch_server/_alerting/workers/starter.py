@@ -16,6 +16,8 @@ from typing import NoReturn
 
 from layerwatch_server._alerting.workers import host
 
+_BUFFER_BYTES = 4 << 20
+
 
 class Starter:
     """The server's end of it. If the process is missing or has died, it is started afresh."""
@@ -35,6 +37,9 @@ class Starter:
     def start_worker(self) -> Connection:
         """The worker's first message is its process id."""
         ours, theirs = socket.socketpair()
+        # A batch that fits is handed over without a switch of processes for each piece.
+        with suppress(OSError):
+            ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
         with theirs:
             try:
                 socket.send_fds(self._socket, [b"w"], [theirs.fileno()])
