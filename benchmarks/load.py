@@ -6,7 +6,7 @@ import multiprocessing
 import secrets
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -211,6 +211,12 @@ def add_store_option(parser: argparse.ArgumentParser) -> None:
         default="duckdb",
         help="as for the server, with an unused database; `chdb` alone takes a temporary folder",
     )
+
+
+def seconds_of(act: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    act()
+    return time.perf_counter() - started
 
 
 def peak_megabytes(pid: int) -> float:

@@ -12,7 +12,6 @@ import argparse
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -71,13 +70,13 @@ def _matrix(ranks: int, store: str) -> dict[str, float]:
         while not sending.done():
             time.sleep(1)
             if client.runs(name=load.MANY_RANKS):
-                live.append(_seconds(read))
+                live.append(load.seconds_of(read))
         sending.result()
         client.compact()
         if np.shape(read()["values"]) != (_LAYERS, _SAMPLES):
             sys.exit("the matrix lacks records")
         pairs = [
-            (_seconds(read), _seconds(partial(client.matrix, "run-0", "rms")))
+            (load.seconds_of(read), load.seconds_of(partial(client.matrix, "run-0", "rms")))
             for _ in range(_REPEATS)
         ]
     many, one = map(statistics.median, zip(*pairs, strict=True))
@@ -104,7 +103,7 @@ def _live(
                 psutil.Process(process.pid).children()[0].children()[0].kill()
             peak = max(peak, load.peak_megabytes(process.pid))
             if client.runs():
-                reads.append(_seconds(partial(client.matrix, load.MANY_RANKS, "rms")))
+                reads.append(load.seconds_of(partial(client.matrix, load.MANY_RANKS, "rms")))
         outcome, health = sending.result(), client.health()
         if health["parts_stored"] != outcome.records or health["rule_errors"]:
             sys.exit(f"{outcome.records} records were acknowledged, and the server says: {health}")
@@ -130,12 +129,6 @@ def _of_replica(recording: load.Recording) -> load.Recording:
         samples.append((Parts.concatenate([Parts(fact), own]), sketches))
     series = [*recording.series, Series("train", "", "state", REPLICA)]
     return replace(recording, series=series, samples=samples)
-
-
-def _seconds(act: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    act()
-    return time.perf_counter() - started
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ from layerwatch_server._delivery.dispatcher import Dispatcher
 from layerwatch_server._errors import StartupError, address_error
 from layerwatch_server._health import HealthState
 from layerwatch_server._ingest.worker import IngestWorker
+from layerwatch_server._reading.digests import Digests
 from layerwatch_server._services import Services
 from layerwatch_server._settings import ServerSettings
 from layerwatch_server._store.access import AccessStore
@@ -96,10 +97,10 @@ def serve(options: Options) -> None:
         stack.enter_context(watching(stores.records, services.health))
         look_up_first_steps(stores)
         stack.enter_context(UpkeepWorker(services))
-        stack.enter_context(rolling_up(stores))
+        stack.enter_context(rolling_up(stores, digests := Digests(stores)))
         pool = WorkerPool(starter, options.workers or usual_workers())
         ingest = stack.enter_context(IngestWorker(address, options.ingest_port, services, pool))
-        app = create_app(services, ingest, origins, instance, operator)
+        app = create_app(services, ingest, digests, origins, instance, operator)
         config = uvicorn.Config(
             app,
             log_config=None,

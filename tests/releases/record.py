@@ -1,6 +1,6 @@
 """Keeps what this version stores and sends, in a folder that all later versions must open.
 
-python -m tests.releases.record tests/releases/0.1.0
+python -m tests.releases.record tests/releases/VERSION
 """
 
 import getpass

@@ -2,7 +2,7 @@
 
 With the release's own client, server and proto on PYTHONPATH:
 
-python -m tests.releases.record_alerts tests/releases/0.1.0
+python -m tests.releases.record_alerts tests/releases/VERSION
 """
 
 import getpass

@@ -31,7 +31,12 @@ _PREFIX = "/api/v1"
 
 
 def create_app(
-    services: Services, ingest: IngestWorker, origins: Origins, instance: str, operator: str
+    services: Services,
+    ingest: IngestWorker,
+    digests: Digests,
+    origins: Origins,
+    instance: str,
+    operator: str,
 ) -> FastAPI:
     # A proxy may add a path prefix that the server cannot know, so no address is absolute.
     app = FastAPI(
@@ -44,7 +49,7 @@ def create_app(
     )
     app.state.services, app.state.ingest = services, ingest
     app.state.instance, app.state.operator = instance, operator
-    app.state.metrics, app.state.digests = Metrics(services), Digests(services.stores)
+    app.state.metrics, app.state.digests = Metrics(services), digests
 
     # This only describes the token. `AccessMiddleware` checks it.
     about = "What `layerwatch token` prints, or one that was made for a server with `--auth`."

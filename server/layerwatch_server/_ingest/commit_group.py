@@ -23,6 +23,7 @@ from layerwatch_server._store.control import ControlStore
 from layerwatch_server._store.folder import Stores
 from layerwatch_server._store.losses import note_stand_in
 from layerwatch_server._store.position import Position
+from layerwatch_server._store.record_reader import NO_END
 from layerwatch_server._store.records import (
     ORIGIN,
     StoredParts,
@@ -56,6 +57,7 @@ class CommitGroup:
         """Call inside a transaction of the control store."""
         batch, stream, rows = accepted.batch, session.stream, accepted.stored.parts.rows
         self.watermarks[stream.number] = session.watermark
+        self.first_steps.setdefault(stream.run, NO_END)
         if accepted.has_new_records:
             self.stored.append(accepted.stored)
             self.sketches.append(
@@ -72,7 +74,7 @@ class CommitGroup:
         if len(rows):
             steps = rows["step"].copy()
             first, last = int(steps.min()), int(steps.max())
-            self.first_steps[stream.run] = min(self.first_steps.get(stream.run, first), first)
+            self.first_steps[stream.run] = min(self.first_steps[stream.run], first)
             stream.last_step = max(stream.last_step or 0, last)
             stream.first_step = (
                 first if stream.first_step is None else min(stream.first_step, first)

@@ -54,6 +54,13 @@ class Digests:
         self._lacking: dict[int, tuple[int, list[str]]] = {}
         self._metrics: dict[int, tuple[int, Metrics, float]] = {}
 
+    def prepare(self, number: int) -> None:
+        """Ahead of a list that asks for thousands. A live run's would be out of date by then."""
+        runs = self._stores.control.runs
+        if all(each.outcome for each in history.latest_attempt(streams := runs.streams(number))):
+            self.lacking(run := runs.numbered(number), streams)
+            self.metrics(run, streams)
+
     def lacking(self, run: RunRow, streams: Sequence[StreamRow]) -> list[str]:
         """The main groups of detectors that lack their data."""
         version = hash((run.id, *((each.attempt, each.seq) for each in streams)))
@@ -69,9 +76,8 @@ class Digests:
         """While its records cannot be read, the last that were known, so that lists work."""
         version, found, fresh_until = self._metrics.get(run.number, (None, {}, 0.0))
         with suppress(StoreError):
-            # The records are stored after the catalogue has noted them.
-            marks = [(x.attempt, x.seq, self._stores.records.watermark(x.number)) for x in streams]
-            now = hash((run.id, run.thinned, *marks))
+            rows = int(self._stores.records.spans(("parts", run.number))["rows"].sum())
+            now = hash((run.id, run.thinned, rows, *history.visible_ends(streams, None).items()))
             is_live = any(each.outcome is None for each in history.latest_attempt(streams))
             if now != version and not (is_live and time.monotonic() < fresh_until):
                 found, records = _metrics(RunReader(self._stores, run.number))

@@ -1,4 +1,4 @@
-"""The thread that keeps the rollups up with the records."""
+"""The thread that keeps the rollups and the digests up with the records."""
 
 import logging
 import threading
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from layerwatch_proto import limits
+from layerwatch_server._reading.digests import Digests
 from layerwatch_server._store.control_runs import DeletedError
 from layerwatch_server._store.disk import shortage
 from layerwatch_server._store.folder import Stores
@@ -18,13 +19,14 @@ logger = logging.getLogger("layerwatch_server")
 _IDLE_SECONDS = 0.25
 # After a short turn, a run is left alone for so many times as long. After a long one, it is behind.
 _REST, _LONG_SECONDS = 4, 0.5
+_FEW_RUNS = 200
 _RETRY_SECONDS = limits.LOST_AFTER_SECONDS
 
 
 @contextmanager
-def rolling_up(stores: Stores) -> Iterator[None]:
+def rolling_up(stores: Stores, digests: Digests) -> Iterator[None]:
     stopping = threading.Event()
-    thread = threading.Thread(target=_run, args=(stores, stopping), name="rollups")
+    thread = threading.Thread(target=_run, args=(stores, digests, stopping), name="rollups")
     thread.start()
     try:
         yield
@@ -33,7 +35,7 @@ def rolling_up(stores: Stores) -> Iterator[None]:
         thread.join()
 
 
-def _run(stores: Stores, stopping: threading.Event) -> None:
+def _run(stores: Stores, digests: Digests, stopping: threading.Event) -> None:
     # By run: when its next turn is due.
     due: dict[int, float] = {}
     while not stopping.is_set():
@@ -44,7 +46,7 @@ def _run(stores: Stores, stopping: threading.Event) -> None:
         for run in ready:
             if stopping.is_set():
                 return
-            started, outcome = time.monotonic(), _turn(stores, run)
+            started, outcome = time.monotonic(), _turn(stores, digests, run)
             seconds = time.monotonic() - started
             del due[run]
             if outcome is None:
@@ -54,10 +56,14 @@ def _run(stores: Stores, stopping: threading.Event) -> None:
         stopping.wait(0 if ready else _IDLE_SECONDS)
 
 
-def _turn(stores: Stores, run: int) -> bool | None:
+def _turn(stores: Stores, digests: Digests, run: int) -> bool | None:
     """None if it failed. Reads then use the records, so nothing is lost."""
     try:
-        return advance(stores, run)
+        has_advanced = advance(stores, run)
+        # Runs are numbered as they begin, and a short list is quick anyway.
+        if run > _FEW_RUNS and not has_advanced:
+            digests.prepare(run)
+        return has_advanced
     except DeletedError:
         return False
     except (StoreError, OSError) as error:
