@@ -138,9 +138,15 @@ def test_mlflow_gets_the_link_the_alert_and_a_summary(program, server, mlflow_ur
         """
         import mlflow
         train(lambda step: step or mlflow.start_run(), tracker="mlflow")
+        mlflow.end_run()
+        run = layerwatch.watch(faults.Model(), server=sys.argv[1], id="brief", tracker="mlflow")
+        run.flush()
+        mlflow.start_run()
+        run.close()
         """,
         MLFLOW_TRACKING_URI=mlflow_url.replace("//", "//user:hunter2@"),
     )
+    assert "mlflow" in server.client.run("brief")["links"]
     place, _, theirs = server.client.run(run)["links"]["mlflow"].rpartition("/")
     assert place == f"{mlflow_url}/#/experiments/0/runs"
 

@@ -52,7 +52,7 @@ def with_ended_alerts(then):
     if isinstance(then, dict) and then.get("state") == "firing":
         effects = {"effects": with_ended_alerts(then["effects"])} if "effects" in then else {}
         return then | {"state": "resolved"} | effects
-    if isinstance(then, dict) and "firing" in then:
+    if isinstance(then, dict) and "firing" in then and "firing_at_end" not in then:
         return then | {"firing": {}, "firing_at_end": then["firing"]}
     return then
 

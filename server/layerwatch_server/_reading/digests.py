@@ -57,7 +57,8 @@ class Digests:
     def prepare(self, number: int) -> None:
         """Ahead of a list that asks for thousands. A live run's would be out of date by then."""
         runs = self._stores.control.runs
-        if all(each.outcome for each in history.latest_attempt(streams := runs.streams(number))):
+        streams = runs.streams(number)
+        if all(each.outcome for each in history.latest_attempt(streams)):
             self.lacking(run := runs.numbered(number), streams)
             self.metrics(run, streams)
 
