@@ -26,7 +26,7 @@ def exchange(spool, address):
     """Each message of a real client, with the server's answer."""
     (path,) = spool.glob("spool/*.spool")
     entries = spool_format.unpack(path.read_bytes())
-    frames = [each.frame for each in entries if each.kind != spool_format.Kind.SERVER]
+    frames = [each.frame for each in entries if each.kind != spool_format.EntryKind.SERVER]
     with closing(RawClient(address).socket) as connection:
         return [(frame, connection.send(frame) or connection.recv()) for frame in frames]
 

@@ -57,6 +57,11 @@ def leave_real_runs_open(address):
     os._exit(not (trained.flush() and served.flush()))
 
 
+def wait_until_told(client, hook):
+    loud = {alert["id"] for alert in client.alerts() if alert["severity"] != "info"}
+    wait_for(lambda: {each.json["data"]["id"] for each in hook.requests} >= loud)
+
+
 def fill(server, hook):
     client = server.client
     client.put_rule("big", tensor="size", above=5, advice="Shrink it.")
@@ -69,11 +74,11 @@ def fill(server, hook):
         raw.store(part(110, 0.0, nans=1), part(111, 0.0, nans=1), **SAVING)
         if name != "live":
             raw.store(end={"outcome": name})
+    wait_until_told(client, hook)
     for note in ("first", "second"):
         client.acknowledge(next(a["id"] for a in client.alerts("live") if a["rule"] == "big"), note)
     subprocess.run([sys.executable, "-m", __spec__.name, "--job", server.address], check=True)
-    loud = {alert["id"] for alert in client.alerts() if alert["severity"] != "info"}
-    wait_for(lambda: {each.json["data"]["id"] for each in hook.requests} >= loud - {2})
+    wait_until_told(client, hook)
     return {"alerts": client.alerts(), "rules": client.rules(), "detectors": client.detectors()}
 
 

@@ -18,6 +18,9 @@ from tests.support.servers import Server, command, refusal_to_start
 
 RELEASES = sorted(Path(__file__).parent.glob("[0-9]*"))
 
+# What only the first release left behind: a log beside its catalogue, and no checksums.
+first_release = pytest.mark.parametrize("release", RELEASES[:1], ids=lambda path: path.name)
+
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name)
 def release(request):
@@ -120,6 +123,7 @@ def test_its_client_is_answered_as_it_was(release, expected, own_server, connect
     assert_answers(layerwatch.Client(own_server.url, token), tmp_path, expected, "real: ")
 
 
+@first_release
 def test_its_catalogue_is_refused_without_its_log(folders):
     log = folders / "duckdb/control.sqlite-wal"
     log.rename(folders / "log")
@@ -128,6 +132,7 @@ def test_its_catalogue_is_refused_without_its_log(folders):
     assert "is sound: 4 runs" in check(folders / "duckdb")
 
 
+@first_release
 def test_its_segments_are_verified_and_then_get_checksums(folders):
     path = folders / "duckdb/segments/1/1.parts.parquet"
     sound = path.read_bytes()
@@ -140,6 +145,7 @@ def test_its_segments_are_verified_and_then_get_checksums(folders):
     assert "does not match its checksum" in check(folders / "duckdb", code=1)
 
 
+@first_release
 def test_a_damaged_backup_that_it_certified_is_not_restored(folders, tmp_path):
     backup = folders / "duckdb"
     os.truncate(backup / "segments/1/1.parts.parquet", 5000)

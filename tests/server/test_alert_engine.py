@@ -231,3 +231,17 @@ def test_a_rank_that_differs(connect, client, weights, inputs, words):
             raw.store(part(step, weight * (1 + step / 1e4)), part(step, size * (1 + step / 1e4), 1))
     alerts = client.alerts(ranks[0].run)
     assert [words in alert["message"] for alert in alerts] == [True] * bool(words)
+
+
+def test_a_weight_that_a_replica_seldom_measures_may_have_drifted_earlier(connect, client):
+    ranks = [connect() for _ in range(2)]
+    for rank, raw in enumerate(ranks):
+        series = [("train", layer, "param", "weight") for layer in ("a", "b")]
+        raw.open(series, run=ranks[0].run, rank=rank, world_size=2)
+    for step in range(0, 200, 10):
+        ranks[0].store(part(step, 1.0), part(step, 1.0, 1))
+        seldom = [part(step, 1.0 + (step > 60), 1)] if step % 100 == 40 else []
+        ranks[1].store(part(step, 1.0), *seldom)
+    (alert,) = client.alerts(ranks[0].run)
+    assert alert["message"].count("since step 140, in `b.weight`, of 2 compared then.") == 1
+    assert "last seen to agree at step 40." in alert["message"]

@@ -77,6 +77,7 @@ def test_the_commands_list_change_and_delete_runs(server, client, connect):
     heading, *rows = (line.split() for line in ask("runs", *words).stdout.splitlines())
     assert heading[-2:] == ["config.lr", "best.val_loss"]
     assert [row[-2:] for row in rows] == [["0.03", "0.03"], ["0.1", "0.1"], ["0.3", "0.3"]]
+    assert "the nearest are 'val_loss'" in ask("runs", "--sort", "best.valloss").stderr
     ask("rename", "trial-8", "best")
     ask("tag", "best", "trial-9", "--add", "a b")
     ask("note", "best", "trial-9", "-m", "keep")

@@ -86,6 +86,9 @@ def list_runs(
         output.print_table(
             (*headings, "started", *map(output.visible, columns)), rows, may_wrap=False
         )
+        for column in columns:
+            if all(_cell(run, column) == "-" for run in runs):
+                output.say(_lacking(column, runs), is_error=True)
     else:
         output.say(
             f"{client.url} has no runs that match. `layerwatch.watch` starts one.", is_error=True
@@ -113,6 +116,13 @@ def _cell(run: Json, column: str) -> str:
     if (metric := run["metrics"].get(key)) is None:
         return "-"
     return "not finite" if metric[prefix] is None else output.number(metric[prefix], 4)
+
+
+def _lacking(column: str, runs: list[Json]) -> str:
+    prefix, _, key = column.partition(".")
+    known = [dict(flattened(x["config"])) if prefix == "config" else x["metrics"] for x in runs]
+    names = sorted({name for each in known for name in each})
+    return f"None of these runs has {key!r}{nearest(key, names)}"
 
 
 def _alerts_of(run: Json) -> Text:

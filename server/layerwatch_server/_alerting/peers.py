@@ -109,6 +109,8 @@ class Peers:
         self.streaks: dict[str, list[Finding]] = {}
         # The series that differed when they were last compared.
         self.drifted: set[int] = set()
+        # By series: the last step at which it was compared and agreed.
+        self.agreed_at: dict[int, int] = {}
         self.last_input: float | None = None
         # By rank: how long its steps have lately taken to reach their backward pass.
         self.leads: dict[int, float] = {}

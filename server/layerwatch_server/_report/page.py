@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, tostring
 
+from layerwatch_proto.boundaries import NONFINITE_SCORE
 from layerwatch_proto.configs import flattened
 from layerwatch_server._reading import history
 from layerwatch_server._reading.records import RunReader, RunSlice
@@ -99,7 +100,7 @@ def _alert(alert: Json) -> Element:
     ending = alert.get("resolution") or alert["state"]
     place = f"since step {alert['since']:,} of attempt {alert['attempt']}"
     place += f", on rank {alert['rank']}" * (alert["rank"] is not None)
-    rows = [(str(x["index"]), x["label"], number(x["score"])) for x in alert["rows"]]
+    rows = [(str(x["index"]), x["label"], _score(x["score"])) for x in alert["rows"]]
     features = [
         (x["name"] or str(x["index"]), x["measure"], number(x["observed"]), number(x["expected"]))
         for x in alert["features"]
@@ -111,7 +112,7 @@ def _alert(alert: Json) -> Element:
         h(f"h2.{alert['severity']}", f"{alert['severity']}: {alert['rule']}"),
         h("p.faint", f"{place}; {ending.replace('_', ' ')}"),
         h("p", prose(alert["message"])),
-        table(["Row", "Label", "Score"], rows) if rows else None,
+        table(["Row", "Label", "Differs from the median row"], rows) if rows else None,
         table(["Column", "Measure", "Observed", "Expected"], features) if features else None,
         [h("p", f"With it, {x['rule']}: ", prose(x["message"])) for x in alert["effects"]],
         [
@@ -135,3 +136,7 @@ def _key() -> Element:
 def _when(time: float | None) -> str:
     moment = datetime.now(UTC) if time is None else datetime.fromtimestamp(time, UTC)
     return f"{moment:%Y-%m-%d %H:%M} UTC"
+
+
+def _score(score: float) -> str:
+    return "not finite" if score >= NONFINITE_SCORE else f"{number(score)} times"

@@ -85,6 +85,8 @@ class RankDifference(Detector[RankSettings]):
     def _of_weights(self, comparison: RankComparison, step: int) -> Finding | None:
         peers = self.context.peers
         peers.drifted -= comparison.compared
+        differing = {n for _, each in comparison.differing.values() for n in each.tolist()}
+        peers.agreed_at.update(dict.fromkeys(comparison.compared - differing, step))
         if not comparison.differing:
             # A replica measures only some of its weights in each sample.
             earlier = peers.streaks.get("weights") if peers.drifted else None
@@ -102,12 +104,15 @@ class RankDifference(Detector[RankSettings]):
         else:
             who = "of ranks {} and {} have differed".format(*sorted([other, odd]))
         first = self.layout.weights.names[self.layout.weights.first(columns)]
+        agreed = max(peers.agreed_at.get(each, -1) for each in series.tolist())
         return Finding(
             step=step,
             since=step,
             layer=self.layout.common_layer(names),
             summary=f"The weights {who} since step {step}, in {quoted(*first)}"
-            f"{and_others(len(columns), 'parameter')}.",
+            f"{and_others(len(columns), 'parameter')}, of {len(comparison.compared)} compared then."
+            + f" They were last seen to agree at step {agreed}."
+            * (agreed >= 0),
             advice="Check that the model is called through its DDP wrapper, outside `no_sync`, "
             "and that all ranks clip, skip and step alike.",
         )

@@ -66,7 +66,7 @@ export function drawLines(
       hoverformat: ".4~g",
       nticks: 6,
       ...(isLog && logarithmic),
-      ...rangeOf(bounds, isLog),
+      ...rangeOf(bounds ?? onlyValueOf(all), isLog),
     }),
     yaxis2: axis({ overlaying: "y", range: [0, 1], visible: false }),
     xaxis2: axis({ overlaying: "x", range: [0, 1], visible: false }),
@@ -83,8 +83,19 @@ export function bandOf(low, high) {
 
 function rangeOf(bounds, isLog) {
   const [low, high] = (bounds ?? []).map((each) => (isLog ? Math.log10(each) : each));
-  const padding = PADDING * (high - low) || 1;
+  const padding = PADDING * (high - low) || (!isLog && Math.abs(high) / 2) || 1;
   return Number.isFinite(high - low) ? { range: [low - padding, high + padding] } : {};
+}
+
+/** Plotly would leave 1 on either side of a constant, where a small one looks like zero. */
+function onlyValueOf(lines) {
+  const all = valuesOf(lines);
+  return all.length && all.every((value) => value === all[0]) ? [all[0], all[0]] : null;
+}
+
+function valuesOf(lines) {
+  const all = lines.flatMap((line) => [line.values, line.low ?? [], line.high ?? []].flat());
+  return all.filter((value) => value !== null);
 }
 
 function asLine({ value, low, high }) {
@@ -93,9 +104,8 @@ function asLine({ value, low, high }) {
 
 /** `ratio` is that of the greatest to the least positive value. */
 function extentOf(lines) {
-  const all = lines.flatMap((line) => [line.values, line.low ?? [], line.high ?? []].flat());
   let [least, most, isPositive] = [Infinity, 0, true];
-  for (const value of all.filter((each) => each !== null)) {
+  for (const value of valuesOf(lines)) {
     if (value > 0) [least, most] = [Math.min(least, value), Math.max(most, value)];
     else isPositive = false;
   }

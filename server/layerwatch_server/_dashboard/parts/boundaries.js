@@ -24,7 +24,8 @@ export function asMatrix(items, kinds) {
     for (const each of tensors.filter((tensor) => kinds.includes(tensor.kind))) {
       const { layer, kind, tensor } = each;
       const key = JSON.stringify([layer, kind, tensor]);
-      const label = layerName(layer, kind) + (["0", "input"].includes(tensor) ? "" : ` (${tensor})`);
+      const label =
+        layerName(layer, kind) + (["0", "input"].includes(tensor) ? "" : ` (${tensor})`);
       const row = rows.get(key) ?? {
         name: { layer, kind, tensor, label },
         values: items.map(() => null),

@@ -59,8 +59,10 @@ export async function drawOverlay(plot, get, filters, look) {
   const whole = isChosen && (usual ?? extentOf(series));
   const bounds = isChosen ? ends.map((end, at) => end ?? whole[at]) : scale ? null : usual;
   const lacking = runs.filter((run) => !byRun.has(run.id)).map((run) => run.name);
+  const broken = runs.filter((run) => byRun.get(run.id)?.nonfinite.length).map((run) => run.name);
   const remarks = [
     isGrouped && "Each line is the median of its runs, and its band spans them all.",
+    isGrouped && broken.length > 0 && `Left out where they are not finite: ${listed(broken)}.`,
     width > 1 && `Each point is a mean over ${plural(width, "step")}.`,
     bounds && !isChosen && "A run that has diverged goes off the axis.",
     lacking.length > 0 && `No values in these steps: ${listed(lacking)}.`,

@@ -26,7 +26,7 @@ function account(first, run, diff) {
   if (!exact)
     return ` agrees with ${first.name} in all ${plural(diff.compared, "record")} that both have.`;
   if (found === exact) return [` parts from ${first.name} at `, place(run, found)];
-  const start = ` differs from ${first.name} from the start, as with another seed, `;
+  const start = ` differs from ${first.name} from the start, as with another seed or setting, `;
   return found
     ? [start, "and leaves its level at ", place(run, found)]
     : `${start}but keeps its levels.`;

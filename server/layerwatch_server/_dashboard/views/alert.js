@@ -129,39 +129,31 @@ export default function alertView(page, id) {
     const shown = seriesOf(alert, names);
     if (!shown) return evidence.say("No records bear on this alert.");
     const { field, chosen } = shown;
-    const read = (of, name) =>
-      get(
-        "series",
-        {
-          run: of.id,
-          ...name,
-          field,
-          ...steps.query,
-          ...(of === run ? { rank: rank() } : { attempt: null }),
-        },
-        versionOf(of),
-      );
-    const runs = other ? [run, other] : [run];
-    const answers = await Promise.all(runs.flatMap((of) => chosen.map((name) => read(of, name))));
+    const sources = [{ of: run, scope: { rank: rank() } }];
+    if (alert.rule === "rank_difference") {
+      const peer = rank() ? 0 : 1;
+      sources.push({ of: run, scope: { rank: peer }, place: `on rank ${peer}` });
+    } else if (other) {
+      sources.push({ of: other, scope: { attempt: null }, place: `in ${other.name}` });
+    }
+    const read = ({ of, scope }, name) =>
+      get("series", { run: of.id, ...name, field, ...steps.query, ...scope }, versionOf(of));
+    const asked = sources.flatMap((source) => chosen.map((name) => [source, name]));
+    const answers = await Promise.all(asked.map((each) => read(...each)));
     const [{ kind, tensor }] = chosen;
     fill(
       title,
       `Evidence: ${kind === "metric" || kind === "signal" ? tensor : `the ${FIELDS[field]} of ${KINDS[kind]}`}`,
     );
     if (!evidence.isStale(...answers)) return;
-    const lines = answers
-      .flatMap(({ items }) => items)
-      .map((each) =>
-        each.run_id === run.id
-          ? { ...each, name: seriesName(each) }
-          : {
-              ...each,
-              name: `${seriesName(each)} in ${other.name}`,
-              colour: colour("faint"),
-              dash: "dot",
-              nonfinite: [],
-            },
-      );
+    const faint = { colour: colour("faint"), dash: "dot", nonfinite: [] };
+    const lines = asked.flatMap(([{ place }], at) =>
+      answers[at].items.map((each) =>
+        place
+          ? { ...each, ...faint, name: `${seriesName(each)} ${place}` }
+          : { ...each, name: seriesName(each) },
+      ),
+    );
     const isMeasured =
       [field, FIELDS[field], tensor].includes(alert.measure) && alert.expected !== null;
     await drawLines(evidence, lines, {

@@ -125,7 +125,12 @@ export default function compare(page) {
     const chips = groups.flatMap((group) => group.runs.map((run) => chip(page, run, group, asked)));
     const adding =
       ids.length < MOST_RUNS && adder(page, "run", "Run", parts.runOptions(recent), asked);
-    fill(header, h("h1", `Compare ${plural(runs.length, "run")}`), adding, h("div.row.whole.chips", chips));
+    fill(
+      header,
+      h("h1", `Compare ${plural(runs.length, "run")}`),
+      adding,
+      h("div.row.whole.chips", chips),
+    );
     const gone = ids.filter((id) => !runs.some((run) => run.id === id));
     const remarks = [
       gone.length > 0 && h("p.warning", `Left out, since there is no such run: ${listed(gone)}.`),
