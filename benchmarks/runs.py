@@ -43,8 +43,8 @@ def main() -> None:
         query = {"sort": "best.loss", "details": "true", "limit": "100"}
         session = httpx.Client(auth=client._http.auth, timeout=300, trust_env=False)
         rank = partial(session.get, f"{server.url}/api/v1/runs", params=query)
-        first_ranking, of_sql, of_ranking = load.seconds_of(rank), [], []
         with session, load.processes(1) as other:
+            first_ranking, of_sql, of_ranking = load.seconds_of(rank), [], []
             sealing = other.submit(_compact, server.url)
             while not sending.done():
                 of_sql.append(load.seconds_of(partial(client.sql, _QUERY)))
