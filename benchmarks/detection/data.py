@@ -12,9 +12,12 @@ from sklearn.datasets import load_digits
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 CONTEXT, VOCABULARY = 32, 128
 Pairs = tuple[torch.Tensor, torch.Tensor]
+# The first to ask for the data may be serving, and a later one training.
+_trainable = torch.inference_mode(False)
 
 
 @cache
+@_trainable
 def digits() -> Pairs:
     bundle = load_digits()
     order = np.random.default_rng(0).permutation(len(bundle.images))
@@ -23,6 +26,7 @@ def digits() -> Pairs:
 
 
 @cache
+@_trainable
 def fashion() -> Pairs:
     if not FASHION.exists():
         raise SystemExit(f"{FASHION} is missing: install Debian's dataset-fashion-mnist")
@@ -37,6 +41,7 @@ def fashion() -> Pairs:
 
 
 @cache
+@_trainable
 def characters(path: Path | None) -> torch.Tensor:
     """In ASCII. By default, Python's own help pages."""
     prose = path.read_text(encoding="utf-8") if path else "".join(topics.values())
@@ -44,6 +49,7 @@ def characters(path: Path | None) -> torch.Tensor:
 
 
 @cache
+@_trainable
 def text(path: Path | None) -> Pairs:
     """Windows of characters, and the next of each."""
     windows = characters(path).unfold(0, CONTEXT + 1, CONTEXT // 2)

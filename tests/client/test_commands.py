@@ -64,7 +64,9 @@ def test_runs(demo):
         "critical",
     ]
     result = ask(demo, "runs", "--json", "--limit", "2")
-    assert json.loads(result.stdout) == demo.client.runs()[:2]
+    found = json.loads(result.stdout)
+    assert [run | {"health": None, "metrics": None} for run in found] == demo.client.runs()[:2]
+    assert [run["health"]["status"] for run in found] == ["warning"] * 2
     assert "--limit" in result.stderr
 
 

@@ -208,10 +208,12 @@ def test_a_sweep_searches_the_heap_for_scalers_once(offline, monkeypatch):
 
     gc.collect()
     searches, search = [], gc.get_referrers
-    monkeypatch.setattr(gc, "get_referrers", lambda *kinds: searches.append(1) or search(*kinds))
+    monkeypatch.setattr(
+        gc, "get_referrers", lambda *kinds: searches.append(kinds) or search(*kinds)
+    )
     for _ in range(3):
         trial()
-    assert len(searches) <= 1
+    assert sum(torch.amp.GradScaler in kinds for kinds in searches) <= 1
 
 
 def summed_step(model, optimizer, scaler):

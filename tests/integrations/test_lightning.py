@@ -9,7 +9,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from layerwatch._base.notices import Notices
-from layerwatch.integrations import _shared
 from layerwatch.integrations.lightning import LayerwatchCallback
 from tests.support.ports import free_port
 from tests.support.reference import assert_matches, reference
@@ -214,7 +213,7 @@ def test_whatever_is_among_the_metrics_never_stops_the_trainer(server, client, n
 
 
 def test_an_error_inside_the_callback_never_reaches_the_trainer(server, notices, monkeypatch):
-    monkeypatch.setattr(_shared, "process_notices", Notices())
+    monkeypatch.setattr("layerwatch._base.notices.process_notices", Notices())
     monkeypatch.setattr("layerwatch.integrations.lightning._is_new", None)
     callback = LayerwatchCallback(server=server.address)
     assert (

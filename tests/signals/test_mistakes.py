@@ -47,7 +47,7 @@ def test_trls_fused_loss_has_its_labels_read(server, client):
 @pytest.mark.full
 @pytest.mark.timeout(3000)
 def test_the_benchmark_meets_its_targets():
-    source = "import runpy; runpy.run_module('benchmarks.mistakes', run_name='__main__')"
+    source = "import runpy; runpy.run_module('benchmarks.mistakes', None, '__main__', True)"
     lines = finish(script(source, cwd=ROOT), seconds=3000)[0].splitlines()
     shares = {
         x.split("|")[1]: int(x.split("|")[4].split("%")[0])
