@@ -61,7 +61,8 @@ def test_a_lasting_shift_is_not_learnt(watch, client, model, change, slack):
         assert (alert["rule"], alert["layer"], alert["state"]) == ("input_shift", "", "firing")
         assert abs(int(alert["label"][1:]) - 1000) <= slack
         serve(model, run, range(4000, 5000))
-    assert [alert["state"] for alert in client.alerts(run.id)] == ["resolved"]
+    warnings = [each for each in client.alerts(run.id) if each["severity"] != "info"]
+    assert [(each["id"], each["state"]) for each in warnings] == [(alert["id"], "resolved")]
 
 
 def test_outputs_that_change_while_the_inputs_do_not(watch, client, model):
