@@ -208,12 +208,16 @@ def test_a_sweep_searches_the_heap_for_scalers_once(offline, monkeypatch):
 
     gc.collect()
     searches, search = [], gc.get_referrers
-    monkeypatch.setattr(
-        gc, "get_referrers", lambda *kinds: searches.append(kinds) or search(*kinds)
-    )
+
+    def counted(*kinds):
+        # Keeping the classes would look like a new scaler.
+        searches.append(torch.amp.GradScaler in kinds)
+        return search(*kinds)
+
+    monkeypatch.setattr(gc, "get_referrers", counted)
     for _ in range(3):
         trial()
-    assert sum(torch.amp.GradScaler in kinds for kinds in searches) <= 1
+    assert sum(searches) <= 1
 
 
 def summed_step(model, optimizer, scaler):
