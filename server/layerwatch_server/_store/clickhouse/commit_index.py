@@ -64,12 +64,13 @@ class CommitIndex:
         return sorted(self._by_run)
 
     def update(self, commits: Mapping[int, StreamCommit]) -> None:
-        self.commits |= commits
         for stream, commit in commits.items():
             if commit.is_deleted:
                 self._by_run.pop(-1 if commit.run is None else commit.run, None)
             elif commit.run is not None:
                 self._by_run.setdefault(commit.run, {})[stream] = commit
+        # Last, since a reader that sees a watermark takes the rows up to it to be there.
+        self.commits |= commits
 
     def forget(self, streams: Collection[int]) -> None:
         self.commits = {n: each for n, each in self.commits.items() if n not in streams}

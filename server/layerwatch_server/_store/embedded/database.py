@@ -109,14 +109,15 @@ class RecordDatabase:
                     self._mark_rows = 0
                     self._add_marks(cursor, self.watermarks, self.positions)
                 self._add_marks(cursor, watermarks, positions)
-            self.watermarks |= watermarks
-            self.positions |= positions
             for table, rows in tables.items():
                 generation.rows += len(rows)
                 generation.bytes += rows.nbytes
                 for run, new in spans[table].items():
                     known = generation.spans.get((table, run), NO_SPANS)
                     generation.spans[table, run] = joined(np.concatenate([known, new]))
+            # Last, since a reader that sees a watermark takes the rows up to it to be there.
+            self.watermarks |= watermarks
+            self.positions |= positions
 
     def forget(self, streams: Collection[int]) -> None:
         with self.file.lock:
