@@ -8,6 +8,7 @@ import numpy as np
 from layerwatch._base.text import as_name
 from layerwatch._recording.buffer import NO_REQUEST
 from layerwatch._steps.moment import Request
+from layerwatch_proto.boundaries import NONFINITE_SCORE
 from layerwatch_proto.columns import to_columns
 from layerwatch_proto.merge import group_numbers, run_starts
 from layerwatch_proto.messages import OddCall
@@ -16,7 +17,6 @@ from layerwatch_proto.parts import Array, Parts, is_nonfinite
 # Of the non-finite calls, and as many of the odd and of the unfamiliar ones.
 _URGENT_PER_WINDOW = 16
 _EXTREME_PER_WINDOW = 4
-_NONFINITE_SCORE = 1e300
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class OddCalls:
         starts = run_starts(numbers)
         calls = group_numbers(starts, len(numbers))
         scores = np.array([oddness.get(number, 0.0) for number in numbers[starts].tolist()])
-        scores[np.logical_or.reduceat(is_nonfinite(parts.rows), starts)] = _NONFINITE_SCORE
+        scores[np.logical_or.reduceat(is_nonfinite(parts.rows), starts)] = NONFINITE_SCORE
         windows = parts.rows["step"][starts]
 
         def candidate(call: int) -> _Candidate:
@@ -77,7 +77,7 @@ class OddCalls:
         found = []
         for window in np.unique(windows).tolist():
             members_left = members = np.flatnonzero(windows == window)
-            is_broken, is_usual = scores[members] == _NONFINITE_SCORE, scores[members] < 1
+            is_broken, is_usual = scores[members] == NONFINITE_SCORE, scores[members] < 1
             is_new = is_usual & np.isin(numbers[starts[members]], list(unfamiliar))
             reasons = {"non-finite": is_broken, "odd": ~is_broken & ~is_usual, "unfamiliar": is_new}
             for reason, is_urgent in reasons.items():
@@ -89,7 +89,7 @@ class OddCalls:
                     scores[urgent] = [unfamiliar[n] for n in numbers[starts[urgent]].tolist()]
                 found += [_message(candidate(call), reason) for call in urgent]
                 members_left = np.setdiff1d(members_left, urgent)
-            rest = members_left[scores[members_left] < _NONFINITE_SCORE]
+            rest = members_left[scores[members_left] < NONFINITE_SCORE]
             best = rest[np.argsort(-scores[rest], kind="stable")[:_EXTREME_PER_WINDOW]]
             held = [*self._extreme.get(window, ()), *map(candidate, best)]
             self._extreme[window] = sorted(held, key=lambda c: -c.score)[:_EXTREME_PER_WINDOW]
